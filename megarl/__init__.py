@@ -1,0 +1,3 @@
+"""Reinforcement learning for language models, on Megatron-core and vLLM."""
+
+__version__ = "0.1.0.dev0"

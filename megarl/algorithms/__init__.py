@@ -1,0 +1,1 @@
+"""The maths: pure functions that know nothing of Megatron or of ranks."""

@@ -1,0 +1,54 @@
+"""Megatron's process groups for a layout."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from megatron.core import parallel_state, tensor_parallel
+from torch.distributed import ProcessGroup
+
+from megarl.cluster.layout import Layout
+from megarl.cluster.world import TIMEOUT, World
+
+
+@dataclass(frozen=True)
+class Groups:
+    world: World
+    layout: Layout
+    tp: ProcessGroup
+    pp: ProcessGroup
+    cp: ProcessGroup
+    model: ProcessGroup  # TP x PP: one whole copy of the weights
+    dp_ranks: list[int]  # of every rank in the world
+
+    @property
+    def dp_rank(self) -> int:
+        return self.dp_ranks[self.world.rank]
+
+    @property
+    def reports(self) -> bool:
+        """True on exactly one of the ranks that see a given token's scores."""
+        return self.tp.rank() == 0 and self.pp.rank() == self.layout.pp - 1
+
+
+@contextmanager
+def form_groups(world: World, layout: Layout) -> Iterator[Groups]:
+    parallel_state.initialize_model_parallel(
+        tensor_model_parallel_size=layout.tp,
+        pipeline_model_parallel_size=layout.pp,
+        virtual_pipeline_model_parallel_size=layout.vpp if layout.vpp > 1 else None,
+        context_parallel_size=layout.cp,
+        distributed_timeout_minutes=int(TIMEOUT.total_seconds() // 60),
+    )
+    tensor_parallel.model_parallel_cuda_manual_seed(0)  # no dropout, so it is never drawn from
+    yield Groups(
+        world,
+        layout,
+        tp=parallel_state.get_tensor_model_parallel_group(),
+        pp=parallel_state.get_pipeline_model_parallel_group(),
+        cp=parallel_state.get_context_parallel_group(),
+        model=parallel_state.get_model_parallel_group(),
+        dp_ranks=world.gather(parallel_state.get_data_parallel_rank()),
+    )
+    world.barrier()
+    parallel_state.destroy_model_parallel()

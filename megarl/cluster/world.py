@@ -1,0 +1,78 @@
+"""This rank's device, and the host-side messages that pass between all ranks."""
+
+import os
+import pickle
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import TypeVar
+
+import torch
+import torch.distributed as dist
+
+from megarl.cluster.launch import LOOPBACK
+from megarl.errors import InputError
+
+T = TypeVar("T")
+TIMEOUT = timedelta(hours=1)  # ranks wait this long for one that downloads, compiles or scores
+
+
+@dataclass(frozen=True)
+class World:
+    rank: int
+    size: int
+    device: torch.device
+    host: dist.ProcessGroup  # gloo, over all ranks
+
+    def barrier(self) -> None:
+        dist.barrier(self.host)
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's value, on every rank."""
+        return self.exchange([value] * self.size)
+
+    def exchange(self, outgoing: Sequence[T]) -> list[T]:
+        """Sends item r to rank r alone. Returns what each rank sent to this one."""
+        if self.size == 1:
+            return list(outgoing)
+        parts = [pickle.dumps(item) for item in outgoing]
+        sent = torch.tensor([len(part) for part in parts])
+        due = torch.empty_like(sent)
+        dist.all_to_all_single(due, sent, group=self.host)
+        data = torch.frombuffer(bytearray().join(parts), dtype=torch.uint8)
+        received = data.new_empty(int(due.sum()))
+        dist.all_to_all_single(received, data, due.tolist(), sent.tolist(), group=self.host)
+        return [pickle.loads(part.numpy().data) for part in received.split(due.tolist())]
+
+
+def local_device() -> torch.device:
+    if not torch.cuda.is_available():
+        return torch.device("cpu")
+    index, count = int(os.environ.get("LOCAL_RANK", 0)), torch.cuda.device_count()
+    if (wanted := max(index + 1, int(os.environ.get("LOCAL_WORLD_SIZE", 1)))) > count:
+        raise InputError(
+            f"{wanted} ranks on this node need as many GPUs, and it shows {count}. "
+            'Start fewer ranks, or run on the CPU with CUDA_VISIBLE_DEVICES="".'
+        )
+    return torch.device("cuda", index)
+
+
+@contextmanager
+def join_world() -> Iterator[World]:
+    """Joins the ranks that torchrun's variables describe, or makes a world of one."""
+    device = local_device()
+    backend = "nccl" if device.type == "cuda" else "gloo"
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    if "WORLD_SIZE" in os.environ:
+        dist.init_process_group(backend, timeout=TIMEOUT)
+    else:
+        for name, value in (LOOPBACK | {"RANK": "0", "LOCAL_RANK": "0"}).items():
+            os.environ.setdefault(name, value)  # vLLM reads these too
+        dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+    host = dist.new_group(backend="gloo", timeout=TIMEOUT)
+    yield World(dist.get_rank(), dist.get_world_size(), device, host)
+    # Not after an error: the other ranks may be inside a collective, and this would wait for them.
+    dist.barrier(host)
+    dist.destroy_process_group()

@@ -1,0 +1,177 @@
+"""Recipes that extend each other, `section.key=value` overrides, and errors that give the fix."""
+
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import yaml
+from pydantic import ValidationError
+from pydantic.fields import FieldInfo
+
+from megarl.config.schema import Config, Section
+from megarl.errors import InputError, did_you_mean
+
+# Keys of the fixed interface whose feature is absent, and the values that ask for none of it.
+_ABSENT: dict[str, tuple[str, tuple[Any, ...]]] = {
+    "rollout.gpus": ("engines on GPUs of their own", (0,)),
+    "rollout.max_staleness": ("asynchronous training", (0,)),
+    "memory.offload": ("offload", ("auto", "none", False)),
+    "run.save_every": ("checkpoints", (0, None)),
+    "run.keep_checkpoints": ("checkpoints", ()),
+    "run.resume": ("checkpoints", ("auto", False)),
+}
+
+
+class _Loader(yaml.SafeLoader):
+    """YAML in which 1e-6 is a number and a repeated key is an error."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if str(key.value) in seen:
+                raise yaml.MarkedYAMLError(None, None, f"{key.value} is set twice", key.start_mark)
+            seen.add(str(key.value))
+        return super().construct_mapping(node, deep)
+
+
+_Loader.add_implicit_resolver(
+    "tag:yaml.org,2002:float",
+    re.compile(r"^[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"),
+    list("-+0123456789."),
+)
+
+
+def keys(section: type[Section] = Config, prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:
+    """Every dotted key with its field."""
+    for name, field in section.model_fields.items():
+        if isinstance(field.annotation, type) and issubclass(field.annotation, Section):
+            yield from keys(field.annotation, f"{prefix}{name}.")
+        else:
+            yield prefix + name, field
+
+
+def bundled_recipes() -> dict[str, Path]:
+    package = Path(__file__).parents[1]
+    in_wheel, in_checkout = package / "recipes", package.parent / "configs"
+    folder = in_wheel if in_wheel.is_dir() else in_checkout
+    return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
+
+
+def load_config(recipe: str, overrides: Sequence[str] = ()) -> Config:
+    """`recipe` is a YAML file or a bundled name. Later overrides win."""
+    values = _read(_find(recipe, Path()), ())
+    for override in overrides:
+        values = _merge(values, _parse_override(override))
+    _drop_absent(values)
+    try:
+        return Config.model_validate({"model": {}} | values)
+    except ValidationError as error:
+        raise InputError(_explain(error)) from None
+
+
+def dump_config(config: Config) -> str:
+    class Dumper(yaml.SafeDumper):  # quotes the strings that _Loader would read as numbers
+        yaml_implicit_resolvers = _Loader.yaml_implicit_resolvers
+
+    return yaml.dump(config.model_dump(), Dumper=Dumper, sort_keys=False, allow_unicode=True)
+
+
+def _find(recipe: str, folder: Path) -> Path:
+    path, bundled = folder / Path(recipe).expanduser(), bundled_recipes()
+    if path.is_file():
+        return path.resolve()
+    if recipe in bundled:
+        return bundled[recipe]
+    raise InputError(
+        f"{recipe} is neither a file nor a bundled recipe ({', '.join(bundled)})."
+        + did_you_mean(recipe, bundled)
+    )
+
+
+def _read(path: Path, children: tuple[Path, ...]) -> dict[str, Any]:
+    if path in children:
+        raise InputError(f"{path} extends itself. Remove one `extends` from the cycle.")
+    try:
+        values = yaml.load(path.read_bytes(), _Loader) or {}
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        raise InputError(f"{path}, line {line}: {error.problem}. Correct the YAML.") from None
+    except (OSError, yaml.YAMLError, ValueError) as error:
+        raise InputError(f"{path} can't be read as YAML: {error}") from None
+    if not isinstance(values, dict):
+        raise InputError(f"{path} must hold sections such as `model:` and `data:`.")
+    parent = values.pop("extends", None)
+    values = {name: section for name, section in values.items() if section is not None}
+    if parent is None:
+        return values
+    if not isinstance(parent, str):
+        raise InputError(f"{path}: `extends` takes one file or bundled recipe.")
+    return _merge(_read(_find(parent, path.parent), (*children, path)), values)
+
+
+def _merge(base: Any, new: Any) -> Any:
+    if not (isinstance(base, dict) and isinstance(new, dict)):
+        return new
+    return base | {key: _merge(base.get(key), value) for key, value in new.items()}
+
+
+def _parse_override(override: str) -> dict[str, Any]:
+    key, equals, text = override.partition("=")
+    if not equals:
+        raise InputError(f"{override} is no override. Write section.key=value.")
+    field = dict(keys()).get(key)
+    kind = field.annotation if field else None
+    value: Any = text
+    # Paths stay as typed, even those that YAML would read as a number or a mapping.
+    is_path = kind in (str, str | None) or (kind == list[str] and not text.startswith("["))
+    if not is_path or text in ("null", ""):
+        try:
+            value = yaml.load(text, _Loader)
+        except (yaml.YAMLError, ValueError):
+            raise InputError(f"{key}: {text} is not valid YAML. Check its brackets.") from None
+    if kind == list[str] and value is None:
+        value = []
+    for part in reversed(key.split(".")):
+        value = {part: value}
+    return value
+
+
+def _drop_absent(values: dict[str, Any]) -> None:
+    for key, (feature, harmless) in _ABSENT.items():
+        section, name = key.split(".")
+        if isinstance(values.get(section), dict) and name in values[section]:
+            value = values[section].pop(name)
+            if value not in harmless:
+                raise InputError(f"{key}={value} needs {feature}, which megarl lacks. Remove it.")
+
+
+def _explain(error: ValidationError) -> str:
+    known = dict(keys())
+    lines, wanted = [], dict[tuple[str, str], list[str]]()
+    for problem in error.errors():
+        key, value = ".".join(map(str, problem["loc"])), problem["input"]
+        if problem["type"] == "extra_forbidden":
+            while isinstance(value, dict) and value:
+                name, value = next(iter(value.items()))
+                key += f".{name}"
+            moved = [k for k in known if k.rpartition(".")[2] == key.rpartition(".")[2]]
+            hint = did_you_mean(key, moved) or did_you_mean(key, known)
+            if len(moved) == 1:
+                hint = f" Did you mean {moved[0]}?"
+            if key in known:
+                hint = " In a recipe, nest the key under its section."
+            lines.append(f"{key} is not a setting.{hint or ' docs/config.md lists them all.'}")
+        elif problem["type"] == "missing":
+            lines.append(f"{key} is required. {known[key].description}")
+        elif problem["type"] == "value_error":
+            lines.append(problem["msg"].removeprefix("Value error, "))
+        elif problem["type"] == "model_type":
+            lines.append(f"{key} is a section. Set its keys, as in {key}.KEY=VALUE.")
+        else:  # a union reports once for each of its members
+            key = next((k for k in known if f"{key}.".startswith(f"{k}.")), key)
+            wanted.setdefault((key, repr(value)), []).append(
+                problem["msg"].removeprefix("Input should be ")
+            )
+    lines += [f"{k} is {v}, but must be {' or '.join(w)}." for (k, v), w in wanted.items()]
+    return "\n".join(lines)

@@ -1,0 +1,1 @@
+"""Prompts, tokenizers, samples and packs. Nothing here knows of ranks."""

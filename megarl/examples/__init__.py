@@ -1,0 +1,1 @@
+"""The generated model and tasks behind the recipes that need no files."""

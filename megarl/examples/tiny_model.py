@@ -1,0 +1,71 @@
+"""`builtin:tiny`: a seeded Llama with a SentencePiece tokenizer, written on first use."""
+
+import hashlib
+import io
+import json
+import os
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import sentencepiece
+from safetensors.numpy import save_file
+
+from megarl.errors import InputError
+from megarl.models.spec import read_spec
+from megarl.models.table import EMBEDDING, HEAD, tensor_shapes
+
+NAME = "builtin:tiny"
+_CONFIG = {
+    "model_type": "llama",
+    "architectures": ["LlamaForCausalLM"],
+    "num_hidden_layers": 4,
+    "hidden_size": 64,
+    "intermediate_size": 128,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 2,
+    "head_dim": 32,  # the smallest that every GPU attention kernel takes
+    "max_position_embeddings": 16384,
+    "tie_word_embeddings": False,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+}
+
+
+def tiny_model() -> Path:
+    """The model's folder in the user's cache, named by this file's content."""
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "megarl"
+    folder = cache / f"tiny-{hashlib.sha256(Path(__file__).read_bytes()).hexdigest()[:12]}"
+    try:
+        if not folder.is_dir():
+            cache.mkdir(parents=True, exist_ok=True)
+            with tempfile.TemporaryDirectory(dir=cache) as scratch:
+                _write(Path(scratch) / "model")
+                (Path(scratch) / "model").rename(folder)
+    except OSError as error:
+        if not folder.is_dir():  # otherwise another rank was first
+            raise InputError(f"{cache} can't be written ({error}). Set XDG_CACHE_HOME.") from None
+    return folder
+
+
+def _write(folder: Path) -> None:
+    folder.mkdir()
+    model = io.BytesIO()
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(["0123456789"]),
+        model_writer=model,
+        model_type="char",
+        vocab_size=15,
+        user_defined_symbols=["even", "odd"],
+        add_dummy_prefix=False,
+        minloglevel=2,
+    )
+    (folder / "tokenizer.model").write_bytes(model.getvalue())
+    (folder / "config.json").write_text(json.dumps(_CONFIG | {"vocab_size": 15}, indent=1))
+    random, weights = np.random.default_rng(0), {}
+    for name, shape in tensor_shapes(read_spec(folder, 1)).items():
+        # Layers start small beside the embedding, so a token's identity reaches the head.
+        spread = {EMBEDDING: 1.0, HEAD: 0.1}.get(name, 0.03)
+        values = np.ones(shape) if len(shape) == 1 else random.normal(0, spread, shape)
+        weights[name] = values.astype(np.float32)
+    save_file(weights, folder / "model.safetensors", {"format": "pt"})

@@ -1,0 +1,1 @@
+"""Triton kernels, each with the plain torch twin that CPU runs take."""

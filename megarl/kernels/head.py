@@ -1,0 +1,115 @@
+"""The output layer, softmax and loss as one operation that never holds the full logits.
+
+Rows go through in chunks. A chunk's logits are computed once, together with their statistics.
+The loss of a token depends on that token alone, so its gradient is known at once: the logits
+turn into their own gradient in place, and two more products finish the backward pass.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from types import ModuleType
+from typing import NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from megarl.kernels import head_torch
+from megarl.kernels.matmul import add_product
+
+GPU_CHUNK_LOGITS = 5 * 2**27  # 1.25 GiB in 16 bits: 4,096 rows of a 152K vocabulary
+CPU_CHUNK_LOGITS = 2**24
+
+
+class Scores(NamedTuple):
+    """One fp32 value for each row. `kl` is 0 without a reference."""
+
+    logprobs: Tensor
+    entropy: Tensor
+    kl: Tensor
+
+
+TokenLoss = Callable[[Scores, slice], Tensor]
+"""The summed loss of the rows in the slice, from their scores."""
+
+
+def _ops(hidden: Tensor, triton: bool | None) -> ModuleType:
+    if hidden.is_cuda if triton is None else triton:
+        from megarl.kernels import head_triton
+
+        return head_triton
+    return head_torch
+
+
+@dataclass(frozen=True)
+class Head:
+    weight: Tensor  # this rank's vocabulary rows, without padding
+    temperature: float = 1.0
+    estimator: str = "k3"
+    first_id: int = 0  # the token of the weight's first row
+    group: dist.ProcessGroup | None = None  # the ranks that share the vocabulary
+    chunk_rows: int | None = None  # None: by the size of the weight
+    triton: bool | None = None  # None: on a GPU
+
+    @torch.no_grad()
+    def score(self, hidden: Tensor, targets: Tensor, reference: Tensor | None = None) -> Scores:
+        """`reference` holds the reference model's log-probs of `targets`."""
+        ops = _ops(hidden, self.triton)
+        scores = hidden.new_empty(3, len(hidden), dtype=torch.float32)
+        for rows in self._chunks(hidden):
+            local = targets[rows] - self.first_id
+            _, stats = ops.forward(hidden[rows], self.weight, local, self.temperature, False)
+            scores[:, rows] = self._finish(ops, stats, reference, rows)[1][:3]
+        return Scores(*scores)
+
+    @torch.no_grad()
+    def backward(
+        self,
+        hidden: Tensor,
+        targets: Tensor,
+        loss: TokenLoss,
+        weight_grad: Tensor,
+        reference: Tensor | None = None,
+    ) -> Tensor:
+        """Adds the weight's gradient of `loss` to the fp32 `weight_grad`; returns `hidden`'s.
+
+        On a vocabulary shard the result is this rank's term, to be summed over the group.
+        """
+        ops = _ops(hidden, self.triton)
+        hidden_grad = torch.empty_like(hidden)
+        for rows in self._chunks(hidden):
+            local = targets[rows] - self.first_id
+            logits, stats = ops.forward(hidden[rows], self.weight, local, self.temperature, True)
+            stats, (logprobs, entropy, kl, kl_slope) = self._finish(ops, stats, reference, rows)
+            with torch.enable_grad():
+                scores = Scores(*(x.detach().requires_grad_() for x in (logprobs, entropy, kl)))
+                by = Scores(
+                    *torch.autograd.grad(loss(scores, rows), scores, materialize_grads=True)
+                )
+            slopes = torch.stack([by.logprobs + by.kl * kl_slope, by.entropy]) / self.temperature
+            gradient = ops.backward(logits, local, stats, slopes)
+            torch.mm(gradient, self.weight, out=hidden_grad[rows])
+            add_product(weight_grad, gradient.T, hidden[rows])
+            del logits, gradient  # before the next chunk's are allocated
+        return hidden_grad
+
+    def _finish(
+        self, ops: ModuleType, stats: Tensor, reference: Tensor | None, rows: slice
+    ) -> tuple[Tensor, Tensor]:
+        if self.group is not None and self.group.size() > 1:
+            shards = stats.new_empty(self.group.size(), *stats.shape)
+            dist.all_gather_into_tensor(shards.flatten(0, 1), stats, group=self.group)
+            stats = torch.cat([ops.merge(shards[:, :3]), shards[:, 3:].sum(0)])
+        return stats, ops.finish(
+            stats, None if reference is None else reference[rows], self.estimator
+        )
+
+    def _chunks(self, hidden: Tensor) -> Iterator[slice]:
+        size = self.chunk_rows or chunk_rows(len(self.weight), hidden.is_cuda)
+        return (slice(start, start + size) for start in range(0, len(hidden), size))
+
+
+def chunk_rows(shard_rows: int, gpu: bool) -> int:
+    """A power of two. The ranks of a group must all use the same."""
+    rows = (GPU_CHUNK_LOGITS if gpu else CPU_CHUNK_LOGITS) // max(shard_rows, 1)
+    return min(1 << max(rows.bit_length() - 1, 0), 16384)

@@ -1,0 +1,25 @@
+"""RoPE and SwiGLU: one Triton pass each on a GPU, plain torch elsewhere."""
+
+import torch
+from torch import Tensor
+
+
+def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """RoPE on [tokens, heads, size], in fp32. `cos` and `sin` are [tokens, size / 2]."""
+    if x.is_cuda:
+        from megarl.kernels.layers_triton import Rotate
+
+        return Rotate.apply(x, cos, sin)
+    a, b = x.float().chunk(2, -1)
+    cos, sin = cos[:, None], sin[:, None]
+    return torch.cat([a * cos - b * sin, b * cos + a * sin], -1).to(x.dtype)
+
+
+def swiglu(x: Tensor) -> Tensor:
+    """silu(gate) * up, of the two halves of the last dimension."""
+    if x.is_cuda:
+        from megarl.kernels.layers_triton import SwiGLU
+
+        return SwiGLU.apply(x)
+    gate, up = x.chunk(2, -1)
+    return torch.nn.functional.silu(gate) * up

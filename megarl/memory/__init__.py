@@ -1,0 +1,1 @@
+"""Arithmetic on memory. Nothing here touches a device."""

@@ -1,0 +1,59 @@
+"""Which layers and attention kernel a run uses, and why."""
+
+import importlib
+import importlib.util
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+
+import megatron_patches
+from megarl.config.schema import Model
+from megarl.errors import InputError
+
+Kernel = Literal["Transformer Engine", "FlashAttention (torch)", "SDPA (torch)"]
+
+
+@dataclass(frozen=True)
+class Backend:
+    name: Literal["te", "torch"]
+    reason: str
+    attention: Kernel
+    dtype: torch.dtype
+
+
+def choose_backend(model: Model, device: torch.device) -> Backend:
+    """Also patches Megatron to suit, so it comes before any import of Megatron."""
+    gpu = device.type == "cuda"
+    half = model.dtype == "bfloat16" or (model.dtype == "auto" and gpu)
+    if gpu and half and torch.cuda.get_device_capability(device)[0] < 8:
+        raise InputError("bfloat16 needs an Ampere GPU or newer. Set model.dtype=float32.")
+    obstacle = "as set" if model.backend == "torch" else _te_obstacle(gpu, half)
+    if model.backend == "te" and obstacle:
+        raise InputError(f"model.backend=te can't run: {obstacle}. Use model.backend=torch.")
+    try:
+        megatron_patches.apply(gpu=gpu, transformer_engine=not obstacle)
+    except megatron_patches.UntestedMegatronError as error:
+        raise InputError(str(error)) from None
+    attention: Kernel = "FlashAttention (torch)" if gpu and half else "SDPA (torch)"
+    dtype = torch.bfloat16 if half else torch.float32
+    if obstacle:
+        return Backend("torch", obstacle, attention, dtype)
+    # Before Hopper, cuDNN has no packed attention, and Transformer Engine's fallback is quadratic.
+    if torch.cuda.get_device_capability(device)[0] >= 9:
+        attention = "Transformer Engine"
+    return Backend("te", "as set" if model.backend == "te" else "installed", attention, dtype)
+
+
+def _te_obstacle(gpu: bool, half: bool) -> str | None:
+    if not gpu:
+        return "no GPU"
+    if not half:
+        return "Transformer Engine would round float32 products to TF32"
+    if importlib.util.find_spec("transformer_engine") is None:
+        return "Transformer Engine is not installed"
+    try:
+        importlib.import_module("transformer_engine.pytorch")
+    except (ImportError, OSError, RuntimeError, AssertionError) as error:
+        return f"Transformer Engine fails to import: {error}"
+    return None

@@ -1,0 +1,84 @@
+"""Finding a model's files, and checking them without reading a weight."""
+
+import re
+from pathlib import Path
+
+from safetensors import SafetensorError, safe_open
+
+from megarl.errors import InputError
+from megarl.models.spec import ModelSpec, read_json
+from megarl.models.table import EMBEDDING, HEAD, tensor_shapes
+
+_SETTINGS = ["*.json", "*.jinja", "tokenizer.model"]
+
+
+def find_model(path: str, weights: bool = False) -> Path:
+    """The folder that `path` names. From a hub, weights are fetched only when asked for."""
+    folder = Path(path).expanduser()
+    if folder.is_dir():
+        if not (folder / "config.json").is_file():
+            raise InputError(f"model.path: {path} has no config.json. Name a Hugging Face folder.")
+        return folder.resolve()
+    if folder.exists() or not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", path):
+        raise InputError(f"model.path: {path} is neither a folder nor a name like owner/model.")
+    from huggingface_hub import snapshot_download
+    from huggingface_hub.utils import disable_progress_bars
+
+    try:
+        if weights:
+            return Path(snapshot_download(path, allow_patterns=[*_SETTINGS, "model*.safetensors"]))
+        with disable_progress_bars():
+            return Path(snapshot_download(path, allow_patterns=_SETTINGS))
+    except Exception as error:  # the hub client raises its HTTP library's errors too
+        reason = str(error).strip().partition("\n")[0]
+        raise InputError(
+            f"model.path: {path} is no folder, and could not be downloaded ({reason}). "
+            "Check the name; on offline nodes, download it beforehand and give its folder."
+        ) from None
+
+
+def weight_files(folder: Path, spec: ModelSpec) -> dict[str, Path]:
+    """The file of each tensor. Reads headers only, and refuses what the config doesn't explain."""
+    index = folder / "model.safetensors.index.json"
+    names = ["model.safetensors"]
+    if index.exists() and not (folder / names[0]).exists():
+        names = sorted(set(read_json(index).get("weight_map", {}).values()))
+    found, files = {}, {}
+    for path in (folder / name for name in names):
+        try:
+            with safe_open(path, "numpy") as file:
+                for name in file.keys():  # noqa: SIM118
+                    found[name], files[name] = tuple(file.get_slice(name).get_shape()), path
+        except (OSError, SafetensorError) as error:
+            raise InputError(
+                f"{path} can't be read ({error}). megarl needs the weights as safetensors: "
+                "download them again, or convert them with transformers' save_pretrained."
+            ) from None
+
+    expected = tensor_shapes(spec)
+    for name, shape in expected.items():
+        if found.get(name) != shape:
+            actual = f"has shape {found[name]}" if name in found else "is missing"
+            raise InputError(
+                f"{folder}: {name} {actual}, and config.json implies {shape}. "
+                "Use the config.json that came with these weights."
+            )
+    for name in sorted(found.keys() - expected.keys()):
+        if name == HEAD and _starts_alike(files[HEAD], files[EMBEDDING]):
+            continue
+        if name == HEAD:
+            raise InputError(
+                f"{folder}: {HEAD} differs from the embedding. Set tie_word_embeddings to false."
+            )
+        if not name.endswith("rotary_emb.inv_freq"):
+            raise InputError(
+                f"{folder} holds {name}, which a {spec.family} model with this config.json lacks. "
+                "Use the config.json that came with these weights."
+            )
+    return {name: files[name] for name in expected}
+
+
+def _starts_alike(head: Path, embedding: Path) -> bool:
+    """Some tools save a tied matrix twice; an untied head differs from its first rows on."""
+    with safe_open(head, "pt") as a, safe_open(embedding, "pt") as b:
+        return a.get_slice(HEAD)[:64].equal(b.get_slice(EMBEDDING)[:64])

@@ -1,0 +1,138 @@
+"""Megatron's GPTModel for a Hugging Face model: this rank's chunks, filled from safetensors."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from megatron.core.models.gpt import GPTModel
+from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
+from safetensors import safe_open
+from torch import Tensor
+
+from megarl.cluster.groups import Groups
+from megarl.models.backend import Backend
+from megarl.models.layers import layer_spec
+from megarl.models.spec import ModelSpec
+from megarl.models.table import Entry, vocab_shard_rows, weight_table
+
+# Transformer Engine keeps a norm inside the linear layer that follows it.
+_FUSED_NORMS = {
+    "self_attention.linear_qkv.layer_norm_weight": "input_layernorm.weight",
+    "mlp.linear_fc1.layer_norm_weight": "pre_mlp_layernorm.weight",
+}
+
+
+class Trunk(GPTModel):
+    """Stops at the hidden states. The fused head reads `head_weight` in the output layer's place."""
+
+    def _postprocess(self, hidden_states: Tensor, **_: Any) -> Tensor:
+        return hidden_states
+
+    @property
+    def head_weight(self) -> Tensor:
+        if self.share_embeddings_and_output_weights:
+            return self.shared_embedding_or_output_weight()
+        return self.output_layer.weight
+
+
+def build_chunks(spec: ModelSpec, backend: Backend, groups: Groups, recompute: bool) -> list[Trunk]:
+    """One chunk for each virtual stage, with its weights not yet set."""
+    layout = groups.layout
+    layers = layout.layers_by_chunk(spec.layers)
+    config = _transformer_config(spec, backend, groups, layers, recompute)
+    layer, norm = layer_spec(spec, backend)
+    chunks = []
+    for virtual in range(layout.vpp):
+        index = virtual * layout.pp + groups.pp.rank()
+        chunk = Trunk(
+            config,
+            TransformerBlockSubmodules([layer] * layers[index], norm),
+            vocab_size=vocab_shard_rows(spec.vocab, layout.tp) * layout.tp,
+            max_sequence_length=spec.rope.max_positions,
+            position_embedding_type="none",  # RoPE is in PackedAttention
+            pre_process=index == 0,
+            post_process=index == len(layers) - 1,
+            share_embeddings_and_output_weights=spec.tied,
+            vp_stage=virtual if layout.vpp > 1 else None,
+        )
+        chunks.append(chunk)
+    return chunks
+
+
+def _transformer_config(
+    spec: ModelSpec, backend: Backend, groups: Groups, layers: list[int], recompute: bool
+) -> TransformerConfig:
+    layout = groups.layout
+    stages = [["decoder"] * count for count in layers]
+    stages[0].insert(0, "embedding")
+    stages[-1].append("loss")
+    return TransformerConfig(
+        num_layers=spec.layers,
+        hidden_size=spec.hidden,
+        ffn_hidden_size=spec.ffn,
+        num_attention_heads=spec.heads,
+        num_query_groups=spec.kv_heads,
+        kv_channels=spec.head_dim,
+        normalization="RMSNorm",
+        layernorm_epsilon=spec.norm_eps,
+        qk_layernorm=spec.qk_norm,
+        gated_linear_unit=True,
+        activation_func=torch.nn.functional.silu,
+        add_bias_linear=False,
+        add_qkv_bias=spec.qkv_bias,
+        hidden_dropout=0.0,
+        attention_dropout=0.0,
+        perform_initialization=False,
+        params_dtype=backend.dtype,
+        pipeline_dtype=backend.dtype,
+        bf16=backend.dtype == torch.bfloat16,
+        gradient_accumulation_fusion=True,
+        # Stops Megatron dividing by micro-batches and ranks: our token weights hold every count.
+        calculate_per_token_loss=True,
+        recompute_granularity="full" if recompute else None,
+        recompute_method="uniform" if recompute else None,
+        recompute_num_layers=1 if recompute else None,
+        tensor_model_parallel_size=layout.tp,
+        sequence_parallel=layout.sequence_parallel,
+        context_parallel_size=layout.cp,
+        pipeline_model_parallel_size=layout.pp,
+        virtual_pipeline_model_parallel_size=layout.vpp if layout.vpp > 1 else None,
+        pipeline_model_parallel_layout=stages if layout.pp > 1 else None,
+        variable_seq_lengths=True,
+        moe_token_dispatcher_type="alltoall",  # the default refuses variable lengths, MoE or not
+        batch_p2p_comm=False,  # batched, an interleaved PP2 swaps activations with gradients
+    )
+
+
+def match_table(chunks: Sequence[Trunk], spec: ModelSpec, tp: int) -> list[tuple[Entry, Tensor]]:
+    """Each parameter of this rank with its entry. Both copies of a tied matrix have the same."""
+    table = {entry.parameter: entry for entry in weight_table(spec, tp)}
+    table.setdefault("output_layer.weight", table["embedding.word_embeddings.weight"])
+    matched = []
+    for chunk in chunks:
+        for name, parameter in chunk.named_parameters():
+            if local := re.fullmatch(r"decoder\.layers\.(\d+)\.(.*)", name):
+                number = chunk.decoder.layers[int(local[1])].layer_number - 1
+                name = f"decoder.layers.{number}.{_FUSED_NORMS.get(local[2], local[2])}"
+            matched.append((table[name], parameter))
+    return matched
+
+
+@torch.no_grad()
+def load_shards(
+    parameters: Sequence[tuple[Entry, Tensor]], files: dict[str, Path], tp_rank: int
+) -> None:
+    """Reads only this rank's slices, one at a time."""
+    for entry, parameter in parameters:
+        if entry.shard_length:
+            # Megatron sets this only when it initialises a weight. Unmarked shards would count
+            # as copies, and all but the first would be missing from the gradient norm.
+            parameter.tensor_model_parallel = True  # type: ignore[attr-defined]
+        parameter.zero_()  # vocabulary padding
+        for name, start, length, offset in entry.pieces(tp_rank):
+            index = (*[slice(None)] * entry.dim, slice(start, start + length))
+            with safe_open(files[name], "pt") as file:
+                parameter.narrow(entry.dim, offset, length).copy_(file.get_slice(name)[index])

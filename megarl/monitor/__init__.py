@@ -1,0 +1,1 @@
+"""What a run shows: the console, the metrics file and TensorBoard."""

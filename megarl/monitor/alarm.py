@@ -1,0 +1,29 @@
+"""The alarm for a wrong weight sync: the engine's log-probs part from the trainer's."""
+
+import statistics
+
+# bf16 rounding alone leaves a gap of 0.01 to 0.02.
+_MARGIN, _FACTOR, _NEVER_ROUNDING = 0.002, 2.0, 0.1
+
+
+class GapAlarm:
+    def __init__(self, truncated: bool) -> None:
+        """Top-p and top-k, if `truncated`, add a gap of their own from the start."""
+        self._truncated = truncated
+        self._healthy: list[float] = []
+
+    def check(self, gap: float) -> str | None:
+        """Compares with the first steps, because a stale engine drifts away slowly."""
+        advice = (
+            "The engine may not have the trainer's weights: run `megarl verify` on this recipe."
+        )
+        subject = f"the log-prob gap between engine and trainer is {gap:.4f}"
+        if self._healthy:
+            usual = statistics.median(self._healthy)
+            if gap > _FACTOR * usual + _MARGIN:
+                return f"{subject}, up from {usual:.4f}. {advice}"
+        if gap > _NEVER_ROUNDING and not self._truncated:
+            return f"{subject}, more than rounding explains. {advice}"
+        if len(self._healthy) < 3:
+            self._healthy.append(gap)
+        return None

@@ -1,0 +1,70 @@
+"""The console: a bar within long phases on a terminal, plain lines anywhere else."""
+
+import re
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TextIO
+
+import rich.progress
+
+from megarl.monitor.progress import Advance
+
+PLAIN_PROGRESS_SECONDS = 30.0
+_COLUMNS = {
+    "critic/score/mean": "reward {:.3f}",
+    "response_length/mean": "length {:.0f}",
+    "response_length/clip_ratio": "cut {:.0%}",
+    "actor/entropy": "entropy {:.3f}",
+    "actor/kl_loss": "kl {:.4f}",
+    "actor/grad_norm": "grad {:.3g}",
+    "training/rollout_logprob_gap": "gap {:.4f}",
+    "perf/response_tokens_per_s": "{:,.0f} tok/s",
+    "timing_s/step": "{:.1f} s",
+}
+
+
+def printable(text: str) -> str:
+    """Control characters, which could drive a terminal, become visible escapes."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", lambda m: ascii(m[0])[1:-1], text)
+
+
+def say(text: str, file: TextIO | None = None) -> None:
+    print(printable(text), file=file, flush=True)
+
+
+def warn(text: str) -> None:
+    say(f"warning: {text}", sys.stderr)
+
+
+def step_lines(step: int, steps: int, metrics: dict[str, float]) -> list[str]:
+    label = f"step {step:>{len(str(steps))}}/{steps}"
+    cells = [form.format(metrics[tag]) for tag, form in _COLUMNS.items() if tag in metrics]
+    held_out: dict[str, list[str]] = {}
+    for tag, value in metrics.items():
+        if match := re.fullmatch(r"val-\w+/(.*)/([^/]+)/mean@\d+", tag):
+            held_out.setdefault(match[1], []).append(f"{match[2]} {value:.3f}")
+    rows = [cells, *([f"validation on {source}:", *rest] for source, rest in held_out.items())]
+    return ["  ".join([label, *row]) for row in rows if row]
+
+
+@contextmanager
+def progress(label: str, total: int) -> Iterator[Advance]:
+    if sys.stdout.isatty():
+        columns = [*rich.progress.Progress.get_default_columns()[:2]]
+        columns += [rich.progress.MofNCompleteColumn(), rich.progress.TimeElapsedColumn()]
+        with rich.progress.Progress(*columns, transient=True, refresh_per_second=2) as bar:
+            task = bar.add_task(label, total=total)
+            yield lambda count: bar.advance(task, count)
+        return
+    done, shown = 0, time.monotonic()
+
+    def advance(count: int) -> None:
+        nonlocal done, shown
+        done += count
+        if time.monotonic() - shown >= PLAIN_PROGRESS_SECONDS:
+            say(f"  {label}: {done}/{total}")
+            shown = time.monotonic()
+
+    yield advance

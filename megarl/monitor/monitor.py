@@ -1,0 +1,107 @@
+"""Times a step's phases, and sends its figures to the console and the run directory."""
+
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from megarl.cluster.world import World
+from megarl.config.schema import Config
+from megarl.data.sample import Sample, Summary
+from megarl.data.sample_files import write_samples
+from megarl.job import Job
+from megarl.monitor import console
+from megarl.monitor.alarm import GapAlarm
+from megarl.monitor.metrics import Metrics, batch_metrics, memory_metrics, speed_metrics
+from megarl.monitor.progress import Advance, silent
+from megarl.monitor.run_dir import RunDirectory
+
+SHOWN_SAMPLES = 4
+
+
+class Monitor:
+    """Every rank makes the same calls; rank 0 writes."""
+
+    def __init__(self, job: Job, config: Config, world: World) -> None:
+        self._job, self._world = job, world
+        self._files = RunDirectory(job.run_dir, config) if world.rank == 0 else None
+        rollout = config.rollout
+        self._alarm = GapAlarm(truncated=rollout.top_p < 1 or rollout.top_k is not None)
+        self.begin(0)
+
+    def say(self, text: str) -> None:
+        if self._files:
+            console.say(text)
+
+    def begin(self, step: int) -> None:
+        self._step, self._began, self._device_used = step, time.perf_counter(), 0
+        self._metrics: Metrics = {}
+        self._seconds: Metrics = {}
+        self._batch: Sequence[Summary] = ()
+
+    @contextmanager
+    def phase(self, name: str, total: int = 0) -> Iterator[Advance]:
+        """Its time becomes `timing_s/NAME`. With a `total`, it shows its progress."""
+        began, label = time.perf_counter(), f"step {self._step} {name}"
+        shown = console.progress(label, total) if total and self._files else nullcontext(silent)
+        with shown as advance, torch.profiler.record_function(name):
+            yield advance
+        if self._world.device.type == "cuda":
+            torch.cuda.synchronize()
+            free, size = torch.cuda.mem_get_info()
+            self._device_used = max(self._device_used, size - free)
+        self._seconds[name] = self._seconds.get(name, 0) + time.perf_counter() - began
+
+    def add(self, metrics: Metrics) -> None:
+        self._metrics |= metrics
+
+    def add_batch(
+        self, held: Sequence[Sample], batch: Sequence[Summary], advantages: NDArray[np.float64]
+    ) -> None:
+        self._batch = batch
+        self.add(batch_metrics(batch, advantages))
+        self.show_samples("samples/train", held)
+        if self._files:
+            self._files.histogram(self._step, "histogram/reward", [s.reward for s in batch])
+            lengths = [s.response_tokens for s in batch]
+            self._files.histogram(self._step, "histogram/response_length", lengths)
+            self._files.histogram(self._step, "histogram/advantage", advantages)
+        if self._job.config.run.keep_samples:
+            parcels = self._world.exchange([held, *[()] * (self._world.size - 1)])
+            if self._files:
+                samples = sorted((s for parcel in parcels for s in parcel), key=lambda s: s.key)
+                write_samples(self._files.path / "samples" / f"step_{self._step}.jsonl", samples)
+
+    def show_samples(self, tag: str, held: Sequence[Sample]) -> None:
+        if self._files and held:
+            decode = self._job.tokenizer.decode
+            texts = [
+                f"[prompt]\n{decode(s.prompt_ids)}\n"
+                f"[response: reward {s.reward:g}, finish {s.finish}]\n{decode(s.response_ids)}"
+                for s in held[:: -(-len(held) // SHOWN_SAMPLES)]
+            ]
+            self._files.texts(self._step, tag, texts)
+
+    def end(self) -> None:
+        self._seconds["step"] = time.perf_counter() - self._began
+        metrics = self._metrics
+        if self._batch:
+            metrics |= speed_metrics(self._batch, self._seconds, self._job.spec, self._world)
+            metrics |= memory_metrics(self._world, self._device_used)
+            metrics["training/global_step"] = self._step
+        if not self._files:
+            return
+        self._files.scalars(self._step, metrics)
+        for line in console.step_lines(self._step, self._job.steps, metrics):
+            console.say(line)
+        # Replayed log-probs come from another run's engine, so their gap proves nothing.
+        generated = self._batch and not self._job.replay
+        if generated and (warning := self._alarm.check(metrics["training/rollout_logprob_gap"])):
+            console.warn(warning)
+
+    def close(self) -> None:
+        if self._files:
+            self._files.close()

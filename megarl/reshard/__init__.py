@@ -1,0 +1,1 @@
+"""From the training layout to a stream of whole tensors."""

@@ -1,0 +1,86 @@
+"""The sharded model as a stream of whole tensors under their Hugging Face names.
+
+For each bucket, every rank writes the pieces that it owns into a zeroed buffer, and one integer
+all-reduce over TP x PP completes it, bit for bit. That moves twice the bytes of an all-gather,
+but needs no memory besides the bucket, and no case for any layout.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from megarl.cluster.groups import Groups
+from megarl.models.spec import ModelSpec
+from megarl.models.table import Entry, Piece, tensor_shapes
+
+Bucket = dict[str, Tensor]
+
+
+def plan_buckets(sizes: dict[str, int], limit: int) -> list[list[str]]:
+    """Names in order, at most `limit` elements together. A larger tensor is a bucket."""
+    buckets: list[list[str]] = []
+    room = -1
+    for name, size in sizes.items():
+        if size > room:
+            buckets.append([])
+            room = limit
+        buckets[-1].append(name)
+        room -= size
+    return buckets
+
+
+def stream_weights(
+    shards: Sequence[tuple[Entry, Tensor]], spec: ModelSpec, groups: Groups, bucket_bytes: int
+) -> Iterator[Bucket]:
+    """Every rank must run this to its end. A bucket is valid until the next one is asked for.
+
+    The next bucket is already on its way while the caller loads this one.
+    """
+    shapes, like = tensor_shapes(spec), shards[0][1]
+    sizes = {name: math.prod(shape) + -math.prod(shape) % 8 for name, shape in shapes.items()}
+    plan = plan_buckets(sizes, bucket_bytes // like.element_size())
+    totals = [sum(sizes[name] for name in names) for names in plan]
+    buffers = [like.new_empty(max(totals[parity::2], default=0)) for parity in (0, 1)]
+    owned, shared = _owned_pieces(shards, groups), groups.model.size() > 1
+
+    def start(index: int) -> tuple[Bucket, dist.Work | None]:
+        flat = buffers[index % 2][: totals[index]]
+        if shared:
+            flat.zero_()
+        bucket = {}
+        for name, slot in zip(
+            plan[index], flat.split([sizes[n] for n in plan[index]]), strict=True
+        ):
+            bucket[name] = whole = slot[: math.prod(shapes[name])].view(shapes[name])
+            for (_, first, length, offset), dim, shard in owned[name]:
+                whole.narrow(dim, first, length).copy_(shard.narrow(dim, offset, length))
+        if not shared:
+            return bucket, None
+        return bucket, dist.all_reduce(flat.view(torch.int32), group=groups.model, async_op=True)
+
+    coming = start(0)
+    for index in range(len(plan)):
+        bucket, work = coming
+        if work is not None:
+            work.wait()
+        if index + 1 < len(plan):
+            coming = start(index + 1)
+        yield bucket
+
+
+def _owned_pieces(
+    shards: Sequence[tuple[Entry, Tensor]], groups: Groups
+) -> dict[str, list[tuple[Piece, int, Tensor]]]:
+    """Of something that several ranks hold, the first alone supplies it."""
+    owned = defaultdict(list)
+    for entry, shard in shards:
+        is_tp_copy = entry.shard_length is None and groups.tp.rank() > 0
+        is_tied_copy = entry.parameter.startswith("embedding.") and groups.pp.rank() > 0
+        if not (is_tp_copy or is_tied_copy):
+            for piece in entry.pieces(groups.tp.rank()):
+                owned[piece.name].append((piece, entry.dim, shard.detach()))
+    return owned

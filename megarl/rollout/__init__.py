@@ -1,0 +1,1 @@
+"""Engines that generate, and the scheduler that drives them."""

@@ -1,0 +1,1 @@
+"""The actor and the reference: forward passes and updates."""

@@ -1,0 +1,101 @@
+"""The model that learns: Megatron's DDP and distributed optimizer around a Network."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from megatron.core.distributed import (
+    DistributedDataParallel,
+    DistributedDataParallelConfig,
+    finalize_model_grads,
+)
+from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
+from megatron.core.tensor_parallel import layers
+from torch import Tensor
+
+from megarl.algorithms.objective import PER_TOKEN, WEIGHTED, actor_loss
+from megarl.config.schema import Algorithm, Optimizer
+from megarl.data.packing import Pack
+from megarl.errors import RunError
+from megarl.kernels.head import Scores
+from megarl.monitor.progress import Advance, silent
+from megarl.training.batch import Update
+from megarl.training.network import Network
+
+
+class Actor:
+    def __init__(self, network: Network, algorithm: Algorithm, settings: Optimizer) -> None:
+        self.network, self._algorithm = network, algorithm
+        # One reduction for each update, so ranks needn't have equally many micro-batches.
+        ddp = DistributedDataParallelConfig(
+            use_distributed_optimizer=True, grad_reduce_in_fp32=True, overlap_grad_reduce=False
+        )
+        self.replicas = [DistributedDataParallel(c.config, ddp, c) for c in network.chunks]
+        config = OptimizerConfig(
+            lr=settings.lr,
+            weight_decay=settings.weight_decay,
+            adam_beta1=settings.beta1,
+            adam_beta2=settings.beta2,
+            adam_eps=settings.eps,
+            clip_grad=settings.grad_clip,
+            use_distributed_optimizer=True,
+            bf16=network.dtype == torch.bfloat16,
+            params_dtype=network.dtype,
+        )
+        # No overrides: norms and biases decay too, as in torch's AdamW and in verl.
+        self._optimizer = get_megatron_optimizer(config, self.replicas, config_overrides={})
+        if isinstance(self._optimizer.optimizer, torch.optim.AdamW):
+            for group in self._optimizer.param_groups:
+                group["fused"] = True  # the default makes a temporary copy of the state
+
+    def describe(self) -> str:
+        library = type(self._optimizer.optimizer).__module__.partition(".")[0]
+        adam = {"torch": "torch's fused AdamW (neither Transformer Engine nor Apex in use)"}
+        apex = hasattr(layers.fused_weight_gradient_mlp_cuda, "__file__")
+        return adam.get(library, f"{library}'s FusedAdam") + apex * ", Apex's gradient accumulation"
+
+    def update(self, update: Update, lr: float, advance: Advance = silent) -> dict[str, float]:
+        metrics = self.compute_gradients(update, advance)
+        for group in self._optimizer.param_groups:
+            group["lr"] = lr
+        _, norm, _ = self._optimizer.step()
+        if not math.isfinite(norm):
+            raise RunError(
+                f"The gradient norm is {norm}. Check the rewards' scale, or lower optimizer.lr."
+            )
+        return metrics | {"actor/grad_norm": norm, "actor/lr": lr}
+
+    def compute_gradients(self, update: Update, advance: Advance = silent) -> dict[str, float]:
+        """Leaves the gradient of the update's loss in `main_grad`, reduced to its owners."""
+        network = self.network
+        sums = torch.zeros(len(WEIGHTED + PER_TOKEN), dtype=torch.float64, device=network.device)
+
+        def finish(pack: Pack, hidden: Tensor) -> Tensor:
+            columns = {name: network.upload(values) for name, values in pack.columns.items()}
+
+            def loss(scores: Scores, rows: slice) -> Tensor:
+                chunk = {name: values[rows] for name, values in columns.items()}
+                value, figures = actor_loss(self._algorithm, *scores, chunk)
+                sums.add_(figures)
+                return value
+
+            head = network.head(self._algorithm.kl.estimator)
+            weight_grad = network.chunks[-1].head_weight.main_grad[: len(head.weight)]  # type: ignore[attr-defined]
+            targets = network.upload(pack.targets)
+            gradient = head.backward(hidden, targets, loss, weight_grad, columns.get("reference"))
+            return (hidden * gradient).sum()  # has the loss's gradient, though not its value
+
+        for replica in self.replicas:
+            replica.zero_grad_buffer()
+        self._optimizer.zero_grad()
+        with torch.enable_grad():
+            network.run(self.replicas, update.packs, finish, advance)
+        finalize_model_grads(self.replicas)
+
+        totals = (sums * network.groups.reports).cpu()
+        torch.distributed.all_reduce(totals, group=network.groups.world.host)
+        totals[len(WEIGHTED) :] /= update.response_tokens
+        metrics = dict(zip(WEIGHTED + PER_TOKEN, totals.tolist(), strict=True))
+        if not self._algorithm.kl.coef:
+            del metrics["actor/kl_loss"]  # without a reference it is unknown, not 0
+        return metrics

@@ -1,0 +1,107 @@
+"""A loaded model that runs packs through Megatron's schedule. The reference is just this."""
+
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from megatron.core import tensor_parallel
+from megatron.core.pipeline_parallel import get_forward_backward_func
+from torch import Tensor
+
+from megarl.cluster.groups import Groups
+from megarl.data.packing import Pack
+from megarl.kernels.head import Head, chunk_rows
+from megarl.models.attention import Rotary, Segments
+from megarl.models.backend import Backend
+from megarl.models.gpt import build_chunks, load_shards, match_table
+from megarl.models.spec import ModelSpec
+from megarl.monitor.progress import Advance, silent
+
+
+class Network:
+    def __init__(
+        self,
+        spec: ModelSpec,
+        files: dict[str, Path],
+        backend: Backend,
+        groups: Groups,
+        temperature: float,
+        recompute: bool = False,
+    ) -> None:
+        self.spec, self.groups, self.device = spec, groups, groups.world.device
+        self.dtype, self._temperature = backend.dtype, temperature
+        self.chunks = build_chunks(spec, backend, groups, recompute)
+        self.parameters = match_table(self.chunks, spec, groups.layout.tp)
+        load_shards(self.parameters, files, groups.tp.rank())
+        self._rotary = Rotary(spec, self.device)
+
+    def head(self, estimator: str = "k3") -> Head:
+        """On the last stage only."""
+        weight = self.chunks[-1].head_weight.detach()
+        first = self.groups.tp.rank() * len(weight)
+        rows = chunk_rows(len(weight), weight.is_cuda)
+        unpadded = weight[: self.spec.vocab - first]
+        return Head(unpadded, self._temperature, estimator, first, self.groups.tp, rows)
+
+    @torch.no_grad()
+    def score(self, packs: Sequence[Pack], column: str, advance: Advance = silent) -> None:
+        """Adds the log-probs of each pack's targets to its columns, on the last stage."""
+        results = []
+
+        def finish(pack: Pack, hidden: Tensor) -> Tensor:
+            logprobs = self.head().score(hidden, self.upload(pack.targets)).logprobs
+            results.append((pack, logprobs.to("cpu", non_blocking=True)))
+            return logprobs
+
+        self.run(self.chunks, packs, finish, advance)
+        torch.cuda.synchronize()
+        for pack, logprobs in results:
+            pack.columns[column] = logprobs.numpy().copy()  # frees the pinned buffer
+
+    def run(
+        self,
+        modules: Sequence[torch.nn.Module],
+        packs: Sequence[Pack],
+        finish: Callable[[Pack, Tensor], Tensor],
+        advance: Advance,
+    ) -> None:
+        """`finish` turns a pack's hidden rows into its loss. In grad mode, backward runs too."""
+
+        def forward(queue: Iterator[Pack], module: torch.nn.Module) -> tuple[Tensor, Any]:
+            pack = next(queue)
+            cos, sin = self._rotary(self.upload(pack.positions))
+            segments = Segments(self.upload(pack.bounds), np.diff(pack.bounds).tolist(), cos, sin)
+            tokens = self.upload(pack.tokens).long()[None]
+            output = module(tokens, None, None, packed_seq_params=segments)
+            if module is modules[-1]:
+                advance(1)
+            # Megatron rescales a loss that comes without a token count; the count is unused.
+            return output, lambda hidden: (finish(pack, self._rows(hidden, pack)), 0, None)
+
+        get_forward_backward_func()(
+            forward_step_func=forward,
+            data_iterator=[iter(packs) for _ in modules],
+            model=list(modules),
+            num_microbatches=len(packs),
+            seq_length=1,  # unused: stages announce each pack's length
+            micro_batch_size=1,
+            forward_only=not torch.is_grad_enabled(),
+        )
+
+    def upload(self, array: np.ndarray) -> Tensor:
+        tensor = torch.from_numpy(array)
+        if self.device.type == "cpu":
+            return tensor
+        return tensor.pin_memory().to(self.device, non_blocking=True)
+
+    def _rows(self, hidden: Tensor, pack: Pack) -> Tensor:
+        """The rows that the head scores. Backward sums the vocabulary shards' gradients."""
+        if self.groups.layout.sequence_parallel:
+            hidden = tensor_parallel.gather_from_sequence_parallel_region(
+                hidden, True, self.groups.tp
+            )
+        else:
+            hidden = tensor_parallel.copy_to_tensor_model_parallel_region(hidden, self.groups.tp)
+        return hidden.squeeze(1).index_select(0, self.upload(pack.rows))

@@ -1,0 +1,54 @@
+"""Every change that megarl makes to Megatron-core's behaviour: one a file, with its reason.
+
+Each has a test in tests/test_megatron_patches.py that fails without it.
+"""
+
+import importlib
+import importlib.metadata
+import warnings
+from collections.abc import Collection
+
+TESTED_VERSION = "0.16.1"
+_CPU_ONLY = ("cpu_device", "cpu_tensor_type", "cpu_random")
+_EVERYWHERE = ("pipeline_shapes", "weight_gradient")
+# Warnings about Megatron's own code, on which a user can't act.
+_NOISE = (
+    "full scope is deprecated",
+    "The .grad attribute of a Tensor that is not a leaf",
+    r"`torch.distributed.\w+_tensor` is deprecated",
+)
+_applied: set[str] = set()
+
+
+class UntestedMegatronError(RuntimeError):
+    pass
+
+
+def check_version() -> None:
+    found = importlib.metadata.version("megatron-core")
+    if found != TESTED_VERSION:
+        raise UntestedMegatronError(
+            f"megatron-core {found} is installed, and megarl's patches are tested on "
+            f"{TESTED_VERSION} only. Run: pip install megatron-core=={TESTED_VERSION}"
+        )
+
+
+def apply(*, gpu: bool, transformer_engine: bool, leave_out: Collection[str] = ()) -> None:
+    """Call before Megatron is imported. A patch stays for the life of the process."""
+    check_version()
+    names = [
+        *([] if transformer_engine else ["hide_transformer_engine"]),
+        *([] if gpu else _CPU_ONLY),
+        *_EVERYWHERE,
+    ]
+    with warnings.catch_warnings():
+        # Megatron warns of each optional library that it misses; start-up names what is in use.
+        warnings.simplefilter("ignore")
+        for name in names:
+            if name not in _applied and name not in leave_out:
+                importlib.import_module(f"{__name__}.{name}").apply()
+                _applied.add(name)
+        for module in ("models.gpt.gpt_layer_specs", "optimizer"):
+            importlib.import_module(f"megatron.core.{module}")
+    for message in _NOISE:
+        warnings.filterwarnings("ignore", message)
