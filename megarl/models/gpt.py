@@ -43,7 +43,7 @@ def build_chunks(spec: ModelSpec, backend: Backend, groups: Groups, recompute: b
     layout = groups.layout
     layers = layout.layers_by_chunk(spec.layers)
     config = _transformer_config(spec, backend, groups, layers, recompute)
-    layer, norm = layer_spec(spec, backend)
+    layer, norm = layer_spec(spec, backend, groups.tp)
     chunks = []
     for virtual in range(layout.vpp):
         index = virtual * layout.pp + groups.pp.rank()

@@ -8,6 +8,7 @@ from megatron.core.models.gpt import gpt_layer_specs
 from megatron.core.transformer.mlp import MLP
 from megatron.core.transformer.spec_utils import ModuleSpec
 from torch import Tensor
+from torch.distributed import ProcessGroup
 
 from megarl.kernels.layers import swiglu
 from megarl.models.attention import PackedAttention
@@ -42,7 +43,9 @@ def _bound(module: type, **fixed: Any) -> type:
     return Bound
 
 
-def layer_spec(spec: ModelSpec, backend: Backend) -> tuple[ModuleSpec, type]:
+def layer_spec(
+    spec: ModelSpec, backend: Backend, tp_group: ProcessGroup
+) -> tuple[ModuleSpec, type]:
     """A layer's modules, and the class of the final norm."""
     if backend.name == "te":
         from megatron.core.extensions.transformer_engine import TENorm as norm
@@ -51,7 +54,8 @@ def layer_spec(spec: ModelSpec, backend: Backend) -> tuple[ModuleSpec, type]:
     else:
         layer, norm = gpt_layer_specs.get_gpt_layer_local_spec(normalization="RMSNorm"), RMSNorm
         layer.submodules.input_layernorm = layer.submodules.pre_mlp_layernorm = norm
-    layer.submodules.mlp = _bound(SwiGLUMLP, submodules=layer.submodules.mlp.submodules)
+    mlp = {"ffn_hidden_size": spec.ffn, "tp_group": tp_group}
+    layer.submodules.mlp = _bound(SwiGLUMLP, submodules=layer.submodules.mlp.submodules, **mlp)
     attention = layer.submodules.self_attention.submodules
     attention.core_attention = partial(PackedAttention, kernel=backend.attention)
     if spec.qk_norm:

@@ -10,6 +10,7 @@ from megatron.core.distributed import (
     finalize_model_grads,
 )
 from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
+from megatron.core.optimizer.clip_grads import clip_grad_by_total_norm_fp32
 from megatron.core.tensor_parallel import layers
 from torch import Tensor
 
@@ -18,6 +19,7 @@ from megarl.config.schema import Algorithm, Optimizer
 from megarl.data.packing import Pack
 from megarl.errors import RunError
 from megarl.kernels.head import Scores
+from megarl.models.table import Entry
 from megarl.monitor.progress import Advance, silent
 from megarl.training.batch import Update
 from megarl.training.network import Network
@@ -25,7 +27,7 @@ from megarl.training.network import Network
 
 class Actor:
     def __init__(self, network: Network, algorithm: Algorithm, settings: Optimizer) -> None:
-        self.network, self._algorithm = network, algorithm
+        self.network, self._algorithm, self._clip = network, algorithm, settings.grad_clip
         # One reduction for each update, so ranks needn't have equally many micro-batches.
         ddp = DistributedDataParallelConfig(
             use_distributed_optimizer=True, grad_reduce_in_fp32=True, overlap_grad_reduce=False
@@ -37,7 +39,6 @@ class Actor:
             adam_beta1=settings.beta1,
             adam_beta2=settings.beta2,
             adam_eps=settings.eps,
-            clip_grad=settings.grad_clip,
             use_distributed_optimizer=True,
             bf16=network.dtype == torch.bfloat16,
             params_dtype=network.dtype,
@@ -56,14 +57,30 @@ class Actor:
 
     def update(self, update: Update, lr: float, advance: Advance = silent) -> dict[str, float]:
         metrics = self.compute_gradients(update, advance)
-        for group in self._optimizer.param_groups:
-            group["lr"] = lr
-        _, norm, _ = self._optimizer.step()
-        if not math.isfinite(norm):
+        if not math.isfinite(norm := self.gradient_norm()):
             raise RunError(
                 f"The gradient norm is {norm}. Check the rewards' scale, or lower optimizer.lr."
             )
+        if self._clip:
+            clip_grad_by_total_norm_fp32(self._optimizer.get_parameters(), self._clip, norm)
+        for group in self._optimizer.param_groups:
+            group["lr"] = lr
+        self._optimizer.step_with_ready_grads()
         return metrics | {"actor/grad_norm": norm, "actor/lr": lr}
+
+    def gradient_norm(self) -> float:
+        """Over all ranks. It also hands the gradients to the optimizer."""
+        self._optimizer.prepare_grads()
+        return self._optimizer.get_grad_norm()
+
+    def gradient_shards(self) -> list[tuple[Entry, Tensor]]:
+        """Each parameter's gradient, collected from the data-parallel ranks that own its parts."""
+        for replica in self.replicas:
+            group = replica.dp_cp_group
+            for bucket in (bucket for buffer in replica.buffers for bucket in buffer.buckets):
+                own = bucket.grad_data.chunk(group.size())[group.rank()].clone()
+                torch.distributed.all_gather_into_tensor(bucket.grad_data, own, group)
+        return [(entry, p.main_grad) for entry, p in self.network.parameters]  # type: ignore[attr-defined]
 
     def compute_gradients(self, update: Update, advance: Advance = silent) -> dict[str, float]:
         """Leaves the gradient of the update's loss in `main_grad`, reduced to its owners."""

@@ -1,0 +1,42 @@
+import os
+
+import pytest
+import torch
+
+# Before triton is imported. Ranks that a test starts inherit all of these.
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
+os.environ |= {"HF_HUB_DISABLE_TELEMETRY": "1", "VLLM_NO_USAGE_STATS": "1"}
+
+from hypothesis import settings
+
+settings.register_profile("quick", max_examples=60, derandomize=True, deadline=None, database=None)
+settings.load_profile("quick")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _private_cache(tmp_path_factory):
+    os.environ.setdefault("HF_HOME", os.path.expanduser("~/.cache/huggingface"))
+    os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="session")
+def world():
+    """This process as a world of one rank, on the CPU."""
+    if torch.cuda.is_available():
+        pytest.skip('a CPU test: run it with CUDA_VISIBLE_DEVICES=""')
+    from megarl.cluster.world import join_world
+
+    with join_world() as joined:
+        yield joined
+
+
+@pytest.fixture(scope="session")
+def smollm2():
+    from megarl.errors import InputError
+    from megarl.models.folder import find_model
+
+    try:
+        return find_model("HuggingFaceTB/SmolLM2-135M-Instruct", weights=True)
+    except InputError as error:
+        pytest.skip(f"SmolLM2 can't be downloaded: {error}")

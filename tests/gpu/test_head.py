@@ -1,0 +1,31 @@
+"""The Triton head in bf16, at real sizes."""
+
+import pytest
+import torch
+
+from megarl.kernels import head_triton
+from megarl.kernels.head import Head
+from tests.support.head import check_head, make_inputs
+
+
+@pytest.mark.parametrize(
+    ("rows", "width", "vocab"),
+    [(2500, 1536, 151_936), (700, 3584, 152_064), (333, 576, 49_153), (1, 100, 1003), (0, 64, 99)],
+)
+@pytest.mark.parametrize("tiling", ["native", "ampere"])
+def test_bf16_against_float64(rows, width, vocab, tiling, monkeypatch):
+    if tiling == "ampere":
+        monkeypatch.setattr(head_triton, "_is_hopper", lambda device: False)
+    inputs = make_inputs(rows, width, vocab, torch.bfloat16, "cuda")
+    check_head(inputs, 2e-4, 6e-3, chunk_rows=2304)
+
+
+@pytest.mark.parametrize(("width", "vocab"), [(1536, 151_936), (3584, 152_064)])
+def test_holds_at_most_3_gib(width, vocab):
+    hidden, weight, targets, _ = make_inputs(16_384, width, vocab, torch.bfloat16, "cuda")
+    total = torch.zeros_like(weight, dtype=torch.float32)
+    before = torch.cuda.memory_allocated()
+    torch.cuda.reset_peak_memory_stats()
+    gradient = Head(weight, 0.6).backward(hidden, targets, lambda s, _: s.logprobs.sum(), total)
+    assert torch.cuda.max_memory_allocated() - before - gradient.nbytes <= 3 * 2**30
+    assert total.any()

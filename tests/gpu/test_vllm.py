@@ -1,0 +1,33 @@
+import pytest
+import torch
+
+from megarl.config.load import load_config
+from megarl.models.spec import read_spec
+from tests.support.engines import check_engine
+from tests.support.models import write_model
+from tests.support.processes import on_ranks
+
+QWEN_1M = {
+    "model_type": "qwen2",
+    "hidden_size": 128,
+    "intermediate_size": 256,
+    "dual_chunk_attention_config": {"chunk_size": 512, "local_size": 64},
+    "rope_scaling": {"type": "yarn", "factor": 8.0, "original_max_position_embeddings": 32}
+    | {"attention_factor": 1.1},
+}
+
+
+def contract(world, folders):
+    from megarl.rollout.vllm_engine import VllmEngine
+
+    settings = "model.dtype=bfloat16 memory.engine_sleep=true memory.kv_cache_gib=0.1"
+    config = load_config("tiny", [*settings.split(), "rollout.max_response_tokens=240"])
+    engine = VllmEngine(config, read_spec(folders[0], 256), world)
+    return check_engine(engine, world, folders, torch.bfloat16, 0.03)
+
+
+def test_the_engine_contract(tmp_path):
+    pytest.importorskip("vllm")
+    folders = [write_model(tmp_path / str(seed), seed, **QWEN_1M) for seed in (0, 1)]
+    (folders[0] / "generation_config.json").write_text('{"do_sample": true, "top_k": 1}')
+    assert on_ranks(1, {"vllm": (contract, {"folders": folders})}, tmp_path)["vllm"] == [True]

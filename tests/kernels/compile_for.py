@@ -1,0 +1,43 @@
+"""Compiles every kernel as a card of one generation would, without a card.
+
+Prints the largest use of shared memory. Triton's driver is the one thing replaced.
+"""
+
+import sys
+from types import SimpleNamespace
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.runtime.jit import JITFunction
+
+from megarl.kernels import head_triton, layers_triton
+from megarl.kernels.head import Head
+
+
+def main(arch):
+    triton.runtime.driver.set_active(
+        SimpleNamespace(
+            get_current_device=lambda: 0,
+            get_current_stream=lambda device: 0,
+            get_current_target=lambda: GPUTarget("cuda", arch, 32),
+        )
+    )
+    kernels, run = [], JITFunction.run
+    JITFunction.run = lambda self, *a, **k: kernels.append(run(self, *a, **k | {"warmup": True}))
+    head_triton._is_hopper = lambda device: arch == 90
+    for dtype in (torch.bfloat16, torch.float32):
+        hidden, weight = torch.zeros(16, 128, dtype=dtype), torch.zeros(1000, 128, dtype=dtype)
+        targets, reference = torch.zeros(16, dtype=torch.int32), torch.zeros(16)
+        head = Head(weight, triton=True)
+        head.score(hidden, targets)
+        head.backward(hidden, targets, lambda s, _: s.kl.sum(), weight.float(), reference)
+        x = torch.zeros(4, 12, 128, dtype=dtype, requires_grad=True)
+        layers_triton.SwiGLU.apply(x).sum().backward()
+        layers_triton.Rotate.apply(x, torch.zeros(4, 64), torch.zeros(4, 64)).sum().backward()
+    assert all(kernel.asm["cubin"] for kernel in kernels)
+    print(max(kernel.metadata.shared for kernel in kernels))
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]))

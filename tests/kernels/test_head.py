@@ -1,0 +1,100 @@
+"""Both forms of the head. Without a GPU, the Triton one runs under Triton's interpreter."""
+
+import math
+
+import pytest
+import torch
+
+from megarl.kernels.head import Head
+from tests.support.head import check_head, make_inputs
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+both = pytest.mark.parametrize("triton", [False, True], ids=["torch", "triton"])
+
+
+def from_logits(logits, temperature=1.0, **options):
+    """A head and hidden rows whose product is exactly `logits`."""
+    logits = torch.tensor(logits, device=DEVICE)
+    return Head(logits.T.contiguous(), temperature, **options), torch.eye(
+        len(logits), device=DEVICE
+    )
+
+
+def ids(*values):
+    return torch.tensor(values, dtype=torch.int32, device=DEVICE)
+
+
+@both
+@pytest.mark.parametrize(
+    ("rows", "width", "vocab", "estimator"),
+    [
+        (37, 53, 1003, "k1"),
+        (70, 33, 129, "k2"),
+        (1, 7, 5, "k3"),
+        (0, 16, 50, "k3"),
+        (3, 8, 151_936, "k3"),
+    ],
+)
+def test_values_and_gradients_match_float64(triton, rows, width, vocab, estimator):
+    inputs = make_inputs(rows, width, vocab, device=DEVICE)
+    check_head(inputs, 3e-5, 1e-4, estimator=estimator, triton=triton, chunk_rows=67)
+
+
+@both
+def test_sixteen_bit_inputs_keep_fp32_statistics(triton):
+    # The interpreter has no bf16; tests/gpu covers that.
+    inputs = make_inputs(150, 72, 700, torch.float16, DEVICE)
+    check_head(inputs, 2e-5, 2e-3, triton=triton)
+
+
+def test_hopper_tiling_over_several_bands(monkeypatch):
+    from megarl.kernels import head_triton
+
+    monkeypatch.setattr(head_triton, "_is_hopper", lambda device: True)
+    check_head(make_inputs(2200, 72, 300, torch.float16, DEVICE), 2e-5, 2e-3, triton=True)
+
+
+@both
+def test_logits_of_ten_thousand(triton):
+    logits = torch.full((4, 300), -1e4, device=DEVICE)
+    logits[0, 7] = logits[1, :2] = logits[1, 299] = logits[2, 0] = 1e4
+    logits[2, 200] = 1e4 - 1
+    noise = make_inputs(4, 4, 300, device=DEVICE)[3]
+    inputs = torch.eye(4, device=DEVICE), logits.T.contiguous(), ids(7, 299, 200, 5), noise
+    check_head(inputs, 1e-5, 1e-3, temperature=1.0, triton=triton)
+    head, hidden = from_logits(logits.tolist(), triton=triton)
+    assert head.score(hidden, ids(8, 8, 8, 8)).logprobs[0] == -2e4
+
+
+@both
+def test_the_empty_tail_of_a_tile_is_no_logit(triton):
+    head, hidden = from_logits([[-20.0] * 1000], triton=triton)
+    scores = head.score(hidden, ids(999))
+    assert scores.logprobs.item() == pytest.approx(-6.9078, abs=1e-4)
+    assert scores.entropy.item() == pytest.approx(6.9078, abs=1e-4)
+
+
+@both
+def test_temperature_divides_the_logits(triton):
+    head, hidden = from_logits([[0.0, math.log(2)]], 0.5, triton=triton)
+    assert head.score(hidden, ids(1)).logprobs.item() == pytest.approx(-0.2231, abs=1e-4)
+
+
+@both
+@pytest.mark.parametrize(("estimator", "value"), [("k1", -0.6931), ("k2", 0.2402), ("k3", 0.3069)])
+def test_kl_by_hand(triton, estimator, value):
+    head, hidden = from_logits([[0.0, 0.0]], estimator=estimator, triton=triton)
+    reference = torch.zeros(1, device=DEVICE)  # ln 2 above the log-prob
+    assert head.score(hidden, ids(0), reference).kl.item() == pytest.approx(value, abs=1e-4)
+
+
+@both
+@pytest.mark.parametrize("gap", [-100.0, 100.0])
+def test_a_huge_kl_is_clamped_and_has_no_gradient(triton, gap):
+    head, hidden = from_logits([[0.0, 1.0]], triton=triton)
+    reference = head.score(hidden, ids(0)).logprobs + gap
+    total = torch.zeros_like(head.weight)
+    gradient = head.backward(hidden, ids(0), lambda s, _: s.kl.sum(), total, reference)
+    assert head.score(hidden, ids(0), reference).kl.item() == 10
+    assert not gradient.any()
+    assert not total.any()

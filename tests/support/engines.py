@@ -1,0 +1,113 @@
+"""What every engine must do, checked against transformers. Runs on any number of ranks."""
+
+import time
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+from megarl.data.prompts import Draw, Prompt
+from megarl.data.sample import Key
+from megarl.errors import RunError
+from megarl.rollout.engine import Request, Sampling
+from megarl.rollout.scheduler import Scheduler
+from tests.support.models import plain_model, plain_scores
+
+PLAIN = Sampling(max_tokens=32, stop_ids=(), temperature=0.6)
+
+
+def load(engine, model, device, dtype):
+    engine.load_weights({n: p.detach().to(device, dtype)} for n, p in model.named_parameters())
+    engine.wake()
+
+
+def draws(*lengths):
+    random = np.random.default_rng(0)
+    prompts = [Prompt(None, random.integers(3, 100, n, dtype=np.int32)) for n in lengths]
+    return [Draw(prompt, group, 0) for group, prompt in enumerate(prompts)]
+
+
+def generate(engine, world, prompts, count, sampling, tp=1, seed=0):
+    """Every replica's samples, on every rank."""
+    scheduler = Scheduler(engine, world, tp, seed)
+    scheduler.admit(prompts, count, sampling)
+    assert scheduler.run(version=0)
+    return sorted(
+        (s for part in world.gather(scheduler.collect()) for s in part), key=lambda s: s.key
+    )
+
+
+def gap(model, samples, temperature=0.6):
+    with torch.no_grad():
+        pairs = [(plain_scores(model, s, temperature)[0].numpy(), s.logprobs) for s in samples]
+    return np.abs(np.concatenate([a - b for a, b in pairs])).mean()
+
+
+def tokens(samples):
+    return [s.response_ids.tolist() for s in samples]
+
+
+def check_engine(engine, world, folders, dtype, tolerance, tp=1):
+    """`folders` hold two unrelated models of the engine's shape."""
+    first, second = (plain_model(folder).to(dtype).float() for folder in folders)
+    prompts = draws(90, 3)
+
+    def run(count=8, **changes):
+        return generate(engine, world, prompts, count, replace(PLAIN, **changes), tp)
+
+    def use(model):
+        load(engine, model, world.device, dtype)
+
+    use(first)
+    for name, p in first.named_parameters():
+        assert engine.holds(name, p.detach().to(world.device, dtype)), name
+        assert not engine.holds(name, p.detach().to(world.device, dtype) + 1), name
+    samples = run()
+    assert [s.key for s in samples] == [(g, m) for g in range(2) for m in range(8)]
+    assert len({tuple(ids) for ids in tokens(samples)}) == 16, "samples repeat"
+    assert all(len(s.response_ids) == 32 and s.finish == "length" for s in samples)
+    assert gap(first, samples) < tolerance, "log-probs must include the temperature"
+
+    stops = tuple(range(0, 100, 7))
+    stopped = run(stop_ids=stops)
+    assert len({s.response_ids[-1] for s in stopped if s.finish == "stop"}) > 1
+    for s in stopped:
+        assert np.isin(s.response_ids, stops).tolist() == [
+            *[False] * (len(s.logprobs) - 1),
+            s.finish == "stop",
+        ]
+
+    greedy = run(1, temperature=0.0, max_tokens=6)
+    for narrow in ({"top_k": 1}, {"top_p": 1e-6}):
+        samples = run(1, max_tokens=6, **narrow)
+        assert tokens(samples) == tokens(greedy), narrow
+        assert all(np.abs(s.logprobs).max() < 1e-5 for s in samples)
+
+    use(second)  # a prefix cache that outlived the old weights would show in the long prompt
+    assert gap(second, run()) < tolerance
+    for _ in range(3):
+        engine.sleep()
+        use(first)
+        assert tokens(run(1, temperature=0.0, max_tokens=6)) == tokens(greedy)
+
+    # A pause keeps the tokens so far, and the responses go on under the next weights.
+    scheduler = Scheduler(engine, world, tp, 0)
+    scheduler.admit(prompts, 4, replace(PLAIN, max_tokens=100))
+    began = time.monotonic()
+    assert not scheduler.run(0, pause=lambda: time.monotonic() > began)
+    assert not scheduler.collect()
+    use(second)
+    assert scheduler.run(1)
+    for s in scheduler.collect():
+        cut = int((s.versions == 0).sum())
+        assert 0 < cut < 100
+        assert s.versions.tolist() == [0] * cut + [1] * (100 - cut)
+        old, new = (plain_scores(model, s, 0.6)[0].detach().numpy() for model in (first, second))
+        assert np.abs(np.append(old[:cut], new[cut:]) - s.logprobs).mean() < 2 * tolerance
+
+    engine.submit(Request(Key(0, 0), prompts[0].prompt.ids, PLAIN, 0))
+    assert [(list(o.ids), o.finish) for o in engine.abort([Key(0, 0)])] == [([], None)]
+    with pytest.raises(RunError, match="left out"):
+        engine.load_weights([])
+    return True

@@ -1,0 +1,50 @@
+"""The head against float64 with full logits."""
+
+import torch
+
+from megarl.kernels.head import Head
+
+
+def make_inputs(rows, width, vocab, dtype=torch.float32, device="cpu", scale=2.0):
+    random = torch.Generator(device).manual_seed(rows + vocab)
+
+    def normal(*shape):
+        return torch.randn(shape, generator=random, device=device)
+
+    hidden, weight = normal(rows, width), normal(vocab, width) * scale / width**0.5
+    targets = torch.randint(vocab, (rows,), generator=random, device=device, dtype=torch.int32)
+    targets[:1], targets[-1:] = 0, vocab - 1
+    return hidden.to(dtype), weight.to(dtype), targets, normal(4, rows)
+
+
+def exact(hidden, weight, targets, noise, temperature, estimator):
+    """Scores, the reference log-probs to use, and both gradients."""
+    hidden, weight = (x.double().requires_grad_() for x in (hidden, weight))
+    everything = (hidden @ weight.T / temperature).log_softmax(-1)
+    logprobs = everything.gather(1, targets.long()[:, None])[:, 0]
+    reference = (logprobs.detach() + noise[3]).float()
+    d = logprobs - reference
+    kl = {"k1": d, "k2": d * d / 2, "k3": ((-d).exp() + d - 1).clamp(max=10)}[estimator]
+    scores = torch.stack([logprobs, -(everything.exp() * everything).sum(-1), kl])
+    (scores * noise[:3]).sum().backward()
+    return scores.detach(), reference, hidden.grad, weight.grad
+
+
+def check_head(inputs, value_error, gradient_error, temperature=0.6, estimator="k3", **options):
+    hidden, weight, targets, noise = inputs
+    scores, reference, hidden_grad, weight_grad = exact(*inputs, temperature, estimator)
+    head, seen = Head(weight, temperature, estimator, **options), torch.zeros_like(scores)
+
+    def loss(chunk, rows):
+        seen[:, rows] = torch.stack(chunk).detach().double()
+        return (torch.stack(chunk) * noise[:3, rows]).sum()
+
+    start = torch.full(weight.shape, 2.0**-20, device=weight.device)
+    total = start.clone()
+    ours = head.backward(hidden, targets, loss, total, reference)
+    # The KL estimates magnify an error in the log-prob, by up to 11 before the clamp.
+    for got in (torch.stack(head.score(hidden, targets, reference)).double(), seen):
+        torch.testing.assert_close(got[:2], scores[:2], atol=value_error, rtol=0)
+        torch.testing.assert_close(got[2], scores[2], atol=11 * value_error, rtol=0)
+    assert (ours - hidden_grad).norm() <= gradient_error * hidden_grad.norm()
+    assert (total - start - weight_grad).norm() <= gradient_error * weight_grad.norm()

@@ -1,0 +1,65 @@
+"""Small random models that transformers writes, and plain transformers as the oracle."""
+
+import json
+
+import numpy as np
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from megarl.data.sample import Key, Sample
+
+VOCAB = 101
+BASE = {
+    "model_type": "llama",
+    "num_hidden_layers": 2,
+    "hidden_size": 48,
+    "intermediate_size": 72,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "vocab_size": VOCAB,
+    "max_position_embeddings": 256,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+}
+
+
+def write_model(folder, seed=0, **fields):
+    """config.json is `fields` as spelt. Every tensor is random, norms and biases too."""
+    folder.mkdir(parents=True, exist_ok=True)
+    text = json.dumps(BASE | fields)
+    (folder / "config.json").write_text(text)
+    model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(folder))
+    random = torch.Generator().manual_seed(seed)
+    with torch.no_grad():
+        for name, p in model.named_parameters():
+            spread = 0.2 if p.ndim == 1 else p.shape[1] ** -0.5
+            p.copy_(torch.randn(p.shape, generator=random) * spread + ("norm" in name))
+    model.save_pretrained(folder, max_shard_size="200KB")
+    (folder / "config.json").write_text(text)
+    return folder
+
+
+def plain_model(folder):
+    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+
+
+def plain_scores(model, sample, temperature):
+    """Log-probs and entropies of a response, from full logits."""
+    ids = torch.tensor(np.concatenate([sample.prompt_ids, sample.response_ids]), dtype=torch.long)
+    logits = model(ids[None]).logits[0, len(sample.prompt_ids) - 1 : -1].double()
+    everything = (logits / temperature).log_softmax(-1)
+    picked = everything.gather(1, ids[len(sample.prompt_ids) :, None])[:, 0]
+    return picked, -(everything.exp() * everything).sum(-1)
+
+
+def make_samples(groups, seed=0, vocab=VOCAB):
+    """`groups` is a list of (prompt length, response lengths)."""
+    random, samples = np.random.default_rng(seed), []
+    for group, (prompt_length, response_lengths) in enumerate(groups):
+        prompt = random.integers(vocab, size=prompt_length, dtype=np.int32)
+        for member, n in enumerate(response_lengths):
+            response = random.integers(vocab, size=n, dtype=np.int32)
+            blank = np.zeros(n, np.float32), np.zeros(n, np.int32)
+            reward = float(random.normal())
+            samples.append(Sample(Key(group, member), prompt, response, *blank, "stop", reward))
+    return samples

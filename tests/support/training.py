@@ -1,0 +1,116 @@
+"""One update through megarl, and the same update in plain transformers."""
+
+import statistics
+from contextlib import contextmanager
+from types import SimpleNamespace
+
+import torch
+
+from megarl.algorithms.advantages import grpo
+from megarl.cluster.layout import Layout, check_layout
+from megarl.config.schema import Algorithm, Model, Optimizer
+from megarl.models.backend import choose_backend
+from megarl.models.folder import weight_files
+from megarl.models.spec import read_spec
+from megarl.rollout.source import summarise
+from tests.support.models import plain_model, plain_scores
+
+TEMPERATURE = 0.7
+
+
+@contextmanager
+def stack(world, folder, dtype="float32", backend="torch", **axes):
+    """Megatron on this world, with a way to load any folder of the same shape."""
+    chosen = choose_backend(Model(path="", dtype=dtype, backend=backend), world.device)
+    from megarl.cluster.groups import form_groups
+    from megarl.reshard.stream import stream_weights
+    from megarl.training.batch import Packer
+    from megarl.training.network import Network
+
+    spec, layout = read_spec(folder, 1), Layout(world.size, **axes)
+    check_layout(layout, spec)
+    with form_groups(world, layout) as groups:
+
+        def load(source=folder, recompute=False):
+            return Network(spec, weight_files(source, spec), chosen, groups, TEMPERATURE, recompute)
+
+        def pack(samples, algorithm=None, budget=4096):
+            held = samples[world.rank :: world.size]
+            batch = summarise(held, world)
+            advantages = grpo([s.reward for s in batch], [s.key.group for s in batch])
+            return Packer(spec, groups, algorithm or Algorithm(), budget)(held, batch, advantages)
+
+        def whole(shards):
+            buckets = stream_weights(shards, spec, groups, 20_000)
+            return {name: t.to("cpu", copy=True) for b in buckets for name, t in b.items()}
+
+        yield SimpleNamespace(spec=spec, groups=groups, load=load, pack=pack, whole=whole)
+
+
+def megarl_update(world, actor, older, samples, algorithm, budget=40, recompute=False, **axes):
+    """`older` is a second model, which serves as both the reference and the old policy."""
+    with stack(world, actor, **axes) as s:
+        from megarl.training.actor import Actor
+
+        settings = Algorithm(**algorithm)
+        learner = Actor(s.load(recompute=recompute), settings, Optimizer())
+        (update,) = s.pack(samples, settings, budget)
+        frozen = s.load(older)
+        frozen.score(update.packs, "old")
+        frozen.score(update.packs, "reference")
+        metrics = learner.compute_gradients(update)
+        norm = learner.gradient_norm()
+        gradients = s.whole(learner.gradient_shards())
+        return metrics | {"norm": norm}, gradients if world.rank == 0 else None
+
+
+def plain_update(actor, older, samples, algorithm):
+    """GRPO written out from its definition, one sample at a time."""
+    model, frozen = plain_model(actor), plain_model(older)
+    mode, kl = algorithm.get("loss_aggregation", "token_mean"), algorithm.get("kl", {})
+    losses, entropies, clipped = [], [], []
+    for sample in samples:
+        peers = [s.reward for s in samples if s.key.group == sample.key.group]
+        mean, std = (statistics.mean(peers), statistics.stdev(peers)) if peers[1:] else (0, 1)
+        advantage = (sample.reward - mean) / (std + 1e-6)
+        logprobs, entropy = plain_scores(model, sample, TEMPERATURE)
+        d = logprobs - plain_scores(frozen, sample, TEMPERATURE)[0].detach()
+        free, bound = -advantage * d.exp(), -advantage * d.exp().clamp(0.8, 1.2)
+        estimate = {"k1": d, "k2": d**2 / 2, "k3": ((-d).exp() + d - 1).clamp(-10, 10)}
+        loss = torch.maximum(free, bound) - algorithm.get("entropy_coef", 0) * entropy
+        losses.append(loss + kl.get("coef", 0) * estimate[kl.get("estimator", "k3")])
+        entropies.append(entropy.detach())
+        clipped.append(bound > free)
+    loss = {
+        "token_mean": torch.cat(losses).mean(),
+        "seq_mean_token_mean": torch.stack([x.mean() for x in losses]).mean(),
+        "seq_mean_token_sum": torch.stack([x.sum() for x in losses]).mean(),
+    }[mode]
+    loss.backward()
+    gradients = {name: p.grad for name, p in model.named_parameters()}
+    metrics = {
+        "actor/loss": loss.item(),
+        "actor/entropy": torch.cat(entropies).mean().item(),
+        "actor/pg_clipfrac": torch.cat(clipped).double().mean().item(),
+        "norm": torch.cat([g.flatten() for g in gradients.values()]).double().norm().item(),
+    }
+    return metrics, gradients
+
+
+def assert_same_update(ours, plain, tolerance=1e-4):
+    (metrics, gradients), (expected, expected_gradients) = ours, plain
+    for tag, value in expected.items():
+        assert abs(metrics[tag] - value) <= tolerance * max(abs(value), 0.1), tag
+    assert gradients.keys() == expected_gradients.keys()
+    for name, gradient in expected_gradients.items():
+        assert (gradients[name] - gradient).norm() <= tolerance * gradient.norm(), name
+
+
+def nudged(source, target, size=0.02):
+    """A copy of a model with noise on every tensor."""
+    model, random = plain_model(source), torch.Generator().manual_seed(1)
+    with torch.no_grad():
+        for p in model.parameters():
+            p.add_(torch.randn(p.shape, generator=random) * size * p.std())
+    model.save_pretrained(target)
+    return target
