@@ -1,17 +1,14 @@
 """`builtin:tiny`: a seeded Llama with a SentencePiece tokenizer, written on first use."""
 
-import hashlib
 import io
 import json
-import os
-import tempfile
 from pathlib import Path
 
 import numpy as np
 import sentencepiece
 from safetensors.numpy import save_file
 
-from megarl.errors import InputError
+from megarl.cache import cached_folder
 from megarl.models.spec import read_spec
 from megarl.models.table import EMBEDDING, HEAD, tensor_shapes
 
@@ -33,23 +30,10 @@ _CONFIG = {
 
 
 def tiny_model() -> Path:
-    """The model's folder in the user's cache, named by this file's content."""
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "megarl"
-    folder = cache / f"tiny-{hashlib.sha256(Path(__file__).read_bytes()).hexdigest()[:12]}"
-    try:
-        if not folder.is_dir():
-            cache.mkdir(parents=True, exist_ok=True)
-            with tempfile.TemporaryDirectory(dir=cache) as scratch:
-                _write(Path(scratch) / "model")
-                (Path(scratch) / "model").rename(folder)
-    except OSError as error:
-        if not folder.is_dir():  # otherwise another rank was first
-            raise InputError(f"{cache} can't be written ({error}). Set XDG_CACHE_HOME.") from None
-    return folder
+    return cached_folder("tiny", Path(__file__).read_bytes(), _write)
 
 
 def _write(folder: Path) -> None:
-    folder.mkdir()
     model = io.BytesIO()
     sentencepiece.SentencePieceTrainer.train(
         sentence_iterator=iter(["0123456789"]),

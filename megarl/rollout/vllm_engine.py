@@ -2,16 +2,14 @@
 
 import json
 import os
-import re
-import tempfile
 from collections.abc import Collection, Iterable
 from dataclasses import fields
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from megarl.cache import cached_folder
 from megarl.cluster.world import World
 from megarl.config.schema import Config
 from megarl.data.sample import Key
@@ -45,9 +43,11 @@ def model_config(spec: ModelSpec) -> dict[str, Any]:
     return config
 
 
-def engine_arguments(config: Config, spec: ModelSpec, folder: Path) -> dict[str, Any]:
+def engine_arguments(config: Config, spec: ModelSpec) -> dict[str, Any]:
     """`config` has no `auto` left in it."""
-    (folder / "config.json").write_text(json.dumps(model_config(spec)))
+    # vLLM keys its compiled graphs by the model's path, so the path must not change between runs.
+    text = json.dumps(model_config(spec)).encode()
+    folder = cached_folder("vllm", text, lambda draft: (draft / "config.json").write_bytes(text))
     fixed = {
         "model": str(folder),
         "load_format": "dummy",  # the first sync brings the weights
@@ -81,9 +81,7 @@ def engine_arguments(config: Config, spec: ModelSpec, folder: Path) -> dict[str,
 class VllmEngine:
     def __init__(self, config: Config, spec: ModelSpec, world: World) -> None:
         self._spec, self._world, self._tp = spec, world, config.rollout.tp
-        self._folder = tempfile.TemporaryDirectory(prefix="megarl-vllm-")
-        arguments = engine_arguments(config, spec, Path(self._folder.name))
-        self._llm = LLMEngine.from_engine_args(EngineArgs(**arguments))
+        self._llm = LLMEngine.from_engine_args(EngineArgs(**engine_arguments(config, spec)))
         (self._model,) = self._llm.apply_model(lambda model: model)
         self._running: dict[Key, str] = {}  # vLLM's own name for each request
         self._asleep: set[str] = set()
@@ -161,7 +159,7 @@ class VllmEngine:
         rows |= dict.fromkeys(("gate_proj", "up_proj"), spec.ffn // tp)
         for joined, parts in _JOINED.items():
             if module in parts:
-                own = self._model.get_parameter(re.sub(module, joined, name))
+                own = self._model.get_parameter(name.replace(module, joined))
                 own = own.split([rows[part] for part in parts])[parts.index(module)]
                 index = rank * kv_parts // tp if module in ("k_proj", "v_proj") else rank
                 return own.equal(tensor.split(len(own))[index])

@@ -1,7 +1,6 @@
 """The model that learns: Megatron's DDP and distributed optimizer around a Network."""
 
 import math
-from collections.abc import Sequence
 
 import torch
 from megatron.core.distributed import (
