@@ -1,6 +1,9 @@
-"""The choices that depend on the device: back end, engine, and the memory settings."""
+"""From a checked job to a trainer on this device."""
 
 import importlib.util
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from typing import TYPE_CHECKING
 
 import torch
 
@@ -10,8 +13,24 @@ from megarl.errors import InputError
 from megarl.job import Job
 from megarl.memory.auto import resolve_memory
 from megarl.models.backend import Backend, choose_backend
-from megarl.models.spec import ModelSpec
-from megarl.rollout.engine import Engine
+from megarl.monitor.monitor import Monitor
+
+if TYPE_CHECKING:
+    from megarl.trainer import Trainer
+
+
+@contextmanager
+def running(job: Job, world: World, record: bool = True) -> Iterator["Trainer"]:
+    """With `record`, the run directory is written."""
+    config, backend = resolve(job, world)
+    from megarl.cluster.groups import form_groups  # only now that Megatron is patched
+    from megarl.trainer import Trainer
+
+    with (
+        closing(Monitor(job, config, world, record)) as monitor,
+        form_groups(world, job.layout) as groups,
+    ):
+        yield Trainer(job, config, backend, groups, monitor)
 
 
 def resolve(job: Job, world: World) -> tuple[Config, Backend]:
@@ -37,14 +56,3 @@ def resolve(job: Job, world: World) -> tuple[Config, Backend]:
     if gpu:
         size = min(world.gather(torch.cuda.get_device_properties(world.device).total_memory))
     return config.replace(memory=resolve_memory(config, job.spec, job.layout, size)), backend
-
-
-def start_engine(config: Config, spec: ModelSpec, backend: Backend, world: World) -> Engine:
-    """The engine has no real weights until its first `load_weights`."""
-    if config.rollout.engine == "vllm":
-        from megarl.rollout.vllm_engine import VllmEngine
-
-        return VllmEngine(config, spec, world)
-    from megarl.rollout.embedded import EmbeddedEngine
-
-    return EmbeddedEngine(spec, backend.dtype, world.device)

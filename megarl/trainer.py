@@ -6,15 +6,17 @@ from collections.abc import Sequence
 from math import prod
 
 from megarl.cluster.groups import Groups
+from megarl.cluster.world import World
 from megarl.config.schema import Config
 from megarl.job import Job
 from megarl.models.backend import Backend
+from megarl.models.spec import ModelSpec
 from megarl.models.table import tensor_shapes
 from megarl.monitor.metrics import peak_tflops
 from megarl.monitor.monitor import Monitor
 from megarl.reshard.stream import stream_weights
+from megarl.rollout.engine import Engine
 from megarl.rollout.source import Source
-from megarl.runtime import start_engine
 from megarl.training.actor import Actor
 from megarl.training.batch import Packer, Update
 from megarl.training.network import Network
@@ -30,7 +32,7 @@ class Trainer:
         self.engine = None
         if job.val or not job.replay:
             monitor.say(f"starting the {config.rollout.engine} engine")
-            self.engine = start_engine(config, job.spec, backend, self.world)
+            self.engine = _start_engine(config, job.spec, backend, self.world)
         self.source = Source(job, self.engine, self.world, monitor)
         self._engine_has_weights = False
         self.rest_engine()
@@ -82,3 +84,14 @@ class Trainer:
         say("memory: " + ", ".join(f"{k}={v}" for k, v in config.memory if v != "auto"))
         if device.type == "cuda" and not peak_tflops(device):
             say("this GPU's peak rate is unknown: perf/tflops/actor is logged, but no MFU")
+
+
+def _start_engine(config: Config, spec: ModelSpec, backend: Backend, world: World) -> Engine:
+    """The engine has no real weights until its first `load_weights`."""
+    if config.rollout.engine == "vllm":
+        from megarl.rollout.vllm_engine import VllmEngine
+
+        return VllmEngine(config, spec, world)
+    from megarl.rollout.embedded import EmbeddedEngine
+
+    return EmbeddedEngine(spec, backend.dtype, world.device)

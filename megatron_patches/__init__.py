@@ -14,6 +14,7 @@ _EVERYWHERE = ("pipeline_shapes", "weight_gradient")
 # Warnings about Megatron's own code, on which a user can't act.
 _NOISE = (
     "full scope is deprecated",
+    "When using .* CUDA_DEVICE_MAX_CONNECTIONS",  # it would also slow the engine beside it
     "The .grad attribute of a Tensor that is not a leaf",
     r"`torch.distributed.\w+_tensor` is deprecated",
 )

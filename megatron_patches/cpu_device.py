@@ -3,35 +3,44 @@
 Without one, each of those names means the CPU. Apex, which only has GPU code, is hidden.
 """
 
-import functools
 import sys
 from collections.abc import Callable
+from functools import partial
+from importlib import import_module
 from typing import Any
 
 import torch
 
 
-def _on_cpu(factory: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
-    @functools.wraps(factory)
-    def make(*args: Any, **options: Any) -> torch.Tensor:
+# The modules that pass device="cuda" to torch.zeros or torch.tensor.
+_MODULES = ("pipeline_parallel.schedules", "optimizer.optimizer", "optimizer.clip_grads", "utils")
+
+
+class _TorchOnCpu:
+    """Stands for torch in those modules alone.
+
+    Replacing torch's own factories would blind `with torch.device(...)` to them, and
+    transformers would then load models with uninitialised RoPE frequencies.
+    """
+
+    def __getattr__(self, name: str) -> Any:
+        value = getattr(torch, name)
+        return partial(self._make, value) if name in ("zeros", "tensor") else value
+
+    @staticmethod
+    def _make(factory: Callable[..., torch.Tensor], *args: Any, **options: Any) -> torch.Tensor:
         if options.get("device") == "cuda":
             options["device"] = "cpu"
         return factory(*args, **options)
-
-    return make
 
 
 def apply() -> None:
     for name in ("apex", "amp_C", "fused_weight_gradient_mlp_cuda"):
         sys.modules.setdefault(name, None)  # type: ignore[arg-type]
-    # First, because its import compiles TorchScript that must find torch's own functions.
-    import megatron.core.models.gpt  # noqa: F401
-
     for owner, name, value in (
+        *((import_module(f"megatron.core.{m}"), "torch", _TorchOnCpu()) for m in _MODULES),
         (torch.cuda, "current_device", lambda: torch.device("cpu")),
         (torch.cuda, "synchronize", lambda device=None: None),
         (torch.Tensor, "cuda", lambda self, *args, **options: self),
-        (torch, "zeros", _on_cpu(torch.zeros)),
-        (torch, "tensor", _on_cpu(torch.tensor)),
     ):
         setattr(owner, name, value)

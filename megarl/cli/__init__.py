@@ -6,11 +6,13 @@ import typer
 
 from megarl import __version__
 from megarl.cli.train import train
+from megarl.cli.verify import verify
 from megarl.errors import InputError, RunError
 from megarl.monitor.console import say
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 app.command()(train)
+app.command()(verify)
 
 
 def _version(asked: bool) -> None:

@@ -60,12 +60,17 @@ def _join(parts: Sequence[np.ndarray]) -> Ids:
 
 
 def plan_packs(
-    lengths: Sequence[int], costs: Sequence[float], ranks: int, budget: int, multiple: int = 1
+    lengths: Sequence[int],
+    costs: Sequence[float],
+    ranks: int,
+    budget: int,
+    multiple: int = 1,
+    fewest: int = 1,
 ) -> list[list[list[int]]]:
     """For each rank, its packs, as indices of samples. Ranks and packs are balanced by cost.
 
-    Only a sample longer than `budget` exceeds it, alone. Every rank gets a positive multiple of
-    `multiple` packs, of which some may be empty.
+    Only a sample longer than `budget` exceeds it, alone. Every rank gets `fewest` packs or
+    more, and a multiple of `multiple`, of which some may be empty.
     """
     shares: list[list[int]] = [[] for _ in range(ranks)]
     load = np.zeros(ranks)
@@ -73,14 +78,19 @@ def plan_packs(
         rank = int(load.argmin())
         shares[rank].append(i)
         load[rank] += costs[i]
-    return [_fill(share, lengths, costs, budget, multiple) for share in shares]
+    return [_fill(share, lengths, costs, budget, multiple, fewest) for share in shares]
 
 
 def _fill(
-    share: list[int], lengths: Sequence[int], costs: Sequence[float], budget: int, multiple: int
+    share: list[int],
+    lengths: Sequence[int],
+    costs: Sequence[float],
+    budget: int,
+    multiple: int,
+    fewest: int,
 ) -> list[list[int]]:
     """Each sample, costliest first, goes to the cheapest open pack that has room."""
-    fewest = max(1, -(-sum(min(lengths[i], budget) for i in share) // budget))
+    fewest = max(fewest, -(-sum(min(lengths[i], budget) for i in share) // budget))
     packs: list[list[int]] = [[] for _ in range(fewest + -fewest % multiple)]
     used, load = np.zeros((2, len(share) + len(packs) + multiple))
     for i in share:

@@ -25,15 +25,20 @@ SHOWN_SAMPLES = 4
 class Monitor:
     """Every rank makes the same calls; rank 0 writes."""
 
-    def __init__(self, job: Job, config: Config, world: World) -> None:
+    def __init__(self, job: Job, config: Config, world: World, record: bool) -> None:
         self._job, self._world = job, world
-        self._files = RunDirectory(job.run_dir, config) if world.rank == 0 else None
+        self._files = None
+        if record and world.rank == 0:
+            self._files = RunDirectory(job.run_dir, config)
+            console.say(f"{config.model.path}: {job.steps} step(s), into {job.run_dir}")
+            for note in job.notes:
+                console.warn(note)
         rollout = config.rollout
         self._alarm = GapAlarm(truncated=rollout.top_p < 1 or rollout.top_k is not None)
         self.begin(0)
 
     def say(self, text: str) -> None:
-        if self._files:
+        if self._world.rank == 0:
             console.say(text)
 
     def begin(self, step: int) -> None:

@@ -37,7 +37,9 @@ class Packer:
         Every rank works out the same plan, so only the tokens need to travel.
         """
         layout = self.groups.layout
-        multiple = layout.pp if layout.vpp > 1 else 1  # what the interleaved schedule needs
+        # The interleaved schedule takes packs in rounds of one a stage. With a single round, its
+        # first stage never leaves warm-up, and the exchange of shapes deadlocks.
+        counts = {"multiple": layout.pp, "fewest": 2 * layout.pp} if layout.vpp > 1 else {}
         plans, owners, weights = [], {}, np.empty(len(batch))
         for members in self._split(batch):
             part = [batch[i] for i in members]
@@ -45,7 +47,7 @@ class Packer:
             weights[members] = token_weights(self.algorithm.loss_aggregation, responses)
             lengths = [s.tokens - 1 for s in part]
             costs = [self.spec.flops(*sizes) for sizes in zip(lengths, responses, strict=True)]
-            plan = plan_packs(lengths, costs, layout.dp, self.budget, multiple)
+            plan = plan_packs(lengths, costs, layout.dp, self.budget, **counts)
             owners |= {part[i].key: r for r, packs in enumerate(plan) for p in packs for i in p}
             plans.append(([members[pack] for pack in plan[self.groups.dp_rank]], sum(responses)))
 

@@ -18,10 +18,16 @@ def environment(**extra):
     return kept | {"PYTHONPATH": os.pathsep.join(paths)} | extra
 
 
-def python(*arguments, cwd=None, timeout=600, **env):
+def python(*arguments, cwd=None, timeout=420, **env):
     command = [sys.executable, *map(str, arguments)]
-    options = {"capture_output": True, "text": True, "timeout": timeout, "cwd": cwd}
-    return subprocess.run(command, env=environment(**env), **options)
+    options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True, "cwd": cwd}
+    with subprocess.Popen(command, env=environment(**env), **options) as process:
+        try:
+            out, err = process.communicate(timeout=timeout)
+        except subprocess.TimeoutExpired:
+            process.terminate()  # not kill: a launcher must get to end its ranks
+            out, err = process.communicate()
+    return subprocess.CompletedProcess(command, process.returncode, out, err)
 
 
 def megarl(*arguments, status=0, **options):

@@ -1,0 +1,54 @@
+import os
+import sys
+from typing import Annotated
+
+import typer
+
+from megarl.cli.arguments import Nproc, Overrides, Recipe
+from megarl.cluster.launch import rank_count, run_ranks
+from megarl.config.load import load_config
+from megarl.monitor.console import say
+
+
+def verify(
+    recipe: Recipe,
+    overrides: Overrides = None,
+    nproc: Nproc = None,
+    layers: Annotated[
+        int | None,
+        typer.Option(min=1, help="Check only the first layers. Default: as many as fit."),
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON, not a table.")] = False,
+) -> None:
+    """Check this layout's log-probs, gradients and weight sync against plain transformers."""
+    config = load_config(recipe, overrides or [])
+    from megarl.job import prepare
+
+    job = prepare(config.replace(rollout={"replay": None}), rank_count(nproc))
+    if nproc and nproc > 1:
+        flags = [*["--json"] * as_json, *([f"--layers={layers}"] if layers else [])]
+        raise typer.Exit(
+            run_ranks(nproc, ["-m", "megarl", "verify", recipe, *(overrides or []), *flags])
+        )
+
+    # Libraries write to standard output too, some from C. It is kept for the result alone.
+    sys.stdout.flush()
+    result = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)
+
+    from megarl.cluster.world import join_world
+    from megarl.runtime import running
+    from megarl.verify import report, sizing
+
+    with join_world() as world, running(sizing.fit(job, world, layers), world, False) as trainer:
+        from megarl.verify.checks import Verifier
+
+        checks, config = Verifier(trainer).run(), trainer.config
+        setup = (
+            f"{config.model.path}, {trainer.job.spec.layers} of {job.spec.layers} layers, "
+            f"{config.model.dtype}, back end {config.model.backend}: "
+            f"{job.layout} into {config.rollout.engine} at TP{config.rollout.tp}"
+        )
+        if world.rank == 0:
+            say((report.as_json if as_json else report.as_table)(setup, checks), result)
+    raise typer.Exit(0 if all(check.ok for check in checks) else 1)

@@ -1,0 +1,1 @@
+"""`megarl verify`: this layout, on this hardware, against plain transformers."""

@@ -1,0 +1,112 @@
+"""The oracle: transformers' own model from the user's files, with full logits, on one rank.
+
+It shares no code with the trainer beyond the definition of a token's loss.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+import transformers
+from torch import Tensor
+
+from megarl.config.schema import Algorithm
+from megarl.data.sample import Floats, Sample
+
+
+@torch.no_grad()
+def perturb(weight: Tensor) -> Tensor:
+    """Changes every element, by enough to survive bf16, and alike on a shard and on the whole."""
+    return torch.where(weight == 0, 2.0**-10, weight * (1 + 2.0**-5))
+
+
+@dataclass(frozen=True)
+class Expected:
+    """For the checkpoint as the reference, and the perturbed checkpoint as the actor."""
+
+    reference: list[Floats]
+    logprobs: list[Floats]
+    loss: float
+    gradients: dict[str, Tensor]  # on the host
+
+
+class PlainModel:
+    def __init__(
+        self,
+        folder: Path,
+        layers: int,
+        stored: torch.dtype,
+        temperature: float,
+        device: torch.device,
+    ) -> None:
+        """The weights are rounded to `stored`, as the trainer's are."""
+        transformers.logging.set_verbosity_error()  # it would list the layers left out
+        transformers.logging.disable_progress_bar()
+        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        config.num_hidden_layers = layers
+        if getattr(config, "layer_types", None):
+            config.layer_types = config.layer_types[:layers]
+        self._model = transformers.AutoModelForCausalLM.from_pretrained(
+            folder, config=config, dtype=stored, trust_remote_code=False
+        ).to(device)
+        self._temperature, self._device = temperature, device
+        self._start = {
+            name: p.detach().to("cpu", copy=True) for name, p in self._parameters().items()
+        }
+
+    def weight(self, name: str) -> Tensor:
+        """The actor's, on the host."""
+        return perturb(self._start[name])
+
+    def expect(
+        self,
+        samples: Sequence[Sample],
+        advantages: Sequence[float],
+        algorithm: Algorithm,
+        dtype: torch.dtype,
+    ) -> Expected:
+        """One on-policy update, computed in `dtype`."""
+        self._set(dtype, perturbed=False)
+        with torch.no_grad():
+            reference = [self._scores(sample)[0] for sample in samples]
+        self._set(dtype, perturbed=True)
+        tokens, logprobs, total = sum(map(len, reference)), [], 0.0
+        for sample, advantage, frozen in zip(samples, advantages, reference, strict=True):
+            now, entropy = self._scores(sample)
+            d = now - frozen
+            kl = {"k1": d, "k2": d * d / 2, "k3": (torch.expm1(-d) + d).clamp(max=10)}
+            losses = -advantage * (now - now.detach()).exp() - algorithm.entropy_coef * entropy
+            losses = losses + algorithm.kl.coef * kl[algorithm.kl.estimator]
+            loss = {
+                "token_mean": losses.sum() / tokens,
+                "seq_mean_token_mean": losses.mean() / len(samples),
+                "seq_mean_token_sum": losses.sum() / len(samples),
+            }[algorithm.loss_aggregation]
+            loss.backward()
+            total += loss.item()
+            logprobs.append(now.detach())
+        gradients = {name: p.grad.cpu() for name, p in self._parameters().items()}  # type: ignore[union-attr]
+        self._model.zero_grad()
+        return Expected(_arrays(reference), _arrays(logprobs), total, gradients)
+
+    def _parameters(self) -> dict[str, Tensor]:
+        return dict(self._model.named_parameters())
+
+    def _set(self, dtype: torch.dtype, perturbed: bool) -> None:
+        """Parameters only: Module.to would round RoPE's frequencies too."""
+        for name, p in self._parameters().items():
+            p.data = (self.weight(name) if perturbed else self._start[name]).to(self._device, dtype)
+
+    def _scores(self, sample: Sample) -> tuple[Tensor, Tensor]:
+        ids = np.concatenate([sample.prompt_ids, sample.response_ids])
+        tokens, count = torch.from_numpy(ids).long().to(self._device), len(sample.response_ids)
+        logits = self._model(tokens[None, :-1], logits_to_keep=count, use_cache=False).logits[0]
+        everything = (logits.double() / self._temperature).log_softmax(-1)
+        picked = everything.gather(1, tokens[-count:, None])[:, 0]
+        return picked, -(everything.exp() * everything).sum(-1)
+
+
+def _arrays(tensors: Sequence[Tensor]) -> list[Floats]:
+    return [tensor.float().cpu().numpy() for tensor in tensors]

@@ -1,0 +1,47 @@
+"""The run that `megarl verify` makes of a recipe: the same layout, made small enough to copy."""
+
+from dataclasses import replace
+
+import psutil
+import torch
+
+from megarl.cluster.layout import check_layout
+from megarl.cluster.world import World
+from megarl.config.schema import Config
+from megarl.errors import InputError
+from megarl.job import Job
+from megarl.models.spec import ModelSpec
+
+# For each parameter: the oracle's weights and gradients, the actor with its optimizer's master
+# weights, the reference and the engine. Rank 0's host holds fewer.
+BYTES_PER_PARAMETER = 24
+PROMPT_TOKENS, RESPONSE_TOKENS = 128, 64
+
+
+def _adapt(config: Config) -> Config:
+    """One small update, with a KL term so that the reference takes part."""
+    kl = config.algorithm.kl
+    return config.replace(
+        rollout={"sync_weights": True, "prompts_per_step": 8, "samples_per_prompt": 3},
+        algorithm={"prompts_per_update": None, "kl": kl.model_dump() | {"coef": kl.coef or 0.1}},
+    )
+
+
+def fit(job: Job, world: World, layers: int | None) -> Job:
+    """The job with `layers` layers, or with as many as one device holds."""
+    spec, fewest = job.spec, job.layout.pp * job.layout.vpp
+    if layers is None:
+        room = psutil.virtual_memory().available / world.size
+        if world.device.type == "cuda":
+            room = torch.cuda.get_device_properties(world.device).total_memory
+        room = min(world.gather(room)) * job.config.memory.gpu_fraction
+        layers = min(max(layers_that_fit(spec, room), fewest), spec.layers)
+    if layers > spec.layers:
+        raise InputError(f"--layers is {layers}, and the model has {spec.layers}. Lower it.")
+    check_layout(job.layout, spec := replace(spec, layers=layers))
+    return replace(job, spec=spec, config=_adapt(job.config))
+
+
+def layers_that_fit(spec: ModelSpec, room: float) -> int:
+    tables = spec.vocab * spec.hidden * (1 if spec.tied else 2)
+    return int((0.8 * room / BYTES_PER_PARAMETER - tables) // spec.layer_parameters)

@@ -1,0 +1,45 @@
+"""Real NCCL ranks, sharing the first GPU."""
+
+import importlib.util
+import json
+import subprocess
+
+import pytest
+
+from tests.support.processes import ROOT, environment, read_jsonl
+
+SHARED = ["memory.gpu_fraction=0.1", "memory.kv_cache_gib=0.1", "rollout.tp=2"]
+SHARED += ["rollout.vllm={enforce_eager: true, disable_custom_all_reduce: true}"]
+LAYOUTS = {
+    "TP2xPP2": ["parallel.tp=2", "parallel.pp=2"],
+    "TP2xCP2": ["parallel.tp=2", "parallel.cp=2"],
+}
+
+
+def four_ranks(command, *arguments):
+    launcher = ["bash", ROOT / "tools/ranks_on_one_gpu.sh", "4", "-m", "megarl"]
+    call = [*launcher, command, "tiny", *SHARED, *arguments]
+    done = subprocess.run(call, env=environment(), capture_output=True, text=True, timeout=600)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+@pytest.mark.parametrize("backend", ["torch", "te"])
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_verify(layout, backend):
+    if backend == "te" and not importlib.util.find_spec("transformer_engine"):
+        pytest.skip("needs Transformer Engine")
+    report = json.loads(
+        four_ranks("verify", "--json", f"model.backend={backend}", *LAYOUTS[layout])
+    )
+    assert report["ok"]
+    assert f"bfloat16, back end {backend}" in report["setup"]
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_training(layout, tmp_path):
+    settings = ["run.steps=4", "algorithm.kl.coef=0.01", "memory.engine_sleep=true", "data.val=[]"]
+    four_ranks("train", f"run.dir={tmp_path}", *settings, *LAYOUTS[layout])
+    steps = read_jsonl(tmp_path / "metrics.jsonl")
+    assert [m["training/rollout_logprob_gap"] < 0.03 for m in steps] == [True] * 4
+    assert steps[0]["actor/kl_loss"] == 0 < steps[-1]["actor/kl_loss"]

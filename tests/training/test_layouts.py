@@ -1,0 +1,138 @@
+"""Every layout gives plain transformers' loss and gradients, and so one rank's."""
+
+import pytest
+
+from megarl.config.schema import Algorithm, Optimizer
+from tests.support.models import make_samples, plain_model, write_model
+from tests.support.processes import on_ranks
+from tests.support.training import assert_same_update, megarl_update, nudged, plain_update, stack
+
+MODELS = {  # five layers divide by no pipeline size, and the vocabulary of 101 by no TP size
+    "tied": {"model_type": "qwen2", "tie_word_embeddings": True, "num_hidden_layers": 5},
+    "untied": {"model_type": "qwen3", "head_dim": 8, "num_hidden_layers": 5},
+    "biased": {"attention_bias": True},
+    "9 and 3 heads": {"num_attention_heads": 9, "num_key_value_heads": 3, "hidden_size": 72},
+    "12 and 2 heads": {"num_attention_heads": 12},
+}
+BATCHES = {
+    "ragged": make_samples([(5, [1, 17, 8]), (1, [30, 2]), (12, [3, 3, 9, 21]), (7, [6])]),
+    "one token": make_samples([(1, [1])]),  # fewer tokens than ranks, and ranks with no sample
+    "one shard": make_samples([(12, [1, 1, 1]), (24, [1, 1])]),  # all rows on the last CP rank
+}
+SP = {"sequence_parallel": True}
+LAYOUTS = {  # ranks, axes
+    "TP2": (2, {"tp": 2}),
+    "TP2+SP": (2, {"tp": 2, **SP}),
+    "PP2": (2, {"pp": 2}),
+    "interleaved PP2": (2, {"pp": 2, "vpp": 2}),
+    "CP2": (2, {"cp": 2}),
+    "PP3": (3, {"pp": 3}),
+    "CP3": (3, {"cp": 3}),
+    "TP4": (4, {"tp": 4}),
+    "TP4+SP": (4, {"tp": 4, **SP}),
+    "CP4": (4, {"cp": 4}),
+    "PP4": (4, {"pp": 4}),
+    "interleaved PP2 DP2": (4, {"pp": 2, "vpp": 2}),
+    "TP2 PP2 CP2": (8, {"tp": 2, "pp": 2, "cp": 2, **SP}),
+    "TP2 CP2 DP2": (8, {"tp": 2, "cp": 2, **SP}),
+    "TP2 interleaved PP2 CP2 recompute": (
+        8,
+        {"tp": 2, "pp": 2, "vpp": 2, "cp": 2, "recompute": True, **SP},
+    ),
+}
+CASES = [
+    *((layout, model, "ragged") for layout in LAYOUTS for model in ("tied", "untied")),
+    *((layout, "biased", "ragged") for layout in ("TP2", "TP2+SP")),
+    *(
+        (f"CP{n}", model, "ragged")
+        for n in (2, 3, 4)
+        for model in ("9 and 3 heads", "12 and 2 heads")
+    ),
+    *((layout, "tied", "one shard") for layout in ("CP2", "CP4")),
+    *((layout, "tied", "one token") for layout in ("CP4", "interleaved PP2 DP2", "TP2 CP2 DP2")),
+]
+STEPPED = ["TP2+SP", "PP2", "PP4", "TP4+SP", "interleaved PP2 DP2", "TP2 CP2 DP2"]
+
+
+def algorithm_for(model):
+    mode = "seq_mean_token_mean" if model == "untied" else "token_mean"
+    return {"entropy_coef": 0.05, "kl": {"coef": 0.3}, "loss_aggregation": mode}
+
+
+def three_steps(world, actor, **axes):
+    """The weights at the start and the end, and whatever of them this rank holds a copy of."""
+    with stack(world, actor, **axes) as s:
+        from megarl.training.actor import Actor
+
+        learner = Actor(s.load(), Algorithm(), Optimizer(eps=1e-3, grad_clip=0.1))
+        parameters = learner.network.parameters
+        start = s.whole(parameters)
+        for _ in range(3):
+            learner.update(s.pack(BATCHES["ragged"], budget=40)[0], lr=1e-2)
+        pieces = [
+            (piece, entry.dim, p.detach().narrow(entry.dim, piece.offset, piece.length).clone())
+            for entry, p in parameters
+            for piece in entry.pieces(s.groups.tp.rank())
+        ]
+        return start, s.whole(parameters), pieces
+
+
+@pytest.fixture(scope="module")
+def models(tmp_path_factory):
+    pairs = {}
+    for name, fields in MODELS.items():
+        folder = tmp_path_factory.mktemp("model")
+        actor = write_model(folder / "actor", **fields)
+        pairs[name] = {"actor": actor, "older": nudged(actor, folder / "older", 0.05)}
+    return pairs
+
+
+@pytest.fixture(scope="module")
+def results(models, tmp_path_factory):
+    """One launch for each number of ranks, made when a case first needs it."""
+    calls = {ranks: {} for ranks, _ in LAYOUTS.values()}
+    for case in CASES:
+        (ranks, axes), model, batch = LAYOUTS[case[0]], *case[1:]
+        arguments = {"samples": BATCHES[batch], "algorithm": algorithm_for(model)}
+        calls[ranks][case] = megarl_update, models[model] | arguments | axes
+    for layout in STEPPED:
+        ranks, axes = LAYOUTS[layout]
+        calls[ranks][layout] = three_steps, {"actor": models["tied"]["actor"], **axes}
+    done = {}
+
+    def result(layout, key):
+        ranks = LAYOUTS[layout][0]
+        if ranks not in done:
+            done[ranks] = None  # a failed launch is not repeated for each of its cases
+            done[ranks] = on_ranks(ranks, calls[ranks], tmp_path_factory.mktemp("ranks"))
+        return done[ranks][key]
+
+    return result
+
+
+@pytest.mark.parametrize(("layout", "model", "batch"), CASES)
+def test_gradients(results, models, layout, model, batch):
+    expected = plain_update(**models[model], samples=BATCHES[batch], algorithm=algorithm_for(model))
+    assert_same_update(results(layout, (layout, model, batch))[0], expected)
+
+
+@pytest.mark.parametrize("layout", STEPPED)
+def test_copies_stay_equal_and_follow_one_rank(world, results, models, layout):
+    folder = models["tied"]["actor"]
+    _, alone, _ = three_steps(world, folder)
+    ranks = results(layout, layout)
+    source = dict(plain_model(folder).named_parameters())
+    for start, end, pieces in ranks:
+        assert start.keys() == source.keys()
+        for name, p in source.items():
+            assert start[name].equal(p), name  # so also 101 rows, with no padding
+            assert (end[name] - alone[name]).norm() < 1e-3 * (alone[name] - p).norm(), name
+        for piece, dim, held in pieces:
+            assert held.equal(ranks[0][1][piece.name].narrow(dim, piece.start, piece.length)), piece
+
+
+def test_the_one_shard_batch_is_what_it_claims():
+    from megarl.data.packing import build_pack
+
+    rows = [len(build_pack(BATCHES["one shard"], {}, 4, rank).rows) for rank in range(4)]
+    assert rows == [0, 0, 0, 5]
