@@ -7,7 +7,7 @@ data:
   val: [data/gsm8k/test.jsonl]
   max_prompt_tokens: 320
 rollout:
-  prompts_per_step: 64
+  prompts_per_step: 32
   samples_per_prompt: 8
   max_response_tokens: 256
   temperature: 0.6
@@ -16,7 +16,7 @@ reward:
 algorithm:
   kl: {coef: 0.01}
 optimizer:
-  lr: 5e-6
+  lr: 2e-5
 run:
   steps: 30
-  eval_every: 10
+  eval_every: 15

@@ -54,7 +54,8 @@ class Trainer:
     def rest_engine(self) -> None:
         if self.engine and self.config.memory.engine_sleep:
             with self.monitor.phase("sleep"):
-                self.engine.sleep()
+                unmapped = self.engine.sleep()
+            self.monitor.peaks.unmapped = unmapped
 
     def score(self, phase: str, network: Network, column: str, updates: Sequence[Update]) -> None:
         """Adds the network's log-probs to the updates' packs."""
@@ -70,6 +71,7 @@ class Trainer:
             buckets = stream_weights(network.parameters, network.spec, self.groups, size)
             self.engine.load_weights(buckets)
             self.engine.wake()
+            self.monitor.peaks.unmapped = 0
         self._engine_has_weights = True
         self.monitor.add({"perf/sync_bytes": self._model_bytes})
 

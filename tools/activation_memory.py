@@ -9,6 +9,7 @@ includes the head's chunk and the buffers of the exchanges.
 """
 
 import argparse
+import gc
 from dataclasses import replace
 from pathlib import Path
 
@@ -58,6 +59,7 @@ def main() -> None:
                 pack = Packer(spec, groups, Algorithm(), budget=len(ids))
                 (update,) = pack([sample] * (world.rank == 0), [Summary.of(sample)], np.ones(1))
                 torch.cuda.empty_cache()
+                world.barrier()
                 torch.cuda.reset_peak_memory_stats()
                 before = torch.cuda.memory_allocated()
                 actor.compute_gradients(update)
@@ -68,6 +70,8 @@ def main() -> None:
                         f"{', '.join(f'{peak:.2f}' for peak in peaks)} GiB",
                         flush=True,
                     )
+                del network, actor
+                gc.collect()
 
 
 if __name__ == "__main__":

@@ -65,6 +65,9 @@ def join_world() -> Iterator[World]:
     backend = "nccl" if device.type == "cuda" else "gloo"
     if device.type == "cuda":
         torch.cuda.set_device(device)
+    elif os.sched_getscheduler(0) == os.SCHED_OTHER:
+        # On busy cores, a gloo thread that wakes would pre-empt the holder of its lock and spin.
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     if "WORLD_SIZE" in os.environ:
         dist.init_process_group(backend, timeout=TIMEOUT)
     else:

@@ -33,7 +33,7 @@ class Kept(NamedTuple):
     dtype: torch.dtype
 
 
-HOPPER = Tiling(128, 256, 64, 8, 3, tma=True)
+HOPPER = Tiling(256, 128, 64, 8, 4, tma=True)
 AMPERE = Tiling(128, 128, 32, 4, 4)  # within an A40's 99 KiB of shared memory
 FLOAT32 = Tiling(64, 128, 32, 4, 2)
 

@@ -1,6 +1,5 @@
 """A step's figures under their tags, which are verl's where verl has one."""
 
-import resource
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
@@ -82,16 +81,3 @@ def speed_metrics(
 def peak_tflops(device: torch.device) -> float | None:
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else ""
     return next((peak for part, peak in _PEAK_TFLOPS.items() if part in name), None)
-
-
-def memory_metrics(world: World, device_used: int) -> Metrics:
-    """Peaks in GiB: the worst GPU's since the last call, and the sum of the ranks' host peaks."""
-    peaks = {}
-    if world.device.type == "cuda":
-        peaks["perf/max_memory_allocated_gb"] = torch.cuda.max_memory_allocated()
-        peaks["perf/max_memory_reserved_gb"] = torch.cuda.max_memory_reserved()
-        peaks["perf/max_memory_device_gb"] = device_used
-        torch.cuda.reset_peak_memory_stats()
-    ranks = world.gather((peaks, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024))
-    metrics = {tag: max(gpu[tag] for gpu, _ in ranks) / 2**30 for tag in peaks}
-    return metrics | {"perf/cpu_memory_used_gb": sum(host for _, host in ranks) / 2**30}

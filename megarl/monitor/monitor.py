@@ -15,7 +15,8 @@ from megarl.data.sample_files import write_samples
 from megarl.job import Job
 from megarl.monitor import console
 from megarl.monitor.alarm import GapAlarm
-from megarl.monitor.metrics import Metrics, batch_metrics, memory_metrics, speed_metrics
+from megarl.monitor.metrics import Metrics, batch_metrics, speed_metrics
+from megarl.monitor.peaks import Peaks
 from megarl.monitor.progress import Advance, silent
 from megarl.monitor.run_dir import RunDirectory
 
@@ -26,7 +27,7 @@ class Monitor:
     """Every rank makes the same calls; rank 0 writes."""
 
     def __init__(self, job: Job, config: Config, world: World, record: bool) -> None:
-        self._job, self._world = job, world
+        self._job, self._world, self.peaks = job, world, Peaks(world)
         self._files = None
         if record and world.rank == 0:
             self._files = RunDirectory(job.run_dir, config)
@@ -42,7 +43,7 @@ class Monitor:
             console.say(text)
 
     def begin(self, step: int) -> None:
-        self._step, self._began, self._device_used = step, time.perf_counter(), 0
+        self._step, self._began = step, time.perf_counter()
         self._metrics: Metrics = {}
         self._seconds: Metrics = {}
         self._batch: Sequence[Summary] = ()
@@ -56,8 +57,7 @@ class Monitor:
             yield advance
         if self._world.device.type == "cuda":
             torch.cuda.synchronize()
-            free, size = torch.cuda.mem_get_info()
-            self._device_used = max(self._device_used, size - free)
+        self.peaks.note()
         self._seconds[name] = self._seconds.get(name, 0) + time.perf_counter() - began
 
     def add(self, metrics: Metrics) -> None:
@@ -95,7 +95,7 @@ class Monitor:
         metrics = self._metrics
         if self._batch:
             metrics |= speed_metrics(self._batch, self._seconds, self._job.spec, self._world)
-            metrics |= memory_metrics(self._world, self._device_used)
+            metrics |= self.peaks.take()
             metrics["training/global_step"] = self._step
         if not self._files:
             return

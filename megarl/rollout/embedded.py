@@ -75,9 +75,10 @@ class EmbeddedEngine:
         self._keep([i for i, r in enumerate(self._batch) if r.request.key not in keys])
         return outputs
 
-    def sleep(self) -> None:
+    def sleep(self) -> int:
         for weight in self._weights.values():
             weight.untyped_storage().resize_(0)
+        return 0
 
     def load_weights(self, buckets: Iterable[dict[str, Tensor]]) -> None:
         missing = dict(self._weights)

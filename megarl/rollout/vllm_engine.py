@@ -1,6 +1,7 @@
 """vLLM inside the trainer's process. Consecutive ranks form its tensor-parallel replicas."""
 
 import json
+import logging
 import os
 from collections.abc import Collection, Iterable
 from dataclasses import fields
@@ -25,7 +26,12 @@ os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING")
 os.environ.setdefault("VLLM_LOGGING_STREAM", "ext://sys.stderr")
 
 from vllm import EngineArgs, LLMEngine, SamplingParams
+from vllm.device_allocator import get_mem_allocator_instance
 from vllm.sampling_params import RequestOutputKind
+
+# These would warn of the trainer's own kernels, and of the tokenizer that we leave out on purpose.
+for _name in ("vllm.utils.jit_monitor", "vllm.renderers.base"):
+    logging.getLogger(_name).setLevel(logging.ERROR)
 
 # The tensors that vLLM joins into one, in its order.
 _JOINED = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}
@@ -72,6 +78,7 @@ def engine_arguments(config: Config, spec: ModelSpec) -> dict[str, Any]:
     defaults = {
         "enable_prefix_caching": True,
         "disable_log_stats": True,
+        "use_tqdm_on_load": False,
         "max_num_seqs": 512,
         "max_num_batched_tokens": 8192,
     }
@@ -128,12 +135,13 @@ class VllmEngine:
             self._drain()
         return outputs
 
-    def sleep(self) -> None:
+    def sleep(self) -> int:
         # vLLM asserts that the device's free memory grew, so nobody may allocate meanwhile.
         self._world.barrier()
         self._llm.sleep(level=2)
         self._world.barrier()
         self._asleep = {"weights", "kv_cache"}
+        return get_mem_allocator_instance().get_current_usage()
 
     @torch.no_grad()
     def load_weights(self, buckets: Iterable[dict[str, Tensor]]) -> None:

@@ -32,6 +32,7 @@ def test_verify(layout, backend):
     report = json.loads(
         four_ranks("verify", "--json", f"model.backend={backend}", *LAYOUTS[layout])
     )
+    print(report)
     assert report["ok"]
     assert f"bfloat16, back end {backend}" in report["setup"]
 

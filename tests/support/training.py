@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from types import SimpleNamespace
 
 import torch
+import torch.distributed as dist
 
 from megarl.algorithms.advantages import grpo
 from megarl.cluster.layout import Layout, check_layout
@@ -29,6 +30,7 @@ def stack(world, folder, dtype="float32", backend="torch", **axes):
 
     spec, layout = read_spec(folder, 1), Layout(world.size, **axes)
     check_layout(layout, spec)
+    before = set(dist.distributed_c10d._world.pg_map)
     with form_groups(world, layout) as groups:
 
         def load(source=folder, recompute=False):
@@ -45,6 +47,9 @@ def stack(world, folder, dtype="float32", backend="torch", **axes):
             return {name: t.to("cpu", copy=True) for b in buckets for name, t in b.items()}
 
         yield SimpleNamespace(spec=spec, groups=groups, load=load, pack=pack, whole=whole)
+    # Megatron leaves its groups open, and their threads would slow every later case.
+    for group in [group for group in dist.distributed_c10d._world.pg_map if group not in before]:
+        dist.destroy_process_group(group)
 
 
 def megarl_update(world, actor, older, samples, algorithm, budget=40, recompute=False, **axes):
