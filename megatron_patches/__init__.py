@@ -6,7 +6,6 @@ Each has a test in tests/test_megatron_patches.py that fails without it.
 import importlib
 import importlib.metadata
 import warnings
-from collections.abc import Collection
 
 TESTED_VERSION = "0.16.1"
 _CPU_ONLY = ("cpu_device", "cpu_tensor_type", "cpu_random")
@@ -34,7 +33,7 @@ def check_version() -> None:
         )
 
 
-def apply(*, gpu: bool, transformer_engine: bool, leave_out: Collection[str] = ()) -> None:
+def apply(*, gpu: bool, transformer_engine: bool) -> None:
     """Call before Megatron is imported. A patch stays for the life of the process."""
     check_version()
     names = [
@@ -46,7 +45,7 @@ def apply(*, gpu: bool, transformer_engine: bool, leave_out: Collection[str] = (
         # Megatron warns of each optional library that it misses; start-up names what is in use.
         warnings.simplefilter("ignore")
         for name in names:
-            if name not in _applied and name not in leave_out:
+            if name not in _applied:
                 importlib.import_module(f"{__name__}.{name}").apply()
                 _applied.add(name)
         for module in ("models.gpt.gpt_layer_specs", "optimizer"):

@@ -11,7 +11,6 @@ from typing import Any
 
 import torch
 
-
 # The modules that pass device="cuda" to torch.zeros or torch.tensor.
 _MODULES = ("pipeline_parallel.schedules", "optimizer.optimizer", "optimizer.clip_grads", "utils")
 

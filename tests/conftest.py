@@ -1,4 +1,5 @@
 import os
+from pathlib import Path
 
 import pytest
 import torch
@@ -40,3 +41,12 @@ def smollm2():
         return find_model("HuggingFaceTB/SmolLM2-135M-Instruct", weights=True)
     except InputError as error:
         pytest.skip(f"SmolLM2 can't be downloaded: {error}")
+
+
+@pytest.fixture(scope="session")
+def shared_data():
+    """Real prompt files and model configs, which the repository may not carry."""
+    folder = Path(os.environ.get("MEGARL_TEST_DATA", Path(__file__).parents[2] / "shared/data"))
+    if not folder.is_dir():
+        pytest.skip("needs the real data that MEGARL_TEST_DATA names")
+    return folder

@@ -26,7 +26,7 @@ _FUSED_NORMS = {
 
 
 class Trunk(GPTModel):
-    """Stops at the hidden states. The fused head reads `head_weight` in the output layer's place."""
+    """Stops at the hidden states. The fused head takes the output layer's place."""
 
     def _postprocess(self, hidden_states: Tensor, **_: Any) -> Tensor:
         return hidden_states

@@ -16,21 +16,9 @@ from torch import Tensor
 from megarl.cluster.groups import Groups
 from megarl.models.spec import ModelSpec
 from megarl.models.table import Entry, Piece, tensor_shapes
+from megarl.reshard.buckets import plan_buckets
 
 Bucket = dict[str, Tensor]
-
-
-def plan_buckets(sizes: dict[str, int], limit: int) -> list[list[str]]:
-    """Names in order, at most `limit` elements together. A larger tensor is a bucket."""
-    buckets: list[list[str]] = []
-    room = -1
-    for name, size in sizes.items():
-        if size > room:
-            buckets.append([])
-            room = limit
-        buckets[-1].append(name)
-        room -= size
-    return buckets
 
 
 def stream_weights(

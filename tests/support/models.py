@@ -7,6 +7,8 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from megarl.data.sample import Key, Sample
+from megarl.models.rope import Rope
+from megarl.models.spec import ModelSpec
 
 VOCAB = 101
 BASE = {
@@ -63,3 +65,16 @@ def make_samples(groups, seed=0, vocab=VOCAB):
             reward = float(random.normal())
             samples.append(Sample(Key(group, member), prompt, response, *blank, "stop", reward))
     return samples
+
+
+def make_spec(**changes):
+    """For arithmetic that needs no weights."""
+    sizes = {"layers": 4, "hidden": 48, "ffn": 72, "heads": 4, "kv_heads": 2, "head_dim": 8}
+    flags = dict.fromkeys(("tied", "qkv_bias", "output_bias", "qk_norm"), False)
+    rest = {"family": "llama", "vocab": VOCAB, "norm_eps": 1e-6, "rope": Rope("default", 1e4, 256)}
+    return ModelSpec(**sizes | flags | rest | changes)
+
+
+QWEN_1_5B = make_spec(
+    layers=28, hidden=1536, ffn=8960, heads=12, head_dim=128, vocab=151_936, tied=True
+)

@@ -1,24 +1,41 @@
-"""Real processes: the command line, and many cases in one launch of several ranks."""
+"""Real processes: the command line, and ranks.
 
-import importlib
+Ranks fork from a server that has done the imports, which would cost each of them ten seconds.
+"""
+
 import json
+import multiprocessing
+import multiprocessing.connection
 import os
 import pickle
+import socket
 import subprocess
 import sys
-import traceback
+import tempfile
+import time
 from pathlib import Path
 
+import torch
+
+from megarl.cluster.launch import LOOPBACK
+
 ROOT = Path(__file__).parents[2]
+_FORKS = multiprocessing.get_context("forkserver")
+_FORKS.set_forkserver_preload([] if torch.cuda.is_available() else ["tests.support.preload"])
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), os.getenv("PYTHONPATH")]))
 
 
 def environment(**extra):
-    kept = {k: v for k, v in os.environ.items() if k not in ("RANK", "LOCAL_RANK")}
-    paths = filter(None, [str(ROOT), kept.get("PYTHONPATH")])
-    return kept | {"PYTHONPATH": os.pathsep.join(paths)} | extra
+    return {k: v for k, v in os.environ.items() if k not in ("RANK", "LOCAL_RANK")} | extra
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return str(probe.getsockname()[1])
 
 
 def python(*arguments, cwd=None, timeout=420, **env):
+    """A fresh interpreter."""
     command = [sys.executable, *map(str, arguments)]
     options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True, "cwd": cwd}
     with subprocess.Popen(command, env=environment(**env), **options) as process:
@@ -30,10 +47,55 @@ def python(*arguments, cwd=None, timeout=420, **env):
     return subprocess.CompletedProcess(command, process.returncode, out, err)
 
 
-def megarl(*arguments, status=0, **options):
-    done = python("-m", "megarl", *arguments, **options)
+def launch(count, function, *arguments, timeout=420):
+    """Calls `function` on `count` ranks with torchrun's variables. The first failure ends all."""
+    env = environment(**LOOPBACK, MASTER_ADDR="127.0.0.1", MASTER_PORT=free_port())
+    env["WORLD_SIZE"] = str(count)
+    with tempfile.TemporaryDirectory() as folder:
+        logs = [Path(folder, name) for name in ("out", "err")]
+        ranks = [
+            _FORKS.Process(target=_rank, args=(env | {"RANK": str(r)}, logs, function, arguments))
+            for r in range(count)
+        ]
+        for rank in ranks:
+            rank.start()
+        deadline, status = time.monotonic() + timeout, 0
+        while (
+            alive := [r.sentinel for r in ranks if r.is_alive()]
+        ) and time.monotonic() < deadline:
+            multiprocessing.connection.wait(alive, 0.2)
+            if not status and (status := next((r.exitcode for r in ranks if r.exitcode), 0)):
+                deadline = time.monotonic() + 5  # for the others to print what they know
+        for rank in ranks:
+            rank.kill()
+            rank.join()
+        status = status or next((r.exitcode for r in ranks if r.exitcode), 0)
+        return subprocess.CompletedProcess(arguments, status, *(log.read_text() for log in logs))
+
+
+def _rank(env, logs, function, arguments):
+    os.environ.clear()
+    os.environ.update(env)
+    for number, log in enumerate(logs, 1):
+        os.dup2(os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND), number)
+    torch.set_num_threads(max(1, torch.get_num_threads() // int(env["WORLD_SIZE"])))
+    function(*arguments)
+
+
+def megarl(*arguments, ranks=1, status=0, before=None):
+    """The command line, on each rank. `before` runs first in each."""
+    done = launch(ranks, _command_line, list(map(str, arguments)), before)
     assert done.returncode == status, done.stdout + done.stderr
     return done
+
+
+def _command_line(arguments, before):
+    from megarl.cli import main
+
+    if before:
+        before()
+    sys.argv[1:] = arguments
+    main()
 
 
 def read_jsonl(path):
@@ -45,33 +107,18 @@ def on_ranks(count, cases, folder):
 
     Returns, for each name, the list of the ranks' results.
     """
-    calls = {name: (f.__module__, f.__name__, arguments) for name, (f, arguments) in cases.items()}
-    (folder / "calls").write_bytes(pickle.dumps(calls))
-    launch = "import sys; from megarl.cluster.launch import run_ranks as r; "
-    launch += f"sys.exit(r({count}, ['-m', {__name__!r}, sys.argv[1]]))"
-    done = python("-c", launch, folder)
+    done = launch(count, _run_cases, cases, folder)
     assert done.returncode == 0, done.stdout + done.stderr
     ranks = [pickle.loads((folder / f"rank{rank}").read_bytes()) for rank in range(count)]
     return {name: [results[name] for results in ranks] for name in cases}
 
 
-def _rank_main(folder):
+def _run_cases(cases, folder):
     from megarl.cluster.world import join_world
 
     results = {}
     with join_world() as world:
-        for name, (module, function, arguments) in pickle.loads(
-            (folder / "calls").read_bytes()
-        ).items():
-            try:
-                results[name] = getattr(importlib.import_module(module), function)(
-                    world, **arguments
-                )
-            except Exception:
-                print(f"case {name}, rank {world.rank}: {traceback.format_exc()}", flush=True)
-                os._exit(1)
+        for name, (function, arguments) in cases.items():
+            print(f"rank {world.rank} begins {name}", flush=True)
+            results[name] = function(world, **arguments)
         (folder / f"rank{world.rank}").write_bytes(pickle.dumps(results))
-
-
-if __name__ == "__main__":
-    _rank_main(Path(sys.argv[1]))

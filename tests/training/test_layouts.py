@@ -16,7 +16,7 @@ MODELS = {  # five layers divide by no pipeline size, and the vocabulary of 101 
 }
 BATCHES = {
     "ragged": make_samples([(5, [1, 17, 8]), (1, [30, 2]), (12, [3, 3, 9, 21]), (7, [6])]),
-    "one token": make_samples([(1, [1])]),  # fewer tokens than ranks, and ranks with no sample
+    "one token": make_samples([(2, [1])]),  # fewer tokens than ranks, and ranks with no sample
     "one shard": make_samples([(12, [1, 1, 1]), (24, [1, 1])]),  # all rows on the last CP rank
 }
 SP = {"sequence_parallel": True}

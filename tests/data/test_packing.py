@@ -1,0 +1,50 @@
+import numpy as np
+from hypothesis import given
+from hypothesis import strategies as st
+
+from megarl.data.packing import build_pack, plan_packs
+from tests.support.models import make_samples
+
+GROUPS = st.lists(st.tuples(st.integers(1, 9), st.lists(st.integers(1, 9), max_size=3)), max_size=4)
+
+
+def test_five_samples_of_600_need_five_packs_of_1000():
+    (packs,) = plan_packs([600] * 5, [1.0] * 5, 1, 1000)
+    assert sorted(packs) == [[0], [1], [2], [3], [4]]
+
+
+@given(st.lists(st.integers(1, 150)), st.integers(1, 5), st.integers(1, 120), st.integers(1, 3))
+def test_a_plan_has_each_sample_once_within_the_budget(lengths, ranks, budget, multiple):
+    costs = [float(n * n) for n in lengths]
+    plan = plan_packs(lengths, costs, ranks, budget, multiple, fewest=2)
+    packs = [pack for share in plan for pack in share]
+    assert sorted(i for pack in packs for i in pack) == list(range(len(lengths)))
+    assert all(len(pack) == 1 or sum(lengths[i] for i in pack) <= budget for pack in packs)
+    assert all(len(share) >= 2 and len(share) % multiple == 0 for share in plan)
+    loads = [sum(costs[i] for pack in share for i in pack) for share in plan]
+    assert max(loads) - min(loads) <= max(costs, default=0)
+
+
+def test_a_pack_by_hand_where_eos_is_also_the_padding():
+    stopped, cut = make_samples([(2, [4]), (1, [2])])
+    stopped.prompt_ids, stopped.response_ids = np.array([7, 8]), np.array([4, 5, 6, 0])
+    cut.prompt_ids, cut.response_ids = np.array([9]), np.array([2, 3])
+    pack = build_pack([stopped, cut], {}, multiple=8)
+    assert pack.tokens.tolist() == [7, 8, 4, 5, 6, 9, 2, 0]
+    assert pack.positions.tolist() == [0, 1, 2, 3, 4, 0, 1, 0]
+    assert pack.bounds.tolist() == [0, 5, 7, 8]
+    assert pack.rows.tolist() == [1, 2, 3, 4, 5, 6]
+    assert pack.targets.tolist() == [4, 5, 6, 0, 2, 3]
+
+
+@given(GROUPS, st.integers(1, 4), st.integers(1, 3))
+def test_context_ranks_share_the_rows_evenly_and_keep_their_columns(groups, cp, multiple):
+    samples = make_samples(groups)
+    targets = np.array([token for s in samples for token in s.response_ids], np.float32)
+    columns = {"target": targets, "index": np.arange(len(targets))}
+    packs = [build_pack(samples, columns, cp, rank, multiple) for rank in range(cp)]
+    assert sorted(i for p in packs for i in p.columns["index"]) == list(range(len(targets)))
+    for pack in packs:
+        assert len(pack.tokens) * cp == pack.bounds[-1] > 0 == len(pack.tokens) % multiple
+        assert pack.targets.tolist() == pack.columns["target"].tolist()
+        assert abs(len(pack.rows) - len(targets) / cp) <= len(samples)

@@ -1,0 +1,24 @@
+from hypothesis import given
+from hypothesis import strategies as st
+
+from megarl.data.prompts import Sampler
+
+
+@given(st.integers(1, 30), st.integers(1, 40), st.integers(0, 99))
+def test_each_epoch_has_each_prompt_once_at_any_step_size(count, step, seed):
+    sampler, draws = Sampler(range(count), seed, True, 3 * count), []
+    while taken := sampler.take(step):
+        draws += taken
+    assert [d.group for d in draws] == list(range(3 * count))
+    for epoch in range(3):
+        assert sorted(d.prompt for d in draws if d.epoch == epoch) == list(range(count))
+    assert draws == Sampler(range(count), seed, True, 3 * count).take(999)
+
+
+def test_order():
+    def order(seed, shuffle):
+        return [d.prompt for d in Sampler(range(20), seed, shuffle, 40).take(40)]
+
+    assert order(0, False) == [*range(20)] * 2
+    assert order(0, True)[:20] != order(0, True)[20:]
+    assert order(0, True) != order(1, True)

@@ -1,0 +1,113 @@
+import json
+from math import prod
+
+import pytest
+from safetensors.torch import load_file, save_file
+
+from megarl.errors import InputError
+from megarl.models.folder import find_model, weight_files
+from megarl.models.spec import read_spec
+from megarl.models.table import tensor_shapes
+from tests.support.models import BASE, write_model
+
+WINDOW = {"use_sliding_window": True, "sliding_window": 64, "max_window_layers": 0}
+CHUNKS = {"dual_chunk_attention_config": {"chunk_size": 80, "local_size": 16}}
+
+
+def spec_of(folder, tokens, **fields):
+    (folder / "config.json").write_text(json.dumps(BASE | fields))
+    return read_spec(folder, tokens)
+
+
+@pytest.mark.parametrize(
+    ("fields", "name"),
+    [
+        ({"model_type": "mixtral", "num_local_experts": 8}, "num_local_experts=8"),
+        ({"model_type": "gemma2"}, "model_type=gemma2"),
+        ({"architectures": ["LlamaForSequenceClassification"]}, "architectures"),
+        ({"hidden_act": "gelu"}, "hidden_act=gelu"),
+        ({"mlp_bias": True}, "mlp_bias"),
+        ({"quantization_config": {"bits": 4}}, "quantization_config"),
+        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "rope_scaling of type dynamic"),
+        ({"rope_parameters": {"mrope_section": [1]}}, "rope_parameters.mrope_section"),
+        ({"rope_scaling": {"type": "linear"}}, "lacks the field 'factor'"),
+        ({"hidden_size": "wide"}, "malformed"),
+    ],
+)
+def test_what_is_not_implemented_is_refused_by_name(tmp_path, fields, name):
+    with pytest.raises(InputError, match=name):
+        spec_of(tmp_path, 1, **fields)
+
+
+@pytest.mark.parametrize(
+    ("fields", "name"),
+    [
+        ({"model_type": "mistral", "sliding_window": 64}, "sliding_window"),
+        ({"model_type": "qwen2", **WINDOW}, "sliding_window"),
+        ({"model_type": "qwen2", **CHUNKS}, "dual_chunk_attention_config"),
+        ({"max_position_embeddings": 64}, "max_position_embeddings"),
+    ],
+)
+def test_a_length_limit_is_accepted_while_sequences_fit(tmp_path, fields, name):
+    for_engine = spec_of(tmp_path, 64, **fields).engine_config()
+    assert not for_engine["sliding_window"]
+    assert "dual_chunk_attention_config" not in for_engine
+    with pytest.raises(InputError, match=f"{name}.* limits sequences to 64 tokens"):
+        spec_of(tmp_path, 65, **fields)
+
+
+@pytest.mark.parametrize(
+    ("name", "billions", "head_dim"),
+    [
+        ("Qwen2.5-0.5B-Instruct", 0.49, 64),
+        ("Qwen2.5-1.5B", 1.54, 128),
+        ("DeepSeek-R1-Distill-Qwen-1.5B", 1.78, 128),
+        ("Qwen2.5-7B", 7.62, 128),
+        ("Qwen2.5-32B", 32.76, 128),
+        ("Qwen3-0.6B", 0.60, 128),
+        ("Qwen3-8B", 8.19, 128),
+        ("Llama-3.1-8B", 8.03, 128),
+    ],
+)
+def test_real_configs_give_the_published_sizes(shared_data, name, billions, head_dim):
+    spec = read_spec(shared_data / "model_configs" / name, 25_000)
+    assert round(sum(map(prod, tensor_shapes(spec).values())) / 1e9, 2) == billions
+    assert spec.head_dim == head_dim
+
+
+def test_a_real_mixture_of_experts_is_refused(shared_data):
+    with pytest.raises(InputError, match="num_experts=128"):
+        read_spec(shared_data / "model_configs/Qwen3-30B-A3B", 1)
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({"num_hidden_layers": 3}, r"layers\.2\..* is missing"),
+        ({"num_hidden_layers": 1}, r"holds model\.layers\.1\."),
+        ({"intermediate_size": 64}, r"has shape \(72, 48\)"),
+        ({"tie_word_embeddings": True}, "differs from the embedding"),
+    ],
+)
+def test_weights_that_the_config_does_not_explain(tmp_path, fields, message):
+    with pytest.raises(InputError, match=message):
+        weight_files(write_model(tmp_path), spec_of(tmp_path, 1, **fields))
+
+
+def test_a_tied_head_saved_twice_is_accepted_and_a_cut_file_is_not(tmp_path):
+    spec = read_spec(write_model(tmp_path, tie_word_embeddings=True), 1)
+    path = tmp_path / "model.safetensors"
+    tensors = {name: t.clone() for name, t in load_file(path).items()}
+    save_file(tensors | {"lm_head.weight": tensors["model.embed_tokens.weight"].clone()}, path)
+    assert weight_files(tmp_path, spec).keys() == tensors.keys()
+    path.write_bytes(path.read_bytes()[:-9])
+    with pytest.raises(InputError, match="download them again"):
+        weight_files(tmp_path, spec)
+
+
+def test_a_wrong_folder(tmp_path):
+    with pytest.raises(InputError, match=r"has no config\.json"):
+        find_model(str(tmp_path))
+    with pytest.raises(InputError, match="neither a folder nor a name"):
+        find_model(str(tmp_path / "absent"))

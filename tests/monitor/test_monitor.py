@@ -1,0 +1,70 @@
+import numpy as np
+import pytest
+from tensorboard.plugin_util import markdown_to_safe_html
+
+from megarl.data.sample import Key, Summary
+from megarl.monitor import console
+from megarl.monitor.alarm import GapAlarm
+from megarl.monitor.metrics import batch_metrics, validation_metrics
+from megarl.monitor.run_dir import as_code_block
+from tests.support.models import make_spec
+
+BATCH = [
+    Summary(Key(0, 0), 5, 1, "stop", 1.0, {"acc": 1.0}),
+    Summary(Key(0, 1), 5, 3, "length", 0.5, {"acc": 0.0}),
+]
+
+
+@pytest.mark.parametrize(
+    ("truncated", "gaps", "first_warning"),
+    [
+        (False, [0.012, 0.011, 0.014, 0.02, 0.013], None),
+        (False, [1e-7, 3e-7, 1e-6, 9e-6], None),
+        (False, [0.012, 0.011, 0.05], 2),
+        (False, [0.01 * 1.1**n for n in range(30)], 10),  # a slow drift never becomes normal
+        (False, [0.4], 0),
+        (True, [0.4, 0.45, 0.5, 1.2], 3),
+    ],
+)
+def test_the_gap_alarm(truncated, gaps, first_warning):
+    alarm = GapAlarm(truncated)
+    assert next((i for i, gap in enumerate(gaps) if alarm.check(gap)), None) == first_warning
+
+
+def test_metrics_by_hand():
+    metrics = batch_metrics(BATCH, np.array([1.0, -1.0]))
+    assert metrics["critic/score/mean"] == 0.75
+    assert metrics["critic/advantages/mean"] == -0.5  # over tokens, as in verl
+    assert metrics["response_length/mean"] == 2
+    assert metrics["response_length/clip_ratio"] == metrics["reward/acc/mean"] == 0.5
+    assert validation_metrics([("a/b", s) for s in BATCH], 2) == {
+        "val-core/a/b/acc/mean@2": 0.5,
+        "val-aux/a/b/reward/mean@2": 0.75,
+        "val-aux/a/b/length/mean@2": 2,
+    }
+
+
+def test_flops_by_hand():
+    spec = make_spec(layers=2, hidden=10, ffn=20, heads=4, kv_heads=2, head_dim=5, vocab=100)
+    matrices = 10 * 20 + 2 * 10 * 10 + 20 * 10 + 3 * 10 * 20
+    attention = 2 * 2 * 20 * 8 * 8 / 2  # two products, of which the causal mask leaves half
+    assert spec.flops(8, 3) == 2 * (2 * matrices * 8 + attention) + 2 * 10 * 100 * 3
+
+
+def test_text_cannot_drive_the_terminal(capsys):
+    console.say("a\x1b]0;title\x07\r[red]é\ud800\n")
+    assert capsys.readouterr().out == "a\\x1b]0;title\\x07\\r[red]é\\ud800\n\n"
+
+
+def test_text_stays_text_in_tensorboard():
+    html = markdown_to_safe_html(as_code_block("```\n# big\n````\n![](x.png) <b>bold</b>"))
+    assert "&lt;b&gt;bold" in html
+    assert not any(tag in html for tag in ("<h1", "<img", "<b>"))
+
+
+def test_a_long_phase_prints_plain_lines_off_a_terminal(monkeypatch, capsys):
+    monkeypatch.setattr(console, "PLAIN_PROGRESS_SECONDS", 0)
+    with console.progress("step 3 gen", 8) as advance:
+        advance(2)
+        advance(3)
+    assert capsys.readouterr().out == "  step 3 gen: 2/8\n  step 3 gen: 5/8\n"
