@@ -9,6 +9,8 @@ rollout:
   prompts_per_step: 16
   samples_per_prompt: 8
   max_response_tokens: 4
+algorithm:
+  entropy_coef: 0.1  # without it, some seeds settle on one word for every number
 optimizer:
   lr: 3e-3
   schedule: linear

@@ -6,7 +6,7 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
-from megarl.cluster.layout import Layout, check_layout
+from megarl.cluster.layout import Layout
 from megarl.config.schema import Config
 from megarl.data.files import Row, read_rows
 from megarl.data.prompts import Prompt, tokenise
@@ -16,6 +16,7 @@ from megarl.errors import InputError
 from megarl.examples import tasks, tiny_model
 from megarl.models.folder import find_model, weight_files
 from megarl.models.spec import ModelSpec, read_spec
+from megarl.models.splits import check_layout
 from megarl.rewards.scorer import Scorer, split_function
 
 

@@ -19,8 +19,8 @@ def _parity() -> Problems:
 
 
 def _score_parity(response: str, truth: str) -> dict[str, float]:
-    """Half of the score is for the right word first, and half for stopping after one word."""
-    score = (response.startswith(truth) + (response in ("even", "odd"))) / 2
+    """Half of the score is for the right word first, and half for stopping after it."""
+    score = (response.startswith(truth) + (response == truth)) / 2
     return {"score": score, "acc": response == truth}
 
 

@@ -40,10 +40,11 @@ FLOAT32 = Tiling(64, 128, 32, 4, 2)
 
 @triton.jit(do_not_specialize=["rows"])
 def _product_kernel(
-    hidden, weight, targets, distances, tiles, picked, rows, scale,
-    VOCAB: tl.constexpr, WIDTH: tl.constexpr, KEEP: tl.constexpr, TMA: tl.constexpr,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
-):  # fmt: skip
+    hidden: tl.tensor, weight: tl.tensor, targets: tl.tensor, distances: tl.tensor,
+    tiles: tl.tensor, picked: tl.tensor, rows: tl.tensor, scale: tl.tensor, VOCAB: tl.constexpr,
+    WIDTH: tl.constexpr, KEEP: tl.constexpr, TMA: tl.constexpr, ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
+) -> None:  # fmt: skip
     TILES: tl.constexpr = (VOCAB + COLUMNS - 1) // COLUMNS
     # Programs that run together share a band of rows and a few weight tiles, which stay in L2.
     BAND: tl.constexpr = 2048 // ROWS
@@ -88,8 +89,9 @@ def _product_kernel(
 
 @triton.jit(do_not_specialize=["rows", "stride"])
 def _merge_kernel(
-    parts, out, rows, stride, COUNT: tl.constexpr, ROWS: tl.constexpr, PARTS: tl.constexpr
-):  # fmt: skip
+    parts: tl.tensor, out: tl.tensor, rows: tl.tensor, stride: tl.tensor, COUNT: tl.constexpr,
+    ROWS: tl.constexpr, PARTS: tl.constexpr,
+) -> None:  # fmt: skip
     row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
     top = tl.full((ROWS,), -1e30, tl.float32)
     s = tl.zeros((ROWS,), tl.float32)
@@ -113,8 +115,9 @@ def _merge_kernel(
 
 @triton.jit(do_not_specialize=["rows"])
 def _finish_kernel(
-    stats, reference, out, rows, ESTIMATOR: tl.constexpr, ROWS: tl.constexpr
-):  # fmt: skip
+    stats: tl.tensor, reference: tl.tensor, out: tl.tensor, rows: tl.tensor,
+    ESTIMATOR: tl.constexpr, ROWS: tl.constexpr,
+) -> None:  # fmt: skip
     row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
     live = row < rows
     m, s = tl.load(stats + row, live, 0.0), tl.load(stats + rows + row, live, 1.0)
@@ -145,9 +148,10 @@ def _finish_kernel(
 
 @triton.jit(do_not_specialize=["rows"])
 def _gradient_kernel(
-    distances, gradient, tiles, targets, stats, slopes, rows,
-    TILES: tl.constexpr, COLUMNS: tl.constexpr, ROWS: tl.constexpr,
-):  # fmt: skip
+    distances: tl.tensor, gradient: tl.tensor, tiles: tl.tensor, targets: tl.tensor,
+    stats: tl.tensor, slopes: tl.tensor, rows: tl.tensor, TILES: tl.constexpr,
+    COLUMNS: tl.constexpr, ROWS: tl.constexpr,
+) -> None:  # fmt: skip
     tile = tl.program_id(0) % TILES
     row = tl.program_id(0) // TILES * ROWS + tl.arange(0, ROWS)[:, None]
     column = tile * COLUMNS + tl.arange(0, COLUMNS)[None, :]

@@ -12,9 +12,10 @@ _BLOCK = 1024
 
 @triton.jit
 def _rotate_kernel(
-    x, cos, sin, out, token_stride, head_stride, sign,
-    HEADS: tl.constexpr, HALF: tl.constexpr, HEAD_BLOCK: tl.constexpr, HALF_BLOCK: tl.constexpr,
-):  # fmt: skip
+    x: tl.tensor, cos: tl.tensor, sin: tl.tensor, out: tl.tensor, token_stride: tl.tensor,
+    head_stride: tl.tensor, sign: tl.tensor, HEADS: tl.constexpr, HALF: tl.constexpr,
+    HEAD_BLOCK: tl.constexpr, HALF_BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
     token = tl.program_id(0).to(tl.int64)
     head, pair = tl.arange(0, HEAD_BLOCK)[:, None], tl.arange(0, HALF_BLOCK)[None, :]
     live = (head < HEADS) & (pair < HALF)
@@ -49,8 +50,9 @@ class Rotate(torch.autograd.Function):
 
 @triton.jit
 def _swiglu_kernel(
-    x, grad, out, WIDTH: tl.constexpr, BACKWARD: tl.constexpr, BLOCK: tl.constexpr
-):  # fmt: skip
+    x: tl.tensor, grad: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, BACKWARD: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
     BLOCKS: tl.constexpr = (WIDTH + BLOCK - 1) // BLOCK
     token = (tl.program_id(0) // BLOCKS).to(tl.int64)
     column = tl.program_id(0) % BLOCKS * BLOCK + tl.arange(0, BLOCK)

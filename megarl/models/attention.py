@@ -1,10 +1,12 @@
 """Core attention for both back ends: RoPE from explicit positions, Ulysses, a packed kernel."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
 
 from megarl.kernels.layers import rotate
 from megarl.models.backend import Kernel
@@ -81,6 +83,6 @@ class PackedAttention(torch.nn.Module):
             flash = torch.ops.aten._flash_attention_forward
             return flash(q, k, v, bounds, bounds, longest, longest, 0.0, True, False)[0]
         pieces = (x.transpose(0, 1)[None].split(segments.lengths, 2) for x in (q, k, v))
-        sdpa = torch.nn.functional.scaled_dot_product_attention
-        outs = [sdpa(*qkv, is_causal=True, enable_gqa=True) for qkv in zip(*pieces, strict=True)]
+        sdpa = partial(scaled_dot_product_attention, is_causal=True, enable_gqa=True)
+        outs = [sdpa(*qkv) for qkv in zip(*pieces, strict=True)]
         return torch.cat(outs, 2)[0].transpose(0, 1)

@@ -25,7 +25,9 @@ class Source:
         """Only a replay without validation has no engine."""
         self._job, self._world, self._monitor = job, world, monitor
         config, settings = job.config, job.config.rollout
-        self._scheduler = engine and Scheduler(engine, world, settings.tp, config.run.seed)
+        self._scheduler = None
+        if engine:
+            self._scheduler = Scheduler(engine, world, settings.tp, config.run.seed)
         self._sampler = Sampler(job.train, config.run.seed, config.data.shuffle, job.total_prompts)
         self._plain = Sampling(settings.max_response_tokens, job.tokenizer.stop_ids)
 

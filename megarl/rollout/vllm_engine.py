@@ -21,6 +21,7 @@ from megarl.rollout.engine import Output, Request
 
 # vLLM reads these as it is imported.
 os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
+os.environ.setdefault("VLLM_USE_FLASHINFER_SAMPLER", "0")  # seeded requests never use it
 os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
 os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING")
 os.environ.setdefault("VLLM_LOGGING_STREAM", "ext://sys.stderr")
@@ -42,7 +43,8 @@ def model_config(spec: ModelSpec) -> dict[str, Any]:
     if spec.family == "qwen2" and spec.head_dim * spec.heads != spec.hidden:
         raise InputError("vLLM ignores a qwen2 model's head_dim. Use rollout.engine=embedded.")
     # fp32 logits: in bf16, rounding alone would move a log-prob by up to 0.1.
-    config = spec.engine_config() | {"head_dtype": "float32"}
+    config = spec.engine_config()
+    config["head_dtype"] = "float32"
     if spec.rope.kind == "yarn":  # vLLM ignores attention_factor, and has a multiplier instead
         usual = yarn_amplitude(spec.rope.scaling["factor"])
         config["rope_parameters"]["attn_factor"] = spec.rope.amplitude / usual

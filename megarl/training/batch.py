@@ -40,7 +40,7 @@ class Packer:
         # The interleaved schedule takes packs in rounds of one a stage. With a single round, its
         # first stage never leaves warm-up, and the exchange of shapes deadlocks.
         counts = {"multiple": layout.pp, "fewest": 2 * layout.pp} if layout.vpp > 1 else {}
-        plans, owners, weights = [], {}, np.empty(len(batch))
+        plans, owners, weights = [], dict[Key, int](), np.empty(len(batch))
         for members in self._split(batch):
             part = [batch[i] for i in members]
             responses = [s.response_tokens for s in part]

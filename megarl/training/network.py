@@ -41,7 +41,8 @@ class Network:
         """On the last stage only."""
         weight = self.chunks[-1].head_weight.detach()
         first = self.groups.tp.rank() * len(weight)
-        rows = chunk_rows(len(weight), weight.is_cuda)
+        # CP is there to save memory, so the chunk shrinks with it, down to what is still fast.
+        rows = chunk_rows(len(weight) * min(self.groups.layout.cp, 4), weight.is_cuda)
         unpadded = weight[: self.spec.vocab - first]
         return Head(unpadded, self._temperature, estimator, first, self.groups.tp, rows)
 

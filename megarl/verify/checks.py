@@ -96,9 +96,8 @@ class Verifier:
             exact = rounded = self._plain.expect(*arguments, torch.float32)
             if self._network.dtype != torch.float32:
                 rounded = self._plain.expect(*arguments, self._network.dtype)
-        reference, logprobs = (
-            self._world.gather(exact and (exact.reference, exact.logprobs))[0] or ()
-        )
+        own = (exact.reference, exact.logprobs) if exact else ([], [])
+        reference, logprobs = self._world.gather(own)[0]
         gaps = {
             "reference": self._gap(t.reference, samples, reference),
             "actor": self._gap(self._network, samples, logprobs),

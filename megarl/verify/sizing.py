@@ -5,12 +5,12 @@ from dataclasses import replace
 import psutil
 import torch
 
-from megarl.cluster.layout import check_layout
 from megarl.cluster.world import World
 from megarl.config.schema import Config
 from megarl.errors import InputError
 from megarl.job import Job
 from megarl.models.spec import ModelSpec
+from megarl.models.splits import check_layout
 
 # For each parameter: the oracle's weights and gradients, the actor with its optimizer's master
 # weights, the reference and the engine. Rank 0's host holds fewer.

@@ -8,11 +8,12 @@ import torch
 import torch.distributed as dist
 
 from megarl.algorithms.advantages import grpo
-from megarl.cluster.layout import Layout, check_layout
+from megarl.cluster.layout import Layout
 from megarl.config.schema import Algorithm, Model, Optimizer
 from megarl.models.backend import choose_backend
 from megarl.models.folder import weight_files
 from megarl.models.spec import read_spec
+from megarl.models.splits import check_layout
 from megarl.rollout.source import summarise
 from tests.support.models import plain_model, plain_scores
 

@@ -4,8 +4,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from megarl.cluster.layout import Layout, check_layout
+from megarl.cluster.layout import Layout
 from megarl.errors import InputError
+from megarl.models.splits import check_layout
 from tests.support.models import QWEN_1_5B
 
 SIZES = st.sampled_from([1, 2, 3, 4, 8, 16, 32])

@@ -1,0 +1,86 @@
+"""Which layouts can split a model: checked by arithmetic, before anything loads."""
+
+import math
+from dataclasses import replace
+from itertools import product
+
+from megarl.cluster.layout import Layout
+from megarl.errors import InputError
+from megarl.models.spec import ModelSpec
+
+
+def check_layout(layout: Layout, spec: ModelSpec) -> None:
+    """Refuses an impossible layout, and names the nearest that work."""
+    if problem := _trainer_problem(layout, spec):
+        sizes = [n for n in range(1, layout.ranks + 1) if layout.ranks % n == 0]
+        others = [
+            replace(layout, tp=tp, pp=pp, cp=cp, vpp=vpp)
+            for tp, pp, cp in product(sizes, repeat=3)
+            for vpp in range(1, (layout.vpp if pp > 1 else 1) + 1)
+        ]
+        working = [other for other in others if not _trainer_problem(other, spec)]
+        nearest = sorted(working, key=lambda other: _distance(layout, other))[:3]
+        tries = "".join(f"\n  {_overrides(layout, other)}" for other in nearest)
+        raise InputError(f"{problem} On {layout.ranks} rank(s), these work:{tries}")
+    if problem := _engine_problem(layout.engine_tp, layout.ranks, spec):
+        sizes = [
+            n for n in range(1, layout.ranks + 1) if not _engine_problem(n, layout.ranks, spec)
+        ]
+        raise InputError(f"{problem} Set rollout.tp to {' or '.join(map(str, sizes))}.")
+
+
+def _trainer_problem(layout: Layout, spec: ModelSpec) -> str | None:
+    tp, replica = layout.tp, layout.tp * layout.pp * layout.cp
+    if problem := _split_problem(tp, spec):
+        return f"parallel.tp={tp} {problem}."
+    if (spec.heads + 2 * spec.kv_heads) * spec.head_dim % tp:
+        return f"parallel.tp={tp} can't split this model's QKV projection evenly."
+    if (tp - 1) * math.ceil(spec.vocab / tp) >= spec.vocab:
+        return f"parallel.tp={tp} leaves a rank with none of the {spec.vocab} vocabulary rows."
+    if layout.cp > spec.heads // tp:
+        return (
+            f"parallel.cp={layout.cp} needs an attention head for each rank, "
+            f"and at parallel.tp={tp} there are {spec.heads // tp}."
+        )
+    if layout.pp * layout.vpp > spec.layers:
+        return (
+            f"parallel.pp={layout.pp} with parallel.vpp={layout.vpp} needs "
+            f"{layout.pp * layout.vpp} layers, and this model has {spec.layers}."
+        )
+    if layout.ranks % replica:
+        return (
+            f"parallel.tp x pp x cp is {replica}, so the number of ranks (--nproc) "
+            f"must be a multiple of {replica}."
+        )
+    return None
+
+
+def _engine_problem(tp: int, ranks: int, spec: ModelSpec) -> str | None:
+    if ranks % tp:
+        return f"rollout.tp={tp} must divide the number of ranks, {ranks}."
+    if problem := _split_problem(tp, spec):
+        return f"rollout.tp={tp} {problem}."
+    if (spec.vocab + -spec.vocab % 64) % tp:  # vLLM pads to 64 rows, whatever its TP size
+        return f"rollout.tp={tp} can't split this model's vocabulary of {spec.vocab}."
+    return None
+
+
+def _split_problem(tp: int, spec: ModelSpec) -> str | None:
+    if spec.heads % tp:
+        return f"can't split this model's {spec.heads} attention heads"
+    if spec.kv_heads % tp and tp % spec.kv_heads:
+        return f"can neither split nor copy this model's {spec.kv_heads} KV heads evenly"
+    if spec.ffn % tp:
+        return f"can't split this model's MLP width of {spec.ffn}"
+    return None
+
+
+def _distance(a: Layout, b: Layout) -> float:
+    """Keeping the ranks that share a sample counts too: they were likely chosen for memory."""
+    ratios = [a.tp / b.tp, a.pp / b.pp, a.cp / b.cp]
+    return sum(abs(math.log(r)) for r in [*ratios, a.vpp / b.vpp, math.prod(ratios)])
+
+
+def _overrides(old: Layout, new: Layout) -> str:
+    axes = [axis for axis in ("tp", "pp", "vpp", "cp") if getattr(old, axis) != getattr(new, axis)]
+    return " ".join(f"parallel.{axis}={getattr(new, axis)}" for axis in axes)

@@ -1,0 +1,34 @@
+"""The docs keep up with the code."""
+
+import re
+
+from megarl.config.load import keys
+from megarl.config.schema import Config
+from tests.support.processes import ROOT, python
+
+PAGES = [ROOT / "README.md", *ROOT.glob("docs/*.md")]
+
+
+def test_the_settings_page_is_current():
+    assert (
+        python(ROOT / "tools/config_reference.py").stdout == (ROOT / "docs/config.md").read_text()
+    )
+
+
+def test_every_setting_that_a_page_names_exists():
+    pattern = rf"(?<![\w/.-])(?:{'|'.join(Config.model_fields)})\.[a-z_.0-9]*[a-z0-9](?=[=`])"
+    named = {key for page in PAGES for key in re.findall(pattern, page.read_text())}
+    named = {re.sub(r"^(rollout\.vllm)\..*", r"\1", key) for key in named}
+    assert len(named) > 30
+    assert {key for key in named - dict(keys()).keys() if not key.endswith(".py")} == set()
+
+
+def test_every_file_that_a_page_or_a_message_names_exists():
+    missing = []
+    for page in [*PAGES, *ROOT.glob("megarl/**/*.py")]:
+        text = page.read_text()
+        paths = re.findall(r"\b(?:docs|tools|tests|configs|constraints)/[\w/]+\.[a-z]+", text)
+        links = re.findall(r"\]\((?!https)([^)#]+)", text) if page in PAGES else []
+        targets = [*(ROOT / path for path in paths), *(page.parent / link for link in links)]
+        missing += [(page.name, target) for target in targets if not target.exists()]
+    assert not missing

@@ -1,0 +1,45 @@
+"""Prints docs/config.md from the schema: python tools/config_reference.py > docs/config.md"""
+
+import json
+from itertools import groupby
+from typing import Literal, get_args, get_origin
+
+from megarl.config.load import keys
+from megarl.config.schema import Config
+
+INTRODUCTION = """\
+# Settings
+
+A recipe is a YAML file, or the name of one in `configs/`. It can extend another, and any
+`section.key=value` after it on the command line wins over both.
+
+```yaml
+extends: gsm8k_smollm2     # a bundled name, or a file relative to this one
+algorithm:
+  kl: {coef: 1e-3}
+```
+
+```sh
+megarl train mine.yaml optimizer.lr=1e-6 'data.train=[a.jsonl, b.parquet]'
+```
+
+Other paths are relative to the working directory. An unknown key or a wrong type is refused.
+No batch setting has to divide another, and none changes its meaning with the number of ranks.
+`tools/config_reference.py` writes this page from the schema."""
+
+
+def main() -> None:
+    print(INTRODUCTION)
+    for section, fields in groupby(keys(), lambda item: item[0].partition(".")[0]):
+        print(f"\n## {section}\n\n{Config.model_fields[section].description}\n")
+        print("| key | default | meaning |\n|---|---|---|")
+        for key, field in fields:
+            default = "required" if field.is_required() else f"`{json.dumps(field.default)}`"
+            default, meaning = default.replace('"', ""), field.description
+            if get_origin(field.annotation) is Literal and get_args(field.annotation)[1:]:
+                meaning += f" One of {', '.join(f'`{v}`' for v in get_args(field.annotation))}."
+            print(f"| `{key}` | {default} | {meaning} |")
+
+
+if __name__ == "__main__":
+    main()
