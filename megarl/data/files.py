@@ -13,6 +13,7 @@ from megarl.errors import InputError
 
 Messages = list[dict[str, Any]]
 DEFAULT_SOURCE = "default"
+_ROLES = ("system", "developer", "user", "assistant", "tool", "ipython")
 
 
 @dataclass(frozen=True)
@@ -72,14 +73,17 @@ def _parquet(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
 
 
 def parse_row(record: dict[str, Any], where: str) -> Row:
-    prompt = record.get("prompt")
-    if prompt is None:
+    prompt = record.get("prompt", "")
+    if "prompt" not in record:
         raise InputError(
             f'{where} has no "prompt" (it has {", ".join(record) or "nothing"}). '
             'A row looks like {"prompt": "...", "answer": "..."}.'
         )
     if not (prompt.strip() if isinstance(prompt, str) else _is_chat(prompt)):
         raise InputError(f'{where}: "prompt" must be text, or a list of {{"role", "content"}}.')
+    for role in () if isinstance(prompt, str) else (message["role"] for message in prompt):
+        if role not in _ROLES:  # some templates would drop the message without a word
+            raise InputError(f"{where}: the role {role!r} must be one of {', '.join(_ROLES)}.")
     for name, kind in (("reward_model", dict), ("extra_info", dict), ("data_source", str)):
         if not isinstance(record.get(name), kind | None):
             raise InputError(f'{where}: "{name}" must be {"text" if kind is str else "an object"}.')

@@ -50,7 +50,7 @@ class Rope:
         factor = float(given["factor"])
         if kind == "linear":
             return cls(kind, theta, int(trained_positions * factor), {"factor": factor})
-        original = config.get(_ORIGINAL) or given.get(_ORIGINAL, trained_positions)
+        original = int(config.get(_ORIGINAL) or given.get(_ORIGINAL, trained_positions))
         scaling = {"factor": factor, _ORIGINAL: original}
         if kind == "llama3":
             scaling |= {key: float(given[key]) for key in ("low_freq_factor", "high_freq_factor")}

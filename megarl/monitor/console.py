@@ -31,7 +31,10 @@ def printable(text: str) -> str:
 
 
 def say(text: str, file: TextIO | None = None) -> None:
-    print(printable(text), file=file, flush=True)
+    encoding = (file or sys.stdout).encoding or "utf-8"
+    print(
+        printable(text).encode(encoding, "backslashreplace").decode(encoding), file=file, flush=True
+    )
 
 
 def warn(text: str) -> None:

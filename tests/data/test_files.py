@@ -50,6 +50,8 @@ def test_users_parquet_files(shared_data, name, count):
         ("{'prompt': 1}", "is not JSON"),
         ("[1]", "is not a JSON object"),
         (json.dumps({"question": "a"}), 'has no "prompt" (it has question)'),
+        (json.dumps({"prompt": None}), '"prompt" must be text'),
+        (json.dumps({"prompt": [{"role": "User", "content": "a"}]}), "the role 'User' must be"),
         (json.dumps({"prompt": " "}), '"prompt" must be text'),
         (json.dumps({"prompt": [{"role": "user"}]}), '"prompt" must be text'),
         (json.dumps({"prompt": "a", "reward_model": "4"}), '"reward_model" must be an object'),

@@ -68,3 +68,9 @@ def test_a_long_phase_prints_plain_lines_off_a_terminal(monkeypatch, capsys):
         advance(2)
         advance(3)
     assert capsys.readouterr().out == "  step 3 gen: 2/8\n  step 3 gen: 5/8\n"
+
+
+def test_an_ascii_console_shows_escapes(tmp_path):
+    with (tmp_path / "log").open("w", encoding="ascii") as file:
+        console.say("zoë", file)
+    assert (tmp_path / "log").read_text() == "zo\\xeb\n"
