@@ -3,18 +3,21 @@
 Rows go through in chunks. A chunk's logits are computed once, together with their statistics.
 The loss of a token depends on that token alone, so its gradient is known at once: the logits
 turn into their own gradient in place, and two more products finish the backward pass.
+
+A loss that couples tokens takes `score` first, and then `backward` with the slopes it found.
 """
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from types import ModuleType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from megarl.kernels import head_torch
+from megarl.kernels.head_torch import Factors
 from megarl.kernels.matmul import add_product
 
 GPU_CHUNK_LOGITS = 5 * 2**27  # 1.25 GiB in 16 bits: 4,096 rows of a 152K vocabulary
@@ -28,6 +31,9 @@ class Scores(NamedTuple):
     entropy: Tensor
     kl: Tensor
 
+
+Reference = Tensor | Factors | None
+"""The reference model's log-probs of the targets; for the exact KL, the factors of its logits."""
 
 TokenLoss = Callable[[Scores, slice], Tensor]
 """The summed loss of the rows in the slice, from their scores."""
@@ -52,14 +58,10 @@ class Head:
     triton: bool | None = None  # None: on a GPU
 
     @torch.no_grad()
-    def score(self, hidden: Tensor, targets: Tensor, reference: Tensor | None = None) -> Scores:
-        """`reference` holds the reference model's log-probs of `targets`."""
-        ops = _ops(hidden, self.triton)
+    def score(self, hidden: Tensor, targets: Tensor, reference: Reference = None) -> Scores:
         scores = hidden.new_empty(3, len(hidden), dtype=torch.float32)
-        for rows in self._chunks(hidden):
-            local = targets[rows] - self.first_id
-            _, stats = ops.forward(hidden[rows], self.weight, local, self.temperature, False)
-            scores[:, rows] = self._finish(ops, stats, reference, rows)[1][:3]
+        for rows in self._chunks(hidden, reference):
+            scores[:, rows] = self._forward(hidden, targets, reference, rows, keep=False)[2][:3]
         return Scores(*scores)
 
     @torch.no_grad()
@@ -69,43 +71,50 @@ class Head:
         targets: Tensor,
         loss: TokenLoss,
         weight_grad: Tensor,
-        reference: Tensor | None = None,
+        reference: Reference = None,
     ) -> Tensor:
         """Adds the weight's gradient of `loss` to the fp32 `weight_grad`; returns `hidden`'s.
 
         On a vocabulary shard the result is this rank's term, to be summed over the group.
         """
-        ops = _ops(hidden, self.triton)
         hidden_grad = torch.empty_like(hidden)
-        for rows in self._chunks(hidden):
-            local = targets[rows] - self.first_id
-            logits, stats = ops.forward(hidden[rows], self.weight, local, self.temperature, True)
-            stats, (logprobs, entropy, kl, kl_slope) = self._finish(ops, stats, reference, rows)
+        for rows in self._chunks(hidden, reference):
+            kept, stats, values = self._forward(hidden, targets, reference, rows, keep=True)
             with torch.enable_grad():
-                scores = Scores(*(x.detach().requires_grad_() for x in (logprobs, entropy, kl)))
+                scores = Scores(*(x.detach().requires_grad_() for x in values[:3]))
                 by = Scores(
                     *torch.autograd.grad(loss(scores, rows), scores, materialize_grads=True)
                 )
-            slopes = torch.stack([by.logprobs + by.kl * kl_slope, by.entropy]) / self.temperature
-            gradient = ops.backward(logits, local, stats, slopes)
-            torch.mm(gradient, self.weight, out=hidden_grad[rows])
-            add_product(weight_grad, gradient.T, hidden[rows])
-            del logits, gradient  # before the next chunk's are allocated
+            slopes = torch.stack([by.logprobs.addcmul(by.kl, values[3]), by.entropy, by.kl])
+            gradient, factor = _ops(hidden, self.triton).backward(
+                kept, stats, slopes / self.temperature
+            )
+            torch.mm(gradient, self.weight, out=hidden_grad[rows]).mul_(factor)
+            add_product(weight_grad, gradient.T, hidden[rows].clone().mul_(factor))
+            del kept, gradient  # before the next chunk's are allocated
         return hidden_grad
 
-    def _finish(
-        self, ops: ModuleType, stats: Tensor, reference: Tensor | None, rows: slice
-    ) -> tuple[Tensor, Tensor]:
+    def _forward(
+        self, hidden: Tensor, targets: Tensor, reference: Reference, rows: slice, keep: bool
+    ) -> tuple[Any, Tensor, Tensor]:
+        """What backward needs of a chunk's logits, their statistics, and `finish`'s values."""
+        ops, other, logprobs = _ops(hidden, self.triton), None, None
+        if isinstance(reference, Factors):
+            other = Factors(reference.hidden[rows], reference.weight)
+        elif reference is not None:
+            logprobs = reference[rows]
+        own, local = Factors(hidden[rows], self.weight), targets[rows] - self.first_id
+        kept, stats = ops.forward(own, other, local, self.temperature, keep)
         if self.group is not None and self.group.size() > 1:
             shards = stats.new_empty(self.group.size(), *stats.shape)
             dist.all_gather_into_tensor(shards.flatten(0, 1), stats, group=self.group)
-            stats = torch.cat([ops.merge(shards[:, :3]), shards[:, 3:].sum(0)])
-        return stats, ops.finish(
-            stats, None if reference is None else reference[rows], self.estimator
-        )
+            stats = torch.cat([shards[:, :1].sum(0), ops.merge(shards[:, 1:])])
+        return kept, stats, ops.finish(stats, logprobs, self.estimator)
 
-    def _chunks(self, hidden: Tensor) -> Iterator[slice]:
+    def _chunks(self, hidden: Tensor, reference: Reference) -> Iterator[slice]:
         size = self.chunk_rows or chunk_rows(len(self.weight), hidden.is_cuda)
+        if isinstance(reference, Factors):  # two numbers are kept of each logit
+            size = -(-size // 2)
         return (slice(start, start + size) for start in range(0, len(hidden), size))
 
 

@@ -1,8 +1,10 @@
 """The head's steps in Triton. head_torch states what each returns.
 
 The product's kernel takes the statistics of each tile from its fp32 accumulator, so they never
-see a rounded logit. For the backward pass it keeps each logit's distance below its tile's
-maximum in fp16, which is most exact for the likely tokens, and the gradient overwrites that.
+see a rounded logit. For the backward pass it keeps exp(z - anchor), where a row's anchor is about
+its target's logit. Up to a factor and the target's entry, that already is the log-prob's gradient,
+so no pass over the logits follows. Only an entropy bonus, the exact KL, or a logit too far above
+the anchor makes the gradient's kernel rewrite a row.
 """
 
 from functools import cache
@@ -14,7 +16,13 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from megarl.kernels.head_torch import Factors
+
 _ESTIMATORS = {"k1": 1, "k2": 2, "k3": 3}
+_EXACT = 4
+# A tile whose maximum is further above the anchor is kept relative to that maximum instead.
+_REACH = tl.constexpr(40.0)
+_LN2 = tl.constexpr(0.6931471805599453)
 
 
 class Tiling(NamedTuple):
@@ -27,33 +35,28 @@ class Tiling(NamedTuple):
 
 
 class Kept(NamedTuple):
-    distances: Tensor  # [rows, vocabulary rounded up to whole tiles]
-    tiles: Tensor  # [tiles, 3, rows]: m, s and u of each tile
+    exps: Tensor  # [rows, vocabulary rounded up to whole tiles]
+    differences: Tensor | None  # z - y, likewise
+    tiles: Tensor  # [tiles, 3 n, rows]: the triples of each tile
+    anchors: Tensor
+    targets: Tensor
     vocab: int
-    dtype: torch.dtype
 
 
-HOPPER = Tiling(256, 128, 64, 8, 4, tma=True)
-AMPERE = Tiling(128, 128, 32, 4, 4)  # within an A40's 99 KiB of shared memory
-FLOAT32 = Tiling(64, 128, 32, 4, 2)
+# Without and with the exact KL, whose second accumulator needs the registers of half the rows.
+HOPPER = Tiling(256, 128, 64, 8, 4, tma=True), Tiling(128, 128, 64, 8, 4, tma=True)
+AMPERE = Tiling(128, 128, 32, 4, 4), Tiling(128, 128, 32, 8, 3)  # within an A40's shared memory
+FLOAT32 = Tiling(64, 128, 32, 4, 2), Tiling(64, 128, 32, 8, 2)
 
 
-@triton.jit(do_not_specialize=["rows"])
-def _product_kernel(
-    hidden: tl.tensor, weight: tl.tensor, targets: tl.tensor, distances: tl.tensor,
-    tiles: tl.tensor, picked: tl.tensor, rows: tl.tensor, scale: tl.tensor, VOCAB: tl.constexpr,
-    WIDTH: tl.constexpr, KEEP: tl.constexpr, TMA: tl.constexpr, ROWS: tl.constexpr,
+@triton.jit
+def _tile_product(
+    hidden: tl.tensor, weight: tl.tensor, block: tl.tensor, tile: tl.tensor, rows: tl.tensor,
+    VOCAB: tl.constexpr, WIDTH: tl.constexpr, TMA: tl.constexpr, ROWS: tl.constexpr,
     COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
-) -> None:  # fmt: skip
-    TILES: tl.constexpr = (VOCAB + COLUMNS - 1) // COLUMNS
-    # Programs that run together share a band of rows and a few weight tiles, which stay in L2.
-    BAND: tl.constexpr = 2048 // ROWS
-    band, within = tl.program_id(0) // (BAND * TILES), tl.program_id(0) % (BAND * TILES)
-    height = tl.minimum(tl.cdiv(rows, ROWS) - band * BAND, BAND)
-    block, tile = band * BAND + within % height, within // height
-    row = block * ROWS + tl.arange(0, ROWS)
+) -> tl.tensor:  # fmt: skip
+    row = block * ROWS + tl.arange(0, ROWS)[:, None]
     column = tile * COLUMNS + tl.arange(0, COLUMNS)
-
     z = tl.zeros((ROWS, COLUMNS), tl.float32)
     for k in range(0, WIDTH, DEPTH):
         if TMA:
@@ -61,30 +64,75 @@ def _product_kernel(
             b = weight.load([tile * COLUMNS, k])
         else:
             depth = k + tl.arange(0, DEPTH)[None, :]
-            a_at = hidden + row[:, None] * WIDTH + depth
             b_at = weight + column[:, None].to(tl.int64) * WIDTH + depth
-            a = tl.load(a_at, (row[:, None] < rows) & (depth < WIDTH), 0.0)
+            a = tl.load(hidden + row * WIDTH + depth, (row < rows) & (depth < WIDTH), 0.0)
             b = tl.load(b_at, (column[:, None] < VOCAB) & (depth < WIDTH), 0.0)
         z = tl.dot(a, b.T, z, input_precision="ieee")
+    if VOCAB % COLUMNS != 0:  # the last tile's empty tail is no logit of 0
+        z = tl.where(column[None, :] < VOCAB, z, -1e30)
+    return z
 
+
+@triton.jit
+def _store_triple(
+    at: tl.tensor, rows: tl.tensor, live: tl.tensor, m: tl.tensor, exp: tl.tensor, bits: tl.tensor
+) -> None:
+    tl.store(at, m, live)
+    tl.store(at + rows, tl.sum(exp, 1), live)
+    tl.store(at + 2 * rows, tl.sum(exp * bits, 1) * _LN2, live)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _product_kernel(
+    hidden: tl.tensor, weight: tl.tensor, other_hidden: tl.tensor, other_weight: tl.tensor,
+    targets: tl.tensor, anchors: tl.tensor, exps: tl.tensor, differences: tl.tensor,
+    tiles: tl.tensor, picked: tl.tensor, rows: tl.tensor, scale: tl.tensor,
+    VOCAB: tl.constexpr, WIDTH: tl.constexpr, KEEP: tl.constexpr, EXACT: tl.constexpr,
+    TMA: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
+) -> None:  # fmt: skip
+    TILES: tl.constexpr = (VOCAB + COLUMNS - 1) // COLUMNS
+    # Programs that run together share a band of rows and a few weight tiles, which stay in L2.
+    BAND: tl.constexpr = 2048 // ROWS
+    band, within = tl.program_id(0) // (BAND * TILES), tl.program_id(0) % (BAND * TILES)
+    height = tl.minimum(tl.cdiv(rows, ROWS) - band * BAND, BAND)
+    block, tile = band * BAND + within % height, within // height
+    z = _tile_product(hidden, weight, block, tile, rows, VOCAB, WIDTH, TMA, ROWS, COLUMNS, DEPTH)
+    if EXACT:
+        y = _tile_product(
+            other_hidden, other_weight, block, tile, rows, VOCAB, WIDTH, TMA, ROWS, COLUMNS, DEPTH
+        )
+
+    row = block * ROWS + tl.arange(0, ROWS)
     live = row < rows
     target = tl.load(targets + row, live, -1) - tile * COLUMNS
     here = (target >= 0) & (target < tl.minimum(COLUMNS, VOCAB - tile * COLUMNS))
-    is_target = tl.arange(0, COLUMNS)[None, :] == target[:, None]
-    tl.store(picked + row, tl.sum(tl.where(is_target, z, 0.0), 1) * scale, here)
-    if VOCAB % COLUMNS != 0:  # the last tile's empty tail is no logit of 0
-        z = tl.where(column[None, :] < VOCAB, z, -1e30)
+    if tl.max(here.to(tl.int32), 0) > 0:  # most tiles hold no target
+        is_target = tl.arange(0, COLUMNS)[None, :] == target[:, None]
+        tl.store(picked + row, tl.sum(tl.where(is_target, z, 0.0), 1) * scale, here)
     top = tl.max(z, 1)
-    z = (z - top[:, None]) * scale
-    exp = tl.exp(z)
-    at = tiles + tile * 3 * rows + row
-    tl.store(at, top * scale, live)
-    tl.store(at + rows, tl.sum(exp, 1), live)
-    tl.store(at + 2 * rows, tl.sum(exp * z, 1), live)
+    m = top * scale
+    to_bits = scale / _LN2  # exp2 is a single instruction
+    z = (z - top[:, None]) * to_bits
+    exp = tl.exp2(z)
+    at = tiles + tile * (9 if EXACT else 3) * rows + row
+    _store_triple(at, rows, live, m, exp, z)
+    place = row[:, None].to(tl.int64) * (TILES * COLUMNS) + tile * COLUMNS
+    place += tl.arange(0, COLUMNS)[None, :]
+    if EXACT:
+        below = (y - top[:, None]) * to_bits
+        _store_triple(at + 3 * rows, rows, live, m, exp, below)
+        if KEEP:
+            difference = tl.minimum(tl.maximum((z - below) * _LN2, -6e4), 6e4)
+            tl.store(
+                differences + place, difference.to(differences.dtype.element_ty), live[:, None]
+            )
+        other_top = tl.max(y, 1)
+        y = (y - other_top[:, None]) * to_bits
+        _store_triple(at + 6 * rows, rows, live, other_top * scale, tl.exp2(y), y)
     if KEEP:
-        kept = tl.maximum(z, -6e4).to(distances.dtype.element_ty)
-        at_row = distances + row[:, None].to(tl.int64) * (TILES * COLUMNS)
-        tl.store(at_row + column[None, :], kept, live[:, None])
+        anchor = tl.load(anchors + row, live, 0.0)
+        lift = tl.exp(tl.where(m <= anchor + _REACH, m - anchor, 0.0))
+        tl.store(exps + place, (exp * lift[:, None]).to(exps.dtype.element_ty), live[:, None])
 
 
 @triton.jit(do_not_specialize=["rows", "stride"])
@@ -93,13 +141,14 @@ def _merge_kernel(
     ROWS: tl.constexpr, PARTS: tl.constexpr,
 ) -> None:  # fmt: skip
     row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
+    place = tl.program_id(1) * 3 * rows + row
     top = tl.full((ROWS,), -1e30, tl.float32)
     s = tl.zeros((ROWS,), tl.float32)
     u = tl.zeros((ROWS,), tl.float32)
     for first in range(0, COUNT, PARTS):
         part = first + tl.arange(0, PARTS)[:, None]
         live = (part < COUNT) & (row[None, :] < rows)
-        at = parts + part * stride + row[None, :]
+        at = parts + part * stride + place[None, :]
         m, part_s = tl.load(at, live, -1e30), tl.load(at + rows, live, 0.0)
         part_u = tl.load(at + 2 * rows, live, 0.0)
         new = tl.maximum(top, tl.max(m, 0))
@@ -108,9 +157,9 @@ def _merge_kernel(
         u += tl.sum(tl.exp(below) * (part_u + part_s * below), 0)
         s = tl.exp(top - new) * s + tl.sum(tl.exp(below) * part_s, 0)
         top = new
-    tl.store(out + row, top, row < rows)
-    tl.store(out + rows + row, s, row < rows)
-    tl.store(out + 2 * rows + row, u, row < rows)
+    tl.store(out + place, top, row < rows)
+    tl.store(out + rows + place, s, row < rows)
+    tl.store(out + 2 * rows + place, u, row < rows)
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -119,13 +168,16 @@ def _finish_kernel(
     ESTIMATOR: tl.constexpr, ROWS: tl.constexpr,
 ) -> None:  # fmt: skip
     row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
-    live = row < rows
-    m, s = tl.load(stats + row, live, 0.0), tl.load(stats + rows + row, live, 1.0)
-    u = tl.load(stats + 2 * rows + row, live, 0.0)
-    logprob = (tl.load(stats + 3 * rows + row, live, 0.0) - m) - tl.log(s)
+    live, at = row < rows, stats + row
+    m, s = tl.load(at + rows, live, 0.0), tl.load(at + 2 * rows, live, 1.0)
+    u = tl.load(at + 3 * rows, live, 0.0)
+    logprob = (tl.load(at, live, 0.0) - m) - tl.log(s)
     kl = tl.zeros((ROWS,), tl.float32)
     slope = kl
-    if ESTIMATOR != 0:
+    if ESTIMATOR == 4:
+        kl = (u - tl.load(at + 6 * rows, live, 0.0)) / s + (tl.load(at + 7 * rows, live, 0.0) - m)
+        kl += tl.log(tl.load(at + 8 * rows, live, 1.0)) - tl.log(s)
+    elif ESTIMATOR != 0:
         d = logprob - tl.load(reference + row, live, 0.0)
         if ESTIMATOR == 1:
             kl = d
@@ -148,23 +200,44 @@ def _finish_kernel(
 
 @triton.jit(do_not_specialize=["rows"])
 def _gradient_kernel(
-    distances: tl.tensor, gradient: tl.tensor, tiles: tl.tensor, targets: tl.tensor,
-    stats: tl.tensor, slopes: tl.tensor, rows: tl.tensor, TILES: tl.constexpr,
-    COLUMNS: tl.constexpr, ROWS: tl.constexpr,
+    exps: tl.tensor, differences: tl.tensor, tiles: tl.tensor, anchors: tl.tensor,
+    targets: tl.tensor, stats: tl.tensor, slopes: tl.tensor, factors: tl.tensor, rows: tl.tensor,
+    VOCAB: tl.constexpr, EXACT: tl.constexpr, COLUMNS: tl.constexpr, PARTS: tl.constexpr,
 ) -> None:  # fmt: skip
-    tile = tl.program_id(0) % TILES
-    row = tl.program_id(0) // TILES * ROWS + tl.arange(0, ROWS)[:, None]
-    column = tile * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-    live = row < rows
-    at = row.to(tl.int64) * (TILES * COLUMNS) + column
-    below = tl.load(tiles + tile * 3 * rows + row, live, 0.0) - tl.load(stats + row, live, 0.0)
-    s, u = tl.load(stats + rows + row, live, 1.0), tl.load(stats + 2 * rows + row, live, 0.0)
-    by_logprob = tl.load(slopes + row, live, 0.0)
-    by_entropy = tl.load(slopes + rows + row, live, 0.0)
-    z = tl.load(distances + at, live, 0.0).to(tl.float32) + below
-    out = tl.exp(z) * ((by_entropy * u / s - by_logprob) / s - by_entropy / s * z)
-    out += tl.where(column == tl.load(targets + row, live, -1), by_logprob, 0.0)
-    tl.store(gradient + at, out.to(gradient.dtype.element_ty), live)
+    TILES: tl.constexpr = (VOCAB + COLUMNS - 1) // COLUMNS
+    row = tl.program_id(0)
+    start, at = row.to(tl.int64) * (TILES * COLUMNS), stats + row
+    m, s, u = tl.load(at + rows), tl.load(at + 2 * rows), tl.load(at + 3 * rows)
+    picked, anchor, target = tl.load(at) - m, tl.load(anchors + row), tl.load(targets + row)
+    by_logprob, by_entropy = tl.load(slopes + row), tl.load(slopes + rows + row)
+    by_kl = tl.load(slopes + 2 * rows + row) if EXACT else 0.0
+
+    if (m <= anchor + _REACH) & (by_entropy == 0) & (by_kl == 0):
+        total = tl.exp(m - anchor) * s
+        entry = (tl.exp(picked) / s - 1) * total
+        inside = (target >= 0) & (target < VOCAB)
+        tl.store(exps + start + target, entry.to(exps.dtype.element_ty), inside)
+        tl.store(factors + row, -by_logprob / total)
+    else:
+        constant = by_entropy * u / s - by_logprob
+        if EXACT:
+            constant -= by_kl * (u - tl.load(at + 6 * rows)) / s
+        for first in range(0, TILES, PARTS):
+            tile = first + tl.arange(0, PARTS)[:, None]
+            column = tile * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+            live = tile < TILES
+            top = tl.load(tiles + tile * (9 if EXACT else 3) * rows + row, live, 0.0)
+            kept = tl.load(exps + start + column, live, 0.0).to(tl.float32)
+            z = tl.log(tl.maximum(kept, 1e-37)) + (
+                tl.where(top <= anchor + _REACH, anchor, top) - m
+            )
+            z = tl.where(column == target, picked, tl.minimum(z, 0.0))
+            by_each = constant - by_entropy * z
+            if EXACT:
+                by_each += by_kl * tl.load(differences + start + column, live, 0.0).to(tl.float32)
+            out = tl.exp(z) / s * by_each + tl.where(column == target, by_logprob, 0.0)
+            tl.store(exps + start + column, out.to(exps.dtype.element_ty), live)
+        tl.store(factors + row, 1.0)
 
 
 @cache
@@ -172,54 +245,67 @@ def _is_hopper(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] == 9
 
 
-def _tiling(hidden: Tensor, weight: Tensor) -> Tiling:
-    if hidden.dtype == torch.float32:
+def _tilings(*matrices: Tensor) -> tuple[Tiling, Tiling]:
+    if matrices[0].dtype == torch.float32:
         return FLOAT32
-    aligned = not (hidden.shape[1] % 8 or hidden.data_ptr() % 16 or weight.data_ptr() % 16)
-    return HOPPER if aligned and _is_hopper(hidden.device) else AMPERE
+    aligned = not any(x.shape[1] % 8 or x.data_ptr() % 16 for x in matrices)
+    return HOPPER if aligned and _is_hopper(matrices[0].device) else AMPERE
 
 
 def forward(
-    hidden: Tensor, weight: Tensor, targets: Tensor, temperature: float, keep: bool
+    own: Factors, other: Factors | None, targets: Tensor, temperature: float, keep: bool
 ) -> tuple[Kept | None, Tensor]:
-    hidden, weight = hidden.contiguous(), weight.detach().contiguous()
-    (rows, width), vocab, t = hidden.shape, len(weight), _tiling(hidden, weight)
+    """bf16 or fp32: fp16 lacks the range for what is kept."""
+    matrices = [x.detach().contiguous() for x in (*own, *(other or ()))]
+    (hidden, weight), exact = matrices[:2], other is not None
+    (rows, width), vocab, t = hidden.shape, len(weight), _tilings(*matrices)[exact]
     count = triton.cdiv(vocab, t.columns)
-    tiles = hidden.new_empty(count, 3, rows, dtype=torch.float32)
+    tiles = hidden.new_empty(count, 9 if exact else 3, rows, dtype=torch.float32)
     picked = tiles.new_zeros(rows)
-    dtype = torch.float16 if hidden.element_size() == 2 else torch.float32
-    distances = hidden.new_empty(rows if keep else 1, count * t.columns, dtype=dtype)
-    a = TensorDescriptor.from_tensor(hidden, [t.rows, t.depth]) if t.tma else hidden
-    b = TensorDescriptor.from_tensor(weight, [t.columns, t.depth]) if t.tma else weight
+    anchors = exps = differences = None
+    if keep:  # on a shard without the target, any other logit of the row will do
+        anchors = torch.linalg.vecdot(hidden, weight[targets % vocab]).float() / temperature
+        exps = hidden.new_empty(rows, count * t.columns)
+        if exact:
+            finer = torch.float16 if hidden.element_size() == 2 else torch.float32
+            differences = torch.empty_like(exps, dtype=finer)
+    inputs = [
+        TensorDescriptor.from_tensor(x, [height, t.depth]) if t.tma else x
+        for x, height in zip(matrices, [t.rows, t.columns] * 2, strict=False)
+    ]
     _product_kernel[(triton.cdiv(rows, t.rows) * count,)](
-        a, b, targets, distances, tiles, picked, rows, 1 / temperature,
-        vocab, width, keep, t.tma, t.rows, t.columns, t.depth,
+        *(inputs if exact else [*inputs, None, None]),
+        targets, anchors, exps, differences, tiles, picked, rows, 1 / temperature,
+        vocab, width, keep, exact, t.tma, t.rows, t.columns, t.depth,
         num_warps=t.warps, num_stages=t.stages,
     )  # fmt: skip
-    stats = torch.cat([merge(tiles), picked[None]])
-    return Kept(distances, tiles, vocab, hidden.dtype) if keep else None, stats
+    stats = torch.cat([picked[None], merge(tiles)])
+    if exps is None or anchors is None:
+        return None, stats
+    return Kept(exps, differences, tiles, anchors, targets, vocab), stats
 
 
 def merge(parts: Tensor) -> Tensor:
-    count, _, rows = parts.shape
-    out = parts.new_empty(3, rows)
-    _merge_kernel[(triton.cdiv(rows, 16),)](parts, out, rows, parts.stride(0), count, 16, 128)
+    (count, height, rows), out = parts.shape, parts.new_empty(parts.shape[1:])
+    grid = (triton.cdiv(rows, 16), height // 3)
+    _merge_kernel[grid](parts, out, rows, parts.stride(0), count, 16, 128)
     return out
 
 
 def finish(stats: Tensor, reference: Tensor | None, estimator: str) -> Tensor:
-    out, rows = torch.empty_like(stats), stats.shape[1]
-    code = 0 if reference is None else _ESTIMATORS[estimator]
-    other = stats if reference is None else reference.contiguous()
-    _finish_kernel[(triton.cdiv(rows, 256),)](stats, other, out, rows, code, 256)
+    rows, code = stats.shape[1], _EXACT if len(stats) > 4 else 0
+    if reference is not None:
+        reference, code = reference.contiguous(), _ESTIMATORS[estimator]
+    out = stats.new_empty(4, rows)
+    _finish_kernel[(triton.cdiv(rows, 256),)](stats, reference, out, rows, code, 256)
     return out
 
 
-def backward(logits: Kept, targets: Tensor, stats: Tensor, slopes: Tensor) -> Tensor:
-    gradient = logits.distances.view(logits.dtype)
-    (rows, width), count = gradient.shape, len(logits.tiles)
-    _gradient_kernel[(triton.cdiv(rows, 16) * count,)](
-        logits.distances, gradient, logits.tiles, targets, stats, slopes, rows,
-        count, width // count, 16,
+def backward(kept: Kept, stats: Tensor, slopes: Tensor) -> tuple[Tensor, Tensor]:
+    (rows, width), factors = kept.exps.shape, stats.new_empty(len(kept.exps), 1)
+    _gradient_kernel[(rows,)](
+        kept.exps, kept.differences, kept.tiles, kept.anchors, kept.targets, stats, slopes, factors,
+        rows, kept.vocab, kept.differences is not None, width // len(kept.tiles), 32,
+        num_warps=8,
     )  # fmt: skip
-    return gradient[:, : logits.vocab]
+    return kept.exps[:, : kept.vocab], factors

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from megarl.kernels.head import Head
+from megarl.kernels.head_torch import Factors
 from tests.support.head import check_head, make_inputs
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -30,6 +31,8 @@ def ids(*values):
     [
         (37, 53, 1003, "k1"),
         (70, 33, 129, "k2"),
+        (70, 33, 300, "exact"),
+        (0, 16, 50, "exact"),
         (1, 7, 5, "k3"),
         (0, 16, 50, "k3"),
         (3, 8, 151_936, "k3"),
@@ -41,17 +44,21 @@ def test_values_and_gradients_match_float64(triton, rows, width, vocab, estimato
 
 
 @both
-def test_sixteen_bit_inputs_keep_fp32_statistics(triton):
-    # The interpreter has no bf16; tests/gpu covers that.
-    inputs = make_inputs(150, 72, 700, torch.float16, DEVICE)
-    check_head(inputs, 2e-5, 2e-3, triton=triton)
+@pytest.mark.parametrize("estimator", ["k1", "exact"])
+def test_targets_far_below_the_likeliest_token(triton, estimator):
+    inputs = make_inputs(60, 16, 700, device=DEVICE, scale=12.0)  # 20 to 120 below
+    check_head(inputs, 1e-4, 1e-4, estimator=estimator, triton=triton)
 
 
-def test_hopper_tiling_over_several_bands(monkeypatch):
+@pytest.mark.skipif(DEVICE == "cuda", reason="tests/gpu covers it in bf16")
+@pytest.mark.parametrize(("rows", "estimator"), [(2100, "k3"), (140, "exact")])
+def test_hopper_tiling(monkeypatch, rows, estimator):
     from megarl.kernels import head_triton
 
-    monkeypatch.setattr(head_triton, "_is_hopper", lambda device: True)
-    check_head(make_inputs(2200, 72, 300, torch.float16, DEVICE), 2e-5, 2e-3, triton=True)
+    monkeypatch.setattr(head_triton, "FLOAT32", head_triton.HOPPER)  # the interpreter has no bf16
+    inputs = make_inputs(rows, 72, 200)
+    inputs[3][1, 9:] = 0
+    check_head(inputs, 2e-5, 1e-4, estimator=estimator, triton=True)
 
 
 @both
@@ -98,3 +105,12 @@ def test_a_huge_kl_is_clamped_and_has_no_gradient(triton, gap):
     assert head.score(hidden, ids(0), reference).kl.item() == 10
     assert not gradient.any()
     assert not total.any()
+
+
+@both
+def test_exact_kl_by_hand(triton):
+    head, hidden = from_logits([[0.0, math.log(3)]], estimator="exact", triton=triton)
+    even = Factors(hidden, torch.full_like(head.weight, 7.0))
+    expected = 0.25 * math.log(0.5) + 0.75 * math.log(1.5)
+    assert head.score(hidden, ids(0), even).kl.item() == pytest.approx(expected, abs=1e-6)
+    assert head.score(hidden, ids(0), Factors(hidden, head.weight)).kl.item() == 0

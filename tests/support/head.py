@@ -3,6 +3,7 @@
 import torch
 
 from megarl.kernels.head import Head
+from megarl.kernels.head_torch import Factors
 
 
 def make_inputs(rows, width, vocab, dtype=torch.float32, device="cpu", scale=2.0):
@@ -14,17 +15,24 @@ def make_inputs(rows, width, vocab, dtype=torch.float32, device="cpu", scale=2.0
     hidden, weight = normal(rows, width), normal(vocab, width) * scale / width**0.5
     targets = torch.randint(vocab, (rows,), generator=random, device=device, dtype=torch.int32)
     targets[:1], targets[-1:] = 0, vocab - 1
-    return hidden.to(dtype), weight.to(dtype), targets, normal(4, rows)
+    noise = normal(4, rows)
+    noise[1, ::2] = 0  # rows without an entropy term take a shorter way through the kernel
+    return hidden.to(dtype), weight.to(dtype), targets, noise
 
 
 def exact(hidden, weight, targets, noise, temperature, estimator):
-    """Scores, the reference log-probs to use, and both gradients."""
+    """Scores, the reference to use, and both gradients."""
+    other = Factors(hidden + hidden.roll(1, 1) / 4, weight + weight.roll(1, 0) / 4)
     hidden, weight = (x.double().requires_grad_() for x in (hidden, weight))
     everything = (hidden @ weight.T / temperature).log_softmax(-1)
     logprobs = everything.gather(1, targets.long()[:, None])[:, 0]
-    reference = (logprobs.detach() + noise[3]).float()
-    d = logprobs - reference
-    kl = {"k1": d, "k2": d * d / 2, "k3": ((-d).exp() + d - 1).clamp(max=10)}[estimator]
+    if estimator == "exact":
+        frozen = (other.hidden.double() @ other.weight.double().T / temperature).log_softmax(-1)
+        reference, kl = other, (everything.exp() * (everything - frozen)).sum(-1)
+    else:
+        reference = (logprobs.detach() + noise[3]).float()
+        d = logprobs - reference
+        kl = {"k1": d, "k2": d * d / 2, "k3": ((-d).exp() + d - 1).clamp(max=10)}[estimator]
     scores = torch.stack([logprobs, -(everything.exp() * everything).sum(-1), kl])
     (scores * noise[:3]).sum().backward()
     return scores.detach(), reference, hidden.grad, weight.grad
