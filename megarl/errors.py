@@ -14,5 +14,7 @@ class RunError(Exception):
 
 def did_you_mean(word: str, choices: Iterable[str]) -> str:
     """A sentence to append to a message, or nothing when no choice is close."""
-    close = difflib.get_close_matches(word, list(choices), n=1)
+    choices = list(choices)
+    begun = [choice for choice in choices if choice.startswith(word)]
+    close = begun if len(begun) == 1 else difflib.get_close_matches(word, choices, n=1)
     return f" Did you mean {close[0]}?" if close else ""

@@ -82,9 +82,17 @@ def prepare(config: Config, ranks: int) -> Job:
             notes.append(f"{fact} (data.max_prompt_tokens) and were dropped")
     if config.rollout.samples_per_prompt == 1 and not replay:
         notes.append("with one sample a prompt, GRPO has no baseline: the advantage is the reward")
+    if config.rollout.truncated and not replay:
+        notes.append("top-p and top-k widen the log-prob gap, so its alarm sees only gross faults")
+    blank = [row for split in rows.values() for row in split if row.ground_truth == ""]
+    if blank and not config.reward.function:
+        notes.append(f"{len(blank)} prompt(s) have an empty answer, the first at {blank[0].where}")
     weights = weight_files(model_folder(config.model.path, weights=True), spec)
     train, val = prompts.values()
-    return Job(config, layout, spec, weights, tokenizer, scorer, train, val, replay, notes)
+    job = Job(config, layout, spec, weights, tokenizer, scorer, train, val, replay, notes)
+    if (last := max(config.run.profile, default=0)) > job.steps:
+        raise InputError(f"run.profile has step {last}, and the run has {job.steps}. Lower it.")
+    return job
 
 
 def _anchor(config: Config) -> Config:

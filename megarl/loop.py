@@ -2,7 +2,6 @@
 
 from megarl.algorithms.advantages import grpo
 from megarl.algorithms.schedules import lr_factor
-from megarl.monitor.metrics import means
 from megarl.rollout.source import summarise
 from megarl.trainer import Trainer
 
@@ -28,13 +27,8 @@ def train(t: Trainer) -> None:
         with monitor.phase("log"):
             monitor.add_batch(held, batch, advantages)
 
-        if t.reference:
-            t.score("ref", t.reference, "reference", updates)
-        # The first update runs on the weights that sampled it, and is its own old policy.
-        t.score("old_log_prob", t.actor.network, "old", updates[1:])
-        lr = config.optimizer.lr * lr_factor(config.optimizer.schedule, step, steps)
-        with monitor.phase("update_actor", sum(len(u.packs) for u in updates)) as advance:
-            monitor.add(means(t.actor.update(update, lr, advance) for update in updates))
+        t.score(updates)  # the reference's log-probs, and the old policy's
+        t.update(updates, config.optimizer.lr * lr_factor(config.optimizer.schedule, step, steps))
 
         t.sync_engine()
         if t.job.val and (step == steps or step % (config.run.eval_every or steps) == 0):

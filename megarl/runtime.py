@@ -1,6 +1,6 @@
 """From a checked job to a trainer on this device."""
 
-import importlib.util
+import importlib.metadata
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from typing import TYPE_CHECKING
@@ -17,6 +17,8 @@ from megarl.monitor.monitor import Monitor
 
 if TYPE_CHECKING:
     from megarl.trainer import Trainer
+
+VLLM_VERSION = "0.26.0"  # the engine drives its scheduler and model runner, which change often
 
 
 @contextmanager
@@ -41,11 +43,8 @@ def resolve(job: Job, world: World) -> tuple[Config, Backend]:
         engine = "vllm" if gpu else "embedded"
     if engine == "vllm" and not gpu:
         raise InputError("rollout.engine=vllm needs a GPU. Use rollout.engine=embedded.")
-    if engine == "vllm" and importlib.util.find_spec("vllm") is None:
-        raise InputError(
-            "vLLM is not installed. Install megarl's extra `gpu` (docs/install.md), "
-            "or accept far slower generation with rollout.engine=embedded."
-        )
+    if engine == "vllm":
+        _check_vllm()
     backend = choose_backend(config.model, world.device)
     config = config.replace(
         model={"dtype": str(backend.dtype).removeprefix("torch."), "backend": backend.name},
@@ -56,3 +55,15 @@ def resolve(job: Job, world: World) -> tuple[Config, Backend]:
     if gpu:
         size = min(world.gather(torch.cuda.get_device_properties(world.device).total_memory))
     return config.replace(memory=resolve_memory(config, job.spec, job.layout, size)), backend
+
+
+def _check_vllm() -> None:
+    try:
+        found = importlib.metadata.version("vllm").partition("+")[0]
+    except importlib.metadata.PackageNotFoundError:
+        found = "none"
+    if found != VLLM_VERSION:
+        raise InputError(
+            f"megarl needs vLLM {VLLM_VERSION}, and found {found}. Install the extra `gpu` "
+            "(docs/install.md), or accept far slower generation with rollout.engine=embedded."
+        )

@@ -12,7 +12,7 @@ from megarl.job import Job
 from megarl.models.backend import Backend
 from megarl.models.spec import ModelSpec
 from megarl.models.table import tensor_shapes
-from megarl.monitor.metrics import peak_tflops
+from megarl.monitor.metrics import means, peak_tflops
 from megarl.monitor.monitor import Monitor
 from megarl.reshard.stream import stream_weights
 from megarl.rollout.engine import Engine
@@ -39,8 +39,8 @@ class Trainer:
 
         arguments = (job.spec, job.weights, backend, groups, config.rollout.temperature)
         network = Network(*arguments, recompute=memory.recompute == "full")
-        self.actor = Actor(network, config.algorithm, config.optimizer)
         self.reference = Network(*arguments) if config.algorithm.kl.coef else None
+        self.actor = Actor(network, config.algorithm, config.optimizer, self.reference)
         self.pack = Packer(job.spec, groups, config.algorithm, int(memory.tokens_per_microbatch))
         self._model_bytes = (
             sum(map(prod, tensor_shapes(job.spec).values())) * backend.dtype.itemsize
@@ -57,8 +57,22 @@ class Trainer:
                 unmapped = self.engine.sleep()
             self.monitor.peaks.unmapped = unmapped
 
-    def score(self, phase: str, network: Network, column: str, updates: Sequence[Update]) -> None:
-        """Adds the network's log-probs to the updates' packs."""
+    def score(self, updates: Sequence[Update]) -> None:
+        """Gives the packs the reference's and the old log-probs, where their loss needs them."""
+        if self.reference and not self.actor.reference:
+            self._score("ref", self.reference, "reference", updates)
+        later = [update for update in updates if update.old == "trainer"]
+        self._score("old_log_prob", self.actor.network, "old", later)
+
+    def update(self, updates: Sequence[Update], lr: float) -> None:
+        with self.monitor.phase("update_actor", sum(len(u.packs) for u in updates)) as advance:
+            self.monitor.add(means(self.actor.update(update, lr, advance) for update in updates))
+        passes = 4 if self.actor.reference else 3  # backward counts as two
+        computed = sum(u.computed_tokens for u in updates) / sum(u.response_tokens for u in updates)
+        tflop = passes * sum(update.flops for update in updates) / 1e12
+        self.monitor.add({"perf/update_tflop": tflop, "perf/skipped_token_ratio": 1 - computed})
+
+    def _score(self, phase: str, network: Network, column: str, updates: Sequence[Update]) -> None:
         if updates:
             with self.monitor.phase(phase, sum(len(u.packs) for u in updates)) as advance:
                 network.score([pack for u in updates for pack in u.packs], column, advance)
@@ -84,6 +98,8 @@ class Trainer:
         reference = "with" if self.reference else "no"
         say(f"{self.world.size} {device.type} rank(s) as {job.layout}; {reference} reference model")
         say("memory: " + ", ".join(f"{k}={v}" for k, v in config.memory if v != "auto"))
+        if config.algorithm.old_logprobs == "engine":
+            say("old log-probs are the engine's, which is approximate (algorithm.old_logprobs)")
         if device.type == "cuda" and not peak_tflops(device):
             say("this GPU's peak rate is unknown: perf/tflops/actor is logged, but no MFU")
 

@@ -9,10 +9,8 @@ from megarl.config.schema import Algorithm
 # Summed with the loss's weights, and so means over an update.
 WEIGHTED = ("actor/loss", "actor/pg_loss", "actor/kl_loss")
 # Summed plainly, to be divided by the number of tokens.
-PER_TOKEN = (
-    *("actor/entropy", "actor/pg_clipfrac", "actor/ppo_kl"),
-    *("training/rollout_logprob_gap", "training/rollout_probs_diff_mean"),
-)
+GAPS = ("training/rollout_logprob_gap", "training/rollout_probs_diff_mean")
+PER_TOKEN = ("actor/entropy", "actor/pg_clipfrac", "actor/ppo_kl", *GAPS)
 
 
 def actor_loss(

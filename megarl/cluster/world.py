@@ -2,6 +2,7 @@
 
 import os
 import pickle
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -12,7 +13,7 @@ import torch
 import torch.distributed as dist
 
 from megarl.cluster.launch import LOOPBACK
-from megarl.errors import InputError
+from megarl.errors import InputError, RunError
 
 T = TypeVar("T")
 TIMEOUT = timedelta(hours=1)  # ranks wait this long for one that downloads, compiles or scores
@@ -75,7 +76,13 @@ def join_world() -> Iterator[World]:
             os.environ.setdefault(name, value)  # vLLM reads these too
         dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
     host = dist.new_group(backend="gloo", timeout=TIMEOUT)
-    yield World(dist.get_rank(), dist.get_world_size(), device, host)
+    try:
+        yield World(dist.get_rank(), dist.get_world_size(), device, host)
+    except RuntimeError as error:
+        if not re.search("Connection (closed|reset) by peer", str(error)):
+            raise
+        # A traceback from every rank would bury the one error that matters.
+        raise RunError(f"rank {dist.get_rank()} lost another rank, whose error says why.") from None
     # Not after an error: the other ranks may be inside a collective, and this would wait for them.
     dist.barrier(host)
     dist.destroy_process_group()

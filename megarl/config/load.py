@@ -18,7 +18,7 @@ _ABSENT: dict[str, tuple[str, tuple[Any, ...]]] = {
     "rollout.max_staleness": ("asynchronous training", (0,)),
     "memory.offload": ("offload", ("auto", "none", False)),
     "run.save_every": ("checkpoints", (0, None)),
-    "run.keep_checkpoints": ("checkpoints", ()),
+    "run.keep_checkpoints": ("checkpoints", (3,)),
     "run.resume": ("checkpoints", ("auto", False)),
 }
 

@@ -9,6 +9,7 @@ Amount = Annotated[float, Field(ge=0)]
 Positive = Annotated[float, Field(gt=0)]
 Beta = Annotated[float, Field(ge=0, lt=1)]
 Files = Annotated[list[str], BeforeValidator(lambda v: [v] if isinstance(v, str) else v)]
+Steps = Annotated[list[Count], BeforeValidator(lambda v: [v] if isinstance(v, int) else v)]
 Auto = Literal["auto"]
 
 
@@ -62,6 +63,10 @@ class Rollout(Section):
         {}, description="Extra vLLM engine arguments, such as `enforce_eager: true`."
     )
 
+    @property
+    def truncated(self) -> bool:
+        return self.top_p < 1 or self.top_k is not None
+
 
 class Eval(Section):
     samples_per_prompt: Count = Field(1, description="Responses for each validation prompt.")
@@ -82,8 +87,10 @@ class Reward(Section):
 
 class KL(Section):
     coef: Amount = Field(0.0, description="Weight of the KL term. 0: no reference is loaded.")
-    estimator: Literal["k1", "k2", "k3"] = Field(
-        "k3", description="With d = log-prob - reference: d, d²/2, or exp(-d) + d - 1."
+    estimator: Literal["k1", "k2", "k3", "exact"] = Field(
+        "k3",
+        description="With d = log-prob - reference: d, d²/2, exp(-d) + d - 1, "
+        "or the KL over the whole vocabulary.",
     )
     placement: Literal["loss"] = Field("loss", description="Where the KL term is added.")
 
@@ -92,6 +99,11 @@ class Algorithm(Section):
     name: Literal["grpo"] = Field("grpo", description="How rewards become advantages.")
     prompts_per_update: Count | None = Field(
         None, description="Prompts in one optimizer step. `null`: one update a step."
+    )
+    old_logprobs: Literal["trainer", "engine"] = Field(
+        "trainer",
+        description="The old policy of a step's later updates. `engine` saves a forward pass, "
+        "but is approximate: its rounding differs from the trainer's.",
     )
     clip_low: float = Field(0.2, ge=0, le=1, description="PPO clips the ratio at 1 minus this.")
     clip_high: Amount = Field(0.2, description="PPO clips the ratio at 1 plus this.")
@@ -152,6 +164,7 @@ class Run(Section):
         None, description="Steps between validations. `null`: only at the start and the end."
     )
     keep_samples: bool = Field(False, description="Write each step's samples to `samples/`.")
+    profile: Steps = Field([], description="Steps to trace with torch's profiler, into `profile/`.")
 
 
 class Config(Section):
@@ -181,6 +194,11 @@ class Config(Section):
             raise ValueError(
                 "rollout.sync_weights=false needs memory.engine_sleep=false: "
                 "a sleeping engine drops its weights."
+            )
+        if self.algorithm.old_logprobs == "engine" and self.rollout.truncated:
+            raise ValueError(
+                "algorithm.old_logprobs=engine can't go with rollout.top_p or rollout.top_k, "
+                "which renormalise the engine's log-probs. Use algorithm.old_logprobs=trainer."
             )
         if self.parallel.vpp > 1 and self.parallel.pp == 1:
             raise ValueError("parallel.vpp interleaves pipeline stages: set parallel.pp above 1.")

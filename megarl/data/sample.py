@@ -1,5 +1,6 @@
 """What travels from an engine to the trainer."""
 
+import hashlib
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
@@ -42,10 +43,14 @@ class Summary:
     finish: Finish | None
     reward: float
     extras: dict[str, float]
+    prompt_digest: bytes
+    surprisal: float  # minus the sum of the engine's log-probs
 
     @classmethod
     def of(cls, s: Sample) -> "Summary":
-        return cls(s.key, len(s.prompt_ids), len(s.response_ids), s.finish, s.reward, s.extras)
+        digest = hashlib.blake2b(s.prompt_ids.tobytes(), digest_size=16).digest()
+        sizes = len(s.prompt_ids), len(s.response_ids)
+        return cls(s.key, *sizes, s.finish, s.reward, s.extras, digest, -float(s.logprobs.sum()))
 
     @property
     def tokens(self) -> int:

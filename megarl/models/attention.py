@@ -1,7 +1,6 @@
 """Core attention for both back ends: RoPE from explicit positions, Ulysses, a packed kernel."""
 
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, ClassVar
 
 import torch
@@ -20,6 +19,9 @@ class Segments:
 
     bounds: Tensor
     lengths: list[int]  # on the host, so that no layer waits for the device
+    keys: Tensor
+    key_bounds: Tensor
+    key_lengths: list[int]
     cos: Tensor
     sin: Tensor
     qkv_format: ClassVar[str] = "thd"
@@ -54,7 +56,7 @@ class PackedAttention(torch.nn.Module):
                 config.kv_channels,
                 num_gqa_groups=self.ulysses.kv_heads,
                 qkv_format="thd",
-                attn_mask_type="padding_causal",
+                attn_mask_type="padding_causal_bottom_right",
             )
 
     def forward(
@@ -64,25 +66,37 @@ class PackedAttention(torch.nn.Module):
         segments = packed_seq_params
         q, k = (rotate(x, segments.cos, segments.sin) for x in (q, k))
         q, k, v = self.ulysses.to_heads(q, k, v)
+        if len(segments.keys) > len(k):
+            # Through fp32, in which the gradients of a prompt's copies then add up.
+            k, v = (x.float().index_select(0, segments.keys).to(x.dtype) for x in (k, v))
         # A strided v would keep the whole QKV projection alive until the backward pass.
         return self.ulysses.to_tokens(self._attend(q, k, v.contiguous(), segments))
 
-    def _attend(self, q: Tensor, k: Tensor, v: Tensor, segments: Segments) -> Tensor:
-        bounds, longest = segments.bounds, max(segments.lengths)
+    def _attend(self, q: Tensor, k: Tensor, v: Tensor, s: Segments) -> Tensor:
+        """A segment's queries are the last of its keys."""
+        longest = max(s.key_lengths)
         if self.kernel == "Transformer Engine":
             longest = 1 << max(longest - 1, 63).bit_length()  # each new value is a new cuDNN plan
             out = self.fused(
                 *(q, k, v),
-                cu_seqlens_q=bounds,
-                cu_seqlens_kv=bounds,
+                cu_seqlens_q=s.bounds,
+                cu_seqlens_kv=s.key_bounds,
                 max_seqlen_q=longest,
                 max_seqlen_kv=longest,
             )
             return out.view_as(q)
         if self.kernel == "FlashAttention (torch)":
             flash = torch.ops.aten._flash_attention_forward
-            return flash(q, k, v, bounds, bounds, longest, longest, 0.0, True, False)[0]
-        pieces = (x.transpose(0, 1)[None].split(segments.lengths, 2) for x in (q, k, v))
-        sdpa = partial(scaled_dot_product_attention, is_causal=True, enable_gqa=True)
-        outs = [sdpa(*qkv) for qkv in zip(*pieces, strict=True)]
-        return torch.cat(outs, 2)[0].transpose(0, 1)
+            return flash(q, k, v, s.bounds, s.key_bounds, longest, longest, 0.0, True, False)[0]
+        pieces = (
+            x.transpose(0, 1)[None].split(lengths, 2)
+            for x, lengths in ((q, s.lengths), (k, s.key_lengths), (v, s.key_lengths))
+        )
+        return torch.cat([_sdpa(*qkv) for qkv in zip(*pieces, strict=True)], 2)[0].transpose(0, 1)
+
+
+def _sdpa(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    queries, keys, mask = q.shape[2], k.shape[2], None
+    if queries < keys:
+        mask = q.new_ones(queries, keys, dtype=torch.bool).tril(keys - queries)
+    return scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, enable_gqa=True)

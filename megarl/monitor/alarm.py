@@ -2,7 +2,7 @@
 
 import statistics
 
-# bf16 rounding alone leaves a gap of 0.01 to 0.02.
+# bf16 rounding alone leaves a gap of 0.01 to 0.04.
 _MARGIN, _FACTOR, _NEVER_ROUNDING = 0.002, 2.0, 0.1
 
 

@@ -9,7 +9,6 @@ from numpy.typing import ArrayLike, NDArray
 
 from megarl.cluster.world import World
 from megarl.data.sample import Summary
-from megarl.models.spec import ModelSpec
 
 Metrics = dict[str, float]
 # Dense bf16 TFLOP/s. The first name that is part of the device's decides.
@@ -50,7 +49,9 @@ def validation_metrics(scored: Iterable[tuple[str, Summary]], samples_per_prompt
     """By data source. `acc` is the core figure where the reward returns one."""
     by_source = defaultdict(list)
     for source, s in scored:
-        by_source[source].append({"reward": s.reward, **s.extras, "length": s.response_tokens})
+        by_source[source].append(
+            {"reward": s.reward, **s.extras, "response_length": s.response_tokens}
+        )
     metrics = {}
     for source, records in sorted(by_source.items()):
         values = means(records)
@@ -61,11 +62,10 @@ def validation_metrics(scored: Iterable[tuple[str, Summary]], samples_per_prompt
 
 
 def speed_metrics(
-    batch: Sequence[Summary], seconds: Metrics, spec: ModelSpec, world: World
+    batch: Sequence[Summary], seconds: Metrics, tflop: float, world: World
 ) -> Metrics:
     tokens = sum(s.tokens for s in batch)
-    flops = 3 * sum(spec.flops(s.tokens - 1, s.response_tokens) for s in batch)
-    tflops = flops / seconds["update_actor"] / world.size / 1e12
+    tflops = tflop / seconds["update_actor"] / world.size
     metrics = {
         "perf/total_num_tokens": tokens,
         "perf/time_per_step": seconds["step"],

@@ -28,14 +28,13 @@ class Monitor:
 
     def __init__(self, job: Job, config: Config, world: World, record: bool) -> None:
         self._job, self._world, self.peaks = job, world, Peaks(world)
-        self._files = None
+        self._files, self._folder = None, world.gather(job.run_dir)[0]  # a default has a time in it
         if record and world.rank == 0:
             self._files = RunDirectory(job.run_dir, config)
             console.say(f"{config.model.path}: {job.steps} step(s), into {job.run_dir}")
             for note in job.notes:
                 console.warn(note)
-        rollout = config.rollout
-        self._alarm = GapAlarm(truncated=rollout.top_p < 1 or rollout.top_k is not None)
+        self._alarm = GapAlarm(config.rollout.truncated)
         self.begin(0)
 
     def say(self, text: str) -> None:
@@ -43,6 +42,9 @@ class Monitor:
             console.say(text)
 
     def begin(self, step: int) -> None:
+        self._profile = torch.profiler.profile() if step in self._job.config.run.profile else None
+        if self._profile:
+            self._profile.start()
         self._step, self._began = step, time.perf_counter()
         self._metrics: Metrics = {}
         self._seconds: Metrics = {}
@@ -50,14 +52,21 @@ class Monitor:
 
     @contextmanager
     def phase(self, name: str, total: int = 0) -> Iterator[Advance]:
-        """Its time becomes `timing_s/NAME`. With a `total`, it shows its progress."""
-        began, label = time.perf_counter(), f"step {self._step} {name}"
+        """Timed until the GPU is done. With a `total`, it shows its progress."""
+        label = f"step {self._step} {name}"
         shown = console.progress(label, total) if total and self._files else nullcontext(silent)
-        with shown as advance, torch.profiler.record_function(name):
+        with self.timed(name), shown as advance:
             yield advance
-        if self._world.device.type == "cuda":
-            torch.cuda.synchronize()
-        self.peaks.note()
+            if self._world.device.type == "cuda":
+                torch.cuda.synchronize()
+            self.peaks.note()
+
+    @contextmanager
+    def timed(self, name: str) -> Iterator[None]:
+        """Adds to `timing_s/NAME`, and is named in a profile."""
+        began = time.perf_counter()
+        with torch.profiler.record_function(name):
+            yield
         self._seconds[name] = self._seconds.get(name, 0) + time.perf_counter() - began
 
     def add(self, metrics: Metrics) -> None:
@@ -92,9 +101,17 @@ class Monitor:
 
     def end(self) -> None:
         self._seconds["step"] = time.perf_counter() - self._began
+        if self._profile:
+            self._profile.stop()
+            (folder := self._folder / "profile").mkdir(parents=True, exist_ok=True)
+            path = folder / f"step_{self._step}_rank_{self._world.rank}.json.gz"
+            self._profile.export_chrome_trace(str(path))
+            self.say(f"step {self._step} is traced in {folder}")
         metrics = self._metrics
         if self._batch:
-            metrics |= speed_metrics(self._batch, self._seconds, self._job.spec, self._world)
+            metrics |= speed_metrics(
+                self._batch, self._seconds, metrics["perf/update_tflop"], self._world
+            )
             metrics |= self.peaks.take()
             metrics["training/global_step"] = self._step
         if not self._files:

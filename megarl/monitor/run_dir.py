@@ -15,7 +15,7 @@ from megarl.config.load import dump_config
 from megarl.config.schema import Config
 from megarl.monitor.console import printable, say
 
-_OUTPUTS = ("config.yaml", "metrics.jsonl", "tensorboard", "samples")
+_OUTPUTS = ("config.yaml", "metrics.jsonl", "tensorboard", "samples", "profile")
 
 
 class RunDirectory:

@@ -1,15 +1,16 @@
 """Final answers: in `\\boxed{}`, or after `####` as in GSM8K."""
 
 import re
+from decimal import Decimal
 from fractions import Fraction
 from typing import Any
 
-_HASHES = re.compile(r"#### *\$?(-?\d[\d,]*(?:\.\d+)?)")
+_HASHES = re.compile(r"#### *\$?(-?(?:\d[\d,]*(?:\.\d+|/\d+)?|\.\d+))")
 _NUMBER = re.compile(r"-?(\d{1,3}(,\d{3})+|\d*)(\.\d+)?(/[1-9]\d*)?")
 
 
 def after_hashes(response: str) -> str | None:
-    """The last `#### number` within the final 300 characters, as in verl."""
+    """The last `#### number` within the final 300 characters. Unlike verl's, 3/4 is not 3."""
     found = _HASHES.findall(response[-300:])
     return found[-1].replace(",", "") if found else None
 
@@ -33,7 +34,7 @@ def matches(answer: str, truth: Any) -> bool:
     """Equal numbers, or equal text apart from LaTeX's decoration. A list accepts any item."""
     if isinstance(truth, list):
         return any(matches(answer, item) for item in truth)
-    text = str(truth)
+    text = f"{Decimal(str(truth)):f}" if isinstance(truth, float) else str(truth)
     return _normal(answer) == _normal(boxed_or_hashes(text) or text)
 
 

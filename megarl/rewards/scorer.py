@@ -27,6 +27,7 @@ _MATH_SOURCES = {
     "DigitalLearningGmbH/MATH-lighteval": answers.boxed,
     "HuggingFaceH4/MATH-500": answers.boxed,
 }
+_TAKEN = ("reward", "response_length")  # by the validation metrics
 _ARGUMENTS = ("data_source", "solution_str", "ground_truth", "extra_info")
 
 
@@ -56,12 +57,13 @@ class Scorer:
             raise RunError(f"The reward failed on {row.where}:\n{traceback.format_exc()}") from None
         fields = dict(result) if isinstance(result, dict) else {"score": result}
         score = fields.pop("score", None)
-        if not _is_number(score):
+        if not (_is_number(score) and math.isfinite(score)):
             raise RunError(
                 f"The reward returned {result!r:.200} on {row.where}. "
                 'Return a finite number, or a dict with one under "score".'
             )
-        return float(score), {str(k): float(v) for k, v in fields.items() if _is_number(v)}
+        names = {name: f"extra_{name}" if name in _TAKEN else str(name) for name in fields}
+        return float(score), {names[k]: float(v) for k, v in fields.items() if _is_number(v)}
 
     def _call(self, row: Row, response: str) -> Any:
         if self._function:
@@ -76,7 +78,7 @@ class Scorer:
 
 
 def _is_number(value: Any) -> bool:
-    return isinstance(value, Real | np.bool_) and math.isfinite(value)
+    return isinstance(value, Real | np.bool_)
 
 
 def split_function(reference: str) -> tuple[Path, str]:

@@ -43,6 +43,8 @@ def distribution(logits: Tensor, sampling: Sampling) -> Tensor:
 class EmbeddedEngine:
     """Every rank has the whole model. A batch runs to its end before the next one starts."""
 
+    tokens_per_step = 1
+
     def __init__(self, spec: ModelSpec, dtype: torch.dtype, device: torch.device) -> None:
         config = AutoConfig.for_model(**spec.engine_config())
         with device:

@@ -37,13 +37,15 @@ class Output:
 
 
 class Engine(Protocol):
+    tokens_per_step: int
+
     def submit(self, request: Request) -> None: ...
 
     def step(self) -> list[Output]:
-        """Advances by about one token, and returns the requests that finished."""
+        """Advances each request by up to `tokens_per_step`, and returns those that finished."""
 
     def abort(self, keys: Collection[Key]) -> list[Output]:
-        """Withdraws unfinished requests, and returns what they have generated."""
+        """Withdraws requests, and returns what they have generated. One may just have finished."""
 
     def sleep(self) -> int:
         """Frees the device's memory, weights included. No request may be unfinished.

@@ -14,7 +14,7 @@ from megarl.data.sample import Key, Sample
 from megarl.monitor.progress import Advance, silent
 from megarl.rollout.engine import Engine, Output, Request, Sampling
 
-STEPS_PER_ROUND = 32
+TOKENS_PER_ROUND = 32
 
 
 def request_seed(run_seed: int, epoch: int, key: Key) -> int:
@@ -50,12 +50,17 @@ class Scheduler:
             self._unfinished[key] = _Unfinished(sample, sampling, seed)
 
     def run(
-        self, version: int, advance: Advance = silent, pause: Callable[[], bool] = lambda: False
+        self,
+        version: int,
+        advance: Advance = silent,
+        pause: Callable[[], bool] = lambda: False,
+        score: Callable[[Sample], None] = lambda sample: None,
     ) -> bool:
         """Generates with the weights of `version`. True once everything admitted has finished.
 
         Only rank 0 asks `pause`, so it may read a clock. After a pause the engine is idle, and
-        the next call carries each response on from where it stopped.
+        the next call carries each response on from where it stopped. `score` gets each sample as it
+        finishes, while the GPU goes on with the rest.
         """
         for key, (sample, sampling, seed) in self._unfinished.items():
             left = replace(sampling, max_tokens=sampling.max_tokens - len(sample.response_ids))
@@ -66,9 +71,9 @@ class Scheduler:
         news, work = self._announce(0, False)
         while True:
             before = len(self._unfinished)
-            for _ in range(STEPS_PER_ROUND):
+            for _ in range(-(-TOKENS_PER_ROUND // self._engine.tokens_per_step)):
                 if self._unfinished:
-                    self._record(self._engine.step(), version)
+                    self._record(self._engine.step(), version, score)
             work.wait()
             unfinished, finished, paused = news.tolist()
             advance(finished)
@@ -77,7 +82,7 @@ class Scheduler:
             wanted = self._world.rank == 0 and pause()
             news, work = self._announce(before - len(self._unfinished), wanted)
         if paused:
-            self._record(self._engine.abort(dict.fromkeys(self._unfinished)), version)
+            self._record(self._engine.abort(dict.fromkeys(self._unfinished)), version, score)
         return not unfinished
 
     def collect(self) -> list[Sample]:
@@ -89,7 +94,9 @@ class Scheduler:
         news = torch.tensor([len(self._unfinished), finished, pause]) * self._leads
         return news, dist.all_reduce(news, group=self._world.host, async_op=True)
 
-    def _record(self, outputs: Sequence[Output], version: int) -> None:
+    def _record(
+        self, outputs: Sequence[Output], version: int, score: Callable[[Sample], None]
+    ) -> None:
         for output in outputs:
             sample = self._unfinished[output.key].sample
             sample.response_ids = np.append(sample.response_ids, np.array(output.ids, np.int32))
@@ -101,4 +108,5 @@ class Scheduler:
             if output.finish:
                 del self._unfinished[output.key]
                 if self._leads:
+                    score(sample)
                     self._finished.append(sample)

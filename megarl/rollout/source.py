@@ -1,6 +1,7 @@
 """Where a step's samples come from: the engine and the reward, or a folder to replay."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 
 from megarl.cluster.world import World
@@ -48,22 +49,14 @@ class Source:
             top_p=settings.top_p,
             top_k=settings.top_k,
         )
-        held = self._generate("gen", draws, settings.samples_per_prompt, sampling, step - 1)
-        with monitor.phase("reward", len(held)) as advance:
-            for sample in held:
-                self._score(sample, draws[sample.key.group - draws[0].group])
-                advance(1)
-        return held
+        return self._generate("gen", draws, settings.samples_per_prompt, sampling, step - 1)
 
     def validate(self, step: int) -> None:
         settings, monitor = self._job.config.eval, self._monitor
         draws = [Draw(prompt, i, epoch=-1) for i, prompt in enumerate(self._job.val)]
         sampling = replace(self._plain, temperature=settings.temperature)
         held = self._generate("testing", draws, settings.samples_per_prompt, sampling, step)
-        with monitor.phase("testing"):
-            for sample in held:
-                self._score(sample, draws[sample.key.group])
-            batch = summarise(held, self._world)
+        batch = summarise(held, self._world)
         scored = [(draws[s.key.group].prompt.row.data_source, s) for s in batch]
         monitor.add(validation_metrics(scored, settings.samples_per_prompt))
         monitor.show_samples("samples/validation", held)
@@ -71,12 +64,16 @@ class Source:
     def _generate(
         self, phase: str, draws: Sequence[Draw], count: int, sampling: Sampling, version: int
     ) -> list[Sample]:
+        """The samples that finished on this rank, scored."""
+
+        def score(sample: Sample) -> None:
+            with self._monitor.timed("reward") if phase == "gen" else nullcontext():
+                row = draws[sample.key.group - draws[0].group].prompt.row
+                text = self._job.tokenizer.decode(sample.response_ids)
+                sample.reward, sample.extras = self._job.scorer(row, text)
+
         assert self._scheduler is not None
         with self._monitor.phase(phase, len(draws) * count) as advance:
             self._scheduler.admit(draws, count, sampling)
-            self._scheduler.run(version, advance)
+            self._scheduler.run(version, advance, score=score)
         return self._scheduler.collect()
-
-    def _score(self, sample: Sample, draw: Draw) -> None:
-        text = self._job.tokenizer.decode(sample.response_ids)
-        sample.reward, sample.extras = self._job.scorer(draw.prompt.row, text)

@@ -4,7 +4,7 @@ import json
 import logging
 import os
 from collections.abc import Collection, Iterable
-from dataclasses import fields
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 import torch
@@ -13,27 +13,39 @@ from torch import Tensor
 from megarl.cache import cached_folder
 from megarl.cluster.world import World
 from megarl.config.schema import Config
-from megarl.data.sample import Key
+from megarl.data.sample import Finish, Key
 from megarl.errors import InputError, RunError, did_you_mean
 from megarl.models.rope import yarn_amplitude
 from megarl.models.spec import ModelSpec
+from megarl.monitor.console import warn
 from megarl.rollout.engine import Output, Request
 
 # vLLM reads these as it is imported.
 os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
-os.environ.setdefault("VLLM_USE_FLASHINFER_SAMPLER", "0")  # seeded requests never use it
+os.environ["VLLM_USE_V2_MODEL_RUNNER"] = "1"
+os.environ.setdefault("VLLM_USE_FLASHINFER_SAMPLER", "0")  # megarl samples by itself
 os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
 os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING")
 os.environ.setdefault("VLLM_LOGGING_STREAM", "ext://sys.stderr")
 
 from vllm import EngineArgs, LLMEngine, SamplingParams
 from vllm.device_allocator import get_mem_allocator_instance
-from vllm.sampling_params import RequestOutputKind
+from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend
+from vllm.v1.outputs import ModelRunnerOutput
+from vllm.v1.request import Request as VllmRequest
+from vllm.v1.request import RequestStatus
+
+from megarl.rollout.vllm_burst import Burst, Decoder
 
 # These would warn of the trainer's own kernels, and of the tokenizer that we leave out on purpose.
-for _name in ("vllm.utils.jit_monitor", "vllm.renderers.base"):
-    logging.getLogger(_name).setLevel(logging.ERROR)
+for _logger in ("vllm.utils.jit_monitor", "vllm.renderers.base"):
+    logging.getLogger(_logger).setLevel(logging.ERROR)
+register_backend(AttentionBackendEnum.CUSTOM, "megarl.rollout.vllm_attention.Backend")
 
+_FINISHES: dict[Any, Finish] = {
+    RequestStatus.FINISHED_STOPPED: "stop",
+    RequestStatus.FINISHED_LENGTH_CAPPED: "length",
+}
 # The tensors that vLLM joins into one, in its order.
 _JOINED = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}
 
@@ -61,7 +73,8 @@ def engine_arguments(config: Config, spec: ModelSpec) -> dict[str, Any]:
         "load_format": "dummy",  # the first sync brings the weights
         "skip_tokenizer_init": True,
         "generation_config": "vllm",
-        "logprobs_mode": "processed_logprobs",  # the default ignores temperature
+        "async_scheduling": False,  # bursts keep the GPU busy instead
+        "speculative_config": None,
         "distributed_executor_backend": "external_launcher",
         "tensor_parallel_size": config.rollout.tp,
         "dtype": config.model.dtype,
@@ -71,7 +84,7 @@ def engine_arguments(config: Config, spec: ModelSpec) -> dict[str, Any]:
         "gpu_memory_utilization": 0.01,  # with a fixed cache, only a check on free memory
         "seed": config.run.seed,
     }
-    known = [field.name for field in fields(EngineArgs)]
+    known = [argument.name for argument in fields(EngineArgs)]
     for name in config.rollout.vllm:
         if name in fixed:
             raise InputError(f"rollout.vllm.{name} is set by megarl. Remove it.")
@@ -87,55 +100,82 @@ def engine_arguments(config: Config, spec: ModelSpec) -> dict[str, Any]:
     return defaults | config.rollout.vllm | fixed
 
 
+@dataclass
+class _Running:
+    theirs: Any  # vLLM's request, which has the tokens
+    stops: frozenset[int]
+    logprobs: list[float] = field(default_factory=list)
+
+
 class VllmEngine:
+    """Drives vLLM's scheduler and model runner directly. The GPU works on between two steps."""
+
     def __init__(self, config: Config, spec: ModelSpec, world: World) -> None:
         self._spec, self._world, self._tp = spec, world, config.rollout.tp
         self._llm = LLMEngine.from_engine_args(EngineArgs(**engine_arguments(config, spec)))
-        (self._model,) = self._llm.apply_model(lambda model: model)
-        self._running: dict[Key, str] = {}  # vLLM's own name for each request
+        self._core = self._llm.engine_core.engine_core
+        runner = self._core.model_executor.driver_worker.model_runner
+        self._model, self._decoder = runner.get_model(), Decoder(runner)
+        self.tokens_per_step = self._decoder.longest
+        self._core.scheduler.num_lookahead_tokens = self.tokens_per_step - 1
+        if self.tokens_per_step == 1 and world.rank == 0:
+            warn(f"vLLM's attention is {self._decoder.attention}: decoding can't run in bursts")
+        self._requests: dict[str, Request] = {}
+        self._running: dict[str, _Running] = {}
+        self._burst: Burst | None = None
+        self._finished: dict[Key, Output] = {}
         self._asleep: set[str] = set()
 
     def submit(self, request: Request) -> None:
-        sampling = request.sampling
-        parameters = SamplingParams(
-            temperature=sampling.temperature,
-            top_p=sampling.top_p,
-            top_k=sampling.top_k or 0,
-            max_tokens=sampling.max_tokens,
-            stop_token_ids=list(sampling.stop_ids),
-            seed=request.seed,
-            logprobs=0,
-            flat_logprobs=True,
-            detokenize=False,
-            output_kind=RequestOutputKind.FINAL_ONLY,
-        )
-        prompt = {"type": "token", "prompt_token_ids": request.ids.tolist()}
-        name = "{}.{}".format(*request.key)
-        self._running[request.key] = self._llm.add_request(name, prompt, parameters)
+        name, stops = _name(request.key), request.sampling.stop_ids
+        limits = SamplingParams(max_tokens=request.sampling.max_tokens, stop_token_ids=list(stops))
+        hasher = self._core.request_block_hasher
+        theirs = VllmRequest(name, request.ids.tolist(), limits, None, block_hasher=hasher)
+        self._core.add_request(theirs)
+        self._requests[name], self._running[name] = request, _Running(theirs, frozenset(stops))
 
     def step(self) -> list[Output]:
-        outputs = []
-        for result in self._llm.step():
-            key, (done,) = Key(*map(int, result.request_id.split("."))), result.outputs
-            if done.finish_reason not in ("stop", "length"):
-                raise RunError(f"vLLM ended a request with the reason {done.finish_reason}.")
-            del self._running[key]
-            outputs.append(Output(key, done.token_ids, done.logprobs.logprobs, done.finish_reason))
-        if not self._running:
-            self._drain()
-        return outputs
+        self._collect()
+        if self._core.scheduler.has_requests():
+            self._burst = self._decoder.launch(self._core.scheduler.schedule(), self._requests)
+        finished, self._finished = self._finished, {}
+        return list(finished.values())
 
     def abort(self, keys: Collection[Key]) -> list[Output]:
-        names = {key: self._running.pop(key) for key in keys}
-        outputs = []
-        for key, name in names.items():
-            state = self._llm.output_processor.request_states[name]
-            logprobs = state.logprobs_processor.logprobs.logprobs
-            outputs.append(Output(key, state.detokenizer.output_token_ids, logprobs, None))
-        self._llm.abort_request(list(names.values()), internal=True)
-        if not self._running:
-            self._drain()
-        return outputs
+        self._collect()
+        names = [name for key in keys if (name := _name(key)) in self._running]
+        self._core.abort_requests(names)
+        for name in names:
+            self._finish(name, None)
+        return [self._finished.pop(key) for key in keys]
+
+    def _collect(self) -> None:
+        """Waits for the burst. vLLM gets each request's last token as if it were the only one."""
+        if (burst := self._burst) is None:
+            return
+        self._burst, last = None, []
+        for name, (ids, logprobs) in zip(burst.names, burst.result(), strict=True):
+            running = self._running[name]
+            theirs = running.theirs
+            del ids[theirs.max_tokens - theirs.num_output_tokens :]
+            if not running.stops.isdisjoint(ids):
+                del ids[next(i for i, token in enumerate(ids, 1) if token in running.stops) :]
+            running.logprobs += logprobs[: len(ids)]
+            if earlier := ids[:-1]:
+                theirs.append_output_token_ids(earlier)
+                theirs.num_computed_tokens += len(earlier)
+            last.append(ids[-1:])
+        places = {name: i for i, name in enumerate(burst.names)}
+        output = ModelRunnerOutput(burst.names, places, last)
+        self._core.scheduler.update_from_output(burst.scheduled, output)
+        for name in burst.names:
+            if (theirs := self._running[name].theirs).is_finished():
+                self._finish(name, _FINISHES[theirs.status])
+
+    def _finish(self, name: str, finish: Finish | None) -> None:
+        key, running = self._requests.pop(name).key, self._running.pop(name)
+        ids = running.theirs.output_token_ids[:]
+        self._finished[key] = Output(key, ids, running.logprobs, finish)
 
     def sleep(self) -> int:
         # vLLM asserts that the device's free memory grew, so nobody may allocate meanwhile.
@@ -185,8 +225,6 @@ class VllmEngine:
             self._llm.wake_up([part])
             self._asleep.remove(part)
 
-    def _drain(self) -> None:
-        """vLLM schedules a step ahead. Its blocks stay in use until that step is collected."""
-        core = self._llm.engine_core.engine_core
-        while core.batch_queue or core.scheduler.has_requests():
-            self._llm.step()
+
+def _name(key: Key) -> str:
+    return f"{key.group}.{key.member}"

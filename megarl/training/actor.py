@@ -1,6 +1,7 @@
 """The model that learns: Megatron's DDP and distributed optimizer around a Network."""
 
 import math
+from collections.abc import Iterator, Sequence
 
 import torch
 from megatron.core.distributed import (
@@ -13,11 +14,12 @@ from megatron.core.optimizer.clip_grads import clip_grad_by_total_norm_fp32
 from megatron.core.tensor_parallel import layers
 from torch import Tensor
 
-from megarl.algorithms.objective import PER_TOKEN, WEIGHTED, actor_loss
+from megarl.algorithms.objective import GAPS, PER_TOKEN, WEIGHTED, actor_loss
 from megarl.config.schema import Algorithm, Optimizer
 from megarl.data.packing import Pack
 from megarl.errors import RunError
 from megarl.kernels.head import Scores
+from megarl.kernels.head_torch import Factors
 from megarl.models.table import Entry
 from megarl.monitor.progress import Advance, silent
 from megarl.training.batch import Update
@@ -25,7 +27,15 @@ from megarl.training.network import Network
 
 
 class Actor:
-    def __init__(self, network: Network, algorithm: Algorithm, settings: Optimizer) -> None:
+    def __init__(
+        self,
+        network: Network,
+        algorithm: Algorithm,
+        settings: Optimizer,
+        reference: Network | None = None,
+    ) -> None:
+        """Only the exact KL needs `reference`: the estimators read its log-probs from the packs."""
+        self.reference = reference if algorithm.kl.estimator == "exact" else None
         self.network, self._algorithm, self._clip = network, algorithm, settings.grad_clip
         # One reduction for each update, so ranks needn't have equally many micro-batches.
         ddp = DistributedDataParallelConfig(
@@ -85,6 +95,7 @@ class Actor:
         """Leaves the gradient of the update's loss in `main_grad`, reduced to its owners."""
         network = self.network
         sums = torch.zeros(len(WEIGHTED + PER_TOKEN), dtype=torch.float64, device=network.device)
+        frozen: list[Factors] = []
 
         def finish(pack: Pack, hidden: Tensor) -> Tensor:
             columns = {name: network.upload(values) for name, values in pack.columns.items()}
@@ -98,20 +109,38 @@ class Actor:
             head = network.head(self._algorithm.kl.estimator)
             weight_grad = network.chunks[-1].head_weight.main_grad[: len(head.weight)]  # type: ignore[attr-defined]
             targets = network.upload(pack.targets)
-            gradient = head.backward(hidden, targets, loss, weight_grad, columns.get("reference"))
+            reference = frozen.pop(0) if self.reference else columns.get("reference")
+            gradient = head.backward(hidden, targets, loss, weight_grad, reference)
             return (hidden * gradient).sum()  # has the loss's gradient, though not its value
 
         for replica in self.replicas:
             replica.zero_grad_buffer()
         self._optimizer.zero_grad()
-        with torch.enable_grad():
-            network.run(self.replicas, update.packs, finish, advance)
+        for packs in self._windows(update.packs):
+            frozen += self.reference.factors(packs) if self.reference else []
+            with torch.enable_grad():
+                network.run(self.replicas, packs, finish, advance)
         finalize_model_grads(self.replicas)
 
         totals = (sums * network.groups.reports).cpu()
         torch.distributed.all_reduce(totals, group=network.groups.world.host)
-        totals[len(WEIGHTED) :] /= update.response_tokens
+        totals[len(WEIGHTED) :] /= update.computed_tokens
         metrics = dict(zip(WEIGHTED + PER_TOKEN, totals.tolist(), strict=True))
+        # Skipped tokens never clip. They count in the entropy too, or its collapse would be hidden.
+        for tag in ("actor/pg_clipfrac", "actor/entropy"):
+            metrics[tag] *= update.computed_tokens / update.response_tokens
+        metrics["actor/entropy"] += update.skipped_entropy / update.response_tokens
+        for tag in GAPS if update.old == "engine" else ():
+            del metrics[tag]  # it would compare the engine with itself
         if not self._algorithm.kl.coef:
             del metrics["actor/kl_loss"]  # without a reference it is unknown, not 0
         return metrics
+
+    def _windows(self, packs: Sequence[Pack]) -> Iterator[Sequence[Pack]]:
+        """The reference runs ahead by just enough packs to keep a pipeline full."""
+        stages = self.network.groups.layout.pp
+        size = len(packs) if not self.reference else 1 if stages == 1 else 4 * stages
+        while len(packs) >= 2 * size:
+            yield packs[:size]
+            packs = packs[size:]
+        yield packs

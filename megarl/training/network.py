@@ -13,6 +13,7 @@ from torch import Tensor
 from megarl.cluster.groups import Groups
 from megarl.data.packing import Pack
 from megarl.kernels.head import Head, chunk_rows
+from megarl.kernels.head_torch import Factors
 from megarl.models.attention import Rotary, Segments
 from megarl.models.backend import Backend
 from megarl.models.gpt import build_chunks, load_shards, match_table
@@ -61,6 +62,18 @@ class Network:
         for pack, logprobs in results:
             pack.columns[column] = logprobs.numpy().copy()  # frees the pinned buffer
 
+    @torch.no_grad()
+    def factors(self, packs: Sequence[Pack]) -> list[Factors]:
+        """Each pack's logits as their two factors, on the last stage."""
+        results = []
+
+        def finish(pack: Pack, hidden: Tensor) -> Tensor:
+            results.append(Factors(hidden, self.head().weight))
+            return hidden
+
+        self.run(self.chunks, packs, finish, silent)
+        return results
+
     def run(
         self,
         modules: Sequence[torch.nn.Module],
@@ -72,8 +85,14 @@ class Network:
 
         def forward(queue: Iterator[Pack], module: torch.nn.Module) -> tuple[Tensor, Any]:
             pack = next(queue)
-            cos, sin = self._rotary(self.upload(pack.positions))
-            segments = Segments(self.upload(pack.bounds), np.diff(pack.bounds).tolist(), cos, sin)
+            segments = Segments(
+                self.upload(pack.bounds),
+                np.diff(pack.bounds).tolist(),
+                self.upload(pack.keys),
+                self.upload(pack.key_bounds),
+                np.diff(pack.key_bounds).tolist(),
+                *self._rotary(self.upload(pack.positions)),
+            )
             tokens = self.upload(pack.tokens).long()[None]
             output = module(tokens, None, None, packed_seq_params=segments)
             if module is modules[-1]:

@@ -103,7 +103,7 @@ class Verifier:
             "actor": self._gap(self._network, samples, logprobs),
         }
         update = self._pack(samples)
-        t.reference.score(update.packs, "reference")
+        t.score([update])
         loss = t.actor.compute_gradients(update)["actor/loss"]
         norm, shards = t.actor.gradient_norm(), t.actor.gradient_shards()
         gradients = self._gradients(shards, exact, rounded)

@@ -70,13 +70,15 @@ class PlainModel:
         """One on-policy update, computed in `dtype`."""
         self._set(dtype, perturbed=False)
         with torch.no_grad():
-            reference = [self._scores(sample)[0] for sample in samples]
+            frozen = [self._scores(sample) for sample in samples]
+        reference = [picked for picked, _ in frozen]
         self._set(dtype, perturbed=True)
         tokens, logprobs, total = sum(map(len, reference)), [], 0.0
-        for sample, advantage, frozen in zip(samples, advantages, reference, strict=True):
-            now, entropy = self._scores(sample)
-            d = now - frozen
+        for sample, advantage, (then, old) in zip(samples, advantages, frozen, strict=True):
+            now, new = self._scores(sample)
+            d, entropy = now - then, -(new.exp() * new).sum(-1)
             kl = {"k1": d, "k2": d * d / 2, "k3": (torch.expm1(-d) + d).clamp(max=10)}
+            kl["exact"] = (new.exp() * (new - old)).sum(-1)
             losses = -advantage * (now - now.detach()).exp() - algorithm.entropy_coef * entropy
             losses = losses + algorithm.kl.coef * kl[algorithm.kl.estimator]
             loss = {
@@ -100,12 +102,12 @@ class PlainModel:
             p.data = (self.weight(name) if perturbed else self._start[name]).to(self._device, dtype)
 
     def _scores(self, sample: Sample) -> tuple[Tensor, Tensor]:
+        """The log-probs of the response's tokens, and of the whole vocabulary at each."""
         ids = np.concatenate([sample.prompt_ids, sample.response_ids])
         tokens, count = torch.from_numpy(ids).long().to(self._device), len(sample.response_ids)
         logits = self._model(tokens[None, :-1], logits_to_keep=count, use_cache=False).logits[0]
         everything = (logits.double() / self._temperature).log_softmax(-1)
-        picked = everything.gather(1, tokens[-count:, None])[:, 0]
-        return picked, -(everything.exp() * everything).sum(-1)
+        return everything.gather(1, tokens[-count:, None])[:, 0], everything
 
 
 def _arrays(tensors: Sequence[Tensor]) -> list[Floats]:

@@ -18,11 +18,11 @@ BYTES_PER_PARAMETER = 24
 PROMPT_TOKENS, RESPONSE_TOKENS = 128, 64
 
 
-def _adapt(config: Config) -> Config:
+def _adapt(config: Config, dp: int) -> Config:
     """One small update, with a KL term so that the reference takes part."""
-    kl = config.algorithm.kl
+    kl, prompts = config.algorithm.kl, max(8, 3 * dp)  # with fewer, no rank would share a prompt
     return config.replace(
-        rollout={"sync_weights": True, "prompts_per_step": 8, "samples_per_prompt": 3},
+        rollout={"sync_weights": True, "prompts_per_step": prompts, "samples_per_prompt": 3},
         algorithm={"prompts_per_update": None, "kl": kl.model_dump() | {"coef": kl.coef or 0.1}},
     )
 
@@ -39,7 +39,7 @@ def fit(job: Job, world: World, layers: int | None) -> Job:
     if layers > spec.layers:
         raise InputError(f"--layers is {layers}, and the model has {spec.layers}. Lower it.")
     check_layout(job.layout, spec := replace(spec, layers=layers))
-    return replace(job, spec=spec, config=_adapt(job.config))
+    return replace(job, spec=spec, config=_adapt(job.config, job.layout.dp))
 
 
 def layers_that_fit(spec: ModelSpec, room: float) -> int:

@@ -31,6 +31,8 @@ def test_help(command):
         ("train tiny model.path=./absent", "neither a folder nor a name"),
         ("train tiny reward.function=absent.py:f", "is no Python file"),
         ("train tiny run.dir=/dev/null/run", "not a folder that can be written"),
+        ("train tiny run.profile=41", "the run has 40"),
+        ("train tiny algorithm.old_logprobs=engine rollout.top_k=5", "renormalise"),
         ("train tiny rollout.replay=.", "has no step_N.jsonl"),
         ("verify tiny --nproc 3 parallel.tp=3", "parallel.tp=1 parallel.cp=3"),
     ],

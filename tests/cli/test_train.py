@@ -1,5 +1,6 @@
 """`megarl train`, from the command line to the run directory."""
 
+import gzip
 import json
 import os
 import pty
@@ -142,3 +143,31 @@ def test_a_terminal_gets_progress_bars(tmp_path):
     assert process.returncode == 0
     assert b"step 2 gen" in shown
     assert b"128/128" in shown
+
+
+def test_the_engines_logprobs_can_stand_in_for_the_old_policy(short, tmp_path):
+    steps, text = train(tmp_path, *SHORT, "algorithm.old_logprobs=engine")
+    assert maths(tmp_path) == pytest.approx(maths(short), rel=2e-3, abs=1e-6)  # in float32
+    assert "approximate" in text
+    assert all("timing_s/old_log_prob" not in step for step in steps)
+    assert all(0 < step["training/rollout_logprob_gap"] < 1e-4 for step in steps)
+
+
+def test_the_exact_kl_trains_and_a_step_is_traced(tmp_path):
+    settings = ["run.steps=2", "data.val=[]", "algorithm.kl={coef: 0.1, estimator: exact}"]
+    (first, second), _ = train(tmp_path, *settings, "run.profile=2")
+    assert first["actor/kl_loss"] == 0 < second["actor/kl_loss"]
+    (trace,) = (tmp_path / "profile").iterdir()
+    assert trace.name == "step_2_rank_0.json.gz"
+    names = {
+        event["name"] for event in json.loads(gzip.decompress(trace.read_bytes()))["traceEvents"]
+    }
+    assert {"gen", "reward", "pack", "update_actor", "sync_weights"} <= names
+
+
+def test_one_ranks_failure_is_not_buried_by_the_others(tmp_path):
+    (tmp_path / "r.py").write_text("import os\ndef f(**_): return 1 / int(os.environ['RANK'])")
+    settings = [f"run.dir={tmp_path}", f"reward.function={tmp_path}/r.py:f"]
+    text = megarl("train", "tiny", *settings, ranks=3, status=1).stderr
+    assert "The reward failed on builtin:parity/val" in text
+    assert text.count("Traceback") == text.count("ZeroDivisionError") == 1

@@ -44,6 +44,7 @@ def test_a_path_stays_as_typed(tmp_path_factory, text):
     [
         ("optimizer.lrr=1", "Did you mean optimizer.lr?"),
         ("optimiser.lr=1", "Did you mean optimizer.lr?"),
+        ("rollout.temp=1", "Did you mean rollout.temperature?"),
         ("rollout.seed=1", "Did you mean run.seed?"),
         ("algorithm.kl.coeff=1", "Did you mean algorithm.kl.coef?"),
         ("optimizer.lr", "Write section.key=value"),
@@ -55,6 +56,7 @@ def test_a_path_stays_as_typed(tmp_path_factory, text):
         ("rollout.temperature=0", "greater than 0"),
         ("memory.tokens_per_microbatch=big", "'auto' or a valid integer"),
         ("data.train=[a", "Check its brackets"),
+        ("run.profile=[0]", "run.profile is 0"),
         ("parallel.vpp=2", "set parallel.pp above 1"),
         ("rollout.max_staleness=1", "asynchronous training, which megarl lacks"),
     ],

@@ -6,6 +6,8 @@ import subprocess
 
 import pytest
 
+from tests.gpu.qkv_at_tp4 import number_the_heads
+from tests.support.models import plain_model, write_model
 from tests.support.processes import ROOT, environment, read_jsonl
 
 SHARED = ["memory.gpu_fraction=0.1", "memory.kv_cache_gib=0.1", "rollout.tp=2"]
@@ -16,9 +18,8 @@ LAYOUTS = {
 }
 
 
-def four_ranks(command, *arguments):
-    launcher = ["bash", ROOT / "tools/ranks_on_one_gpu.sh", "4", "-m", "megarl"]
-    call = [*launcher, command, "tiny", *SHARED, *arguments]
+def four_ranks(module, *arguments):
+    call = ["bash", ROOT / "tools/ranks_on_one_gpu.sh", "4", "-m", module, *arguments]
     done = subprocess.run(call, env=environment(), capture_output=True, text=True, timeout=600)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
@@ -30,7 +31,15 @@ def test_verify(layout, backend):
     if backend == "te" and not importlib.util.find_spec("transformer_engine"):
         pytest.skip("needs Transformer Engine")
     report = json.loads(
-        four_ranks("verify", "--json", f"model.backend={backend}", *LAYOUTS[layout])
+        four_ranks(
+            "megarl",
+            "verify",
+            "tiny",
+            "--json",
+            *SHARED,
+            f"model.backend={backend}",
+            *LAYOUTS[layout],
+        )
     )
     print(report)
     assert report["ok"]
@@ -40,7 +49,16 @@ def test_verify(layout, backend):
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_training(layout, tmp_path):
     settings = ["run.steps=4", "algorithm.kl.coef=0.01", "memory.engine_sleep=true", "data.val=[]"]
-    four_ranks("train", f"run.dir={tmp_path}", *settings, *LAYOUTS[layout])
+    four_ranks(
+        "megarl", "train", "tiny", *SHARED, f"run.dir={tmp_path}", *settings, *LAYOUTS[layout]
+    )
     steps = read_jsonl(tmp_path / "metrics.jsonl")
     assert [m["training/rollout_logprob_gap"] < 0.03 for m in steps] == [True] * 4
     assert steps[0]["actor/kl_loss"] == 0 < steps[-1]["actor/kl_loss"]
+
+
+def test_kv_heads_are_copied_where_the_engine_has_more_ranks(tmp_path):
+    model = plain_model(write_model(tmp_path / "random", head_dim=32))
+    number_the_heads(model)
+    model.save_pretrained(tmp_path)
+    assert four_ranks("tests.gpu.qkv_at_tp4", tmp_path, *SHARED).count("holds its heads") == 4

@@ -10,8 +10,8 @@ from megarl.monitor.run_dir import as_code_block
 from tests.support.models import make_spec
 
 BATCH = [
-    Summary(Key(0, 0), 5, 1, "stop", 1.0, {"acc": 1.0}),
-    Summary(Key(0, 1), 5, 3, "length", 0.5, {"acc": 0.0}),
+    Summary(Key(0, 0), 5, 1, "stop", 1.0, {"acc": 1.0}, b"", 0.0),
+    Summary(Key(0, 1), 5, 3, "length", 0.5, {"acc": 0.0}, b"", 0.0),
 ]
 
 
@@ -40,7 +40,7 @@ def test_metrics_by_hand():
     assert validation_metrics([("a/b", s) for s in BATCH], 2) == {
         "val-core/a/b/acc/mean@2": 0.5,
         "val-aux/a/b/reward/mean@2": 0.75,
-        "val-aux/a/b/length/mean@2": 2,
+        "val-aux/a/b/response_length/mean@2": 2,
     }
 
 

@@ -33,6 +33,9 @@ def users(tmp_path, body, head="def score(solution_str, **rest):"):
         ("deepscaler", r"\boxed{4} but \boxed{4", "4", 0),
         ("deepscaler", r"\boxed{}", "", 0),
         ("default", "#### 4", "4", 1),
+        ("default", "#### 3/4", "3", 0.2),
+        ("default", "#### 3/4", 0.75, 1),
+        ("default", "#### .00001", 1e-5, 1),
         ("default", rf"\boxed{{{'9' * 5000}}}", "4", 0.2),
     ],
 )
@@ -91,3 +94,8 @@ def test_a_bad_function_is_refused_at_the_start(tmp_path, head, message):
     with pytest.raises(InputError) as error:
         users(tmp_path, "pass", head)
     assert message in str(error.value)
+
+
+def test_extra_fields_neither_replace_the_score_nor_vanish(tmp_path):
+    body = "return {'score': 1, 'reward': -5, 'judge': float('inf')}"
+    assert users(tmp_path, body)(row(), "") == (1, {"extra_reward": -5, "judge": float("inf")})

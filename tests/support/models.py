@@ -45,12 +45,16 @@ def plain_model(folder):
     return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
 
 
-def plain_scores(model, sample, temperature):
-    """Log-probs and entropies of a response, from full logits."""
+def plain_distributions(model, sample, temperature):
     ids = torch.tensor(np.concatenate([sample.prompt_ids, sample.response_ids]), dtype=torch.long)
     logits = model(ids[None]).logits[0, len(sample.prompt_ids) - 1 : -1].double()
-    everything = (logits / temperature).log_softmax(-1)
-    picked = everything.gather(1, ids[len(sample.prompt_ids) :, None])[:, 0]
+    return (logits / temperature).log_softmax(-1)
+
+
+def plain_scores(model, sample, temperature):
+    """Log-probs and entropies of a response, from full logits."""
+    everything = plain_distributions(model, sample, temperature)
+    picked = everything.gather(1, torch.tensor(sample.response_ids).long()[:, None])[:, 0]
     return picked, -(everything.exp() * everything).sum(-1)
 
 

@@ -54,7 +54,7 @@ def launch(count, function, *arguments, timeout=420):
     with tempfile.TemporaryDirectory() as folder:
         logs = [Path(folder, name) for name in ("out", "err")]
         ranks = [
-            _FORKS.Process(target=_rank, args=(env | {"RANK": str(r)}, logs, function, arguments))
+            _FORKS.Process(target=_rank, args=(str(r), env, logs, function, arguments))
             for r in range(count)
         ]
         for rank in ranks:
@@ -73,9 +73,9 @@ def launch(count, function, *arguments, timeout=420):
         return subprocess.CompletedProcess(arguments, status, *(log.read_text() for log in logs))
 
 
-def _rank(env, logs, function, arguments):
+def _rank(rank, env, logs, function, arguments):
     os.environ.clear()
-    os.environ.update(env)
+    os.environ.update(env, RANK=rank, LOCAL_RANK=rank)
     for number, log in enumerate(logs, 1):
         os.dup2(os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND), number)
     torch.set_num_threads(max(1, torch.get_num_threads() // int(env["WORLD_SIZE"])))

@@ -15,7 +15,7 @@ from megarl.models.folder import weight_files
 from megarl.models.spec import read_spec
 from megarl.models.splits import check_layout
 from megarl.rollout.source import summarise
-from tests.support.models import plain_model, plain_scores
+from tests.support.models import plain_distributions, plain_model, plain_scores
 
 TEMPERATURE = 0.7
 
@@ -59,9 +59,9 @@ def megarl_update(world, actor, older, samples, algorithm, budget=40, recompute=
         from megarl.training.actor import Actor
 
         settings = Algorithm(**algorithm)
-        learner = Actor(s.load(recompute=recompute), settings, Optimizer())
-        (update,) = s.pack(samples, settings, budget)
         frozen = s.load(older)
+        learner = Actor(s.load(recompute=recompute), settings, Optimizer(), frozen)
+        (update,) = s.pack(samples, settings, budget)
         frozen.score(update.packs, "old")
         frozen.score(update.packs, "reference")
         metrics = learner.compute_gradients(update)
@@ -83,6 +83,9 @@ def plain_update(actor, older, samples, algorithm):
         d = logprobs - plain_scores(frozen, sample, TEMPERATURE)[0].detach()
         free, bound = -advantage * d.exp(), -advantage * d.exp().clamp(0.8, 1.2)
         estimate = {"k1": d, "k2": d**2 / 2, "k3": ((-d).exp() + d - 1).clamp(-10, 10)}
+        if kl.get("estimator") == "exact":
+            new, old = (plain_distributions(m, sample, TEMPERATURE) for m in (model, frozen))
+            estimate["exact"] = (new.exp() * (new - old.detach())).sum(-1)
         loss = torch.maximum(free, bound) - algorithm.get("entropy_coef", 0) * entropy
         losses.append(loss + kl.get("coef", 0) * estimate[kl.get("estimator", "k3")])
         entropies.append(entropy.detach())

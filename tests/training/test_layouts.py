@@ -17,7 +17,8 @@ MODELS = {  # five layers divide by no pipeline size, and the vocabulary of 101 
 BATCHES = {
     "ragged": make_samples([(5, [1, 17, 8]), (1, [30, 2]), (12, [3, 3, 9, 21]), (7, [6])]),
     "one token": make_samples([(2, [1])]),  # fewer tokens than ranks, and ranks with no sample
-    "one shard": make_samples([(12, [1, 1, 1]), (24, [1, 1])]),  # all rows on the last CP rank
+    "many packs": make_samples([(19, [2, 3])] * 21),  # the exact KL takes them in two windows
+    "one shard": make_samples([(12, [1]), (24, [1])]),  # all rows on the last CP rank
 }
 SP = {"sequence_parallel": True}
 LAYOUTS = {  # ranks, axes
@@ -48,6 +49,7 @@ CASES = [
         for n in (2, 3, 4)
         for model in ("9 and 3 heads", "12 and 2 heads")
     ),
+    *((layout, "untied", "many packs") for layout in ("PP2", "interleaved PP2")),
     *((layout, "tied", "one shard") for layout in ("CP2", "CP4")),
     *((layout, "tied", "one token") for layout in ("CP4", "interleaved PP2 DP2", "TP2 CP2 DP2")),
 ]
@@ -55,8 +57,12 @@ STEPPED = ["TP2+SP", "PP2", "PP4", "TP4+SP", "interleaved PP2 DP2", "TP2 CP2 DP2
 
 
 def algorithm_for(model):
-    mode = "seq_mean_token_mean" if model == "untied" else "token_mean"
-    return {"entropy_coef": 0.05, "kl": {"coef": 0.3}, "loss_aggregation": mode}
+    if model == "untied":
+        return {
+            "kl": {"coef": 3.0, "estimator": "exact"},
+            "loss_aggregation": "seq_mean_token_mean",
+        }
+    return {"entropy_coef": 0.05, "kl": {"coef": 0.3}}
 
 
 def three_steps(world, actor, **axes):
@@ -134,5 +140,7 @@ def test_copies_stay_equal_and_follow_one_rank(world, results, models, layout):
 def test_the_one_shard_batch_is_what_it_claims():
     from megarl.data.packing import build_pack
 
-    rows = [len(build_pack(BATCHES["one shard"], {}, 4, rank).rows) for rank in range(4)]
-    assert rows == [0, 0, 0, 5]
+    rows = [
+        len(build_pack([[s] for s in BATCHES["one shard"]], {}, 4, rank).rows) for rank in range(4)
+    ]
+    assert rows == [0, 0, 0, 2]

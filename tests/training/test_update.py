@@ -34,6 +34,7 @@ def models(tmp_path_factory):
         (FULL, {"budget": 37}),
         (FULL, {"budget": 10_000}),
         (FULL, {"recompute": True}),
+        ({"kl": {"coef": 3.0, "estimator": "exact"}, "entropy_coef": 0.05}, {}),
         ({"loss_aggregation": "seq_mean_token_mean", "kl": {"coef": 1.0, "estimator": "k1"}}, {}),
         ({"loss_aggregation": "seq_mean_token_sum", "kl": {"coef": 1.0, "estimator": "k2"}}, {}),
     ],
@@ -125,3 +126,47 @@ def test_a_non_finite_gradient_stops_before_it_reaches_the_weights(world, models
         with pytest.raises(RunError, match="gradient norm is nan"):
             actor.update(update, lr=1e-3)
         assert all(p.isfinite().all() for _, p in actor.network.parameters)
+
+
+@pytest.mark.parametrize("mode", ["token_mean", "seq_mean_token_mean"])
+def test_samples_without_a_gradient_are_skipped_and_still_counted(world, models, mode):
+    samples = make_samples([(5, [4, 17, 8]), (3, [30, 2]), (4, [9, 5, 7]), (7, [6])])
+    for sample, reward in zip(samples, [0.35, 0.35, 0.35, 1, 0, 0, 1, 2, 0.5], strict=True):
+        sample.reward = reward  # equal; unequal; one at its group's mean; a group of one
+        entropy = plain_scores(plain_model(models["actor"]), sample, TEMPERATURE)[1]
+        sample.logprobs = -entropy.detach().float().numpy()  # at their expected values
+    arguments = models | {"samples": samples, "algorithm": {"loss_aggregation": mode}}
+    assert_same_update(megarl_update(world, **arguments), plain_update(**arguments))
+
+    with stack(world, models["actor"]) as s:
+        (update,) = s.pack(samples)
+        assert sum(len(pack.rows) for pack in update.packs) == update.computed_tokens == 54
+        for term in (Algorithm(entropy_coef=0.1), Algorithm(kl=KL(coef=0.1))):
+            assert s.pack(samples, term)[0].computed_tokens == 88
+
+
+def test_an_update_without_any_advantage_still_steps_and_measures_the_gap(world, models):
+    samples = make_samples([(5, [3] * 20)])
+    for sample in samples:
+        sample.reward = 0.0
+    with stack(world, models["actor"]) as s:
+        from megarl.training.actor import Actor
+
+        actor, (update,) = (
+            Actor(s.load(), Algorithm(), Optimizer(weight_decay=0.5)),
+            s.pack(samples),
+        )
+        before = s.whole(actor.network.parameters)
+        metrics = actor.update(update, lr=1.0)
+        after = s.whole(actor.network.parameters)
+    assert 0 < update.computed_tokens < update.response_tokens
+    assert metrics["actor/grad_norm"] == 0 < metrics["training/rollout_logprob_gap"]
+    torch.testing.assert_close(after, {name: p / 2 for name, p in before.items()})
+
+
+def test_only_a_shared_prompts_first_copy_is_computed_and_counted(world, models):
+    with stack(world, models["actor"]) as s:
+        (update,) = s.pack(make_samples([(11, [2, 3, 4])]))
+    assert [len(pack.tokens) for pack in update.packs] == [10 + 9]
+    attention = 2 * 4 * 12 * (12**2 + 13**2 + 14**2 - 2 * 10**2)
+    assert update.flops == 2 * (2 * s.spec.layer_parameters * 19 + attention) + 2 * 48 * 101 * 9

@@ -76,7 +76,7 @@ def skip_the_sync():
 @pytest.mark.parametrize(
     ("ranks", "settings"),
     [
-        (4, "parallel.tp=2 parallel.pp=2 rollout.tp=2 algorithm.entropy_coef=0.1"),
+        (4, "parallel.tp=2 parallel.pp=2 rollout.tp=2 algorithm.kl.estimator=exact"),
         (4, "parallel.tp=2 parallel.cp=2 model.dtype=bfloat16 memory.engine_sleep=true"),
     ],
 )
