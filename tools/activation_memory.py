@@ -15,16 +15,15 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from bench_long import long_sample
 
 from megarl.cluster.layout import Layout
 from megarl.cluster.world import join_world
 from megarl.config.schema import Algorithm, Model, Optimizer
-from megarl.data.sample import Key, Sample, Summary
+from megarl.data.sample import Summary
 from megarl.models.backend import choose_backend
 from megarl.models.folder import weight_files
 from megarl.models.spec import read_spec
-
-PROMPT_TOKENS = 256
 
 
 def main() -> None:
@@ -38,11 +37,7 @@ def main() -> None:
     args = parser.parse_args()
     whole = read_spec(args.model, 1)
     files = weight_files(args.model, whole)
-    ids = np.random.default_rng(0).integers(
-        whole.vocab, size=PROMPT_TOKENS + args.tokens, dtype=np.int32
-    )
-    blank = np.zeros(args.tokens, np.float32), np.zeros(args.tokens, np.int32)
-    sample = Sample(Key(0, 0), *np.split(ids, [PROMPT_TOKENS]), *blank)
+    sample = long_sample(args.tokens, whole.vocab)
 
     with join_world() as world:
         backend = choose_backend(Model(path="", backend=args.backend), world.device)
@@ -56,7 +51,7 @@ def main() -> None:
                 spec = replace(whole, layers=layers)
                 network = Network(spec, files, backend, groups, 1.0, recompute)
                 actor = Actor(network, Algorithm(), Optimizer())
-                pack = Packer(spec, groups, Algorithm(), budget=len(ids))
+                pack = Packer(spec, groups, Algorithm(), budget=1)
                 (update,) = pack([sample] * (world.rank == 0), [Summary.of(sample)], np.ones(1))
                 torch.cuda.empty_cache()
                 world.barrier()

@@ -1,0 +1,148 @@
+"""The fused head beside bare cuBLAS, Liger and verl: python tools/bench_head.py [--json FILE]
+
+16,384 tokens in bf16 at temperature 0.6. Each contender computes log-probs and entropies, and
+then both gradients of a weighted sum of the log-probs. They take turns, so that all meet the
+same clocks and heat. A peer that isn't installed is left out, with a note.
+"""
+
+import argparse
+import json
+import statistics
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from megarl.kernels.head import Head, Scores
+from megarl.kernels.head_torch import Factors
+
+TOKENS, TEMPERATURE, ROUNDS, SECONDS = 16_384, 0.6, 3, 0.1
+SHAPES = [(1536, 151_936), (3584, 152_064)]
+Contender = Callable[[bool], Tensor | None]  # with backward or not; returns its log-probs
+
+
+def contenders(hidden: Tensor, weight: Tensor, targets: Tensor) -> dict[str, Contender]:
+    slopes, total = (
+        torch.randn(TOKENS, device="cuda"),
+        torch.zeros_like(weight, dtype=torch.float32),
+    )
+
+    def floor(backward: bool) -> None:
+        logits = hidden @ weight.T
+        if backward:
+            _ = logits @ weight, logits.T @ hidden
+
+    def ours(entropy: float = 0.0, reference: Factors | None = None) -> Contender:
+        head, ids = Head(weight, TEMPERATURE), targets.int()
+
+        def loss(scores: Scores, rows: slice) -> Tensor:
+            return (slopes[rows] * (scores.logprobs + entropy * scores.entropy + scores.kl)).sum()
+
+        def run(backward: bool) -> Tensor:
+            if backward:
+                return head.backward(hidden, ids, loss, total, reference)
+            return head.score(hidden, ids, reference).logprobs
+
+        return run
+
+    def peer(logprobs_of: Callable[[Tensor, Tensor], Tensor]) -> Contender:
+        def run(backward: bool) -> Tensor:
+            leaves = [x.detach().requires_grad_(backward) for x in (hidden, weight)]
+            logprobs = logprobs_of(*leaves)
+            if backward:
+                logprobs.backward(slopes.to(logprobs.dtype))
+            return logprobs
+
+        return run
+
+    found: dict[str, Contender] = {"cuBLAS floor": floor, "megarl": ours()}
+    found["megarl, entropy bonus"] = ours(entropy=0.01)
+    found["megarl, exact KL"] = ours(reference=Factors(hidden.roll(1, 0), weight.roll(1, 0)))
+    try:
+        from liger_kernel.ops.cutedsl.ops.fused_scaled_cross_entropy_sm90 import (
+            LigerFusedScaledCrossEntropySM90Function as Liger,
+        )
+
+        found["Liger"] = peer(
+            lambda h, w: -Liger.apply(h, w, targets, TEMPERATURE, -100, 1, True)[0]
+        )
+    except ImportError as error:
+        print(f"Liger's Hopper kernel is left out: {error}")
+    try:
+        from verl.utils.kernel.linear_cross_entropy import linear_cross_entropy
+
+        found["verl"] = peer(lambda h, w: linear_cross_entropy(h, w, targets, TEMPERATURE)[0])
+    except ImportError as error:
+        print(f"verl's kernel is left out: {error}")
+    return found
+
+
+def milliseconds(run: Contender, backward: bool) -> float:
+    """Of one call, after as many again: a card is faster until it reaches its power limit."""
+    calls, began = 0, time.perf_counter()
+    while time.perf_counter() - began < SECONDS:
+        run(backward)
+        torch.cuda.synchronize()
+        calls += 1
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    run(backward)  # so that the GPU is already busy, as it is in training
+    start.record()
+    for _ in range(calls):
+        run(backward)
+    end.record()
+    end.synchronize()
+    return start.elapsed_time(end) / calls
+
+
+def measure(width: int, vocab: int) -> dict[str, dict[str, float]]:
+    torch.manual_seed(0)
+    hidden = torch.randn(TOKENS, width, device="cuda").bfloat16()
+    weight = (torch.randn(vocab, width, device="cuda") * 2 / width**0.5).bfloat16()
+    targets = torch.randint(vocab, (TOKENS,), device="cuda")
+    exact = (hidden[::16].double() @ weight.double().T / TEMPERATURE).log_softmax(1)
+    exact = exact.gather(1, targets[::16, None])[:, 0]
+
+    runs, results = contenders(hidden, weight, targets), {}
+    for name, run in runs.items():
+        logprobs = run(False)
+        run(True)
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated() + hidden.nbytes
+        before += 0 if name.startswith("megarl") else weight.nbytes  # ours is there beforehand
+        run(True)
+        results[name] = {"GiB": (torch.cuda.max_memory_allocated() - before) / 2**30}
+        if logprobs is not None:
+            results[name]["error"] = (logprobs[::16] - exact).abs().max().item()
+    for column, backward in (("forward ms", False), ("with backward ms", True)):
+        rounds = [[milliseconds(run, backward) for run in runs.values()] for _ in range(ROUNDS)]
+        for name, times in zip(runs, zip(*rounds, strict=True), strict=True):
+            results[name][column] = statistics.median(times)
+    return results
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--json", type=Path, help="also write the figures here")
+    args = parser.parse_args()
+    if not torch.cuda.is_available():
+        parser.error("this needs a GPU.")
+    everything = {}
+    for width, vocab in SHAPES:
+        title = f"hidden {width}, vocabulary {vocab:,}"
+        everything[title] = results = measure(width, vocab)
+        print(f"\n{torch.cuda.get_device_name()}, {title}")
+        for name, r in results.items():
+            times = [
+                f"{column} {r[column]:6.1f} ({r[column] / results['cuBLAS floor'][column]:.2f}x)"
+                for column in ("forward ms", "with backward ms")
+            ]
+            error = f"error {r['error']:.1e}" if "error" in r else ""
+            print(f"{name:22}", *times, f"{r['GiB']:.2f} GiB", error, sep="  ", flush=True)
+    if args.json:
+        args.json.write_text(json.dumps(everything, indent=1))
+
+
+if __name__ == "__main__":
+    main()

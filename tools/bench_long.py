@@ -1,0 +1,116 @@
+"""An update on one long response: megarl beside transformers with Liger.
+
+    python tools/tail_workload.py DIR
+    python tools/bench_long.py DIR/model [--backend torch]
+
+Both keep fp32 master weights, compute in bf16 and step a fused AdamW. The peer has Liger's layers
+and its Hopper head, and SDPA. Memory is the peak of all that torch has allocated.
+"""
+
+import argparse
+import gc
+import statistics
+import time
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from megarl.cluster.layout import Layout
+from megarl.cluster.world import join_world
+from megarl.config.schema import Algorithm, Model, Optimizer
+from megarl.data.sample import Key, Sample, Summary
+from megarl.models.backend import choose_backend
+from megarl.models.folder import weight_files
+from megarl.models.spec import read_spec
+
+PROMPT_TOKENS, TEMPERATURE, LR = 256, 0.6, 1e-6
+Learner = Callable[[Sample], object]
+
+
+def long_sample(tokens: int, vocab: int) -> Sample:
+    ids = np.random.default_rng(0).integers(vocab, size=PROMPT_TOKENS + tokens, dtype=np.int32)
+    blank = np.zeros(tokens, np.float32), np.zeros(tokens, np.int32)
+    return Sample(Key(0, 0), *np.split(ids, [PROMPT_TOKENS]), *blank)
+
+
+def peer(folder: Path, recompute: bool) -> Learner:
+    from liger_kernel.ops.fused_linear_scaled_cross_entropy import (
+        LigerFusedLinearScaledCrossEntropyFunction as FusedHead,
+    )
+    from liger_kernel.transformers import AutoLigerKernelForCausalLM
+
+    model = AutoLigerKernelForCausalLM.from_pretrained(folder).cuda().float().train()
+    if recompute:
+        model.gradient_checkpointing_enable()
+    adam = torch.optim.AdamW(model.parameters(), LR, fused=True)
+
+    def learn(sample: Sample) -> None:
+        ids = torch.from_numpy(np.append(sample.prompt_ids, sample.response_ids)).cuda().long()
+        adam.zero_grad()
+        with torch.autocast("cuda", torch.bfloat16):
+            hidden = model.model(ids[None, :-1], use_cache=False).last_hidden_state
+        rows, weight = hidden[0, PROMPT_TOKENS - 1 :].bfloat16(), model.lm_head.weight.bfloat16()
+        FusedHead.apply(rows, weight, ids[PROMPT_TOKENS:], TEMPERATURE).mean().backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        adam.step()
+
+    return learn
+
+
+def report(name: str, learn: Learner, sample: Sample) -> None:
+    seconds = []
+    try:
+        for _ in range(4):
+            torch.cuda.reset_peak_memory_stats()
+            began = time.perf_counter()
+            learn(sample)
+            torch.cuda.synchronize()
+            seconds.append(time.perf_counter() - began)
+        peak = torch.cuda.max_memory_allocated() / 2**30
+        result = f"{statistics.median(seconds[1:]):.2f} s, {peak:.1f} GiB"
+    except torch.OutOfMemoryError:
+        result = "out of memory"
+    print(f"{name}, {len(sample.response_ids)} tokens: {result}", flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument("model", type=Path)
+    parser.add_argument("--backend", default="auto", choices=["auto", "te", "torch"])
+    args = parser.parse_args()
+    if not torch.cuda.is_available():
+        parser.error("this needs a GPU.")
+    spec = read_spec(args.model, 1)
+    with join_world() as world:
+        backend = choose_backend(Model(path="", backend=args.backend), world.device)
+        from megarl.cluster.groups import form_groups
+        from megarl.training.actor import Actor
+        from megarl.training.batch import Packer
+        from megarl.training.network import Network
+
+        with form_groups(world, Layout()) as groups:
+
+            def ours(recompute: bool) -> Learner:
+                files, pack = weight_files(args.model, spec), Packer(spec, groups, Algorithm(), 1)
+                network = Network(spec, files, backend, groups, TEMPERATURE, recompute)
+                actor = Actor(network, Algorithm(), Optimizer())
+                return lambda s: actor.update(pack([s], [Summary.of(s)], np.ones(1))[0], LR)
+
+            makers = {f"megarl ({backend.name})": ours, "transformers": partial(peer, args.model)}
+            for name, make in makers.items():
+                for recompute in (True, False):
+                    learn, label = make(recompute), name + " with recompute" * recompute
+                    for tokens in (8192, 16384, 24576):
+                        report(label, learn, long_sample(tokens, spec.vocab))
+                    del learn
+                    gc.collect()
+                    torch.cuda.empty_cache()
+
+
+if __name__ == "__main__":
+    main()
