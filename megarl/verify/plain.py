@@ -70,7 +70,9 @@ class PlainModel:
         """One on-policy update, computed in `dtype`."""
         self._set(dtype, perturbed=False)
         with torch.no_grad():
-            frozen = [self._scores(sample) for sample in samples]
+            # Whole distributions are large, and only the exact KL needs the reference's.
+            exact, scores = algorithm.kl.estimator == "exact", map(self._scores, samples)
+            frozen = [(picked, whole.float().cpu() if exact else None) for picked, whole in scores]
         reference = [picked for picked, _ in frozen]
         self._set(dtype, perturbed=True)
         tokens, logprobs, total = sum(map(len, reference)), [], 0.0
@@ -78,7 +80,8 @@ class PlainModel:
             now, new = self._scores(sample)
             d, entropy = now - then, -(new.exp() * new).sum(-1)
             kl = {"k1": d, "k2": d * d / 2, "k3": (torch.expm1(-d) + d).clamp(max=10)}
-            kl["exact"] = (new.exp() * (new - old)).sum(-1)
+            if old is not None:
+                kl["exact"] = (new.exp() * (new - old.to(new))).sum(-1)
             losses = -advantage * (now - now.detach()).exp() - algorithm.entropy_coef * entropy
             losses = losses + algorithm.kl.coef * kl[algorithm.kl.estimator]
             loss = {

@@ -1,5 +1,7 @@
 """An update equals plain transformers', whatever the ranks and the packing."""
 
+import weakref
+
 import pytest
 import torch
 
@@ -170,3 +172,22 @@ def test_only_a_shared_prompts_first_copy_is_computed_and_counted(world, models)
     assert [len(pack.tokens) for pack in update.packs] == [10 + 9]
     attention = 2 * 4 * 12 * (12**2 + 13**2 + 14**2 - 2 * 10**2)
     assert update.flops == 2 * (2 * s.spec.layer_parameters * 19 + attention) + 2 * 48 * 101 * 9
+
+
+def test_the_references_hidden_states_never_pile_up(world, models):
+    algorithm, alive, made = Algorithm(kl=KL(coef=0.1, estimator="exact")), [], []
+    with stack(world, models["actor"]) as s:
+        from megarl.training.actor import Actor
+
+        reference, (update,) = s.load(), s.pack(RAGGED, algorithm, budget=1)
+        factors = reference.factors
+
+        def watched(packs):
+            results = factors(packs)
+            made.extend(weakref.ref(result.hidden) for result in results)
+            alive.append(sum(hidden() is not None for hidden in made))
+            return results
+
+        reference.factors = watched
+        Actor(s.load(), algorithm, Optimizer(), reference).compute_gradients(update)
+    assert alive == [1] * len(RAGGED)
