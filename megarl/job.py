@@ -3,7 +3,7 @@
 import math
 import os
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from megarl.cluster.layout import Layout
@@ -87,12 +87,11 @@ def prepare(config: Config, ranks: int) -> Job:
     blank = [row for split in rows.values() for row in split if row.ground_truth == ""]
     if blank and not config.reward.function:
         notes.append(f"{len(blank)} prompt(s) have an empty answer, the first at {blank[0].where}")
-    weights = weight_files(model_folder(config.model.path, weights=True), spec)
     train, val = prompts.values()
-    job = Job(config, layout, spec, weights, tokenizer, scorer, train, val, replay, notes)
+    job = Job(config, layout, spec, {}, tokenizer, scorer, train, val, replay, notes)
     if (last := max(config.run.profile, default=0)) > job.steps:
         raise InputError(f"run.profile has step {last}, and the run has {job.steps}. Lower it.")
-    return job
+    return replace(job, weights=weight_files(model_folder(config.model.path, weights=True), spec))
 
 
 def _anchor(config: Config) -> Config:

@@ -3,6 +3,7 @@
 import importlib.metadata
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import torch
@@ -24,6 +25,8 @@ VLLM_VERSION = "0.26.0"  # the engine drives its scheduler and model runner, whi
 @contextmanager
 def running(job: Job, world: World, record: bool = True) -> Iterator["Trainer"]:
     """With `record`, the run directory is written."""
+    run_dir = world.gather(job.config.run.dir)[0]  # the default has each rank's own time in it
+    job = replace(job, config=job.config.replace(run={"dir": run_dir}))
     config, backend = resolve(job, world)
     from megarl.cluster.groups import form_groups  # only now that Megatron is patched
     from megarl.trainer import Trainer

@@ -25,13 +25,16 @@ def rank_count(nproc: int | None) -> int:
     return int(os.environ["WORLD_SIZE"])
 
 
+def free_port() -> str:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return str(probe.getsockname()[1])
+
+
 def run_ranks(count: int, arguments: Sequence[str]) -> int:
     """Runs `python ARGUMENTS` as `count` ranks. The first to fail ends the rest."""
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
     threads = max(1, len(psutil.Process().cpu_affinity()) // count)
     shared = {**LOOPBACK, "OMP_NUM_THREADS": str(threads), **os.environ}
-    shared |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
+    shared |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
     shared |= {"WORLD_SIZE": str(count), "LOCAL_WORLD_SIZE": str(count)}
     previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     ranks = []

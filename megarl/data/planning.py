@@ -1,4 +1,4 @@
-"""The choice of which samples go together, from their lengths alone."""
+"""The choice of which samples go together, from their summaries alone."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -28,7 +28,7 @@ class Monitor:
 
     def __init__(self, job: Job, config: Config, world: World, record: bool) -> None:
         self._job, self._world, self.peaks = job, world, Peaks(world)
-        self._files, self._folder = None, world.gather(job.run_dir)[0]  # a default has a time in it
+        self._files = None
         if record and world.rank == 0:
             self._files = RunDirectory(job.run_dir, config)
             console.say(f"{config.model.path}: {job.steps} step(s), into {job.run_dir}")
@@ -103,7 +103,7 @@ class Monitor:
         self._seconds["step"] = time.perf_counter() - self._began
         if self._profile:
             self._profile.stop()
-            (folder := self._folder / "profile").mkdir(parents=True, exist_ok=True)
+            (folder := self._job.run_dir / "profile").mkdir(parents=True, exist_ok=True)
             path = folder / f"step_{self._step}_rank_{self._world.rank}.json.gz"
             self._profile.export_chrome_trace(str(path))
             self.say(f"step {self._step} is traced in {folder}")

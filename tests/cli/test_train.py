@@ -6,12 +6,13 @@ import os
 import pty
 import subprocess
 import sys
+from functools import partial
 
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from megarl.cluster.launch import LOOPBACK
-from tests.support.processes import environment, free_port, megarl, python, read_jsonl
+from megarl.cluster.launch import LOOPBACK, free_port
+from tests.support.processes import environment, megarl, python, read_jsonl
 
 pytestmark = pytest.mark.usefixtures("world")
 SHORT = ["run.steps=3", "data.val=[]", "algorithm.kl.coef=0.1", "algorithm.prompts_per_update=10"]
@@ -171,3 +172,16 @@ def test_one_ranks_failure_is_not_buried_by_the_others(tmp_path):
     text = megarl("train", "tiny", *settings, ranks=3, status=1).stderr
     assert "The reward failed on builtin:parity/val" in text
     assert text.count("Traceback") == text.count("ZeroDivisionError") == 1
+
+
+def start_in_a_folder_of_ones_own(root):
+    (folder := root / os.environ["RANK"]).mkdir()
+    os.chdir(folder)
+
+
+def test_every_rank_takes_the_first_ones_run_directory(tmp_path):
+    settings = ["run.steps=1", "data.val=[]", "run.profile=1"]
+    before = partial(start_in_a_folder_of_ones_own, tmp_path)
+    megarl("train", "tiny", *settings, ranks=2, before=before)
+    assert len(list(tmp_path.glob("0/runs/*/profile/*"))) == 2
+    assert not list((tmp_path / "1").iterdir())

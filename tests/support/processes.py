@@ -8,7 +8,6 @@ import multiprocessing
 import multiprocessing.connection
 import os
 import pickle
-import socket
 import subprocess
 import sys
 import tempfile
@@ -17,7 +16,7 @@ from pathlib import Path
 
 import torch
 
-from megarl.cluster.launch import LOOPBACK
+from megarl.cluster.launch import LOOPBACK, free_port
 
 ROOT = Path(__file__).parents[2]
 _FORKS = multiprocessing.get_context("forkserver")
@@ -27,11 +26,6 @@ os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), os.getenv("P
 
 def environment(**extra):
     return {k: v for k, v in os.environ.items() if k not in ("RANK", "LOCAL_RANK")} | extra
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return str(probe.getsockname()[1])
 
 
 def python(*arguments, cwd=None, timeout=420, **env):
