@@ -52,7 +52,7 @@ def _fit(config: Config, spec: ModelSpec, layout: Layout, gpu_bytes: int) -> dic
         tokens *= 2
 
     per_token = 2 * spec.layers * max(spec.kv_heads // layout.engine_tp, 1) * spec.head_dim * size
-    sequence = per_token * (config.max_sequence_tokens + 32)  # with its partly filled blocks
+    sequence = per_token * (config.max_sequence_tokens + 128)  # with its partly filled blocks
     samples = config.rollout.prompts_per_step * config.rollout.samples_per_prompt
     wanted = sequence * math.ceil(samples * layout.engine_tp / layout.ranks)
     if given.kv_cache_gib != "auto":

@@ -42,6 +42,20 @@ class Rotary:
         return angles.cos() * self._amplitude, angles.sin() * self._amplitude
 
 
+class _Repeat(torch.autograd.Function):
+    """index_select, with the gradients of a shared prompt's copies added up in fp32."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, index: Tensor) -> Tensor:
+        ctx.index, ctx.shape = index, x.shape
+        return x.index_select(0, index)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        total = grad.new_zeros(ctx.shape, dtype=torch.float32)
+        return total.index_add_(0, ctx.index, grad.float()).to(grad.dtype), None
+
+
 class PackedAttention(torch.nn.Module):
     def __init__(self, config: Any, pg_collection: Any, kernel: Kernel, **_: Any) -> None:
         super().__init__()
@@ -67,8 +81,7 @@ class PackedAttention(torch.nn.Module):
         q, k = (rotate(x, segments.cos, segments.sin) for x in (q, k))
         q, k, v = self.ulysses.to_heads(q, k, v)
         if len(segments.keys) > len(k):
-            # Through fp32, in which the gradients of a prompt's copies then add up.
-            k, v = (x.float().index_select(0, segments.keys).to(x.dtype) for x in (k, v))
+            k, v = (_Repeat.apply(x, segments.keys) for x in (k, v))
         # A strided v would keep the whole QKV projection alive until the backward pass.
         return self.ulysses.to_tokens(self._attend(q, k, v.contiguous(), segments))
 

@@ -22,7 +22,7 @@ from vllm.v1.worker.gpu.input_batch import prepare_pos_seq_lens
 from megarl.kernels.sampling_triton import draw
 from megarl.rollout.engine import Request
 
-BURST_TOKENS = 32
+BURST_TOKENS = 64
 
 
 @dataclass(frozen=True)

@@ -30,7 +30,6 @@ os.environ.setdefault("VLLM_LOGGING_STREAM", "ext://sys.stderr")
 
 from vllm import EngineArgs, LLMEngine, SamplingParams
 from vllm.device_allocator import get_mem_allocator_instance
-from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend
 from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.request import Request as VllmRequest
 from vllm.v1.request import RequestStatus
@@ -40,7 +39,6 @@ from megarl.rollout.vllm_burst import Burst, Decoder
 # These would warn of the trainer's own kernels, and of the tokenizer that we leave out on purpose.
 for _logger in ("vllm.utils.jit_monitor", "vllm.renderers.base"):
     logging.getLogger(_logger).setLevel(logging.ERROR)
-register_backend(AttentionBackendEnum.CUSTOM, "megarl.rollout.vllm_attention.Backend")
 
 _FINISHES: dict[Any, Finish] = {
     RequestStatus.FINISHED_STOPPED: "stop",
@@ -91,6 +89,7 @@ def engine_arguments(config: Config, spec: ModelSpec) -> dict[str, Any]:
         if name not in known:
             raise InputError(f"rollout.vllm.{name} is unknown to vLLM.{did_you_mean(name, known)}")
     defaults = {
+        "block_size": 32,  # half the default's hashing and bookkeeping between bursts
         "enable_prefix_caching": True,
         "disable_log_stats": True,
         "use_tqdm_on_load": False,

@@ -17,23 +17,21 @@ QWEN_1M = {
 }
 
 
-def contract(world, folders, attention):
+def contract(world, folders):
     from megarl.rollout.vllm_engine import VllmEngine
 
     settings = "model.dtype=bfloat16 memory.engine_sleep=true rollout.max_response_tokens=240"
     # So small that prompts come in chunks, and requests wait and are pre-empted.
     settings += " memory.kv_cache_gib=0.0005 rollout.vllm.max_num_batched_tokens=64"
-    settings += f" rollout.vllm.attention_backend={attention}"
     config = load_config("tiny", [*settings.split(), "rollout.vllm.max_num_seqs=12"])
     engine = VllmEngine(config, read_spec(folders[0], 256), world)
     assert engine.tokens_per_step > 1
     return check_engine(engine, world, folders, torch.bfloat16, 0.03)
 
 
-@pytest.mark.parametrize("attention", ["null", "CUSTOM"])
-def test_the_engine_contract(tmp_path, attention):
+def test_the_engine_contract(tmp_path):
     pytest.importorskip("vllm")
     folders = [write_model(tmp_path / str(seed), seed, **QWEN_1M) for seed in (0, 1)]
     (folders[0] / "generation_config.json").write_text('{"do_sample": true, "top_k": 1}')
-    case = contract, {"folders": folders, "attention": attention}
+    case = contract, {"folders": folders}
     assert on_ranks(1, {"vllm": case}, tmp_path)["vllm"] == [True]

@@ -11,7 +11,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
-from megarl.kernels import decode_triton, head_triton, layers_triton, sampling_triton
+from megarl.kernels import head_triton, layers_triton, sampling_triton
 from megarl.kernels.head import Head
 from megarl.kernels.head_torch import Factors
 
@@ -39,8 +39,6 @@ def main(arch):
         layers_triton.Rotate.apply(x, torch.zeros(4, 64), torch.zeros(4, 64)).sum().backward()
     ids = torch.zeros(16, dtype=torch.int64)
     sampling_triton.draw(torch.zeros(16, 151_936), reference, ids, ids, ids, reference)
-    queries, kv = torch.zeros(16, 12, 128).bfloat16(), torch.zeros(4, 2, 32, 256).bfloat16()
-    decode_triton.attend(queries, kv, targets.repeat(16, 1), targets, 1.0, queries)
     assert all(kernel.asm["cubin"] for kernel in kernels)
     print(max(kernel.metadata.shared for kernel in kernels))
 

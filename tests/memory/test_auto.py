@@ -14,8 +14,8 @@ def resolve(gib, *overrides, layout=None, spec=QWEN_1_5B):
 def test_a_small_job_neither_recomputes_nor_sleeps():
     chosen = resolve(80, spec=replace(QWEN_1_5B, layers=4))
     assert (chosen["recompute"], chosen["engine_sleep"]) == ("none", False)
-    # 128 samples of 20 tokens and a spare block or two, at 4 layers x 2 heads x 128 x 2 x 2 bytes
-    assert chosen["kv_cache_gib"] == 0.03
+    # 128 samples of 20 tokens and four spare blocks, at 4 layers x 2 heads x 128 x 2 x 2 bytes
+    assert chosen["kv_cache_gib"] == 0.08
 
 
 def test_long_responses_recompute_unless_context_parallelism_shares_them():
