@@ -3,21 +3,23 @@
 import math
 import os
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from megarl.cluster.layout import Layout
+from megarl.config.functions import split_function
 from megarl.config.schema import Config
-from megarl.data.files import Row, read_rows
-from megarl.data.prompts import Prompt, tokenise
+from megarl.data.prompts import Prompt
 from megarl.data.sample_files import read_samples, step_files
 from megarl.data.tokenizer import Tokenizer
 from megarl.errors import InputError
 from megarl.examples import tasks, tiny_model
+from megarl.inputs import load_prompts
 from megarl.models.folder import find_model, weight_files
 from megarl.models.spec import ModelSpec, read_spec
 from megarl.models.splits import check_layout
-from megarl.rewards.scorer import Scorer, split_function
+from megarl.rewards.scorer import Scorer
 
 
 @dataclass(frozen=True)
@@ -28,8 +30,8 @@ class Job:
     weights: dict[str, Path]
     tokenizer: Tokenizer
     scorer: Scorer
-    train: list[Prompt]
-    val: list[Prompt]
+    train: Sequence[Prompt]
+    val: Sequence[Prompt]
     replay: list[Path]
     notes: list[str]  # what the user should hear at start-up
 
@@ -67,27 +69,16 @@ def prepare(config: Config, ranks: int) -> Job:
     replay = _check_replay(config, spec)
     if not replay and not config.data.train:
         raise InputError("data.train is empty. Name a prompt file: data.train=prompts.jsonl")
-    rows = {"train": [] if replay else _read(config.data.train), "val": _read(config.data.val)}
-    scorer = Scorer(config.reward)
-    scorer.check(rows["train"] + rows["val"])
-
-    tokenizer, limit = Tokenizer(folder), config.data.max_prompt_tokens
-    prompts, notes = {}, []
-    for split, given in rows.items():
-        prompts[split] = tokenise(given, tokenizer, limit, spec.vocab)
-        if dropped := len(given) - len(prompts[split]):
-            fact = f"{dropped} of {len(given)} prompts in data.{split} are over {limit} tokens"
-            if not prompts[split]:
-                raise InputError(f"{fact}. Raise data.max_prompt_tokens.")
-            notes.append(f"{fact} (data.max_prompt_tokens) and were dropped")
+    scorer, tokenizer = Scorer(config.reward), Tokenizer(folder)
+    (train, notes), (val, more) = (
+        ([], []) if unused else load_prompts(config, split, tokenizer, spec.vocab, scorer)
+        for split, unused in (("train", replay), ("val", not config.data.val))
+    )
+    notes += more
     if config.rollout.samples_per_prompt == 1 and not replay:
         notes.append("with one sample a prompt, GRPO has no baseline: the advantage is the reward")
     if config.rollout.truncated and not replay:
         notes.append("top-p and top-k widen the log-prob gap, so its alarm sees only gross faults")
-    blank = [row for split in rows.values() for row in split if row.ground_truth == ""]
-    if blank and not config.reward.function:
-        notes.append(f"{len(blank)} prompt(s) have an empty answer, the first at {blank[0].where}")
-    train, val = prompts.values()
     job = Job(config, layout, spec, {}, tokenizer, scorer, train, val, replay, notes)
     if (last := max(config.run.profile, default=0)) > job.steps:
         raise InputError(f"run.profile has step {last}, and the run has {job.steps}. Lower it.")
@@ -128,10 +119,3 @@ def _check_replay(config: Config, spec: ModelSpec) -> list[Path]:
     for path in files:
         read_samples(path, spec.vocab, config.max_sequence_tokens)
     return files
-
-
-def _read(names: list[str]) -> list[Row]:
-    files = (
-        tasks.task_rows(n) if n.startswith(tasks.PREFIX) else read_rows(Path(n)) for n in names
-    )
-    return [row for rows in files for row in rows]

@@ -19,7 +19,8 @@ from bench_long import long_sample
 
 from megarl.cluster.layout import Layout
 from megarl.cluster.world import join_world
-from megarl.config.schema import Algorithm, Model, Optimizer
+from megarl.config.algorithm import Algorithm, Optimizer
+from megarl.config.schema import Model
 from megarl.data.sample import Summary
 from megarl.models.backend import choose_backend
 from megarl.models.folder import weight_files

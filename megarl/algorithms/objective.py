@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from megarl.algorithms.losses import ppo
-from megarl.config.schema import Algorithm
+from megarl.config.algorithm import Algorithm
 
 # Summed with the loss's weights, and so means over an update.
 WEIGHTED = ("actor/loss", "actor/pg_loss", "actor/kl_loss")

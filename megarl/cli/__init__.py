@@ -1,18 +1,20 @@
 """The command line. Commands import torch only once their input has been checked."""
 
+import importlib
+import pkgutil
 import sys
 
 import typer
 
 from megarl import __version__
-from megarl.cli.train import train
-from megarl.cli.verify import verify
 from megarl.errors import InputError, RunError
 from megarl.monitor.console import say
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
-app.command()(train)
-app.command()(verify)
+for _name in (m.name for m in pkgutil.iter_modules(__path__)):  # a command has its file's name
+    _module = importlib.import_module(f"megarl.cli.{_name}")
+    if hasattr(_module, _name):
+        app.command(_name, **getattr(_module, "OPTIONS", {}))(getattr(_module, _name))
 
 
 def _version(asked: bool) -> None:

@@ -1,5 +1,6 @@
 """Recipes that extend each other, `section.key=value` overrides, and errors that give the fix."""
 
+import copy
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -9,7 +10,8 @@ import yaml
 from pydantic import ValidationError
 from pydantic.fields import FieldInfo
 
-from megarl.config.schema import Config, Section
+from megarl.config.schema import Config
+from megarl.config.section import Section
 from megarl.errors import InputError, did_you_mean
 
 # Keys of the fixed interface whose feature is absent, and the values that ask for none of it.
@@ -63,6 +65,12 @@ def load_config(recipe: str, overrides: Sequence[str] = ()) -> Config:
     values = _read(_find(recipe, Path()), ())
     for override in overrides:
         values = _merge(values, _parse_override(override))
+    return validate(values)
+
+
+def validate(values: dict[str, Any]) -> Config:
+    """`values` are nested, as in a recipe."""
+    values = copy.deepcopy(values)
     _drop_absent(values)
     try:
         return Config.model_validate({"model": {}} | values)

@@ -1,20 +1,14 @@
-"""Every setting of a run. docs/config.md is generated from this file."""
+"""Every setting of a run. docs/config.md is generated from these classes."""
 
+from itertools import pairwise
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import Discriminator, Field, Tag, model_validator
 
-Count = Annotated[int, Field(gt=0)]
-Amount = Annotated[float, Field(ge=0)]
-Positive = Annotated[float, Field(gt=0)]
-Beta = Annotated[float, Field(ge=0, lt=1)]
-Files = Annotated[list[str], BeforeValidator(lambda v: [v] if isinstance(v, str) else v)]
-Steps = Annotated[list[Count], BeforeValidator(lambda v: [v] if isinstance(v, int) else v)]
-Auto = Literal["auto"]
-
-
-class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", strict=True, frozen=True, allow_inf_nan=False)
+from megarl.config.algorithm import Algorithm, Critic, Optimizer
+from megarl.config.data import Data
+from megarl.config.reward import Reward
+from megarl.config.section import Amount, Auto, Count, Positive, Section, Steps
 
 
 class Model(Section):
@@ -28,13 +22,22 @@ class Model(Section):
     )
 
 
-class Data(Section):
-    train: Files = Field([], description="Prompt files to train on: JSONL or verl parquet.")
-    val: Files = Field([], description="Held-out prompt files. None: no validation.")
-    max_prompt_tokens: Count = Field(
-        1024, description="Longer prompts, template included, are dropped and counted."
+class Stage(Section):
+    tokens: Count = Field(description="The response limit.")
+    from_step: Count | None = Field(None, description="It begins at this step at the latest.")
+    when_clipped: float | None = Field(
+        None, gt=0, lt=1, description="It begins once this share of responses is cut, and rising."
     )
-    shuffle: bool = Field(True, description="Draw a new prompt order for each epoch.")
+    patience: int = Field(10, ge=2, description="Steps in a row for which that must hold.")
+    samples_per_prompt: Count | None = Field(None, description="`null`: as in the stage before.")
+    reset_reference: bool = Field(False, description="The actor becomes the reference.")
+    reset_optimizer: bool = Field(False, description="Adam's moments start afresh.")
+
+
+Lengths = Annotated[
+    Annotated[Count, Tag("number")] | Annotated[list[Stage], Field(min_length=1), Tag("stages")],
+    Discriminator(lambda value: "stages" if isinstance(value, list) else "number"),
+]
 
 
 class Rollout(Section):
@@ -44,8 +47,10 @@ class Rollout(Section):
     tp: Count = Field(1, description="Ranks in one engine replica.")
     prompts_per_step: Count = Field(128, description="Prompts in one step, over all ranks.")
     samples_per_prompt: Count = Field(8, description="Responses drawn for each prompt.")
-    max_response_tokens: Count = Field(
-        8192, description="A response is cut here, and is still scored and trained on."
+    max_response_tokens: Lengths = Field(
+        8192,
+        description="A response is cut here, and is still scored and trained on. "
+        "A list of stages lets it grow.",
     )
     temperature: Positive = Field(
         1.0, description="Divides the logits, in sampling and in every log-prob."
@@ -67,63 +72,37 @@ class Rollout(Section):
     def truncated(self) -> bool:
         return self.top_p < 1 or self.top_k is not None
 
+    @property
+    def stages(self) -> list[Stage]:
+        """Each with its group size filled in."""
+        given, size, stages = self.max_response_tokens, self.samples_per_prompt, []
+        for stage in given if isinstance(given, list) else [Stage(tokens=given)]:
+            size = stage.samples_per_prompt or size
+            stages.append(stage.model_copy(update={"samples_per_prompt": size}))
+        return stages
+
+    @model_validator(mode="after")
+    def _stages_can_begin(self) -> Self:
+        first, *later = self.stages
+        key = "rollout.max_response_tokens"
+        if first.when_clipped or (first.from_step or 1) > 1:
+            raise ValueError(f"{key}: the first stage begins at step 1. Remove its condition.")
+        if not all(stage.from_step or stage.when_clipped for stage in later):
+            raise ValueError(f"{key}: give each later stage a from_step or a when_clipped.")
+        if any(a >= b for a, b in pairwise([1, *(s.from_step for s in later if s.from_step)])):
+            raise ValueError(f"{key}: each from_step must be above 1 and the one before it.")
+        return self
+
 
 class Eval(Section):
     samples_per_prompt: Count = Field(1, description="Responses for each validation prompt.")
     temperature: Amount = Field(0.0, description="Temperature in validation. 0: greedy.")
-
-
-class Reward(Section):
-    function: str | None = Field(
-        None, description="`file.py:name`, with verl's signature. `null`: by `data_source`."
+    top_p: float = Field(1.0, gt=0, le=1, description="Sample from this much probability mass.")
+    top_k: Count | None = Field(None, description="Sample from this many tokens. `null`: all.")
+    max_response_tokens: Count | None = Field(
+        None, description="The response limit. `null`: that of training at the time."
     )
-    format_score: float = Field(
-        0.0,
-        ge=0,
-        le=1,
-        description="What the built-in math rewards give a wrong answer in the right format.",
-    )
-
-
-class KL(Section):
-    coef: Amount = Field(0.0, description="Weight of the KL term. 0: no reference is loaded.")
-    estimator: Literal["k1", "k2", "k3", "exact"] = Field(
-        "k3",
-        description="With d = log-prob - reference: d, d²/2, exp(-d) + d - 1, "
-        "or the KL over the whole vocabulary.",
-    )
-    placement: Literal["loss"] = Field("loss", description="Where the KL term is added.")
-
-
-class Algorithm(Section):
-    name: Literal["grpo"] = Field("grpo", description="How rewards become advantages.")
-    prompts_per_update: Count | None = Field(
-        None, description="Prompts in one optimizer step. `null`: one update a step."
-    )
-    old_logprobs: Literal["trainer", "engine"] = Field(
-        "trainer",
-        description="The old policy of a step's later updates. `engine` saves a forward pass, "
-        "but is approximate: its rounding differs from the trainer's.",
-    )
-    clip_low: float = Field(0.2, ge=0, le=1, description="PPO clips the ratio at 1 minus this.")
-    clip_high: Amount = Field(0.2, description="PPO clips the ratio at 1 plus this.")
-    loss_aggregation: Literal["token_mean", "seq_mean_token_mean", "seq_mean_token_sum"] = Field(
-        "token_mean", description="How token losses become the loss of an update."
-    )
-    entropy_coef: Amount = Field(0.0, description="Weight of the entropy bonus.")
-    kl: KL = Field(KL(), description="The KL term against the initial model.")
-
-
-class Optimizer(Section):
-    lr: Amount = Field(1e-6, description="AdamW's learning rate.")
-    schedule: Literal["constant", "linear"] = Field(
-        "constant", description="`linear` falls from `lr` at step 1 to 0 after the last step."
-    )
-    weight_decay: Amount = Field(0.01, description="AdamW's decay, on every parameter.")
-    beta1: Beta = Field(0.9, description="Decay of AdamW's mean gradient.")
-    beta2: Beta = Field(0.999, description="Decay of AdamW's mean squared gradient.")
-    eps: Positive = Field(1e-8, description="Added to AdamW's denominator.")
-    grad_clip: Amount = Field(1.0, description="Largest global gradient norm. 0: no clipping.")
+    before_training: bool = Field(True, description="Validate at step 0 too.")
 
 
 class Parallel(Section):
@@ -165,6 +144,10 @@ class Run(Section):
     )
     keep_samples: bool = Field(False, description="Write each step's samples to `samples/`.")
     profile: Steps = Field([], description="Steps to trace with torch's profiler, into `profile/`.")
+    wandb_project: str | None = Field(
+        None, description="Also log to this W&B project, where `wandb` is installed."
+    )
+    name: str | None = Field(None, description="The run's name in W&B. `null`: its directory's.")
 
 
 class Config(Section):
@@ -175,13 +158,16 @@ class Config(Section):
     reward: Reward = Field(Reward(), description="Scoring.")
     algorithm: Algorithm = Field(Algorithm(), description="Advantages and the loss.")
     optimizer: Optimizer = Field(Optimizer(), description="AdamW.")
-    parallel: Parallel = Field(Parallel(), description="The layout of actor and reference.")
+    critic: Critic = Field(Critic(), description="PPO's value model.")
+    parallel: Parallel = Field(Parallel(), description="The layout of the trainer's models.")
     memory: Memory = Field(Memory(), description="Memory against speed. None changes the maths.")
     run: Run = Field(Run(), description="Length and outputs.")
 
     @property
     def max_sequence_tokens(self) -> int:
-        return self.data.max_prompt_tokens + self.rollout.max_response_tokens
+        """In any stage, and in validation."""
+        limits = [self.eval.max_response_tokens or 0, *(s.tokens for s in self.rollout.stages)]
+        return self.data.max_prompt_tokens + max(limits)
 
     def replace(self, **sections: dict[str, Any]) -> "Config":
         """A copy with some keys of some sections changed."""
@@ -202,9 +188,11 @@ class Config(Section):
             )
         if self.parallel.vpp > 1 and self.parallel.pp == 1:
             raise ValueError("parallel.vpp interleaves pipeline stages: set parallel.pp above 1.")
-        if self.reward.function and self.reward.format_score:
+        if self.algorithm.importance.level != "none" and self.rollout.truncated:
             raise ValueError(
-                "reward.format_score applies to the built-in rewards only: "
-                "set it to 0, or remove reward.function."
+                "algorithm.importance can't go with rollout.top_p or rollout.top_k, which "
+                "renormalise the engine's log-probs. Use algorithm.importance.level=none."
             )
+        if self.reward.overlong_tokens > (limit := min(s.tokens for s in self.rollout.stages)):
+            raise ValueError(f"reward.overlong_tokens is over the response limit, {limit}.")
         return self

@@ -1,8 +1,7 @@
-"""Tokenised prompts, and the order in which training meets them."""
+"""Tokenised prompts."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import lru_cache
 
 import numpy as np
 
@@ -16,15 +15,6 @@ from megarl.errors import InputError
 class Prompt:
     row: Row
     ids: Ids
-
-
-@dataclass(frozen=True)
-class Draw:
-    """A prompt's turn. `group` counts the prompts drawn before it, over all epochs."""
-
-    prompt: Prompt
-    group: int
-    epoch: int
 
 
 def tokenise(
@@ -51,27 +41,3 @@ def tokenise(
         if len(ids) <= max_tokens:
             prompts.append(Prompt(row, ids))
     return prompts
-
-
-@lru_cache(maxsize=2)
-def _order(seed: int, epoch: int, count: int) -> np.ndarray:
-    return np.random.default_rng([seed, epoch]).permutation(count)
-
-
-class Sampler:
-    """One stream of prompts that runs on across epochs. `position` is all of its state."""
-
-    def __init__(self, prompts: Sequence[Prompt], seed: int, shuffle: bool, total: int) -> None:
-        self._prompts, self._seed, self._shuffle, self._total = prompts, seed, shuffle, total
-        self.position = 0
-
-    def take(self, count: int) -> list[Draw]:
-        """The next `count` prompts, or fewer at the end of the stream."""
-        draws = []
-        for group in range(self.position, min(self.position + count, self._total)):
-            epoch, index = divmod(group, len(self._prompts))
-            if self._shuffle:
-                index = _order(self._seed, epoch, len(self._prompts))[index]
-            draws.append(Draw(self._prompts[index], group, epoch))
-        self.position += len(draws)
-        return draws

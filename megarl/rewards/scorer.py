@@ -1,18 +1,15 @@
 """Choosing the reward for a row, and checking what it returns."""
 
-import importlib.util
-import inspect
 import math
-import sys
 import traceback
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from numbers import Real
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from megarl.config.schema import Reward
+from megarl.config.functions import load_function
+from megarl.config.reward import Reward
 from megarl.data.files import DEFAULT_SOURCE, Row
 from megarl.errors import InputError, RunError, did_you_mean
 from megarl.examples import tasks
@@ -34,7 +31,9 @@ _ARGUMENTS = ("data_source", "solution_str", "ground_truth", "extra_info")
 class Scorer:
     def __init__(self, settings: Reward) -> None:
         self._settings = settings
-        self._function = _load(settings.function) if settings.function else None
+        self._function = None
+        if settings.function:
+            self._function = load_function(settings.function, "reward.function", _ARGUMENTS)
 
     def check(self, rows: Iterable[Row]) -> None:
         """Refuses rows that no built-in reward can score."""
@@ -79,36 +78,3 @@ class Scorer:
 
 def _is_number(value: Any) -> bool:
     return isinstance(value, Real | np.bool_)
-
-
-def split_function(reference: str) -> tuple[Path, str]:
-    """`file.py:name`. The name defaults to verl's."""
-    file, name = (reference, "compute_score")
-    if not reference.endswith(".py") and ":" in reference:
-        file, name = reference.rsplit(":", 1)
-    return Path(file).expanduser().resolve(), name
-
-
-def _load(reference: str) -> Callable[..., Any]:
-    path, name = split_function(reference)
-    spec = importlib.util.spec_from_file_location(f"megarl_user_{path.stem}", path)
-    if not path.is_file() or spec is None or spec.loader is None:
-        raise InputError(f"reward.function: {path} is no Python file. Write file.py:name.")
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    sys.path.append(str(path.parent))  # for the modules beside it
-    try:
-        spec.loader.exec_module(module)
-    except Exception as error:
-        reason = "".join(traceback.format_exception_only(error)).strip()
-        raise InputError(f"reward.function: {path} fails to import: {reason}") from None
-    function = getattr(module, name, None)
-    if not callable(function) or inspect.iscoroutinefunction(function):
-        hint = did_you_mean(name, vars(module).keys() - {name})
-        raise InputError(f"reward.function: {path} has no plain function {name}.{hint}")
-    try:
-        inspect.signature(function).bind(**dict.fromkeys(_ARGUMENTS))
-    except TypeError as error:
-        raise InputError(
-            f"reward.function: {name} must take the keywords {', '.join(_ARGUMENTS)} ({error})."
-        ) from None
-    return function

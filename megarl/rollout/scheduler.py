@@ -9,8 +9,8 @@ import torch
 import torch.distributed as dist
 
 from megarl.cluster.world import World
-from megarl.data.prompts import Draw
 from megarl.data.sample import Key, Sample
+from megarl.data.sampler import Draw
 from megarl.monitor.progress import Advance, silent
 from megarl.rollout.engine import Engine, Output, Request, Sampling
 

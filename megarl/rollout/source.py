@@ -5,9 +5,9 @@ from contextlib import nullcontext
 from dataclasses import replace
 
 from megarl.cluster.world import World
-from megarl.data.prompts import Draw, Sampler
 from megarl.data.sample import Sample, Summary
 from megarl.data.sample_files import read_samples
+from megarl.data.sampler import Draw, Sampler
 from megarl.job import Job
 from megarl.monitor.metrics import validation_metrics
 from megarl.monitor.monitor import Monitor
@@ -30,7 +30,7 @@ class Source:
         if engine:
             self._scheduler = Scheduler(engine, world, settings.tp, config.run.seed)
         self._sampler = Sampler(job.train, config.run.seed, config.data.shuffle, job.total_prompts)
-        self._plain = Sampling(settings.max_response_tokens, job.tokenizer.stop_ids)
+        self._plain = Sampling(settings.stages[0].tokens, job.tokenizer.stop_ids)
 
     def samples(self, step: int) -> list[Sample]:
         """This rank's part of the step's scored samples."""

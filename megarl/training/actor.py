@@ -15,7 +15,7 @@ from megatron.core.tensor_parallel import layers
 from torch import Tensor
 
 from megarl.algorithms.objective import GAPS, PER_TOKEN, WEIGHTED, actor_loss
-from megarl.config.schema import Algorithm, Optimizer
+from megarl.config.algorithm import Algorithm, Optimizer
 from megarl.data.packing import Pack
 from megarl.errors import RunError
 from megarl.kernels.head import Scores

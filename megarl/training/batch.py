@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from megarl.algorithms.losses import token_weights
 from megarl.cluster.groups import Groups
-from megarl.config.schema import Algorithm
+from megarl.config.algorithm import Algorithm
 from megarl.data.packing import Pack, build_pack
 from megarl.data.planning import bundle, plan_packs
 from megarl.data.sample import Key, Sample, Summary

@@ -12,8 +12,9 @@ import torch
 from torch import Tensor
 
 from megarl.algorithms.advantages import grpo
-from megarl.data.prompts import Draw, Prompt
+from megarl.data.prompts import Prompt
 from megarl.data.sample import Floats, Sample
+from megarl.data.sampler import Draw
 from megarl.job import model_folder
 from megarl.models.table import Entry
 from megarl.reshard.stream import stream_weights
@@ -71,7 +72,7 @@ class Verifier:
         assert t.engine is not None
         settings, prompts = t.config.rollout, t.job.train or t.job.val
         scheduler = Scheduler(t.engine, self._world, settings.tp, t.config.run.seed)
-        longest = min(RESPONSE_TOKENS, settings.max_response_tokens)
+        longest = min(RESPONSE_TOKENS, settings.stages[0].tokens)
         draws = []
         for group in range(settings.prompts_per_step):
             prompt = prompts[group % len(prompts)]

@@ -12,7 +12,7 @@ import torch
 import transformers
 from torch import Tensor
 
-from megarl.config.schema import Algorithm
+from megarl.config.algorithm import Algorithm
 from megarl.data.sample import Floats, Sample
 
 

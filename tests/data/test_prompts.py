@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from megarl.data.prompts import Sampler
+from megarl.data.sampler import Sampler
 
 
 @given(st.integers(1, 30), st.integers(1, 40), st.integers(0, 99))

@@ -7,7 +7,7 @@ from collections import Counter
 import pytest
 import torch
 
-from megarl.config.schema import Algorithm, Optimizer
+from megarl.config.algorithm import Algorithm, Optimizer
 from tests.support.models import make_samples, plain_model, write_model
 from tests.support.processes import on_ranks
 from tests.support.training import assert_same_update, megarl_update, plain_update, stack

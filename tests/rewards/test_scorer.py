@@ -1,6 +1,6 @@
 import pytest
 
-from megarl.config.schema import Reward
+from megarl.config.reward import Reward
 from megarl.data.files import Row, read_jsonl
 from megarl.errors import InputError, RunError
 from megarl.rewards.scorer import Scorer

@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 import torch
 
-from megarl.data.prompts import Draw, Prompt
+from megarl.data.prompts import Prompt
 from megarl.data.sample import Key
+from megarl.data.sampler import Draw
 from megarl.errors import RunError
 from megarl.rollout.engine import Request, Sampling
 from megarl.rollout.scheduler import Scheduler

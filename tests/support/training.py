@@ -9,7 +9,8 @@ import torch.distributed as dist
 
 from megarl.algorithms.advantages import grpo
 from megarl.cluster.layout import Layout
-from megarl.config.schema import Algorithm, Model, Optimizer
+from megarl.config.algorithm import Algorithm, Optimizer
+from megarl.config.schema import Model
 from megarl.models.backend import choose_backend
 from megarl.models.folder import weight_files
 from megarl.models.spec import read_spec

@@ -2,7 +2,7 @@
 
 import pytest
 
-from megarl.config.schema import Algorithm, Optimizer
+from megarl.config.algorithm import Algorithm, Optimizer
 from tests.support.models import make_samples, plain_model, write_model
 from tests.support.processes import on_ranks
 from tests.support.training import assert_same_update, megarl_update, nudged, plain_update, stack

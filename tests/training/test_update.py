@@ -5,7 +5,7 @@ import weakref
 import pytest
 import torch
 
-from megarl.config.schema import KL, Algorithm, Optimizer
+from megarl.config.algorithm import KL, Algorithm, Optimizer
 from megarl.errors import RunError
 from tests.support.models import make_samples, plain_model, plain_scores, write_model
 from tests.support.processes import on_ranks

@@ -32,7 +32,8 @@ def main(workload: str, steps: str, out: str) -> None:
         temperature=settings.temperature, max_tokens=settings.max_response_tokens, detokenize=False
     )
     for step in range(int(steps)):
-        prompts = job.train[step * settings.prompts_per_step :][: settings.prompts_per_step]
+        first = step * settings.prompts_per_step
+        prompts = [job.train[i] for i in range(first, first + settings.prompts_per_step)]
         requests = [{"prompt_token_ids": p.ids.tolist()} for p in prompts]
         requests = [r for r in requests for _ in range(settings.samples_per_prompt)]
         began = time.perf_counter()

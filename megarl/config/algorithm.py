@@ -1,0 +1,179 @@
+"""The settings that decide the gradient: advantages, the loss, the optimizers."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, model_validator
+
+from megarl.config.section import Amount, Beta, Count, Positive, Section
+
+Name = Literal[
+    "grpo", "dr_grpo", "rloo", "reinforce_pp", "reinforce_pp_baseline", "ppo", "dapo", "gspo",
+    "cispo",
+]  # fmt: skip
+Aggregation = Literal[
+    "token_mean", "seq_mean_token_mean", "seq_mean_token_sum", "seq_mean_token_sum_norm"
+]
+Share = Annotated[float, Field(ge=0, le=1)]
+
+_ADVANTAGES = {"ppo": "gae", "dapo": "grpo", "gspo": "grpo", "cispo": "grpo"}
+# The defaults that differ by name.
+PRESETS: dict[str, dict[str, Any]] = {
+    "dr_grpo": {"loss_aggregation": "seq_mean_token_sum_norm"},
+    "dapo": {"clip_high": 0.28, "dual_clip": 10.0, "dynamic_sampling": {"metric": "score"}},
+    "gspo": {"clip_low": 3e-4, "clip_high": 4e-4, "loss_aggregation": "seq_mean_token_mean"},
+    "cispo": {"clip_low": 1.0},
+}
+
+
+class KL(Section):
+    coef: Amount = Field(0.0, description="Weight of the KL term. 0: no reference is loaded.")
+    estimator: Literal["k1", "k2", "k3", "exact"] = Field(
+        "k3",
+        description="With d = log-prob - reference: d, d²/2, exp(-d) + d - 1, "
+        "or the KL over the whole vocabulary.",
+    )
+    placement: Literal["loss", "reward"] = Field(
+        "loss", description="Add the KL to each token's loss, or take it from its reward."
+    )
+    target: Positive | None = Field(
+        None, description="Adapt the weight, from `coef`, toward this KL. `null`: keep it fixed."
+    )
+    horizon: Count = Field(
+        10000, description="Responses over which an adaptive weight moves by up to 20%."
+    )
+
+
+class Importance(Section):
+    level: Literal["none", "token", "sequence"] = Field(
+        "none", description="Weigh the policy loss by old over engine probability."
+    )
+    cap: Positive | None = Field(2.0, description="The largest weight. `null`: no limit.")
+    above_cap: Literal["clamp", "drop"] = Field(
+        "clamp", description="A larger weight becomes `cap`, or 0."
+    )
+
+
+class DynamicSampling(Section):
+    metric: str | None = Field(
+        None,
+        description="Replace the groups in which this is all equal: `score`, `reward` (with the "
+        "overlong penalty), or a field that the reward returns. `null`: keep every group.",
+    )
+    prompts_per_round: Count | None = Field(
+        None, description="Prompts generated at a time. `null`: `rollout.prompts_per_step`."
+    )
+    max_rounds: Count | None = Field(
+        10, description="The run stops if a step needs more rounds. `null`: no limit."
+    )
+
+
+class Algorithm(Section):
+    name: Name = Field(
+        "grpo", description="Chooses the advantage and the loss, and some defaults below."
+    )
+    advantage: str = Field(
+        "auto", description="An estimator from docs/algorithms.md, or `file.py:name`."
+    )
+    loss: str = Field("auto", description="`ppo`, `gspo`, `cispo`, or `file.py:name`.")
+    prompts_per_update: Count | None = Field(
+        None, description="Prompts in one optimizer step. `null`: one update a step."
+    )
+    epochs: Count = Field(1, description="Passes of the actor over a step's samples.")
+    old_logprobs: Literal["trainer", "engine"] = Field(
+        "trainer",
+        description="The old policy of a step's later updates. `engine` saves a forward pass, "
+        "but is approximate: its rounding differs from the trainer's.",
+    )
+    clip_low: float = Field(0.2, ge=0, le=1, description="PPO clips the ratio at 1 minus this.")
+    clip_high: Amount = Field(0.2, description="PPO clips the ratio at 1 plus this.")
+    dual_clip: Annotated[float, Field(gt=1)] | None = Field(
+        None, description="Where the advantage is negative, PPO's ratio counts up to this."
+    )
+    loss_aggregation: Aggregation = Field(
+        "token_mean", description="How token losses become the loss of an update."
+    )
+    loss_norm_tokens: Count | None = Field(
+        None, description="The divisor of `seq_mean_token_sum_norm`. `null`: the length limit."
+    )
+    entropy_coef: Amount = Field(0.0, description="Weight of the entropy bonus.")
+    gamma: Share = Field(1.0, description="Discount for each token, in GAE and REINFORCE++.")
+    lam: Share = Field(1.0, description="GAE's lambda.")
+    kl: KL = Field(KL(), description="The KL term against the initial model.")
+    importance: Importance = Field(Importance(), description="Truncated importance sampling.")
+    dynamic_sampling: DynamicSampling = Field(DynamicSampling(), description="DAPO's filter.")
+
+    @property
+    def advantage_name(self) -> str:
+        return _ADVANTAGES.get(self.name, self.name) if self.advantage == "auto" else self.advantage
+
+    @property
+    def loss_name(self) -> str:
+        by_name = self.name if self.name in ("gspo", "cispo") else "ppo"
+        return by_name if self.loss == "auto" else self.loss
+
+    @property
+    def has_critic(self) -> bool:
+        """A user's own advantage gets a critic's values under the name `ppo`."""
+        return self.advantage_name == "gae" or (self.name == "ppo" and ".py" in self.advantage)
+
+    @property
+    def kl_in_loss(self) -> bool:
+        return self.kl.coef > 0 and self.kl.placement == "loss"
+
+    @property
+    def kl_in_reward(self) -> bool:
+        return self.kl.coef > 0 and self.kl.placement == "reward"
+
+    @model_validator(mode="before")
+    @classmethod
+    def _preset(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        preset = PRESETS.get(str(given.get("name")), {})
+        both = [k for k, v in preset.items() if type(v) is dict is type(given.get(k))]
+        return preset | given | {key: preset[key] | given[key] for key in both}
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.kl.estimator == "exact" and self.kl.placement == "reward":
+            raise ValueError("algorithm.kl.estimator=exact needs algorithm.kl.placement=loss.")
+        if self.kl.target and not self.kl.coef:
+            raise ValueError("algorithm.kl.target needs a first weight: set algorithm.kl.coef.")
+        if self.importance.level != "none" and self.old_logprobs == "engine":
+            raise ValueError(
+                "algorithm.importance compares the trainer's log-probs with the engine's. "
+                "Use algorithm.old_logprobs=trainer."
+            )
+        return self
+
+
+class Optimizer(Section):
+    lr: Amount = Field(1e-6, description="AdamW's learning rate.")
+    schedule: Literal["constant", "linear", "cosine"] = Field(
+        "constant", description="After warm-up, the last two fall from `lr` to the floor."
+    )
+    warmup_steps: int = Field(0, ge=0, description="Steps over which the rate rises from 0.")
+    warmup_ratio: Share = Field(0.0, description="The same as a share of the run, if that is 0.")
+    min_lr_ratio: Share = Field(0.0, description="The floor, as a share of `lr`.")
+    weight_decay: Amount = Field(0.01, description="AdamW's decay, on every parameter.")
+    beta1: Beta = Field(0.9, description="Decay of AdamW's mean gradient.")
+    beta2: Beta = Field(0.999, description="Decay of AdamW's mean squared gradient.")
+    eps: Positive = Field(1e-8, description="Added to AdamW's denominator.")
+    grad_clip: Amount = Field(1.0, description="Largest global gradient norm. 0: no clipping.")
+
+
+class CriticOptimizer(Optimizer):
+    lr: Amount = Field(1e-5, description="AdamW's learning rate.")
+
+
+class Critic(Section):
+    path: str | None = Field(
+        None, description="The model under the fresh value head. `null`: `model.path`."
+    )
+    value_clip: Positive = Field(0.5, description="How far a value may move in a step, unclipped.")
+    warmup_steps: int = Field(0, ge=0, description="First steps in which only the critic learns.")
+    prompts_per_update: Count | None = Field(
+        None, description="Prompts in one of its optimizer steps. `null`: as the actor."
+    )
+    epochs: Count | None = Field(None, description="Its passes over a step. `null`: as the actor.")
+    optimizer: CriticOptimizer = Field(CriticOptimizer(), description="Its own AdamW.")

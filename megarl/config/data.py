@@ -1,0 +1,26 @@
+"""The settings of prompt files."""
+
+from typing import Literal
+
+from pydantic import Field
+
+from megarl.config.section import Count, Files, Section
+
+
+class Data(Section):
+    train: Files = Field([], description="Prompt files to train on: JSONL or verl parquet.")
+    val: Files = Field([], description="Held-out prompt files. None: no validation.")
+    max_prompt_tokens: Count = Field(1024, description="The longest prompt, template included.")
+    shuffle: bool = Field(True, description="Draw a new prompt order for each epoch.")
+    overlong: Literal["drop", "refuse", "cut_start", "cut_end", "cut_middle"] = Field(
+        "drop", description="What happens to a longer prompt. Those dropped or cut are counted."
+    )
+    drop_last: bool = Field(
+        False, description="Leave out the prompts that don't fill an epoch's last step."
+    )
+    template: Literal["auto", "none"] = Field(
+        "auto", description="`none`: a prompt that is a string never gets the chat template."
+    )
+    prompt_key: str | None = Field(None, description="The prompt's field. `null`: a usual name.")
+    answer_key: str | None = Field(None, description="The answer's field. `null`: a usual name.")
+    source_key: str = Field("data_source", description="The field that chooses the reward.")

@@ -1,0 +1,42 @@
+"""The settings of scoring."""
+
+from typing import Any, Self
+
+from pydantic import Field, model_validator
+
+from megarl.config.sandbox import Sandbox
+from megarl.config.section import Amount, Auto, Count, Positive, Section
+
+
+class Reward(Section):
+    function: str | None = Field(
+        None, description="`file.py:name`, with verl's signature. `null`: by `data_source`."
+    )
+    format_score: float = Field(
+        0.0,
+        ge=0,
+        le=1,
+        description="What the built-in math rewards give a wrong answer in the right format.",
+    )
+    kwargs: dict[str, Any] = Field({}, description="More keywords for `reward.function`.")
+    scale: float = Field(1.0, description="Training takes `scale` × score + `shift`.")
+    shift: float = Field(0.0, description="Added to each training score, after `scale`.")
+    overlong_tokens: int = Field(
+        0, ge=0, description="DAPO's penalty grows over this many tokens before the length limit."
+    )
+    overlong_penalty: Amount = Field(1.0, description="What that penalty takes at the limit.")
+    workers: Auto | Count = Field("auto", description="Scoring processes for each engine replica.")
+    timeout_s: Auto | Positive = Field("auto", description="Time to score one response.")
+    max_failed_share: float = Field(
+        0.1, ge=0, le=1, description="The run stops if more of a step's rewards fail than this."
+    )
+    sandbox: Sandbox = Field(Sandbox(), description="Where the code reward runs programs.")
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.function and self.format_score:
+            raise ValueError(
+                "reward.format_score applies to the built-in rewards only: "
+                "set it to 0, or remove reward.function."
+            )
+        return self

@@ -1,0 +1,42 @@
+"""The order in which training meets the prompts."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+
+import numpy as np
+
+from megarl.data.prompts import Prompt
+
+
+@dataclass(frozen=True)
+class Draw:
+    """A prompt's turn. `group` counts the prompts drawn before it, over all epochs."""
+
+    prompt: Prompt
+    group: int
+    epoch: int
+
+
+@lru_cache(maxsize=2)
+def _order(seed: int, epoch: int, count: int) -> np.ndarray:
+    return np.random.default_rng([seed, epoch]).permutation(count)
+
+
+class Sampler:
+    """One stream of prompts that runs on across epochs. `position` is all of its state."""
+
+    def __init__(self, prompts: Sequence[Prompt], seed: int, shuffle: bool, total: int) -> None:
+        self._prompts, self._seed, self._shuffle, self._total = prompts, seed, shuffle, total
+        self.position = 0
+
+    def take(self, count: int) -> list[Draw]:
+        """The next `count` prompts, or fewer at the end of the stream."""
+        draws = []
+        for group in range(self.position, min(self.position + count, self._total)):
+            epoch, index = divmod(group, len(self._prompts))
+            if self._shuffle:
+                index = _order(self._seed, epoch, len(self._prompts))[index]
+            draws.append(Draw(self._prompts[index], group, epoch))
+        self.position += len(draws)
+        return draws
