@@ -7,6 +7,8 @@ from pydantic import Field, model_validator
 from megarl.config.sandbox import Sandbox
 from megarl.config.section import Amount, Auto, Count, Positive, Section
 
+ARGUMENTS = ("data_source", "solution_str", "ground_truth", "extra_info")  # verl's signature
+
 
 class Reward(Section):
     function: str | None = Field(
@@ -26,7 +28,10 @@ class Reward(Section):
     )
     overlong_penalty: Amount = Field(1.0, description="What that penalty takes at the limit.")
     workers: Auto | Count = Field("auto", description="Scoring processes for each engine replica.")
-    timeout_s: Auto | Positive = Field("auto", description="Time to score one response.")
+    timeout_s: Auto | Positive = Field(
+        "auto", description="Time to score one response. `auto`: 5 for math, 600 for the rest."
+    )
+    memory_gib: Positive = Field(8.0, description="Memory for one scoring process.")
     max_failed_share: float = Field(
         0.1, ge=0, le=1, description="The run stops if more of a step's rewards fail than this."
     )
@@ -39,4 +44,8 @@ class Reward(Section):
                 "reward.format_score applies to the built-in rewards only: "
                 "set it to 0, or remove reward.function."
             )
+        if self.kwargs and not self.function:
+            raise ValueError("reward.kwargs go to reward.function: set that, or remove them.")
+        if taken := sorted(self.kwargs.keys() & set(ARGUMENTS)):
+            raise ValueError(f"reward.kwargs can't hold {taken[0]}: each row gives it. Rename it.")
         return self

@@ -1,6 +1,8 @@
 """Final answers: in `\\boxed{}`, or after `####` as in GSM8K."""
 
 import re
+from collections.abc import Callable
+from dataclasses import dataclass
 from decimal import Decimal
 from fractions import Fraction
 from typing import Any
@@ -30,7 +32,7 @@ def boxed_or_hashes(response: str) -> str | None:
     return boxed(response) or after_hashes(response)
 
 
-def matches(answer: str, truth: Any) -> bool:
+def matches(answer: str, truth: Any, before_algebra: Any = None) -> bool:
     """Equal numbers, or equal text apart from LaTeX's decoration. A list accepts any item."""
     if isinstance(truth, list):
         return any(matches(answer, item) for item in truth)
@@ -47,3 +49,17 @@ def _normal(text: str) -> str | Fraction:
         return Fraction(text.replace(",", "")) if _NUMBER.fullmatch(text) else text
     except ValueError:  # no digits, or more than Python converts
         return text
+
+
+@dataclass(frozen=True)
+class Rule:
+    extract: Callable[[str], str | None]
+    wrong: float = 0.0
+
+
+RULES = {"default": Rule(boxed_or_hashes), "openai/gsm8k": Rule(after_hashes)}
+RULES |= dict.fromkeys(["", "deepscaler", "lighteval/MATH", "HuggingFaceH4/MATH-500"], Rule(boxed))
+
+
+def rule_for(source: str) -> Rule | None:
+    return RULES.get(source)
