@@ -1,11 +1,16 @@
 """From the files that a setting names to prompts that are checked and ready to draw."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
+import numpy as np
+
+from megarl import __version__
+from megarl.config.data import Data
 from megarl.config.schema import Config
-from megarl.data.files import Row, read_rows
-from megarl.data.prompts import Prompt, tokenise
+from megarl.data.fields import Keys
+from megarl.data.prompts import Indices, Prompt, Prompts, find_overlong
+from megarl.data.store import Kind, Rows, keep_rows, made_once, read_rows
 from megarl.data.tokenizer import Tokenizer
 from megarl.errors import InputError
 from megarl.examples import tasks
@@ -16,22 +21,79 @@ def load_prompts(
     config: Config, split: str, tokenizer: Tokenizer, vocab: int, scorer: Scorer
 ) -> tuple[Sequence[Prompt], list[str]]:
     """Those of `data.train` or `data.val`, and what the user should hear about them."""
-    rows, limit, notes = _read(getattr(config.data, split)), config.data.max_prompt_tokens, []
-    scorer.check(rows)
-    prompts = tokenise(rows, tokenizer, limit, vocab)
-    if dropped := len(rows) - len(prompts):
-        fact = f"{dropped} of {len(rows)} prompts in data.{split} are over {limit} tokens"
+    data, files = config.data, open_files(getattr(config.data, split), config.data)
+    scorer.check([rows[kind.first] for rows in files for kind in rows.kinds])
+    overlong, total = np.empty(0, np.int64), 0
+    for rows in files:
+        overlong = np.append(overlong, total + _examine(rows, config, tokenizer, vocab, scorer))
+        total += len(rows)
+    prompts = Prompts(files, overlong[: None if data.overlong == "drop" else 0], tokenizer, data)
+    notes = []
+    if len(overlong):
+        fact = f"{len(overlong)} of {total} prompts in data.{split} are over"
+        fact += f" {data.max_prompt_tokens} tokens"
         if not prompts:
             raise InputError(f"{fact}. Raise data.max_prompt_tokens.")
-        notes.append(f"{fact} (data.max_prompt_tokens) and were dropped")
-    blank = [row for row in rows if row.ground_truth == ""]
-    if blank and not config.reward.function:
-        notes.append(f"{len(blank)} prompt(s) have an empty answer, the first at {blank[0].where}")
-    return prompts, notes
+        if data.overlong == "refuse":
+            prompts[overlong[0]]  # raises, with the row's file, line and length
+        fate = data.overlong.replace("drop", "dropped").replace("_", " at the ")
+        notes.append(f"{fact} (data.max_prompt_tokens) and were {fate}")
+    return prompts, notes + remarks(files, data, tokenizer, not config.reward.function)
 
 
-def _read(names: list[str]) -> list[Row]:
-    files = (
-        tasks.task_rows(n) if n.startswith(tasks.PREFIX) else read_rows(Path(n)) for n in names
-    )
-    return [row for rows in files for row in rows]
+def open_files(names: list[str], data: Data) -> list[Rows]:
+    keys = Keys(data.prompt_key, data.answer_key, data.source_key)
+    return [
+        keep_rows(n, tasks.task_rows(n)) if n.startswith(tasks.PREFIX) else read_rows(Path(n), keys)
+        for n in names
+    ]
+
+
+def remarks(
+    files: list[Rows], data: Data, tokenizer: Tokenizer | None, built_in_reward: bool
+) -> list[str]:
+    """Rows that load, but that their author hardly meant."""
+    notes = []
+
+    def remark(text: str, applies: Callable[[Rows, Kind], object], fix: str = "") -> None:
+        if found := [(rows, kind) for rows in files for kind in rows.kinds if applies(rows, kind)]:
+            where = found[0][0][found[0][1].first].where
+            count = sum(kind.rows for _, kind in found)
+            notes.append(f"{count} prompt(s) {text}, the first at {where}{fix}")
+
+    def wrapped(rows: Rows, kind: Kind) -> bool:
+        prompt = rows[kind.first].prompt
+        return isinstance(prompt, str) and tokenizer is not None and tokenizer.wraps(prompt)
+
+    remark("end with the assistant's turn", lambda _, kind: kind.roles[-1:] == ("assistant",))
+    if data.template == "auto":
+        remark(
+            "of AReaL's get the chat template",
+            lambda rows, kind: kind.source.startswith("areal/") and wrapped(rows, kind),
+            ". AReaL adds none: for that, set data.template=none",
+        )
+    if built_in_reward:
+        remark("have no answer", lambda _, kind: kind.answer == "missing")
+        remark("have an empty answer", lambda _, kind: kind.answer == "empty")
+        remark(
+            "don't ask for the <answer> tags that the code reward needs",
+            lambda rows, k: k.source == "code" and "<answer>" not in str(rows[k.first].prompt),
+            ". tools/prepare_code.py adds the request",
+        )
+    return notes
+
+
+def _examine(
+    rows: Rows, config: Config, tokenizer: Tokenizer, vocab: int, scorer: Scorer
+) -> Indices:
+    """The checks that read many rows, made by one process. Gives the overlong rows."""
+
+    def write(folder: Path) -> None:
+        has_tests = np.array([kind.answer == "object" for kind in rows.kinds])[rows.kind]
+        for batch in rows.batches(np.flatnonzero(has_tests)):
+            scorer.check(batch)
+        np.save(folder / "overlong.npy", find_overlong(rows, tokenizer, config.data, vocab))
+
+    settings = (config.data.max_prompt_tokens, config.data.template, config.reward.function)
+    key = (rows.key, tokenizer.fingerprint, vocab, settings, __version__)
+    return np.load(made_once("checked", key, write) / "overlong.npy")

@@ -1,50 +1,34 @@
 """Turns GSM8K's own files into prompt files, with the instruction that verl's recipes use.
 
 The source is train.jsonl and test.jsonl of github.com/openai/grade-school-math (MIT licence,
-Cobbe et al. 2021), gzipped or not.
+Cobbe et al. 2021), or the parquet files of openai/gsm8k on Hugging Face.
 """
 
 import argparse
-import json
 from pathlib import Path
 
-from megarl.data.files import read_jsonl
+from prepare_common import Record, prepare
+
+from megarl.data.files import Row
 from megarl.errors import InputError
 
 INSTRUCTION = 'Let\'s think step by step and output the final answer after "####".'
 
 
-def convert(source: Path) -> str:
-    lines = []
-    for where, row in read_jsonl(source):
-        if "question" not in row or "####" not in str(row.get("answer")):
-            raise InputError(f'{where} is no GSM8K row, with "question" and "answer" (#### N).')
-        prompt = {
-            "prompt": f"{row['question']} {INSTRUCTION}",
-            "answer": row["answer"].rpartition("####")[2].strip().replace(",", ""),
-            "data_source": "openai/gsm8k",
-        }
-        lines.append(json.dumps(prompt) + "\n")
-    return "".join(lines)
+def convert(row: Row, _: Record) -> Record:
+    if "####" not in str(row.ground_truth):
+        raise InputError(f'{row.where} is no GSM8K row, with "question" and "answer" (#### N).')
+    return {
+        "prompt": f"{row.prompt} {INSTRUCTION}",
+        "answer": str(row.ground_truth).rpartition("####")[2].strip().replace(",", ""),
+        "data_source": "openai/gsm8k",
+    }
 
 
-def main() -> None:
+if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     for name in ("train", "test", "folder"):
         parser.add_argument(name, type=Path)
     args = parser.parse_args()
-    sources = {args.folder / "train.jsonl": args.train, args.folder / "test.jsonl": args.test}
-    if {path.resolve() for path in sources} & {path.resolve() for path in sources.values()}:
-        parser.error("that would overwrite the source. Name another folder.")
-    try:
-        files = {target: convert(source) for target, source in sources.items()}
-    except InputError as error:
-        parser.error(str(error))
-    args.folder.mkdir(parents=True, exist_ok=True)
-    for target, text in files.items():
-        target.write_text(text)
-        print(f"{target}: {len(text.splitlines())} prompts")
-
-
-if __name__ == "__main__":
-    main()
+    targets = {args.folder / "train.jsonl": [args.train], args.folder / "test.jsonl": [args.test]}
+    prepare(targets, convert)

@@ -8,7 +8,7 @@ from megarl.config.section import Count, Files, Section
 
 
 class Data(Section):
-    train: Files = Field([], description="Prompt files to train on: JSONL or verl parquet.")
+    train: Files = Field([], description="Prompt files to train on: JSON(L), CSV or parquet.")
     val: Files = Field([], description="Held-out prompt files. None: no validation.")
     max_prompt_tokens: Count = Field(1024, description="The longest prompt, template included.")
     shuffle: bool = Field(True, description="Draw a new prompt order for each epoch.")

@@ -1,14 +1,25 @@
-"""Tokenised prompts."""
+"""Prompts that are tokenised when they are drawn, and finding the overlong ones before that."""
 
-from collections.abc import Sequence
+import sys
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import numpy as np
+from numpy.typing import NDArray
 
-from megarl.data.files import Row
+from megarl.config.data import Data
+from megarl.data.files import Messages, Row
 from megarl.data.sample import Ids
 from megarl.data.tokenizer import Tokenizer
 from megarl.errors import InputError
+
+if TYPE_CHECKING:
+    from megarl.data.store import Rows
+
+Indices = NDArray[np.int64]
+_SEAM_TOKENS = 16  # a template's own text may split differently beside each message
+_WORTH_A_WORD_BYTES = 20 << 20
 
 
 @dataclass(frozen=True)
@@ -17,27 +28,87 @@ class Prompt:
     ids: Ids
 
 
-def tokenise(
-    rows: Sequence[Row], tokenizer: Tokenizer, max_tokens: int, vocab: int
-) -> list[Prompt]:
-    """The rows that fit in `max_tokens`."""
-    prompts = []
+class Prompts(Sequence[Prompt]):
+    """The rows of `files`, less the `dropped` positions, which count through all of them."""
+
+    def __init__(
+        self, files: list["Rows"], dropped: Indices, tokenizer: Tokenizer, settings: Data
+    ) -> None:
+        self._files, self._tokenizer, self._settings = files, tokenizer, settings
+        self._starts = np.cumsum([0, *map(len, files)])
+        self._kept_before = dropped - np.arange(len(dropped))
+
+    def __len__(self) -> int:
+        return int(self._starts[-1]) - len(self._kept_before)
+
+    def __getitem__(self, index: int) -> Prompt:  # type: ignore[override]
+        index = range(len(self))[index]
+        index += int(np.searchsorted(self._kept_before, index, "right"))
+        file = int(np.searchsorted(self._starts, index, "right")) - 1
+        row = self._files[file][index - self._starts[file]]
+        (ids,) = encode([row], self._tokenizer, self._settings.template)
+        return Prompt(row, np.array(self._fit(row, ids), np.int32))
+
+    def _fit(self, row: Row, ids: list[int]) -> list[int]:
+        limit, rule = self._settings.max_prompt_tokens, self._settings.overlong
+        if len(ids) <= limit:
+            return ids
+        if not rule.startswith("cut_"):
+            raise InputError(
+                f"{row.where} has {len(ids)} tokens, over data.max_prompt_tokens={limit}. "
+                "Raise that, or set data.overlong to drop or cut such prompts."
+            )
+        head = {"cut_start": 0, "cut_middle": limit // 2, "cut_end": limit}[rule]
+        return ids[:head] + ids[len(ids) - (limit - head) :]
+
+
+def encode(rows: list[Row], tokenizer: Tokenizer, template: str) -> list[list[int]]:
+    texts = []
     for row in rows:
         try:
-            ids = np.array(tokenizer.encode(row.prompt), np.int32)
+            texts.append(tokenizer.render(row.prompt, template == "auto"))
         except InputError as error:
             raise InputError(f"{row.where}: {error}") from None
-        except TypeError:  # how tokenizers reports half of a surrogate pair
-            raise InputError(
-                f"{row.where} holds broken Unicode. Correct its \\u escapes."
-            ) from None
-        if not len(ids):
+    encoded = tokenizer.encode_rendered(texts)
+    for row, ids in zip(rows, encoded, strict=True):
+        if not ids:
             raise InputError(f"{row.where}: the prompt has no tokens. Remove the row.")
-        if ids.max() >= vocab:
-            raise InputError(
-                f"{row.where} has token {ids.max()}, and the model has only {vocab}. "
-                "Use the tokenizer that came with the model."
-            )
-        if len(ids) <= max_tokens:
-            prompts.append(Prompt(row, ids))
-    return prompts
+    return encoded
+
+
+def find_overlong(rows: "Rows", tokenizer: Tokenizer, settings: Data, vocab: int) -> Indices:
+    """A token takes at least a byte, so only prompts with too many bytes need tokenising."""
+    shapes = {kind.roles: kind.first for kind in reversed(rows.kinds)}
+    added = {roles: _added(rows[i], tokenizer, settings.template) for roles, i in shapes.items()}
+    most = rows.bytes + np.array([added[kind.roles] for kind in rows.kinds])[rows.kind]
+    # A tokenizer that is larger than the model could give any row a token that the model lacks.
+    doubtful = np.flatnonzero((most > settings.max_prompt_tokens) | (tokenizer.size > vocab))
+    if rows.bytes[doubtful].sum() > _WORTH_A_WORD_BYTES:
+        print(f"measuring {len(doubtful):,} long prompts, once", file=sys.stderr, flush=True)
+    lengths = token_counts(rows, doubtful, tokenizer, settings.template, vocab)
+    return doubtful[np.fromiter(lengths, np.int64) > settings.max_prompt_tokens]
+
+
+def token_counts(
+    rows: "Rows", indices: Indices, tokenizer: Tokenizer, template: str, vocab: int
+) -> Iterator[int]:
+    for batch in rows.batches(indices):
+        for row, ids in zip(batch, encode(batch, tokenizer, template), strict=True):
+            if max(ids) >= vocab:
+                raise InputError(
+                    f"{row.where} has token {max(ids)}, and the model has only {vocab}. "
+                    "Use the tokenizer that came with the model."
+                )
+            yield len(ids)
+
+
+def _added(row: Row, tokenizer: Tokenizer, template: str) -> int:
+    """The most tokens that the template adds to a prompt with this one's roles."""
+    encode([row], tokenizer, template)  # it may refuse them
+    probe: str | Messages = "\0"
+    if not isinstance(row.prompt, str):
+        probe = [{"role": message["role"], "content": "\0"} for message in row.prompt]
+    rendered = tokenizer.render(probe, template == "auto")
+    if rendered.text.count("\0") > len(probe):  # it repeats a message, so there is no bound
+        return sys.maxsize // 2
+    return len(tokenizer.encode_rendered([rendered])[0]) + _SEAM_TOKENS * len(probe)

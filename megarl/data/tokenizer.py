@@ -1,48 +1,79 @@
 """Prompts to ids and responses to text. Sampled ids are never tokenised again."""
 
+import hashlib
 import re
 from collections.abc import Iterable
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from megarl.data.files import Messages
 from megarl.errors import InputError
 from megarl.models.spec import read_json
 
+_FILES = ("*token*", "chat_template*")
+
+
+class Rendered(NamedTuple):
+    text: str
+    add_special: bool  # whether the tokenizer is still to add its own BOS
+
 
 class Tokenizer:
     def __init__(self, folder: Path) -> None:
-        self._inner = _load(folder)
-        self._size = len(self._inner)
+        self._folder, self._inner = folder, _load(folder)
+        self.size = len(self._inner)
         self.stop_ids = _stop_ids(folder, self._inner.eos_token_id)
         self._marker, self._template_has_bos = None, False
         if self._inner.chat_template:
-            before = self._render([{"role": "user", "content": "\0"}]).partition("\0")[0]
+            before = self._apply([{"role": "user", "content": "\0"}]).partition("\0")[0]
             # What opens a turn: <|im_start|>, <|end_header_id|>, [INST] and the like.
             self._marker = (re.findall(r"<[^<>\s]+>|\[[A-Z_]+\]", before) or [before.strip()])[-1]
             self._template_has_bos = before.startswith(self._inner.bos_token or "\0")
 
-    def encode(self, prompt: str | Messages) -> list[int]:
+    @cached_property
+    def fingerprint(self) -> str:
+        """Changes with whatever could change a prompt's ids, the date in a template included."""
+        paths = sorted(p for pattern in _FILES for p in self._folder.glob(pattern) if p.is_file())
+        content = b"".join(path.read_bytes() for path in paths)
+        return hashlib.sha256(content + self.render("").text.encode()).hexdigest()
+
+    def wraps(self, prompt: str) -> bool:
+        """Whether this string gets the chat template."""
+        return bool(self._inner.chat_template) and not (self._marker and self._marker in prompt)
+
+    def render(self, prompt: str | Messages, wrap: bool = True) -> Rendered:
+        """Without `wrap`, a string never gets the chat template."""
         bos = self._inner.bos_token or ""
-        if not self._inner.chat_template:
-            if not isinstance(prompt, str):
-                prompt = "\n".join(message["content"] for message in prompt)
-            has_bos = bool(bos) and prompt.startswith(bos)
-            return self._inner.encode(prompt, add_special_tokens=not has_bos)
         if not isinstance(prompt, str):
-            text = self._render(prompt)
-        elif self._marker and self._marker in prompt:
+            if self._inner.chat_template:
+                return Rendered(self._apply(prompt), False)
+            prompt = "\n".join(message["content"] for message in prompt)
+        if self._marker and self._marker in prompt:
             text = bos + prompt.removeprefix(bos) if self._template_has_bos else prompt
-        else:
-            text = self._render([{"role": "user", "content": prompt}])
-        return self._inner.encode(text, add_special_tokens=False)
+            return Rendered(text, False)
+        if wrap and self._inner.chat_template:
+            return Rendered(self._apply([{"role": "user", "content": prompt}]), False)
+        return Rendered(prompt, not (bos and prompt.startswith(bos)))
+
+    def encode(self, prompt: str | Messages, wrap: bool = True) -> list[int]:
+        return self.encode_rendered([self.render(prompt, wrap)])[0]
+
+    def encode_rendered(self, prompts: list[Rendered]) -> list[list[int]]:
+        """Many at once, which a fast tokenizer spreads over the cores."""
+        encoded = {}
+        for special in {prompt.add_special for prompt in prompts}:
+            texts = [prompt.text for prompt in prompts if prompt.add_special == special]
+            batch = self._inner(texts, add_special_tokens=special, return_attention_mask=False)
+            encoded[special] = iter(batch["input_ids"])
+        return [next(encoded[prompt.add_special]) for prompt in prompts]
 
     def decode(self, ids: Iterable[int]) -> str:
         """Leaves out special tokens, and ids that the model has but the tokenizer lacks."""
-        known = [int(i) for i in ids if i < self._size]
+        known = [int(i) for i in ids if i < self.size]
         return self._inner.decode(known, skip_special_tokens=True)
 
-    def _render(self, messages: Messages) -> str:
+    def _apply(self, messages: Messages) -> str:
         from jinja2 import TemplateError
 
         try:

@@ -4,8 +4,6 @@ import json
 import pytest
 import sentencepiece
 
-from megarl.data.files import Row
-from megarl.data.prompts import tokenise
 from megarl.data.tokenizer import Tokenizer
 from megarl.errors import InputError
 
@@ -76,11 +74,13 @@ def test_real_chat_template(smollm2):
     assert [tokenizer.encode(p) for p in ("Hi 12", chat, text)] == [plain.encode(text)] * 3
 
 
-def test_prompts_are_dropped_or_refused(folder):
-    rows = [Row(text, "", "", {}, f"row {i}") for i, text in enumerate(["the", "雪" * 9])]
-    assert [p.row.where for p in tokenise(rows, Tokenizer(folder), 8, 310)] == ["row 0"]
-    with pytest.raises(InputError, match=r"row 0 has token \d+, and the model has only 5"):
-        tokenise(rows, Tokenizer(folder), 8, 5)
+def test_a_string_can_go_without_the_template(folder):
+    (folder / "tokenizer_config.json").write_text(json.dumps({"chat_template": TEMPLATE}))
+    library = sentencepiece.SentencePieceProcessor(str(folder / "tokenizer.model"))
+    tokenizer, chat = Tokenizer(folder), [{"role": "user", "content": "the cat"}]
+    plain, wrapped = library.encode("the cat", add_bos=True), tokenizer.encode("the cat")
+    mixed = [tokenizer.render(prompt, wrap=False) for prompt in ("the cat", chat, "the cat")]
+    assert tokenizer.encode_rendered(mixed) == [plain, wrapped, plain] != [wrapped] * 3
 
 
 @pytest.mark.parametrize(("name", "message"), [("x", "needs a"), ("tokenizer.json", "can't be")])

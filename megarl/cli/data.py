@@ -1,0 +1,107 @@
+import json
+from collections import Counter
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+import typer
+
+from megarl.monitor.console import say, warn
+
+if TYPE_CHECKING:
+    from megarl.data.files import Row
+    from megarl.data.store import Rows
+    from megarl.data.tokenizer import Tokenizer
+
+_PERCENTILES = {"min": 0, "p50": 50, "p90": 90, "p99": 99, "max": 100}
+_MEASURED_ROWS = 20_000
+_SHOWN_CHARACTERS = 2000
+
+
+def data(
+    files: Annotated[list[str], typer.Argument(metavar="FILE...", help="Prompt files.")],
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    every_row: Annotated[bool, typer.Option("--rows", help="Print every row too.")] = False,
+    model: Annotated[
+        str | None, typer.Option(metavar="PATH", help="Use this model's tokens and chat template.")
+    ] = None,
+    prompt_key: Annotated[str | None, typer.Option(help="As data.prompt_key.")] = None,
+    answer_key: Annotated[str | None, typer.Option(help="As data.answer_key.")] = None,
+    source_key: Annotated[str, typer.Option(help="As data.source_key.")] = "data_source",
+    template: Annotated[Literal["auto", "none"], typer.Option(help="As data.template.")] = "auto",
+) -> None:
+    """Check prompt files, and show their rows, lengths, sources and first prompt."""
+    from megarl.config.data import Data
+    from megarl.inputs import open_files, remarks
+
+    settings = Data(
+        prompt_key=prompt_key, answer_key=answer_key, source_key=source_key, template=template
+    )
+    opened, tokenizer = open_files(files, settings), None
+    if model:
+        from megarl.data.tokenizer import Tokenizer
+        from megarl.job import model_folder
+
+        tokenizer = Tokenizer(model_folder(model))
+    sources: Counter[str] = Counter()
+    for kind in (kind for rows in opened for kind in rows.kinds):
+        sources[kind.source] += kind.rows
+    report: dict[str, Any] = {
+        "rows": sources.total(),
+        "lengths": _lengths(opened, tokenizer, template),
+        "sources": dict(sources.most_common()),
+        "rendered": _rendered(opened[0][0], tokenizer, template),
+        "notes": remarks(opened, settings, tokenizer, True),
+    }
+    prompts = (_shown(row) for rows in opened if every_row for row in rows)
+    if as_json:
+        say(json.dumps(report | ({"prompts": list(prompts)} if every_row else {}), default=str))
+        return
+    _print(report, opened[0][0])
+    for prompt in prompts:
+        say(json.dumps(prompt, ensure_ascii=False, default=str))
+
+
+def _lengths(files: list["Rows"], tokenizer: "Tokenizer | None", template: str) -> dict[str, Any]:
+    import numpy as np
+
+    from megarl.data.prompts import token_counts
+
+    lengths = np.concatenate([rows.characters for rows in files])
+    if tokenizer:
+        stride, counts = -(-len(lengths) // _MEASURED_ROWS), list[int]()
+        for rows in files:
+            chosen = np.union1d(np.arange(0, len(rows), stride), [rows.bytes.argmax()])
+            counts += token_counts(rows, chosen, tokenizer, template, tokenizer.size)
+        lengths = np.array(counts)
+    values = np.percentile(lengths, list(_PERCENTILES.values()), method="inverted_cdf")
+    facts = {"unit": "tokens" if tokenizer else "characters", "measured": len(lengths)}
+    return facts | dict(zip(_PERCENTILES, map(int, values), strict=True))
+
+
+def _rendered(row: "Row", tokenizer: "Tokenizer | None", template: str) -> str:
+    if tokenizer:
+        return tokenizer.render(row.prompt, template == "auto").text
+    if isinstance(row.prompt, str):
+        return row.prompt
+    return "\n".join(f"{message['role']}: {message['content']}" for message in row.prompt)
+
+
+def _shown(row: "Row") -> dict[str, Any]:
+    form = "text" if isinstance(row.prompt, str) else "messages"
+    return {form: row.prompt, "data_source": row.data_source, "ground_truth": row.ground_truth}
+
+
+def _print(report: dict[str, Any], first: "Row") -> None:
+    def brief(text: str, most: int) -> str:
+        return text if len(text) <= most else f"{text[:most]}... ({len(text):,} characters)"
+
+    lengths, sources = report["lengths"], report["sources"]
+    spread = "  ".join(f"{name} {lengths[name]:,}" for name in _PERCENTILES)
+    if lengths["measured"] < report["rows"]:
+        spread += f"  (of {lengths['measured']:,} evenly spaced rows)"
+    say(f"{'rows':<12}{report['rows']:,}")
+    say(f"{lengths['unit']:<12}{spread}")
+    say(f"{'sources':<12}" + brief(", ".join(f"{s!r} {n:,}" for s, n in sources.items()), 1000))
+    say(f"\n{first.where}:\n{brief(report['rendered'], _SHOWN_CHARACTERS)}")
+    say(f"\n{'answer':<12}{brief(repr(first.ground_truth), 200)}")
+    for note in report["notes"]:
+        warn(note)

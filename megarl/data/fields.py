@@ -1,0 +1,192 @@
+"""Finding the prompt, the answer and the source among a record's fields."""
+
+import ast
+import json
+import re
+from collections.abc import Iterable
+from contextlib import suppress
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from megarl.data.files import DEFAULT_SOURCE, Messages
+from megarl.errors import InputError
+
+# The first rank that a record has wins. Two fields of one rank must agree.
+_PROMPTS = (
+    ("prompt",),
+    ("question", "problem", "messages", "query"),
+    ("instruction", "input", "text"),
+)
+_ANSWERS = (
+    ("reward_model.ground_truth",),
+    ("answer", "answers", "ground_truth", "final_answer", "expected_answer", "gold"),
+    ("solution", "solutions", "target", "label"),
+)
+_ROLES = ("system", "developer", "user", "assistant", "tool", "ipython")
+_AREAL_TASKS = {"math": "areal/math", "stem": "areal/math", "code": "areal/code"}
+_CHAT_AS_TEXT = re.compile(r"""\[\s*\{\s*["'](role|content)["']\s*:""")
+
+
+class Keys(NamedTuple):
+    """`data.prompt_key`, `data.answer_key` and `data.source_key`."""
+
+    prompt: str | None = None
+    answer: str | None = None
+    source: str = "data_source"
+
+
+class Malformed(InputError):
+    """Its message goes on from the row's file and line, which the catcher knows."""
+
+
+class _Layout(NamedTuple):
+    prompts: list[str]
+    answers: list[str]
+    sources: list[str]
+    names: dict[str, str]  # plain spelling -> the file's
+    published: bool  # whether it may be AReaL's, HumanEval's or MBPP's
+
+
+def parse(record: dict[str, Any], keys: Keys) -> tuple[str | Messages, str, Any, dict[str, Any]]:
+    """A Row's prompt, data source, ground truth and extra info."""
+    prompts, answers, sources, names, published = _layout(tuple(record), keys)
+    prompt = _prompt(_value(record, prompts, "prompt"), prompts[0])
+    source, truth = _published(record, names) if published else (None, None)
+    if "reward_model" in names and not keys.answer:
+        truth = _object(record, names["reward_model"]).get("ground_truth", truth)
+    if keys.answer or (truth is None and source is None):
+        truth = _value(record, answers, "answer")
+    if isinstance(truth, float) and truth != truth:  # how pandas writes an empty cell
+        truth = None
+    if sources and (named := _value(record, sources, "source")) is not None:
+        if not isinstance(named, str):
+            raise Malformed(f': "{sources[0]}" must be text.')
+        source = named.strip()
+    extra = _object(record, names["extra_info"]) if "extra_info" in names else {}
+    return prompt, DEFAULT_SOURCE if source is None else source, truth, extra
+
+
+def prompt_fields(fields: Iterable[str], keys: Keys) -> list[str]:
+    return _find(list(fields), keys.prompt, _PROMPTS)
+
+
+def no_prompt(fields: Iterable[str], keys: Keys) -> str:
+    if keys.prompt:
+        return _lacks(fields, keys.prompt, "prompt")
+    return (
+        f' has no "prompt" (it has {", ".join(fields) or "nothing"}). Set data.prompt_key, '
+        'or write rows like {"prompt": "...", "answer": "..."}.'
+    )
+
+
+def _lacks(fields: Iterable[str], key: str, role: str) -> str:
+    return f' has no "{key}" (it has {", ".join(fields) or "nothing"}). Correct data.{role}_key.'
+
+
+def _plain(name: str) -> str:
+    return re.sub(r"[\s-]+", "_", name.strip().lower())
+
+
+def _find(fields: list[str], key: str | None, ranks: Iterable[tuple[str, ...]]) -> list[str]:
+    if key and (key in fields or ("." in key and key.partition(".")[0] in fields)):
+        return [key]
+    for rank in [(_plain(key),)] if key else ranks:
+        if found := [field for field in fields if _plain(field) in rank]:
+            return found
+    return []
+
+
+@lru_cache(maxsize=256)
+def _layout(fields: tuple[str, ...], keys: Keys) -> _Layout:
+    """Worked out once for each set of fields, not for each of a million rows."""
+    if not (prompts := prompt_fields(fields, keys)):
+        raise Malformed(no_prompt(fields, keys))
+    answers, sources = (_find(list(fields), key, _ANSWERS) for key in (keys.answer, keys.source))
+    if keys.answer and not answers:
+        raise Malformed(_lacks(fields, keys.answer, "answer"))
+    if keys.source != Keys().source and not sources:
+        raise Malformed(_lacks(fields, keys.source, "source"))
+    names = {_plain(field): field for field in fields}
+    published = bool(names.keys() & {"input_output", "solutions", "test_list", "entry_point"})
+    return _Layout(prompts, answers, sources, names, published)
+
+
+def _value(record: dict[str, Any], fields: list[str], role: str) -> Any:
+    if len(fields) != 1:
+        values = [record[field] for field in fields if record[field] is not None]
+        if any(str(value) != str(values[0]) for value in values):
+            raise Malformed(
+                f": the {role} could be {' or '.join(map(json.dumps, fields))}, and they differ. "
+                f"Choose one with data.{role}_key."
+            )
+        return values[0] if values else None
+    if fields[0] in record:
+        return record[fields[0]]
+    *path, last = fields[0].split(".")
+    for name in path:
+        record = _object(record, name)
+    if last not in record:
+        raise Malformed(_lacks((".".join([*path, name]) for name in record), fields[0], role))
+    return record[last]
+
+
+def _decoded(value: Any) -> Any:
+    """A table holds a list or an object as text: JSON, or Python's spelling from pandas."""
+    if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
+        for read in (json.loads, ast.literal_eval):
+            with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+                return read(value)
+    return value
+
+
+def _object(record: dict[str, Any], name: str) -> dict[str, Any]:
+    value = record.get(name)
+    if not isinstance(value, dict):
+        value = {} if value in (None, "") else _decoded(value)
+        if not isinstance(value, dict):
+            raise Malformed(f': "{name}" must be an object.')
+    return value
+
+
+def _prompt(prompt: Any, field: str) -> str | Messages:
+    if isinstance(prompt, str) and prompt.strip():
+        if not _CHAT_AS_TEXT.match(prompt):
+            return prompt
+        prompt = _decoded(prompt)
+    if isinstance(prompt, list) and prompt:
+        said = False
+        for message in prompt:
+            if not (isinstance(message, dict) and isinstance(message.get("content"), str)):
+                break
+            if (role := message.get("role")) not in _ROLES:  # a template may drop it silently
+                raise Malformed(f": the role {role!r} must be one of {', '.join(_ROLES)}.")
+            said = said or bool(message["content"].strip())
+        else:
+            if said:
+                return prompt
+    hint = ' From pandas, save with orient="records".' if isinstance(prompt, dict) else ""
+    raise Malformed(f': "{field}" must be text, or a list of {{"role", "content"}}.{hint}')
+
+
+def _published(record: dict[str, Any], names: dict[str, str]) -> tuple[str | None, Any]:
+    """The source and ground truth of a row of AReaL, HumanEval or MBPP."""
+    record = {plain: record[field] for plain, field in names.items()}
+    tests, task = record.get("input_output"), str(record.get("task") or "")
+    if tests or ("solutions" in record and ("query_id" in record or task in _AREAL_TASKS)):
+        task = task or ("code" if tests else "math")
+        if task not in _AREAL_TASKS:
+            raise Malformed(f": the task {task!r} must be one of {', '.join(_AREAL_TASKS)}.")
+        if task == "code":
+            return _AREAL_TASKS[task], json.dumps(tests) if isinstance(tests, dict) else tests
+        return _AREAL_TASKS[task], _decoded(record.get("solutions"))
+    if record.get("test_list") is not None:
+        setup = _decoded(record.get("test_imports")) or [record.get("test_setup_code") or ""]
+        tests = _decoded(record["test_list"])
+        lines = setup + tests if isinstance(setup, list) and isinstance(tests, list) else []
+        if not (tests and lines) or not all(isinstance(line, str) for line in lines):
+            raise Malformed(': "test_list" and "test_imports" must be lists of Python statements.')
+    elif record.get("test") and record.get("entry_point"):
+        lines = [str(record["test"]), f"check({record['entry_point']})"]  # `test` only defines it
+    else:
+        return None, None
+    return "code", json.dumps({"functional": "\n".join(lines).strip() + "\n"})
