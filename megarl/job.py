@@ -2,11 +2,13 @@
 
 import math
 import os
+import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from megarl.algorithms.choice import choose_advantage, choose_loss
 from megarl.cluster.layout import Layout
 from megarl.config.functions import split_function
 from megarl.config.schema import Config
@@ -29,60 +31,104 @@ class Job:
     spec: ModelSpec
     weights: dict[str, Path]
     tokenizer: Tokenizer
-    scorer: Scorer
     train: Sequence[Prompt]
     val: Sequence[Prompt]
     replay: list[Path]
     notes: list[str]  # what the user should hear at start-up
+    critic: tuple[ModelSpec, dict[str, Path]] | None = None  # with its weights
 
     @property
     def run_dir(self) -> Path:
         return Path(str(self.config.run.dir))
 
     @property
+    def epoch_prompts(self) -> int:
+        spare = len(self.train) % self.config.rollout.prompts_per_step
+        return len(self.train) - spare * self.config.data.drop_last
+
+    @property
     def total_prompts(self) -> int:
         run = self.config.run
         if run.steps is None:
-            return run.epochs * len(self.train)
+            return run.epochs * self.epoch_prompts
+        if self.config.algorithm.dynamic_sampling.metric:
+            return sys.maxsize
         return run.steps * self.config.rollout.prompts_per_step
 
     @property
     def steps(self) -> int:
         if self.replay:
             return self.config.run.steps or len(self.replay)
-        return math.ceil(self.total_prompts / self.config.rollout.prompts_per_step)
+        planned = math.ceil(self.total_prompts / self.config.rollout.prompts_per_step)
+        return self.config.run.steps or planned
 
 
 def model_folder(path: str, weights: bool = False) -> Path:
     return tiny_model.tiny_model() if path == tiny_model.NAME else find_model(path, weights)
 
 
-def prepare(config: Config, ranks: int) -> Job:
+def prepare(config: Config, ranks: int, train: bool = True) -> Job:
     """Cheap checks come first, and the download of weights last."""
     config = _anchor(config)
-    _check_run_dir(config)
     folder = model_folder(config.model.path)
     spec = read_spec(folder, config.max_sequence_tokens)
     layout = Layout.of(config, ranks)
     check_layout(layout, spec)
+    replay, critic = [], None
+    if train:
+        _check_run_dir(config)
+        choose_advantage(config.algorithm)
+        choose_loss(config.algorithm)
+        replay, critic = _check_replay(config, spec), _check_critic(config, spec, layout)
+        if not replay and not config.data.train:
+            raise InputError("data.train is empty. Name a prompt file: data.train=prompts.jsonl")
 
-    replay = _check_replay(config, spec)
-    if not replay and not config.data.train:
-        raise InputError("data.train is empty. Name a prompt file: data.train=prompts.jsonl")
     scorer, tokenizer = Scorer(config.reward), Tokenizer(folder)
-    (train, notes), (val, more) = (
-        ([], []) if unused else load_prompts(config, split, tokenizer, spec.vocab, scorer)
-        for split, unused in (("train", replay), ("val", not config.data.val))
+    (prompts, notes), (val, more) = (
+        load_prompts(config, split, tokenizer, spec.vocab, scorer) if used else ([], [])
+        for split, used in (("train", train and not replay), ("val", config.data.val))
     )
-    notes += more
-    if config.rollout.samples_per_prompt == 1 and not replay:
-        notes.append("with one sample a prompt, GRPO has no baseline: the advantage is the reward")
-    if config.rollout.truncated and not replay:
-        notes.append("top-p and top-k widen the log-prob gap, so its alarm sees only gross faults")
-    job = Job(config, layout, spec, {}, tokenizer, scorer, train, val, replay, notes)
-    if (last := max(config.run.profile, default=0)) > job.steps:
+    notes += [*more, *scorer.notes, *(_cautions(config) if prompts else ())]
+    job = Job(config, layout, spec, {}, tokenizer, prompts, val, replay, notes)
+    if prompts and not job.epoch_prompts:
+        raise InputError(
+            f"data.drop_last leaves nothing of {len(prompts)} prompts, which don't fill a step. "
+            "Lower rollout.prompts_per_step."
+        )
+    if train and (last := max(config.run.profile, default=0)) > job.steps:
         raise InputError(f"run.profile has step {last}, and the run has {job.steps}. Lower it.")
+    if critic:
+        files = weight_files(model_folder(config.critic.path or config.model.path, True), critic)
+        job = replace(job, critic=(critic.as_critic(), files))
     return replace(job, weights=weight_files(model_folder(config.model.path, weights=True), spec))
+
+
+def _cautions(config: Config) -> Iterator[str]:
+    settings, advantage = config.rollout, config.algorithm.advantage_name
+    by_group = ("grpo", "dr_grpo", "rloo", "reinforce_pp_baseline", "group_norm")
+    if advantage in by_group and any(s.samples_per_prompt == 1 for s in settings.stages):
+        yield f"with one sample a prompt, the {advantage} advantage has no baseline"
+    if settings.truncated:
+        yield "top-p and top-k widen the log-prob gap, so its alarm sees only gross faults"
+    if config.eval.samples_per_prompt > 1 and not config.eval.temperature:
+        yield "at eval.temperature=0, a validation prompt's samples are all the same"
+
+
+def _check_critic(config: Config, actor: ModelSpec, layout: Layout) -> ModelSpec | None:
+    """The language model under the value head."""
+    if not config.algorithm.has_critic:
+        return None
+    try:
+        folder = model_folder(config.critic.path or config.model.path)
+        check_layout(layout, spec := read_spec(folder, config.max_sequence_tokens))
+    except InputError as error:
+        raise InputError(f"critic.path: {str(error).removeprefix('model.path: ')}") from None
+    if spec.vocab < actor.vocab:
+        raise InputError(
+            f"critic.path has {spec.vocab} token ids, and the actor {actor.vocab}. "
+            "The critic reads the actor's ids: use a model with the same vocabulary."
+        )
+    return spec
 
 
 def _anchor(config: Config) -> Config:
@@ -91,11 +137,19 @@ def _anchor(config: Config) -> Config:
     def absolute(path: str) -> str:
         return path if path.startswith(tasks.PREFIX) else os.path.abspath(os.path.expanduser(path))
 
-    model, function, replay = config.model.path, config.reward.function, config.rollout.replay
+    def model(path: str | None) -> str | None:
+        return absolute(path) if path and os.path.isdir(absolute(path)) else path
+
+    def function(name: str | None) -> str | None:
+        return "{}:{}".format(*split_function(name)) if name and ".py" in name else name
+
+    replay = config.rollout.replay
     return config.replace(
-        model={"path": absolute(model) if os.path.isdir(absolute(model)) else model},
+        model={"path": model(config.model.path)},
+        critic={"path": model(config.critic.path)},
         data={k: [absolute(path) for path in getattr(config.data, k)] for k in ("train", "val")},
-        reward={"function": function and "{}:{}".format(*split_function(function))},
+        reward={"function": function(config.reward.function)},
+        algorithm={k: function(getattr(config.algorithm, k)) for k in ("advantage", "loss")},
         rollout={"replay": replay and absolute(replay)},
         run={"dir": absolute(config.run.dir or time.strftime("runs/%Y%m%d-%H%M%S"))},
     )

@@ -1,36 +1,31 @@
 """The step. Every rank runs this same program."""
 
-from megarl.algorithms.advantages import grpo
-from megarl.algorithms.schedules import lr_factor
-from megarl.rollout.source import summarise
 from megarl.trainer import Trainer
 
 
 def train(t: Trainer) -> None:
-    config, steps, monitor = t.config, t.job.steps, t.monitor
+    config, monitor = t.config, t.monitor
     t.sync_engine()
-    if t.job.val:
+    if t.job.val and config.eval.before_training:
         monitor.begin(0)
-        t.source.validate(0)
+        t.source.validate(0, t.stages.now)
         monitor.end()
 
-    for step in range(1, steps + 1):
+    for step in range(1, t.job.steps + 1):
         monitor.begin(step)
-        held = t.source.samples(step)  # generated and scored, on the ranks that made them
+        stage = t.begin_stage(step)  # the response limit and the group size
+        held = t.source.samples(step, stage)  # generated and scored, on the ranks that made them
         t.rest_engine()
 
-        with monitor.phase("adv"):
-            batch = summarise(held, t.world)  # lengths and rewards, on every rank
-            advantages = grpo([s.reward for s in batch], [s.key.group for s in batch])
-        with monitor.phase("pack"):
-            updates = t.pack(held, batch, advantages)
-        with monitor.phase("log"):
-            monitor.add_batch(held, batch, advantages)
-
-        t.score(updates)  # the reference's log-probs, and the old policy's
-        t.update(updates, config.optimizer.lr * lr_factor(config.optimizer.schedule, step, steps))
+        batch = t.pack(held)  # lengths and rewards to every rank, tokens to those that train
+        t.score(batch)  # the reference's and the old policy's log-probs, the critic's values
+        t.estimate(batch)  # advantages
+        t.update(batch, step)
 
         t.sync_engine()
-        if t.job.val and (step == steps or step % (config.run.eval_every or steps) == 0):
-            t.source.validate(step)
+        last = step == t.job.steps or t.source.exhausted
+        if t.job.val and (last or step % (config.run.eval_every or t.job.steps) == 0):
+            t.source.validate(step, stage)
         monitor.end()
+        if last:
+            break

@@ -35,10 +35,12 @@ def running(job: Job, world: World, record: bool = True) -> Iterator["Trainer"]:
         closing(Monitor(job, config, world, record)) as monitor,
         form_groups(world, job.layout) as groups,
     ):
-        yield Trainer(job, config, backend, groups, monitor)
+        trainer = Trainer(job, config, backend, groups, monitor)
+        with closing(trainer.source):
+            yield trainer
 
 
-def resolve(job: Job, world: World) -> tuple[Config, Backend]:
+def resolve(job: Job, world: World, train: bool = True) -> tuple[Config, Backend]:
     """The job's config with each `auto` decided. Megatron may be imported after this."""
     config, gpu = job.config, world.device.type == "cuda"
     engine = config.rollout.engine
@@ -57,7 +59,8 @@ def resolve(job: Job, world: World) -> tuple[Config, Backend]:
     size = None
     if gpu:
         size = min(world.gather(torch.cuda.get_device_properties(world.device).total_memory))
-    return config.replace(memory=resolve_memory(config, job.spec, job.layout, size)), backend
+    memory = resolve_memory(config, job.spec, job.layout, size, train)
+    return config.replace(memory=memory), backend
 
 
 def _check_vllm() -> None:

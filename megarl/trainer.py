@@ -3,23 +3,29 @@
 import atexit
 import gc
 from collections.abc import Sequence
+from dataclasses import replace
 from math import prod
 
+from megarl.algorithms import kl
+from megarl.algorithms.schedules import Stages, learning_rate
 from megarl.cluster.groups import Groups
-from megarl.cluster.world import World
-from megarl.config.schema import Config
+from megarl.config.schema import Config, Stage
+from megarl.data.sample import Sample
 from megarl.job import Job
 from megarl.models.backend import Backend
-from megarl.models.spec import ModelSpec
 from megarl.models.table import tensor_shapes
 from megarl.monitor.metrics import means, peak_tflops
 from megarl.monitor.monitor import Monitor
 from megarl.reshard.stream import stream_weights
-from megarl.rollout.engine import Engine
-from megarl.rollout.source import Source
+from megarl.rollout.source import Source, summarise
+from megarl.rollout.start import start_engine
 from megarl.training.actor import Actor
-from megarl.training.batch import Packer, Update
+from megarl.training.batch import Batch, Update
+from megarl.training.critic import Critic
+from megarl.training.estimator import Estimator
+from megarl.training.learner import Learner
 from megarl.training.network import Network
+from megarl.training.packer import Packer
 
 
 class Trainer:
@@ -32,16 +38,24 @@ class Trainer:
         self.engine = None
         if job.val or not job.replay:
             monitor.say(f"starting the {config.rollout.engine} engine")
-            self.engine = _start_engine(config, job.spec, backend, self.world)
+            self.engine = start_engine(config, job.spec, backend, self.world)
         self.source = Source(job, self.engine, self.world, monitor)
         self._engine_has_weights = False
         self.rest_engine()
 
-        arguments = (job.spec, job.weights, backend, groups, config.rollout.temperature)
-        network = Network(*arguments, recompute=memory.recompute == "full")
-        self.reference = Network(*arguments) if config.algorithm.kl.coef else None
-        self.actor = Actor(network, config.algorithm, config.optimizer, self.reference)
-        self.pack = Packer(job.spec, groups, config.algorithm, int(memory.tokens_per_microbatch))
+        algorithm, shared = config.algorithm, (backend, groups, config.rollout.temperature)
+        recompute = memory.recompute == "full"
+        network = Network(job.spec, job.weights, *shared, recompute)
+        self.reference = Network(job.spec, job.weights, *shared) if algorithm.kl.coef else None
+        self.actor = Actor(network, algorithm, config.optimizer, self.reference)
+        self.critic = None
+        if job.critic:
+            arguments = (*job.critic, *shared)
+            self.critic = Critic(Network(*arguments, recompute), config.critic)
+        self.stages, self.kl_coef = Stages(config.rollout.stages), algorithm.kl.coef
+        self._estimator = Estimator(algorithm)
+        budget, critic_prompts = int(memory.tokens_per_microbatch), config.critic.prompts_per_update
+        self.packer = Packer(job.spec, groups, algorithm, budget, critic_prompts=critic_prompts)
         self._model_bytes = (
             sum(map(prod, tensor_shapes(job.spec).values())) * backend.dtype.itemsize
         )
@@ -57,20 +71,73 @@ class Trainer:
                 unmapped = self.engine.sleep()
             self.monitor.peaks.unmapped = unmapped
 
-    def score(self, updates: Sequence[Update]) -> None:
-        """Gives the packs the reference's and the old log-probs, where their loss needs them."""
-        if self.reference and not self.actor.reference:
-            self._score("ref", self.reference, "reference", updates)
-        later = [update for update in updates if update.old == "trainer"]
-        self._score("old_log_prob", self.actor.network, "old", later)
+    def begin_stage(self, step: int) -> Stage:
+        for stage in self.stages.begin(step):
+            resets = []
+            if stage.reset_reference and self.reference:
+                self.reference.copy_from(self.actor.network)
+                resets.append("; the actor is the new reference")
+            if stage.reset_optimizer:
+                for learner in filter(None, (self.actor, self.critic)):
+                    learner.reset_optimizer()
+                resets.append("; the optimizer starts afresh")
+            sizes = f"{stage.samples_per_prompt} samples of up to {stage.tokens} tokens"
+            self.monitor.say(f"step {step} begins a stage: {sizes}{''.join(resets)}")
+        self.monitor.add({"response_length/limit": self.stages.now.tokens})
+        return self.stages.now
 
-    def update(self, updates: Sequence[Update], lr: float) -> None:
-        with self.monitor.phase("update_actor", sum(len(u.packs) for u in updates)) as advance:
-            self.monitor.add(means(self.actor.update(update, lr, advance) for update in updates))
-        passes = 4 if self.actor.reference else 3  # backward counts as two
-        computed = sum(u.computed_tokens for u in updates) / sum(u.response_tokens for u in updates)
-        tflop = passes * sum(update.flops for update in updates) / 1e12
-        self.monitor.add({"perf/update_tflop": tflop, "perf/skipped_token_ratio": 1 - computed})
+    def pack(self, held: Sequence[Sample]) -> Batch:
+        with self.monitor.phase("pack"):
+            summaries = summarise(held, self.world)
+            packer = replace(self.packer, response_limit=self.stages.now.tokens)
+            batch = packer(held, summaries, self._estimator.early(summaries))
+        with self.monitor.phase("log"):
+            self.monitor.add_batch(held, summaries)
+        self.stages.clipped.append(self.monitor.metrics["response_length/clip_ratio"])
+        return batch
+
+    def score(self, batch: Batch) -> None:
+        """Runs only the passes that the advantages or the losses need."""
+        if self.reference and not self.actor.reference:
+            self._score("ref", self.reference, "reference", batch.updates)
+        later = [update for update in batch.updates if update.old == "trainer"]
+        self._score("old_log_prob", self.actor.network, "old", later)
+        if self.critic:
+            self._score("values", self.critic.network, "values", batch.updates)
+
+    def estimate(self, batch: Batch) -> None:
+        with self.monitor.phase("adv"):
+            advantages, metrics = self._estimator(batch, self.kl_coef)
+            self.monitor.add(metrics)
+            self.monitor.histogram("advantage", advantages)
+
+    def update(self, batch: Batch, step: int) -> None:
+        algorithm, monitor, updates = self.config.algorithm, self.monitor, batch.updates
+        waits = self.config.critic.warmup_steps if self.critic else 0
+        if self.critic:
+            epochs = self.config.critic.epochs or algorithm.epochs
+            self._learn(self.critic, batch.critic_updates * epochs, step, self.job.steps)
+        if step > waits:
+            self.actor.objective.kl_coef = self.kl_coef * algorithm.kl_in_loss
+            self._learn(
+                self.actor, updates * algorithm.epochs, step - waits, self.job.steps - waits
+            )
+            passes = (4 if self.actor.reference else 3) * algorithm.epochs  # backward counts as two
+            computed = sum(u.computed_tokens for u in updates) / batch.lengths.sum()
+            tflop = passes * sum(update.flops for update in updates) / 1e12
+            monitor.add({"perf/update_tflop": tflop, "perf/skipped_token_ratio": 1 - computed})
+        measure, weight = ("actor/kl_per_token", "actor/kl_coef")
+        if algorithm.kl_in_reward:
+            measure, weight = ("actor/reward_kl_penalty", "actor/reward_kl_penalty_coeff")
+        if (found := monitor.metrics.get(measure)) is not None:
+            monitor.add({weight: self.kl_coef})
+            if step > waits:  # a waiting actor has no KL to steer by
+                self.kl_coef = kl.adapt(self.kl_coef, found, len(batch.lengths), algorithm.kl)
+
+    def _learn(self, learner: Learner, updates: Sequence[Update], step: int, steps: int) -> None:
+        lr, packs = learning_rate(learner.settings, step, steps), sum(len(u.packs) for u in updates)
+        with self.monitor.phase(f"update_{learner.role}", packs) as advance:
+            self.monitor.add(means(learner.update(update, lr, advance) for update in updates))
 
     def _score(self, phase: str, network: Network, column: str, updates: Sequence[Update]) -> None:
         if updates:
@@ -97,19 +164,13 @@ class Trainer:
         )
         reference = "with" if self.reference else "no"
         say(f"{self.world.size} {device.type} rank(s) as {job.layout}; {reference} reference model")
+        algorithm, critic = config.algorithm, "with" if self.critic else "no"
+        say(
+            f"advantage {algorithm.advantage_name}, loss {algorithm.loss_name}, "
+            f"{algorithm.loss_aggregation}; {critic} critic"
+        )
         say("memory: " + ", ".join(f"{k}={v}" for k, v in config.memory if v != "auto"))
         if config.algorithm.old_logprobs == "engine":
             say("old log-probs are the engine's, which is approximate (algorithm.old_logprobs)")
         if device.type == "cuda" and not peak_tflops(device):
             say("this GPU's peak rate is unknown: perf/tflops/actor is logged, but no MFU")
-
-
-def _start_engine(config: Config, spec: ModelSpec, backend: Backend, world: World) -> Engine:
-    """The engine has no real weights until its first `load_weights`."""
-    if config.rollout.engine == "vllm":
-        from megarl.rollout.vllm_engine import VllmEngine
-
-        return VllmEngine(config, spec, world)
-    from megarl.rollout.embedded import EmbeddedEngine
-
-    return EmbeddedEngine(spec, backend.dtype, world.device)

@@ -44,8 +44,8 @@ def main() -> None:
         backend = choose_backend(Model(path="", backend=args.backend), world.device)
         from megarl.cluster.groups import form_groups
         from megarl.training.actor import Actor
-        from megarl.training.batch import Packer
         from megarl.training.network import Network
+        from megarl.training.packer import Packer
 
         with form_groups(world, Layout(world.size, cp=world.size)) as groups:
             for layers, recompute in ((args.plain_layers, False), (whole.layers, True)):
@@ -53,7 +53,9 @@ def main() -> None:
                 network = Network(spec, files, backend, groups, 1.0, recompute)
                 actor = Actor(network, Algorithm(), Optimizer())
                 pack = Packer(spec, groups, Algorithm(), budget=1)
-                (update,) = pack([sample] * (world.rank == 0), [Summary.of(sample)], np.ones(1))
+                (update,) = pack(
+                    [sample] * (world.rank == 0), [Summary.of(sample)], np.ones(1)
+                ).updates
                 torch.cuda.empty_cache()
                 world.barrier()
                 torch.cuda.reset_peak_memory_stats()

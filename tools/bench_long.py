@@ -91,8 +91,8 @@ def main() -> None:
         backend = choose_backend(Model(path="", backend=args.backend), world.device)
         from megarl.cluster.groups import form_groups
         from megarl.training.actor import Actor
-        from megarl.training.batch import Packer
         from megarl.training.network import Network
+        from megarl.training.packer import Packer
 
         with form_groups(world, Layout()) as groups:
 
@@ -100,7 +100,7 @@ def main() -> None:
                 files, pack = weight_files(args.model, spec), Packer(spec, groups, Algorithm(), 1)
                 network = Network(spec, files, backend, groups, TEMPERATURE, recompute)
                 actor = Actor(network, Algorithm(), Optimizer())
-                return lambda s: actor.update(pack([s], [Summary.of(s)], np.ones(1))[0], LR)
+                return lambda s: actor.update(pack([s], [Summary.of(s)], np.ones(1)).updates[0], LR)
 
             makers = {f"megarl ({backend.name})": ours, "transformers": partial(peer, args.model)}
             for name, make in makers.items():

@@ -1,11 +1,14 @@
 """Prints docs/config.md from the schema: python tools/config_reference.py > docs/config.md"""
 
 import json
+from collections.abc import Iterable
 from itertools import groupby
 from typing import Literal, get_args, get_origin
 
+from pydantic.fields import FieldInfo
+
 from megarl.config.load import keys
-from megarl.config.schema import Config
+from megarl.config.schema import Config, Stage
 
 INTRODUCTION = """\
 # Settings
@@ -28,17 +31,24 @@ No batch setting has to divide another, and none changes its meaning with the nu
 `tools/config_reference.py` writes this page from the schema."""
 
 
+def table(fields: Iterable[tuple[str, FieldInfo]]) -> None:
+    print("| key | default | meaning |\n|---|---|---|")
+    for key, field in fields:
+        default = "required" if field.is_required() else f"`{json.dumps(field.default)}`"
+        default, meaning = default.replace('"', ""), str(field.description)
+        if get_origin(field.annotation) is Literal and get_args(field.annotation)[1:]:
+            meaning += f" One of {', '.join(f'`{v}`' for v in get_args(field.annotation))}."
+        print(f"| `{key}` | {default} | {meaning} |")
+
+
 def main() -> None:
     print(INTRODUCTION)
     for section, fields in groupby(keys(), lambda item: item[0].partition(".")[0]):
         print(f"\n## {section}\n\n{Config.model_fields[section].description}\n")
-        print("| key | default | meaning |\n|---|---|---|")
-        for key, field in fields:
-            default = "required" if field.is_required() else f"`{json.dumps(field.default)}`"
-            default, meaning = default.replace('"', ""), field.description
-            if get_origin(field.annotation) is Literal and get_args(field.annotation)[1:]:
-                meaning += f" One of {', '.join(f'`{v}`' for v in get_args(field.annotation))}."
-            print(f"| `{key}` | {default} | {meaning} |")
+        table(fields)
+        if section == "rollout":
+            print("\nA [length stage](algorithms.md#growing-the-response-length) has these:\n")
+            table(keys(Stage))
 
 
 if __name__ == "__main__":

@@ -17,3 +17,4 @@ Overrides = Annotated[
     typer.Argument(metavar="[SECTION.KEY=VALUE]...", help="Settings that override the recipe's."),
 ]
 Nproc = Annotated[int | None, typer.Option(min=1, help="Start this many ranks on this machine.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON alone.")]

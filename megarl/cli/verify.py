@@ -1,10 +1,9 @@
-import os
-import sys
 from typing import Annotated
 
 import typer
 
-from megarl.cli.arguments import Nproc, Overrides, Recipe
+from megarl.cli.arguments import AsJson, Nproc, Overrides, Recipe
+from megarl.cli.output import reserve_stdout
 from megarl.cluster.launch import rank_count, run_ranks
 from megarl.config.load import load_config
 from megarl.monitor.console import say
@@ -18,7 +17,7 @@ def verify(
         int | None,
         typer.Option(min=1, help="Check only the first layers. Default: as many as fit."),
     ] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON, not a table.")] = False,
+    as_json: AsJson = False,
 ) -> None:
     """Check this layout's log-probs, gradients and weight sync against plain transformers."""
     config = load_config(recipe, overrides or [])
@@ -31,11 +30,7 @@ def verify(
             run_ranks(nproc, ["-m", "megarl", "verify", recipe, *(overrides or []), *flags])
         )
 
-    # Libraries write to standard output too, some from C. It is kept for the result alone.
-    sys.stdout.flush()
-    result = os.fdopen(os.dup(1), "w")
-    os.dup2(2, 1)
-
+    result = reserve_stdout()
     from megarl.cluster.world import join_world
     from megarl.runtime import running
     from megarl.verify import report, sizing

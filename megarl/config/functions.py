@@ -19,8 +19,8 @@ def split_function(reference: str) -> tuple[Path, str]:
     return Path(file).expanduser().resolve(), name
 
 
-def load_function(reference: str, key: str, keywords: Collection[str]) -> Callable[..., Any]:
-    """`key` is the setting, for messages. The function will be called with `keywords`."""
+def load_function(reference: str, key: str, keywords: Collection[str] | None) -> Callable[..., Any]:
+    """`key` is the setting, for messages. The function must take `keywords`, if any are given."""
     path, name = split_function(reference)
     spec = importlib.util.spec_from_file_location(f"megarl_user_{path.stem}", path)
     if not path.is_file() or spec is None or spec.loader is None:
@@ -36,6 +36,8 @@ def load_function(reference: str, key: str, keywords: Collection[str]) -> Callab
     if not callable(function) or inspect.iscoroutinefunction(function):
         hint = did_you_mean(name, vars(module).keys() - {name})
         raise InputError(f"{key}: {path} has no plain function {name}.{hint}")
+    if keywords is None:
+        return function
     try:
         inspect.signature(function).bind(**dict.fromkeys(keywords))
     except TypeError as error:

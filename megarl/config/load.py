@@ -9,8 +9,9 @@ from typing import Any
 import yaml
 from pydantic import ValidationError
 from pydantic.fields import FieldInfo
+from pydantic_core import ErrorDetails
 
-from megarl.config.schema import Config
+from megarl.config.schema import Config, Stage
 from megarl.config.section import Section
 from megarl.errors import InputError, did_you_mean
 
@@ -159,7 +160,9 @@ def _explain(error: ValidationError) -> str:
     lines, wanted = [], dict[tuple[str, str], list[str]]()
     for problem in error.errors():
         key, value = ".".join(map(str, problem["loc"])), problem["input"]
-        if problem["type"] == "extra_forbidden":
+        if "stages" in problem["loc"][2:-1]:
+            lines.append(f"rollout.max_response_tokens: {_explain_stage(problem)}")
+        elif problem["type"] == "extra_forbidden":
             while isinstance(value, dict) and value:
                 name, value = next(iter(value.items()))
                 key += f".{name}"
@@ -183,3 +186,14 @@ def _explain(error: ValidationError) -> str:
             )
     lines += [f"{k} is {v}, but must be {' or '.join(w)}." for (k, v), w in wanted.items()]
     return "\n".join(lines)
+
+
+def _explain_stage(problem: ErrorDetails) -> str:
+    stage, name = f"stage {int(problem['loc'][3]) + 1}", str(problem["loc"][-1])
+    if problem["type"] == "model_type":
+        return f"{stage} must be like {{tokens: 16384, from_step: 1041}}."
+    if problem["type"] == "missing":
+        return f"{stage} lacks {name}. Add it."
+    if problem["type"] == "extra_forbidden":
+        return f"{stage} has {name}, which is no setting.{did_you_mean(name, Stage.model_fields)}"
+    return f"{name} of {stage} is {problem['input']!r}. {problem['msg']}."

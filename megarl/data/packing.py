@@ -19,6 +19,8 @@ class Pack:
     key_bounds: Ids
     rows: Ids  # the tokens whose hidden states the head scores
     targets: Ids  # the token that follows each row
+    responses: Ids  # for each row, which of the pack's responses it is in
+    places: Ids  # for each row, its place among all the pack's response tokens
     columns: dict[str, Floats]  # the loss's inputs, one value for each row
 
 
@@ -59,6 +61,8 @@ def build_pack(
         key_bounds=np.cumsum([0, *map(len, keys)], dtype=np.int32),
         rows=_join(rows)[mine] // cp,
         targets=_join([s.response_ids for samples in bundles for s in samples])[mine],
+        responses=_join([np.full(len(r), i) for i, r in enumerate(rows)])[mine],
+        places=np.flatnonzero(mine).astype(np.int32),
         columns={name: values[mine] for name, values in columns.items()},
     )
 

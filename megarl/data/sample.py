@@ -31,6 +31,7 @@ class Sample:
     finish: Finish | None = None
     reward: float = 0.0
     extras: dict[str, float] = field(default_factory=dict)  # other numbers from the reward
+    failed: bool = False  # the reward crashed, timed out or was no number
 
 
 @dataclass(frozen=True)
@@ -45,12 +46,14 @@ class Summary:
     extras: dict[str, float]
     prompt_digest: bytes
     surprisal: float  # minus the sum of the engine's log-probs
+    failed: bool = False
 
     @classmethod
     def of(cls, s: Sample) -> "Summary":
         digest = hashlib.blake2b(s.prompt_ids.tobytes(), digest_size=16).digest()
         sizes = len(s.prompt_ids), len(s.response_ids)
-        return cls(s.key, *sizes, s.finish, s.reward, s.extras, digest, -float(s.logprobs.sum()))
+        surprisal = -float(s.logprobs.sum())
+        return cls(s.key, *sizes, s.finish, s.reward, s.extras, digest, surprisal, s.failed)
 
     @property
     def tokens(self) -> int:

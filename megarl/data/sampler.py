@@ -26,17 +26,21 @@ def _order(seed: int, epoch: int, count: int) -> np.ndarray:
 class Sampler:
     """One stream of prompts that runs on across epochs. `position` is all of its state."""
 
-    def __init__(self, prompts: Sequence[Prompt], seed: int, shuffle: bool, total: int) -> None:
+    def __init__(
+        self, prompts: Sequence[Prompt], seed: int, shuffle: bool, total: int, per_epoch: int = 0
+    ) -> None:
+        """With `per_epoch`, an epoch ends after so many prompts."""
         self._prompts, self._seed, self._shuffle, self._total = prompts, seed, shuffle, total
+        self._per_epoch = per_epoch or len(prompts)
         self.position = 0
 
     def take(self, count: int) -> list[Draw]:
         """The next `count` prompts, or fewer at the end of the stream."""
         draws = []
         for group in range(self.position, min(self.position + count, self._total)):
-            epoch, index = divmod(group, len(self._prompts))
+            epoch, index = divmod(group, self._per_epoch)
             if self._shuffle:
-                index = _order(self._seed, epoch, len(self._prompts))[index]
+                index = int(_order(self._seed, epoch, len(self._prompts))[index])
             draws.append(Draw(self._prompts[index], group, epoch))
         self.position += len(draws)
         return draws

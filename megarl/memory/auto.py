@@ -13,25 +13,27 @@ CPU_TOKENS, GPU_TOKENS, FEWEST_TOKENS = 4096, 16384, 4096
 
 
 def resolve_memory(
-    config: Config, spec: ModelSpec, layout: Layout, gpu_bytes: int | None
+    config: Config, spec: ModelSpec, layout: Layout, gpu_bytes: int | None, train: bool = True
 ) -> dict[str, Any]:
     """The `memory` keys that were `auto`. Model dtype and engine must be decided already."""
     auto = {key for key, value in config.memory if value == "auto"}
     if gpu_bytes is None:
         chosen = {"tokens_per_microbatch": CPU_TOKENS, "recompute": "none", "engine_sleep": False}
     else:
-        chosen = _fit(config, spec, layout, gpu_bytes)
+        chosen = _fit(config, spec, layout, gpu_bytes, train)
     return {key: value for key, value in chosen.items() if key in auto}
 
 
-def _fit(config: Config, spec: ModelSpec, layout: Layout, gpu_bytes: int) -> dict[str, Any]:
+def _fit(
+    config: Config, spec: ModelSpec, layout: Layout, gpu_bytes: int, train: bool
+) -> dict[str, Any]:
     given, size = config.memory, 2 if config.model.dtype == "bfloat16" else 4
     table = spec.vocab * spec.hidden
     whole = spec.layers * spec.layer_parameters + table * (1 if spec.tied else 2)
     layers = math.ceil(spec.layers / layout.pp)
     shard = (whole if layout.pp == 1 else layers * spec.layer_parameters + table) / layout.tp
-    copies = 2 if config.algorithm.kl.coef else 1
-    trainer = shard * (size * copies + 4 + 12 / (layout.dp * layout.cp))
+    learner = (size + 4 + 12 / (layout.dp * layout.cp)) * (1 + config.algorithm.has_critic)
+    trainer = shard * (learner + size * bool(config.algorithm.kl.coef)) * train
     free = gpu_bytes * given.gpu_fraction - OVERHEAD - trainer
     engine = whole * size / layout.engine_tp
 
@@ -53,7 +55,9 @@ def _fit(config: Config, spec: ModelSpec, layout: Layout, gpu_bytes: int) -> dic
 
     per_token = 2 * spec.layers * max(spec.kv_heads // layout.engine_tp, 1) * spec.head_dim * size
     sequence = per_token * (config.max_sequence_tokens + 128)  # with its partly filled blocks
-    samples = config.rollout.prompts_per_step * config.rollout.samples_per_prompt
+    samples = config.rollout.prompts_per_step * max(
+        s.samples_per_prompt or 1 for s in config.rollout.stages
+    )
     wanted = sequence * math.ceil(samples * layout.engine_tp / layout.ranks)
     if given.kv_cache_gib != "auto":
         wanted = int(given.kv_cache_gib * GIB)

@@ -58,6 +58,9 @@ def build_chunks(spec: ModelSpec, backend: Backend, groups: Groups, recompute: b
             share_embeddings_and_output_weights=spec.tied,
             vp_stage=virtual if layout.vpp > 1 else None,
         )
+        if spec.values and chunk.post_process:
+            device = groups.world.device
+            chunk.output_layer = torch.nn.Linear(spec.hidden, 1, device=device, dtype=backend.dtype)
         chunks.append(chunk)
     return chunks
 
@@ -133,6 +136,8 @@ def load_shards(
             parameter.tensor_model_parallel = True  # type: ignore[attr-defined]
         parameter.zero_()  # vocabulary padding
         for name, start, length, offset in entry.pieces(tp_rank):
+            if name.startswith("score.") and name not in files:
+                continue  # a fresh value head is 0, so its first values add no noise
             index = (*[slice(None)] * entry.dim, slice(start, start + length))
             with safe_open(files[name], "pt") as file:
                 parameter.narrow(entry.dim, offset, length).copy_(file.get_slice(name)[index])

@@ -1,7 +1,7 @@
 """A model's config.json, reduced to the fields that decide its maths."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -45,6 +45,10 @@ class ModelSpec:
     output_bias: bool  # on attention's output projection
     qk_norm: bool
     rope: Rope
+    values: bool = False  # a critic: a value head stands in for the output layer
+
+    def as_critic(self) -> "ModelSpec":
+        return replace(self, tied=False, values=True)
 
     @property
     def layer_parameters(self) -> int:
@@ -55,7 +59,8 @@ class ModelSpec:
         """Of a forward pass over one sequence, with the head on `scored` of its tokens."""
         attention = 2 * self.heads * self.head_dim * tokens**2
         layer = 2 * self.layer_parameters * tokens + attention
-        return float(self.layers * layer + 2 * self.hidden * self.vocab * scored)
+        outputs = 1 if self.values else self.vocab
+        return float(self.layers * layer + 2 * self.hidden * outputs * scored)
 
     def engine_config(self) -> dict[str, Any]:
         """A config.json that says this and no more, so an engine can't read it differently."""

@@ -60,7 +60,10 @@ def weight_table(spec: ModelSpec, tp: int) -> list[Entry]:
     for i in range(spec.layers):
         table += _layer(spec, tp, f"decoder.layers.{i}.", f"model.layers.{i}.")
     table.append(_single("decoder.final_layernorm.weight", "model.norm.weight", (spec.hidden,)))
-    if not spec.tied:
+    if spec.values:
+        table.append(_single("output_layer.weight", "score.weight", (1, spec.hidden)))
+        table.append(_single("output_layer.bias", "score.bias", (1,)))
+    elif not spec.tied:
         table.append(_single("output_layer.weight", HEAD, (spec.vocab, spec.hidden), rows))
     return table
 

@@ -18,6 +18,8 @@ _COLUMNS = {
     "response_length/clip_ratio": "cut {:.0%}",
     "actor/entropy": "entropy {:.3f}",
     "actor/kl_loss": "kl {:.4f}",
+    "actor/reward_kl_penalty": "kl {:.4f}",
+    "critic/vf_loss": "value loss {:.4f}",
     "actor/grad_norm": "grad {:.3g}",
     "training/rollout_logprob_gap": "gap {:.4f}",
     "perf/response_tokens_per_s": "{:,.0f} tok/s",
@@ -44,12 +46,22 @@ def warn(text: str) -> None:
 def step_lines(step: int, steps: int, metrics: dict[str, float]) -> list[str]:
     label = f"step {step:>{len(str(steps))}}/{steps}"
     cells = [form.format(metrics[tag]) for tag, form in _COLUMNS.items() if tag in metrics]
-    held_out: dict[str, list[str]] = {}
+    lines = ["  ".join(cells), *(f"validation on {line}" for line in validation_lines(metrics))]
+    return [f"{label}  {line}" for line in lines if line]
+
+
+def validation_lines(metrics: dict[str, float]) -> list[str]:
+    """One for each data source."""
+    cells: dict[str, list[str]] = {}
     for tag, value in metrics.items():
-        if match := re.fullmatch(r"val-\w+/(.*)/([^/]+)/mean@\d+", tag):
-            held_out.setdefault(match[1], []).append(f"{match[2]} {value:.3f}")
-    rows = [cells, *([f"validation on {source}:", *rest] for source, rest in held_out.items())]
-    return ["  ".join([label, *row]) for row in rows if row]
+        if match := re.fullmatch(r"val-\w+/((.*)/([^/]+)/(mean|pass)@(\d+))", tag):
+            figure, source, name, kind, k = match.groups()
+            error = metrics.get(f"val-aux/{figure}/stderr")
+            label = f"pass@{k}" if kind == "pass" else name
+            label += f" avg@{k}" * (kind == "mean" and k != "1" and "val-core" in tag)
+            spread = "" if error is None else f" ± {error:.3f}"
+            cells.setdefault(source, []).append(f"{label} {value:.3f}{spread}")
+    return ["  ".join([f"{source}:", *row]) for source, row in cells.items()]
 
 
 @contextmanager

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 import torch
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 
 from megarl.cluster.world import World
 from megarl.data.sample import Summary
@@ -26,55 +26,37 @@ def means(records: Iterable[Metrics]) -> Metrics:
     return {tag: float(np.mean(found)) for tag, found in values.items()}
 
 
-def _spread(tag: str, values: ArrayLike, weights: ArrayLike | None = None) -> Metrics:
+def spread(tag: str, values: ArrayLike, weights: ArrayLike | None = None) -> Metrics:
     array = np.asarray(values, float)
     mean = np.average(array, weights=None if weights is None else np.asarray(weights, float))
     return {f"{tag}/mean": float(mean), f"{tag}/max": array.max(), f"{tag}/min": array.min()}
 
 
-def batch_metrics(batch: Sequence[Summary], advantages: NDArray[np.float64]) -> Metrics:
-    lengths, rewards = [s.response_tokens for s in batch], [s.reward for s in batch]
+def batch_metrics(batch: Sequence[Summary]) -> Metrics:
+    lengths = [s.response_tokens for s in batch]
     return {
-        **_spread("critic/score", rewards),
-        **_spread("critic/rewards", rewards),
-        **_spread("critic/advantages", advantages, lengths),
-        **_spread("response_length", lengths),
-        **_spread("prompt_length", [s.prompt_tokens for s in batch]),
+        **spread("critic/score", [s.reward for s in batch]),
+        **spread("response_length", lengths),
+        **spread("prompt_length", [s.prompt_tokens for s in batch]),
         "response_length/clip_ratio": float(np.mean([s.finish == "length" for s in batch])),
         **{f"reward/{name}/mean": mean for name, mean in means(s.extras for s in batch).items()},
     }
 
 
-def validation_metrics(scored: Iterable[tuple[str, Summary]], samples_per_prompt: int) -> Metrics:
-    """By data source. `acc` is the core figure where the reward returns one."""
-    by_source = defaultdict(list)
-    for source, s in scored:
-        by_source[source].append(
-            {"reward": s.reward, **s.extras, "response_length": s.response_tokens}
-        )
-    metrics = {}
-    for source, records in sorted(by_source.items()):
-        values = means(records)
-        for name, value in values.items():
-            kind = "core" if name == ("acc" if "acc" in values else "reward") else "aux"
-            metrics[f"val-{kind}/{source or 'unnamed'}/{name}/mean@{samples_per_prompt}"] = value
-    return metrics
-
-
 def speed_metrics(
-    batch: Sequence[Summary], seconds: Metrics, tflop: float, world: World
+    batch: Sequence[Summary], seconds: Metrics, tflop: float | None, world: World
 ) -> Metrics:
     tokens = sum(s.tokens for s in batch)
-    tflops = tflop / seconds["update_actor"] / world.size
     metrics = {
         "perf/total_num_tokens": tokens,
         "perf/time_per_step": seconds["step"],
         "perf/throughput": tokens / seconds["step"] / world.size,
         "perf/response_tokens_per_s": sum(s.response_tokens for s in batch) / seconds["step"],
-        "perf/tflops/actor": tflops,
     }
-    if peak := peak_tflops(world.device):
-        metrics["perf/mfu/actor"] = tflops / peak
+    if tflop is not None:  # the actor may wait for its critic
+        metrics["perf/tflops/actor"] = tflops = tflop / seconds["update_actor"] / world.size
+        if peak := peak_tflops(world.device):
+            metrics["perf/mfu/actor"] = tflops / peak
     return metrics | {f"timing_s/{phase}": value for phase, value in seconds.items()}
 
 

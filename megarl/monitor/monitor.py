@@ -4,9 +4,8 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike
 
 from megarl.cluster.world import World
 from megarl.config.schema import Config
@@ -41,12 +40,16 @@ class Monitor:
         if self._world.rank == 0:
             console.say(text)
 
+    def warn(self, text: str) -> None:
+        if self._world.rank == 0:
+            console.warn(text)
+
     def begin(self, step: int) -> None:
         self._profile = torch.profiler.profile() if step in self._job.config.run.profile else None
         if self._profile:
             self._profile.start()
         self._step, self._began = step, time.perf_counter()
-        self._metrics: Metrics = {}
+        self.metrics: Metrics = {}
         self._seconds: Metrics = {}
         self._batch: Sequence[Summary] = ()
 
@@ -54,7 +57,11 @@ class Monitor:
     def phase(self, name: str, total: int = 0) -> Iterator[Advance]:
         """Timed until the GPU is done. With a `total`, it shows its progress."""
         label = f"step {self._step} {name}"
-        shown = console.progress(label, total) if total and self._files else nullcontext(silent)
+        shown = (
+            console.progress(label, total)
+            if total and not self._world.rank
+            else nullcontext(silent)
+        )
         with self.timed(name), shown as advance:
             yield advance
             if self._world.device.type == "cuda":
@@ -70,19 +77,21 @@ class Monitor:
         self._seconds[name] = self._seconds.get(name, 0) + time.perf_counter() - began
 
     def add(self, metrics: Metrics) -> None:
-        self._metrics |= metrics
+        self.metrics |= metrics
 
-    def add_batch(
-        self, held: Sequence[Sample], batch: Sequence[Summary], advantages: NDArray[np.float64]
-    ) -> None:
-        self._batch = batch
-        self.add(batch_metrics(batch, advantages))
-        self.show_samples("samples/train", held)
+    def count(self, tag: str, number: int) -> None:
+        self.metrics[tag] = self.metrics.get(tag, 0) + number
+
+    def histogram(self, name: str, values: ArrayLike) -> None:
         if self._files:
-            self._files.histogram(self._step, "histogram/reward", [s.reward for s in batch])
-            lengths = [s.response_tokens for s in batch]
-            self._files.histogram(self._step, "histogram/response_length", lengths)
-            self._files.histogram(self._step, "histogram/advantage", advantages)
+            self._files.histogram(self._step, f"histogram/{name}", values)
+
+    def add_batch(self, held: Sequence[Sample], batch: Sequence[Summary]) -> None:
+        self._batch = batch
+        self.add(batch_metrics(batch))
+        self.show_samples("samples/train", held)
+        self.histogram("reward", [s.reward for s in batch])
+        self.histogram("response_length", [s.response_tokens for s in batch])
         if self._job.config.run.keep_samples:
             parcels = self._world.exchange([held, *[()] * (self._world.size - 1)])
             if self._files:
@@ -107,10 +116,10 @@ class Monitor:
             path = folder / f"step_{self._step}_rank_{self._world.rank}.json.gz"
             self._profile.export_chrome_trace(str(path))
             self.say(f"step {self._step} is traced in {folder}")
-        metrics = self._metrics
+        metrics = self.metrics
         if self._batch:
             metrics |= speed_metrics(
-                self._batch, self._seconds, metrics["perf/update_tflop"], self._world
+                self._batch, self._seconds, metrics.get("perf/update_tflop"), self._world
             )
             metrics |= self.peaks.take()
             metrics["training/global_step"] = self._step
@@ -120,8 +129,8 @@ class Monitor:
         for line in console.step_lines(self._step, self._job.steps, metrics):
             console.say(line)
         # Replayed log-probs come from another run's engine, so their gap proves nothing.
-        generated = self._batch and not self._job.replay
-        if generated and (warning := self._alarm.check(metrics["training/rollout_logprob_gap"])):
+        gap = None if self._job.replay else metrics.get("training/rollout_logprob_gap")
+        if gap is not None and (warning := self._alarm.check(gap)):
             console.warn(warning)
 
     def close(self) -> None:

@@ -14,6 +14,7 @@ from torch.utils.tensorboard import SummaryWriter
 from megarl.config.load import dump_config
 from megarl.config.schema import Config
 from megarl.monitor.console import printable, say
+from megarl.monitor.wandb_log import start_wandb
 
 _OUTPUTS = ("config.yaml", "metrics.jsonl", "tensorboard", "samples", "profile")
 
@@ -30,6 +31,7 @@ class RunDirectory:
             say(f"{path} held an earlier run, which is now in {kept}")
         (path / "config.yaml").write_text(dump_config(config), "utf-8")
         self._board = SummaryWriter(str(path / "tensorboard"))
+        self._wandb = start_wandb(config, path)
 
     def scalars(self, step: int, metrics: dict[str, float]) -> None:
         finite = {tag: value if math.isfinite(value) else None for tag, value in metrics.items()}
@@ -38,6 +40,8 @@ class RunDirectory:
         for tag, value in metrics.items():
             self._board.add_scalar(tag, value, step)
         self._board.flush()
+        if self._wandb:
+            self._wandb.log(metrics, step=step)
 
     def histogram(self, step: int, tag: str, values: ArrayLike) -> None:
         self._board.add_histogram(tag, np.asarray(values, float), step, bins=32)  # type: ignore[arg-type]
@@ -47,6 +51,8 @@ class RunDirectory:
 
     def close(self) -> None:
         self._board.close()
+        if self._wandb:
+            self._wandb.finish()
 
 
 def as_code_block(text: str) -> str:

@@ -1,32 +1,25 @@
-"""The model that learns: Megatron's DDP and distributed optimizer around a Network."""
+"""The policy's gradient: the fused head with the objective inside it."""
 
-import math
 from collections.abc import Iterator, Sequence
 
 import torch
-from megatron.core.distributed import (
-    DistributedDataParallel,
-    DistributedDataParallelConfig,
-    finalize_model_grads,
-)
-from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
-from megatron.core.optimizer.clip_grads import clip_grad_by_total_norm_fp32
-from megatron.core.tensor_parallel import layers
+from megatron.core.distributed import finalize_model_grads
 from torch import Tensor
 
-from megarl.algorithms.objective import GAPS, PER_TOKEN, WEIGHTED, actor_loss
+from megarl.algorithms.objective import CLIPS, GAPS, PER_TOKEN, WEIGHTED, Objective
 from megarl.config.algorithm import Algorithm, Optimizer
 from megarl.data.packing import Pack
-from megarl.errors import RunError
 from megarl.kernels.head import Scores
 from megarl.kernels.head_torch import Factors
-from megarl.models.table import Entry
 from megarl.monitor.progress import Advance, silent
 from megarl.training.batch import Update
+from megarl.training.learner import Learner
 from megarl.training.network import Network
 
 
-class Actor:
+class Actor(Learner):
+    role = "actor"
+
     def __init__(
         self,
         network: Network,
@@ -35,105 +28,72 @@ class Actor:
         reference: Network | None = None,
     ) -> None:
         """Only the exact KL needs `reference`: the estimators read its log-probs from the packs."""
+        super().__init__(network, settings)
         self.reference = reference if algorithm.kl.estimator == "exact" else None
-        self.network, self._algorithm, self._clip = network, algorithm, settings.grad_clip
-        # One reduction for each update, so ranks needn't have equally many micro-batches.
-        ddp = DistributedDataParallelConfig(
-            use_distributed_optimizer=True, grad_reduce_in_fp32=True, overlap_grad_reduce=False
-        )
-        self.replicas = [DistributedDataParallel(c.config, ddp, c) for c in network.chunks]
-        config = OptimizerConfig(
-            lr=settings.lr,
-            weight_decay=settings.weight_decay,
-            adam_beta1=settings.beta1,
-            adam_beta2=settings.beta2,
-            adam_eps=settings.eps,
-            use_distributed_optimizer=True,
-            bf16=network.dtype == torch.bfloat16,
-            params_dtype=network.dtype,
-        )
-        # No overrides: norms and biases decay too, as in torch's AdamW and in verl.
-        self._optimizer = get_megatron_optimizer(config, self.replicas, config_overrides={})
-        if isinstance(self._optimizer.optimizer, torch.optim.AdamW):
-            for group in self._optimizer.param_groups:
-                group["fused"] = True  # the default makes a temporary copy of the state
-
-    def describe(self) -> str:
-        library = type(self._optimizer.optimizer).__module__.partition(".")[0]
-        adam = {"torch": "torch's fused AdamW (neither Transformer Engine nor Apex in use)"}
-        apex = hasattr(layers.fused_weight_gradient_mlp_cuda, "__file__")
-        return adam.get(library, f"{library}'s FusedAdam") + apex * ", Apex's gradient accumulation"
-
-    def update(self, update: Update, lr: float, advance: Advance = silent) -> dict[str, float]:
-        metrics = self.compute_gradients(update, advance)
-        if not math.isfinite(norm := self.gradient_norm()):
-            raise RunError(
-                f"The gradient norm is {norm}. Check the rewards' scale, or lower optimizer.lr."
-            )
-        if self._clip:
-            clip_grad_by_total_norm_fp32(self._optimizer.get_parameters(), self._clip, norm)
-        for group in self._optimizer.param_groups:
-            group["lr"] = lr
-        self._optimizer.step_with_ready_grads()
-        return metrics | {"actor/grad_norm": norm, "actor/lr": lr}
-
-    def gradient_norm(self) -> float:
-        """Over all ranks. It also hands the gradients to the optimizer."""
-        self._optimizer.prepare_grads()
-        return self._optimizer.get_grad_norm()
-
-    def gradient_shards(self) -> list[tuple[Entry, Tensor]]:
-        """Each parameter's gradient, collected from the data-parallel ranks that own its parts."""
-        for replica in self.replicas:
-            group = replica.dp_cp_group
-            for bucket in (bucket for buffer in replica.buffers for bucket in buffer.buckets):
-                own = bucket.grad_data.chunk(group.size())[group.rank()].clone()
-                torch.distributed.all_gather_into_tensor(bucket.grad_data, own, group)
-        return [(entry, p.main_grad) for entry, p in self.network.parameters]  # type: ignore[attr-defined]
+        self.objective = Objective(algorithm)
 
     def compute_gradients(self, update: Update, advance: Advance = silent) -> dict[str, float]:
-        """Leaves the gradient of the update's loss in `main_grad`, reduced to its owners."""
-        network = self.network
+        network, algorithm = self.network, self.objective.settings
         sums = torch.zeros(len(WEIGHTED + PER_TOKEN), dtype=torch.float64, device=network.device)
         frozen: list[Factors] = []
+        seen: list[tuple[Pack, Tensor]] = []
 
         def finish(pack: Pack, hidden: Tensor) -> Tensor:
             columns = {name: network.upload(values) for name, values in pack.columns.items()}
+            head, targets = network.head(algorithm.kl.estimator), network.upload(pack.targets)
+            if self.objective.needs_sequences(on_policy="old" not in columns):
+                columns |= self._by_response(pack, head.score(hidden, targets).logprobs, columns)
+            logprobs = torch.empty_like(columns["weight"])
 
             def loss(scores: Scores, rows: slice) -> Tensor:
                 chunk = {name: values[rows] for name, values in columns.items()}
-                value, figures = actor_loss(self._algorithm, *scores, chunk)
+                value, figures = self.objective(*scores, chunk)
                 sums.add_(figures)
+                logprobs[rows] = scores.logprobs.detach()
                 return value
 
-            head = network.head(self._algorithm.kl.estimator)
             weight_grad = network.chunks[-1].head_weight.main_grad[: len(head.weight)]  # type: ignore[attr-defined]
-            targets = network.upload(pack.targets)
             reference = frozen.pop(0) if self.reference else columns.get("reference")
             gradient = head.backward(hidden, targets, loss, weight_grad, reference)
+            if algorithm.epochs > 1 and "old" not in columns:  # this pass is the old policy's
+                seen.append((pack, logprobs.to("cpu", non_blocking=True)))
             return (hidden * gradient).sum()  # has the loss's gradient, though not its value
 
-        for replica in self.replicas:
-            replica.zero_grad_buffer()
-        self._optimizer.zero_grad()
+        self._zero_gradients()
         for packs in self._windows(update.packs):
             frozen += self.reference.factors(packs) if self.reference else []
             with torch.enable_grad():
                 network.run(self.replicas, packs, finish, advance)
         finalize_model_grads(self.replicas)
+        totals = self._total(sums)  # waits for the device
+        for pack, old in seen:
+            pack.columns["old"] = old.numpy().copy()
+        return self._metrics(totals, update)
 
-        totals = (sums * network.groups.reports).cpu()
-        torch.distributed.all_reduce(totals, group=network.groups.world.host)
+    def _by_response(
+        self, pack: Pack, logprobs: Tensor, columns: dict[str, Tensor]
+    ) -> dict[str, Tensor]:
+        """For each row, sums over its whole response, which the CP ranks share."""
+        network, old = self.network, columns.get("old", logprobs)
+        terms = torch.stack([torch.ones_like(old), logprobs - old, old - columns["engine"]], 1)
+        owners = network.upload(pack.responses)
+        sums = terms.new_zeros(len(pack.bounds), 3, dtype=torch.float64)
+        sums.index_add_(0, owners, terms.double())
+        if network.groups.layout.cp > 1:
+            torch.distributed.all_reduce(sums, group=network.groups.cp)
+        tokens, ratio, weight = sums.index_select(0, owners).float().unbind(1)
+        return {"sequence_log_ratio": ratio / tokens, "sequence_log_weight": weight}
+
+    def _metrics(self, totals: Tensor, update: Update) -> dict[str, float]:
         totals[len(WEIGHTED) :] /= update.computed_tokens
         metrics = dict(zip(WEIGHTED + PER_TOKEN, totals.tolist(), strict=True))
         # Skipped tokens never clip. They count in the entropy too, or its collapse would be hidden.
-        for tag in ("actor/pg_clipfrac", "actor/entropy"):
+        for tag in (*CLIPS, "actor/entropy"):
             metrics[tag] *= update.computed_tokens / update.response_tokens
         metrics["actor/entropy"] += update.skipped_entropy / update.response_tokens
-        for tag in GAPS if update.old == "engine" else ():
-            del metrics[tag]  # it would compare the engine with itself
-        if not self._algorithm.kl.coef:
-            del metrics["actor/kl_loss"]  # without a reference it is unknown, not 0
+        # With the engine as the old policy, the gap would compare it with itself.
+        for tag in (*self.objective.unmeasured(), *GAPS * (update.old == "engine")):
+            del metrics[tag]
         return metrics
 
     def _windows(self, packs: Sequence[Pack]) -> Iterator[Sequence[Pack]]:

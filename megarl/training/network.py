@@ -47,20 +47,33 @@ class Network:
         unpadded = weight[: self.spec.vocab - first]
         return Head(unpadded, self._temperature, estimator, first, self.groups.tp, rows)
 
+    def values(self, hidden: Tensor) -> Tensor:
+        """A critic's, on the last stage only."""
+        head = self.chunks[-1].output_layer
+        return hidden.float() @ head.weight[0].float() + head.bias.float()
+
+    @torch.no_grad()
+    def copy_from(self, other: "Network") -> None:
+        for (_, own), (_, theirs) in zip(self.parameters, other.parameters, strict=True):
+            own.copy_(theirs)
+
     @torch.no_grad()
     def score(self, packs: Sequence[Pack], column: str, advance: Advance = silent) -> None:
-        """Adds the log-probs of each pack's targets to its columns, on the last stage."""
+        """Adds each row's log-prob, or a critic's value, to the packs of the last stage."""
         results = []
 
         def finish(pack: Pack, hidden: Tensor) -> Tensor:
-            logprobs = self.head().score(hidden, self.upload(pack.targets)).logprobs
-            results.append((pack, logprobs.to("cpu", non_blocking=True)))
-            return logprobs
+            if self.spec.values:
+                scores = self.values(hidden)
+            else:
+                scores = self.head().score(hidden, self.upload(pack.targets)).logprobs
+            results.append((pack, scores.to("cpu", non_blocking=True)))
+            return scores
 
         self.run(self.chunks, packs, finish, advance)
         torch.cuda.synchronize()
-        for pack, logprobs in results:
-            pack.columns[column] = logprobs.numpy().copy()  # frees the pinned buffer
+        for pack, scores in results:
+            pack.columns[column] = scores.numpy().copy()  # frees the pinned buffer
 
     @torch.no_grad()
     def factors(self, packs: Sequence[Pack]) -> list[Factors]:
@@ -118,10 +131,11 @@ class Network:
 
     def _rows(self, hidden: Tensor, pack: Pack) -> Tensor:
         """The rows that the head scores. Backward sums the vocabulary shards' gradients."""
+        sharded = not self.spec.values  # every TP rank has the whole value head
         if self.groups.layout.sequence_parallel:
             hidden = tensor_parallel.gather_from_sequence_parallel_region(
-                hidden, True, self.groups.tp
+                hidden, sharded, self.groups.tp
             )
-        else:
+        elif sharded:
             hidden = tensor_parallel.copy_to_tensor_model_parallel_region(hidden, self.groups.tp)
         return hidden.squeeze(1).index_select(0, self.upload(pack.rows))

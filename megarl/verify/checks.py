@@ -104,7 +104,7 @@ class Verifier:
             "actor": self._gap(self._network, samples, logprobs),
         }
         update = self._pack(samples)
-        t.score([update])
+        t.reference.score(update.packs, "reference")
         loss = t.actor.compute_gradients(update)["actor/loss"]
         norm, shards = t.actor.gradient_norm(), t.actor.gradient_shards()
         gradients = self._gradients(shards, exact, rounded)
@@ -192,8 +192,8 @@ class Verifier:
         held = samples[self._world.rank :: self._world.size]
         batch = summarise(held, self._world)
         budget = sum(s.tokens for s in batch) // (4 * self._t.job.layout.dp) + 1
-        packer = replace(self._t.pack, budget=min(budget, self._t.pack.budget))
-        return packer(held, batch, _advantages(samples))[0]
+        packer = replace(self._t.packer, budget=min(budget, self._t.packer.budget))
+        return packer(held, batch, _advantages(samples)).updates[0]
 
     def _stream(self, shards: Sequence[tuple[Entry, Tensor]]) -> Iterator[tuple[str, Tensor]]:
         size = int(self._t.config.memory.bucket_mib * 2**20)

@@ -76,6 +76,7 @@ class PlainModel:
         reference = [picked for picked, _ in frozen]
         self._set(dtype, perturbed=True)
         tokens, logprobs, total = sum(map(len, reference)), [], 0.0
+        norm = algorithm.loss_norm_tokens or 1
         for sample, advantage, (then, old) in zip(samples, advantages, frozen, strict=True):
             now, new = self._scores(sample)
             d, entropy = now - then, -(new.exp() * new).sum(-1)
@@ -88,6 +89,7 @@ class PlainModel:
                 "token_mean": losses.sum() / tokens,
                 "seq_mean_token_mean": losses.mean() / len(samples),
                 "seq_mean_token_sum": losses.sum() / len(samples),
+                "seq_mean_token_sum_norm": losses.sum() / len(samples) / norm,
             }[algorithm.loss_aggregation]
             loss.backward()
             total += loss.item()

@@ -6,6 +6,7 @@ import psutil
 import torch
 
 from megarl.cluster.world import World
+from megarl.config.algorithm import KL, Algorithm
 from megarl.config.schema import Config
 from megarl.errors import InputError
 from megarl.job import Job
@@ -19,11 +20,16 @@ PROMPT_TOKENS, RESPONSE_TOKENS = 128, 64
 
 
 def _adapt(config: Config, dp: int) -> Config:
-    """One small update, with a KL term so that the reference takes part."""
-    kl, prompts = config.algorithm.kl, max(8, 3 * dp)  # with fewer, no rank would share a prompt
+    """One small GRPO update, with a KL term so that the reference takes part."""
+    given, prompts = config.algorithm, max(8, 3 * dp)  # with fewer, no rank would share a prompt
+    plain = Algorithm(
+        loss_aggregation=given.loss_aggregation,
+        entropy_coef=given.entropy_coef,
+        kl=KL(coef=given.kl.coef or 0.1, estimator=given.kl.estimator),
+    )
     return config.replace(
         rollout={"sync_weights": True, "prompts_per_step": prompts, "samples_per_prompt": 3},
-        algorithm={"prompts_per_update": None, "kl": kl.model_dump() | {"coef": kl.coef or 0.1}},
+        algorithm=plain.model_dump(),
     )
 
 
@@ -39,7 +45,7 @@ def fit(job: Job, world: World, layers: int | None) -> Job:
     if layers > spec.layers:
         raise InputError(f"--layers is {layers}, and the model has {spec.layers}. Lower it.")
     check_layout(job.layout, spec := replace(spec, layers=layers))
-    return replace(job, spec=spec, config=_adapt(job.config, job.layout.dp))
+    return replace(job, spec=spec, critic=None, config=_adapt(job.config, job.layout.dp))
 
 
 def layers_that_fit(spec: ModelSpec, room: float) -> int:

@@ -22,3 +22,8 @@ def test_order():
     assert order(0, False) == [*range(20)] * 2
     assert order(0, True)[:20] != order(0, True)[20:]
     assert order(0, True) != order(1, True)
+
+
+def test_an_epoch_can_leave_out_its_last_prompts():
+    draws = Sampler(range(5), 0, False, 8, per_epoch=4).take(99)
+    assert [(d.epoch, d.prompt) for d in draws] == [(e, p) for e in (0, 1) for p in range(4)]

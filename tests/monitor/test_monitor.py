@@ -1,12 +1,18 @@
+from dataclasses import replace
+from itertools import combinations
+
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from tensorboard.plugin_util import markdown_to_safe_html
 
 from megarl.data.sample import Key, Summary
 from megarl.monitor import console
 from megarl.monitor.alarm import GapAlarm
-from megarl.monitor.metrics import batch_metrics, validation_metrics
+from megarl.monitor.metrics import batch_metrics
 from megarl.monitor.run_dir import as_code_block
+from megarl.monitor.validation import best_of, validation_metrics
 from tests.support.models import make_spec
 
 BATCH = [
@@ -32,16 +38,35 @@ def test_the_gap_alarm(truncated, gaps, first_warning):
 
 
 def test_metrics_by_hand():
-    metrics = batch_metrics(BATCH, np.array([1.0, -1.0]))
+    metrics = batch_metrics(BATCH)
     assert metrics["critic/score/mean"] == 0.75
-    assert metrics["critic/advantages/mean"] == -0.5  # over tokens, as in verl
     assert metrics["response_length/mean"] == 2
     assert metrics["response_length/clip_ratio"] == metrics["reward/acc/mean"] == 0.5
-    assert validation_metrics([("a/b", s) for s in BATCH], 2) == {
-        "val-core/a/b/acc/mean@2": 0.5,
-        "val-aux/a/b/reward/mean@2": 0.75,
-        "val-aux/a/b/response_length/mean@2": 2,
-    }
+
+
+def test_validation_by_hand():
+    """Two prompts, with 1 and 3 of 4 right. One wrong answer is a reward that failed."""
+    right, wrong = BATCH
+    samples = [right, wrong, wrong, replace(wrong, extras={}), right, right, wrong, right]
+    assert validation_metrics([("a/b", s) for s in samples], 4) == pytest.approx(
+        {
+            "val-core/a/b/acc/mean@4": 0.5,
+            "val-aux/a/b/acc/mean@4/stderr": 0.25,
+            "val-core/a/b/acc/pass@2": (0.5 + 1) / 2,
+            "val-aux/a/b/acc/pass@2/stderr": 0.25,
+            "val-core/a/b/acc/pass@4": 1,
+            "val-aux/a/b/acc/pass@4/stderr": 0,
+            "val-aux/a/b/reward/mean@4": 0.75,
+            "val-aux/a/b/response_length/mean@4": 2,
+            "val-aux/a/b/clip_ratio/mean@4": 0.5,
+        }
+    )
+
+
+@given(st.lists(st.floats(-9, 9), min_size=3, max_size=8))
+def test_the_best_of_three_is_the_mean_over_all_triples(values):
+    expected = np.mean([max(triple) for triple in combinations(values, 3)])
+    assert best_of(np.array([values]), 3) == pytest.approx([expected], abs=1e-9)
 
 
 def test_flops_by_hand():

@@ -27,28 +27,35 @@ def stack(world, folder, dtype="float32", backend="torch", **axes):
     chosen = choose_backend(Model(path="", dtype=dtype, backend=backend), world.device)
     from megarl.cluster.groups import form_groups
     from megarl.reshard.stream import stream_weights
-    from megarl.training.batch import Packer
     from megarl.training.network import Network
+    from megarl.training.packer import Packer
 
     spec, layout = read_spec(folder, 1), Layout(world.size, **axes)
     check_layout(layout, spec)
     before = set(dist.distributed_c10d._world.pg_map)
     with form_groups(world, layout) as groups:
 
+        def network(spec, files, recompute):
+            return Network(spec, files, chosen, groups, TEMPERATURE, recompute)
+
         def load(source=folder, recompute=False):
-            return Network(spec, weight_files(source, spec), chosen, groups, TEMPERATURE, recompute)
+            return network(spec, weight_files(source, spec), recompute)
 
         def pack(samples, algorithm=None, budget=4096):
             held = samples[world.rank :: world.size]
             batch = summarise(held, world)
             advantages = grpo([s.reward for s in batch], [s.key.group for s in batch])
-            return Packer(spec, groups, algorithm or Algorithm(), budget)(held, batch, advantages)
+            return Packer(spec, groups, algorithm or Algorithm(), budget)(
+                held, batch, advantages
+            ).updates
 
         def whole(shards):
             buckets = stream_weights(shards, spec, groups, 20_000)
             return {name: t.to("cpu", copy=True) for b in buckets for name, t in b.items()}
 
-        yield SimpleNamespace(spec=spec, groups=groups, load=load, pack=pack, whole=whole)
+        yield SimpleNamespace(
+            spec=spec, groups=groups, network=network, load=load, pack=pack, whole=whole
+        )
     # Megatron leaves its groups open, and their threads would slow every later case.
     for group in [group for group in dist.distributed_c10d._world.pg_map if group not in before]:
         dist.destroy_process_group(group)

@@ -1,8 +1,11 @@
 """Every layout gives plain transformers' loss and gradients, and so one rank's."""
 
+from copy import deepcopy
+
 import pytest
 
 from megarl.config.algorithm import Algorithm, Optimizer
+from tests.support import steps
 from tests.support.models import make_samples, plain_model, write_model
 from tests.support.processes import on_ranks
 from tests.support.training import assert_same_update, megarl_update, nudged, plain_update, stack
@@ -54,6 +57,13 @@ CASES = [
     *((layout, "tied", "one token") for layout in ("CP4", "interleaved PP2 DP2", "TP2 CP2 DP2")),
 ]
 STEPPED = ["TP2+SP", "PP2", "PP4", "TP4+SP", "interleaved PP2 DP2", "TP2 CP2 DP2"]
+# Whole steps, in which advantages or ratios join the tokens of a response across ranks.
+WHOLE = [
+    *((layout, "PPO") for layout in ("TP2", "TP2+SP", "PP2", "CP3", "TP4+SP")),
+    *((layout, "PPO") for layout in ("interleaved PP2 DP2", "TP2 PP2 CP2", "TP2 CP2 DP2")),
+    ("TP2 interleaved PP2 CP2 recompute", "PPO"),
+    *((layout, "GSPO") for layout in ("CP3", "TP2 PP2 CP2")),
+]
 
 
 def algorithm_for(model):
@@ -94,7 +104,16 @@ def models(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def results(models, tmp_path_factory):
+def whole_steps(models):
+    older = models["tied"]["older"]
+    samples = steps.with_engine_logprobs(deepcopy(BATCHES["ragged"]), older)
+    head = steps.write_value_head(older.parent / "head.safetensors", 48)
+    shared = models["tied"] | {"head": head, "samples": samples}
+    return {name: shared | {"algorithm": getattr(steps, name)} for name in ("PPO", "GSPO")}
+
+
+@pytest.fixture(scope="module")
+def results(models, whole_steps, tmp_path_factory):
     """One launch for each number of ranks, made when a case first needs it."""
     calls = {ranks: {} for ranks, _ in LAYOUTS.values()}
     for case in CASES:
@@ -104,6 +123,9 @@ def results(models, tmp_path_factory):
     for layout in STEPPED:
         ranks, axes = LAYOUTS[layout]
         calls[ranks][layout] = three_steps, {"actor": models["tied"]["actor"], **axes}
+    for layout, name in WHOLE:
+        ranks, axes = LAYOUTS[layout]
+        calls[ranks][layout, name] = steps.megarl_step, whole_steps[name] | axes
     done = {}
 
     def result(layout, key):
@@ -120,6 +142,14 @@ def results(models, tmp_path_factory):
 def test_gradients(results, models, layout, model, batch):
     expected = plain_update(**models[model], samples=BATCHES[batch], algorithm=algorithm_for(model))
     assert_same_update(results(layout, (layout, model, batch))[0], expected)
+
+
+@pytest.mark.parametrize(("layout", "name"), [(None, "PPO"), (None, "GSPO"), *WHOLE])
+def test_whole_steps_of_actor_and_critic(world, results, whole_steps, layout, name):
+    arguments = whole_steps[name]
+    ours = results(layout, (layout, name))[0] if layout else steps.megarl_step(world, **arguments)
+    for found, expected in zip(ours, steps.plain_step(**arguments), strict=True):
+        assert_same_update(found, expected)
 
 
 @pytest.mark.parametrize("layout", STEPPED)

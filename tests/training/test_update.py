@@ -191,3 +191,26 @@ def test_the_references_hidden_states_never_pile_up(world, models):
         reference.factors = watched
         Actor(s.load(), algorithm, Optimizer(), reference).compute_gradients(update)
     assert alive == [1] * len(RAGGED)
+
+
+def test_a_second_epoch_reuses_the_first_ones_logprobs_and_a_reset_forgets_the_moments(
+    world, models
+):
+    algorithm = Algorithm(epochs=2)
+    with stack(world, models["actor"]) as s:
+        from megarl.training.actor import Actor
+
+        actor = Actor(s.load(), algorithm, Optimizer(weight_decay=0.0, grad_clip=0.0, eps=1e-12))
+        (update,) = s.pack(RAGGED, algorithm)
+        actor.update(update, lr=3e-3)
+        model, before = plain_model(models["actor"]), s.whole(actor.network.parameters)
+        actor.reset_optimizer()
+        metrics = actor.update(update, lr=1e-3)
+        after = s.whole(actor.network.parameters)
+    model.load_state_dict(before, strict=False)
+    model.save_pretrained(moved := models["actor"].parent / "moved")
+    expected, gradients = plain_update(moved, models["actor"], RAGGED, {})
+    assert metrics["actor/pg_clipfrac"] == pytest.approx(expected["actor/pg_clipfrac"]) != 0
+    assert metrics["actor/grad_norm"] == pytest.approx(expected["norm"], rel=1e-4)
+    name = "model.norm.weight"  # Adam's first step is the gradient's sign
+    torch.testing.assert_close(after[name], before[name] - 1e-3 * gradients[name].sign())

@@ -1,0 +1,62 @@
+"""The function that a setting names, ours or a user's, with the keywords that it asks for."""
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from megarl.algorithms import advantages, losses
+from megarl.config.algorithm import Algorithm
+from megarl.config.functions import load_function
+from megarl.errors import InputError, did_you_mean
+
+
+@dataclass(frozen=True)
+class Choice:
+    setting: str  # as in algorithm.loss=ppo
+    function: Callable[..., Any]
+    wants: tuple[str, ...]
+    built_in: bool
+
+    def __call__(self, **offered: Any) -> Any:
+        return self.function(**{name: offered[name] for name in self.wants})
+
+
+def choose_advantage(algorithm: Algorithm) -> Choice:
+    choice = _choose("algorithm.advantage", algorithm.advantage_name, advantages.ADVANTAGES)
+    by_token = "token_rewards" in choice.wants
+    _check(choice, advantages.OF_TOKENS if by_token else advantages.OF_RESPONSES)
+    if "values" in choice.wants and not algorithm.has_critic:
+        raise InputError(f"{choice.setting} takes values, so it needs algorithm.name=ppo.")
+    return choice
+
+
+def choose_loss(algorithm: Algorithm) -> Choice:
+    choice = _choose("algorithm.loss", algorithm.loss_name, losses.LOSSES)
+    _check(choice, losses.KEYWORDS)
+    return choice
+
+
+def _choose(key: str, name: str, known: Mapping[str, Callable[..., Any]]) -> Choice:
+    if name not in known and ".py:" not in name:
+        raise InputError(
+            f"{key} is {name}, but must be file.py:name or one of {', '.join(known)}."
+            + did_you_mean(name, known)
+        )
+    function = known.get(name) or load_function(name, key, None)
+    offered = (*advantages.OF_RESPONSES, *advantages.OF_TOKENS, *losses.KEYWORDS)
+    wants = [
+        p.name
+        for p in inspect.signature(function).parameters.values()
+        if p.name in offered or (p.default is p.empty and p.kind is not p.VAR_KEYWORD)
+    ]
+    return Choice(f"{key}={name}", function, tuple(wants), name in known)
+
+
+def _check(choice: Choice, offered: Sequence[str]) -> None:
+    for name in choice.wants:
+        if name not in offered:
+            raise InputError(
+                f"{choice.setting} takes {name}, but can only have {', '.join(offered)}. "
+                "See docs/algorithms.md."
+            )

@@ -1,0 +1,34 @@
+"""Validation alone: an engine with a folder's weights, and no trainer."""
+
+from collections.abc import Iterator
+from contextlib import closing
+
+from safetensors import safe_open
+from torch import Tensor
+
+from megarl.cluster.world import World
+from megarl.config.schema import Config
+from megarl.job import Job
+from megarl.models.backend import Backend
+from megarl.monitor.metrics import Metrics
+from megarl.monitor.monitor import Monitor
+from megarl.rollout.source import Source
+from megarl.rollout.start import start_engine
+
+
+def evaluate(job: Job, config: Config, backend: Backend, world: World) -> Metrics:
+    """`config` is the job's, resolved. Without a limit of its own, it takes the last stage's."""
+
+    def weights() -> Iterator[dict[str, Tensor]]:
+        for name, path in job.weights.items():
+            with safe_open(path, "pt") as file:
+                yield {name: file.get_tensor(name).to(world.device, backend.dtype)}
+
+    engine = start_engine(config, job.spec, backend, world)
+    engine.load_weights(weights())
+    monitor = Monitor(job, config, world, record=False)
+    for note in job.notes:
+        monitor.warn(note)
+    with closing(Source(job, engine, world, monitor)) as source:
+        source.validate(0, config.rollout.stages[-1])
+    return monitor.metrics

@@ -1,0 +1,23 @@
+"""A copy of the metrics in Weights & Biases, for those who have it."""
+
+from pathlib import Path
+from typing import Any
+
+from megarl.config.schema import Config
+from megarl.monitor.console import warn
+
+
+def start_wandb(config: Config, folder: Path) -> Any:
+    """The W&B run, or None. A logger is never a reason to lose a job."""
+    if not config.run.wandb_project:
+        return None
+    try:
+        import wandb
+
+        options = {"name": config.run.name or folder.name, "config": config.model_dump()}
+        return wandb.init(project=config.run.wandb_project, dir=folder, **options)
+    except ImportError:
+        warn("wandb is not installed, so run.wandb_project is skipped. TensorBoard has every tag.")
+    except Exception as error:  # no key, no network
+        warn(f"W&B did not start, and is skipped: {error}")
+    return None

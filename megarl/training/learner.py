@@ -1,0 +1,100 @@
+"""A model that learns: Megatron's DDP and distributed optimizer around a Network."""
+
+import math
+from abc import ABC, abstractmethod
+
+import torch
+from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
+from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
+from megatron.core.optimizer.clip_grads import clip_grad_by_total_norm_fp32
+from megatron.core.tensor_parallel import layers
+from torch import Tensor
+
+from megarl.config.algorithm import Optimizer
+from megarl.errors import RunError
+from megarl.models.table import Entry
+from megarl.monitor.progress import Advance, silent
+from megarl.training.batch import Update
+from megarl.training.network import Network
+
+
+class Learner(ABC):
+    role: str  # begins its tags
+
+    def __init__(self, network: Network, settings: Optimizer) -> None:
+        self.network, self.settings = network, settings
+        # One reduction for each update, so ranks needn't have equally many micro-batches.
+        ddp = DistributedDataParallelConfig(
+            use_distributed_optimizer=True, grad_reduce_in_fp32=True, overlap_grad_reduce=False
+        )
+        self.replicas = [DistributedDataParallel(c.config, ddp, c) for c in network.chunks]
+        config = OptimizerConfig(
+            lr=settings.lr,
+            weight_decay=settings.weight_decay,
+            adam_beta1=settings.beta1,
+            adam_beta2=settings.beta2,
+            adam_eps=settings.eps,
+            use_distributed_optimizer=True,
+            bf16=network.dtype == torch.bfloat16,
+            params_dtype=network.dtype,
+        )
+        # No overrides: norms and biases decay too, as in torch's AdamW and in verl.
+        self._optimizer = get_megatron_optimizer(config, self.replicas, config_overrides={})
+        if isinstance(self._optimizer.optimizer, torch.optim.AdamW):
+            for group in self._optimizer.param_groups:
+                group["fused"] = True  # the default makes a temporary copy of the state
+
+    def describe(self) -> str:
+        library = type(self._optimizer.optimizer).__module__.partition(".")[0]
+        adam = {"torch": "torch's fused AdamW (neither Transformer Engine nor Apex in use)"}
+        apex = hasattr(layers.fused_weight_gradient_mlp_cuda, "__file__")
+        return adam.get(library, f"{library}'s FusedAdam") + apex * ", Apex's gradient accumulation"
+
+    def update(self, update: Update, lr: float, advance: Advance = silent) -> dict[str, float]:
+        metrics = self.compute_gradients(update, advance)
+        if not math.isfinite(norm := self.gradient_norm()):
+            raise RunError(
+                f"The {self.role}'s gradient norm is {norm}. "
+                "Check the rewards' scale, or lower its learning rate."
+            )
+        if clip := self.settings.grad_clip:
+            clip_grad_by_total_norm_fp32(self._optimizer.get_parameters(), clip, norm)
+        for group in self._optimizer.param_groups:
+            group["lr"] = lr
+        self._optimizer.step_with_ready_grads()
+        return metrics | {f"{self.role}/grad_norm": norm, f"{self.role}/lr": lr}
+
+    def gradient_norm(self) -> float:
+        """Over all ranks. It also hands the gradients to the optimizer."""
+        self._optimizer.prepare_grads()
+        return self._optimizer.get_grad_norm()
+
+    def gradient_shards(self) -> list[tuple[Entry, Tensor]]:
+        """Each parameter's gradient, collected from the data-parallel ranks that own its parts."""
+        for replica in self.replicas:
+            group = replica.dp_cp_group
+            for bucket in (bucket for buffer in replica.buffers for bucket in buffer.buckets):
+                own = bucket.grad_data.chunk(group.size())[group.rank()].clone()
+                torch.distributed.all_gather_into_tensor(bucket.grad_data, own, group)
+        return [(entry, p.main_grad) for entry, p in self.network.parameters]  # type: ignore[attr-defined]
+
+    def reset_optimizer(self) -> None:
+        """Adam starts afresh at its next step. The float32 master weights stay."""
+        self._optimizer.optimizer.state.clear()
+        for group in self._optimizer.param_groups:
+            group.pop("step", None)  # where the fused Adams of Apex and Transformer Engine count
+
+    @abstractmethod
+    def compute_gradients(self, update: Update, advance: Advance = silent) -> dict[str, float]:
+        """Leaves the gradient of the update's loss in `main_grad`, reduced to its owners."""
+
+    def _zero_gradients(self) -> None:
+        for replica in self.replicas:
+            replica.zero_grad_buffer()
+        self._optimizer.zero_grad()
+
+    def _total(self, sums: Tensor) -> Tensor:
+        """Over all ranks, with each token once."""
+        totals = (sums * self.network.groups.reports).cpu()
+        torch.distributed.all_reduce(totals, group=self.network.groups.world.host)
+        return totals
