@@ -1,0 +1,9 @@
+from megarl.cli.arguments import Nproc
+from megarl.cli.verl import OPTIONS, Keys, Quiet, train_dialect
+
+__all__ = ["OPTIONS", "areal"]
+
+
+def areal(keys: Keys, nproc: Nproc = None, quiet: Quiet = False) -> None:
+    """Train from AReaL's keys: this replaces `python training/main_async_ppo.py`."""
+    train_dialect("areal", keys, nproc, quiet)

@@ -1,0 +1,44 @@
+import os
+from typing import Annotated
+
+import typer
+
+from megarl.cli.arguments import Nproc
+from megarl.cluster.launch import rank_count
+from megarl.errors import InputError
+from megarl.monitor.console import say, warn
+
+OPTIONS = {"context_settings": {"ignore_unknown_options": True}}  # Hydra's flags get verdicts too
+Keys = Annotated[
+    list[str],
+    typer.Argument(metavar="KEY=VALUE...", help="The old command's keys, and any of megarl's."),
+]
+Quiet = Annotated[bool, typer.Option("--quiet", hidden=True)]  # for the ranks that it starts
+
+
+def verl(keys: Keys, nproc: Nproc = None, quiet: Quiet = False) -> None:
+    """Train from verl's keys: this replaces `python -m verl.trainer.main_ppo`."""
+    train_dialect("verl", keys, nproc, quiet)
+
+
+def train_dialect(dialect: str, keys: list[str], nproc: int | None, quiet: bool) -> None:
+    from megarl.cli.train import start
+    from megarl.config.dialects import translate_arguments
+
+    launched = "WORLD_SIZE" in os.environ
+    ranks = rank_count(nproc) if launched or nproc else None
+    result = translate_arguments(dialect, keys, ranks)
+    gpus = result.gpus
+    if not quiet and os.environ.get("RANK", "0") == "0":
+        say(f"{result.summary}; `megarl translate` lists them")
+        for trap in result.traps:
+            warn(trap)
+        if ranks and ranks != gpus.trainers:
+            warn(f"The command has {gpus.trainers} trainer GPU(s), but {ranks} rank(s) will train.")
+    config = result.config()
+    if not ranks and gpus.nodes > 1:
+        raise InputError(
+            f"the command spans {gpus.nodes} nodes. Start it on each with `torchrun --nnodes "
+            f"{gpus.nodes} ... -m megarl {dialect}`, or train on this machine with --nproc."
+        )
+    start(config, None if launched else ranks or gpus.trainers, [dialect, "--quiet", *keys])

@@ -1,0 +1,139 @@
+"""From a script or a command line to a checked recipe."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import reduce
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from megarl.config import load
+from megarl.config.dialects import areal, verl
+from megarl.config.dialects.ledger import Gpus, Ledger, Verdict
+from megarl.config.dialects.script import read_script
+from megarl.config.dialects.words import gaps
+from megarl.config.schema import Config
+from megarl.errors import InputError
+
+_DIALECTS = {"verl": verl, "areal": areal}
+_SHARED = ("data.shuffle", "data.prompt_key", "algorithm.gamma", "algorithm.lam")
+_MAX_SCRIPT_BYTES = 1 << 18
+
+
+@dataclass(frozen=True)
+class Translation:
+    dialect: str
+    recipe: dict[str, Any]  # nested, as in a YAML file
+    verdicts: list[Verdict]
+    traps: list[str]
+    gpus: Gpus
+
+    @property
+    def refused(self) -> list[Verdict]:
+        return [verdict for verdict in self.verdicts if verdict.verdict == "refused"]
+
+    @property
+    def summary(self) -> str:
+        counts = Counter[str](verdict.verdict for verdict in self.verdicts)
+        cells = ", ".join(f"{counts[name]} {name}" for name in ("mapped", "ignored", "refused"))
+        return f"{len(self.verdicts)} {self.dialect} keys: {cells}"
+
+    def as_yaml(self) -> str:
+        class Dumper(yaml.SafeDumper):  # quotes the strings that would be read as numbers
+            yaml_implicit_resolvers = load._Loader.yaml_implicit_resolvers
+
+        return yaml.dump(self.recipe, Dumper=Dumper, sort_keys=False)
+
+    def config(self) -> Config:
+        """Raises if a key was refused, or the recipe needs what megarl lacks."""
+        if self.refused:
+            lines = "".join(f"\n  {verdict.key}: {verdict.note}" for verdict in self.refused)
+            raise InputError(f"these keys are refused. Change or remove them:{lines}")
+        return load.validate(self.recipe)
+
+
+def translate_file(
+    path: Path, environment: Mapping[str, str], extra_args: Sequence[str] = ()
+) -> Translation:
+    """`path` is a shell script or a list of keys, and is never run. `extra_args` override it."""
+    try:
+        with path.open("rb") as file:
+            data = file.read(_MAX_SCRIPT_BYTES + 1)
+        if len(data) > _MAX_SCRIPT_BYTES or b"\0" in data:
+            raise InputError(f"it is no text of at most {_MAX_SCRIPT_BYTES >> 10} KiB.")
+        script = read_script(data.decode("utf-8-sig", "replace"), environment)
+        keys = Ledger(script.arguments, extra_args)
+        keys.traps += script.warnings
+        return _translate(script.dialect, keys, None)
+    except OSError as error:
+        raise InputError(f"{path} can't be read: {error.strerror}.") from None
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None
+
+
+def translate_arguments(
+    dialect: str, arguments: Sequence[str], ranks: int | None = None
+) -> Translation:
+    """`dialect` is `verl` or `areal`. `ranks` will train, if not the command's own count."""
+    return _translate(dialect, Ledger(arguments), ranks)
+
+
+def _translate(dialect: str, keys: Ledger, ranks: int | None) -> Translation:
+    own = _own_settings(keys)
+    gpus = _DIALECTS[dialect].translate(keys, ranks)
+    _leave_out_checkpoints(keys)
+    if keys.needs:
+        lines = "".join(f"\n  {name}, for {', '.join(used)}" for name, used in keys.needs.items())
+        raise InputError(
+            "the script is never run, so these values are unknown. Set each variable in the "
+            f"environment, or give its keys after the file's name:{lines}"
+        )
+    nested = [
+        reduce(lambda inner, name: {name: inner}, reversed(key.split(".")), value)
+        for key, value in keys.settings.items()
+    ]
+    merged = reduce(load._merge, [*nested, *own])
+    recipe = {section: merged[section] for section in Config.model_fields if section in merged}
+    if "model" not in recipe:
+        keys.traps.append(f"No model is named. Add {_DIALECTS[dialect].MODEL} or model.path.")
+    if not recipe["data"]["train"]:
+        keys.traps.append("No prompt file is named. Add data.train=FILE before training.")
+    translation = Translation(dialect, recipe, keys.close(), keys.traps, gpus)
+    present = _without_absent(recipe, keys.traps)
+    if not translation.refused:
+        load.validate(load._merge({"model": {"path": "unnamed"}}, present))
+    return translation
+
+
+def _own_settings(keys: Ledger) -> list[dict[str, Any]]:
+    """megarl's own settings among them. The few names that verl has too mean the same."""
+    names = [name for name in (*dict(load.keys()), *load._ABSENT) if name not in _SHARED]
+    own = [k for k in keys.given if any(f"{k}.".startswith(f"{name}.") for name in names)]
+    for key in own:
+        keys.need(keys.given[key], key)
+        keys.mapped(key, "megarl's own setting, which wins")
+    given = (f"{key}={keys.given[key]}" for key in own if not gaps(keys.given[key]))
+    return [load._parse_override(override) for override in given]
+
+
+def _leave_out_checkpoints(keys: Ledger) -> None:
+    """Checkpoints change no result, so a command that asks for them trains without."""
+    if "run.save_every" in load._ABSENT and keys.settings["run.save_every"] != 0:
+        keys.traps.append("NO WEIGHTS ARE SAVED: megarl has no checkpoints, and can't resume.")
+    for target, (feature, _) in load._ABSENT.items():
+        if feature == "checkpoints":
+            keys.settings.pop(target, None)
+            if key := keys.sources.get(target):
+                keys.verdicts[key] = Verdict(key, "ignored", "megarl saves no checkpoints")
+
+
+def _without_absent(recipe: dict[str, Any], traps: list[str]) -> dict[str, Any]:
+    """The rest of the recipe, which can be checked. Each missing feature becomes a trap."""
+    rest = {section: dict(values) for section, values in recipe.items()}
+    for key, (feature, harmless) in load._ABSENT.items():
+        section, name = key.split(".")
+        if (value := rest.get(section, {}).pop(name, harmless[0])) not in harmless:
+            traps.append(f"{key}={value} needs {feature}, which megarl lacks: it won't train.")
+    return rest

@@ -1,0 +1,60 @@
+"""AReaL's keys, against values worked out by hand from AReaL's semantics."""
+
+from functools import reduce
+
+import pytest
+
+from megarl.config.dialects import translate_arguments
+
+
+def translate(line):
+    return translate_arguments("areal", ["actor.path=m", "dataset.path=d", *line.split()])
+
+
+@pytest.mark.parametrize(
+    ("line", "expected"),
+    [
+        ("", {"rollout.prompts_per_step": 512, "rollout.samples_per_prompt": 16,
+              "algorithm.prompts_per_update": 128, "algorithm.advantage": "batch_norm",
+              "rollout.max_staleness": 4, "optimizer.eps": 1e-5, "optimizer.beta2": 0.95,
+              "optimizer.weight_decay": 0.05, "optimizer.warmup_ratio": 0.001, "run.epochs": 5,
+              "algorithm.importance": {"level": "token", "cap": None, "above_cap": "drop"}}),
+        ("group_adv_norm=True", {"algorithm.advantage": "group_norm"}),
+        # Wrong: (-1 - 0.5) x 4 = -6. Right: (1 - 0.5) x 4 = 2.
+        ("ppo.reward_output_scaling=4 ppo.reward_output_bias=0.5",
+         {"reward": {"scale": 8, "shift": -6}}),
+        ("ppo.reward_output_scaling=100", {"reward": {"scale": 40, "shift": -20}}),
+        ("ppo.behav_imp_weight_cap=5 ppo.c_clip=3",
+         {"algorithm.importance.cap": 5, "algorithm.dual_clip": 3}),
+        ("ppo.use_decoupled_loss=False ppo.recompute_logprob=False",
+         {"algorithm.old_logprobs": "engine"}),
+        ("ppo.kl_ctl=0.1 ref.path=m",
+         {"algorithm.kl": {"coef": 0.1, "estimator": "k1", "placement": "reward"}}),
+        ("n_nodes=2 allocation_mode=sglang.m2d4p1+p2m4d1",
+         {"rollout.gpus": 8, "rollout.tp": 2, "parallel": {"tp": 4, "pp": 2}}),
+    ],
+)  # fmt: skip
+def test_settings(line, expected):
+    result = translate(line)
+    assert result.refused == []
+    assert {key: reduce(dict.get, key.split("."), result.recipe) for key in expected} == expected
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "ppo.disable_value=False",
+        "ppo.kl_ctl=0.1 ref.path=other",
+        "allocation_mode=search",
+        "dataset.train_bs_n_seqs=2 ppo.ppo_n_minibatches=4",
+        "ppo.early_stop_imp_ratio=2",
+        "ppo.unheard_of=1",
+    ],
+)
+def test_what_would_change_the_maths_is_refused(line):
+    assert [v.key for v in translate(line).refused] == [line.split()[-1].partition("=")[0]]
+
+
+def test_traps():
+    assert "every advantage is 0" in "".join(translate("group_size=1 group_adv_norm=True").traps)
+    assert "uses 4 GPUs" in "".join(translate("allocation_mode=vllm.d2p1m1+d2p1m1").traps)

@@ -1,0 +1,186 @@
+"""verl's keys, against values worked out by hand from verl's semantics."""
+
+import re
+from operator import attrgetter
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from megarl.config import load
+from megarl.config.dialects import translate_arguments
+from megarl.errors import InputError
+
+OLD = "actor.fsdp_config.grad_offload=True"
+GRPO = "algorithm.adv_estimator=grpo rollout.n=4"
+
+
+def translate(line, ranks=None):
+    """`actor.`, `ref.`, `rollout.` and `model.` are short for `actor_rollout_ref.` and that."""
+    line = re.sub(
+        r"(?<![\w.])(?=(actor|ref|rollout|model)\.)", "actor_rollout_ref.", f"model.path=m {line}"
+    )
+    return translate_arguments("verl", line.split(), ranks)
+
+
+@pytest.mark.parametrize(
+    ("line", "expected"),
+    [
+        ("", {"algorithm.name": "ppo", "rollout.prompts_per_step": 1024, "rollout.tp": 2,
+              "rollout.samples_per_prompt": 1, "rollout.max_response_tokens": 512,
+              "algorithm.prompts_per_update": 256, "algorithm.dual_clip": 3, "run.epochs": 30,
+              "algorithm.entropy_coef": 0, "algorithm.kl.coef": 0, "data.overlong": "refuse",
+              "data.max_prompt_tokens": 512, "data.drop_last": True, "eval.temperature": 0}),
+        (OLD, {"algorithm.dual_clip": None, "algorithm.entropy_coef": 0.001,
+               "algorithm.kl.coef": 0.001, "algorithm.kl.placement": "reward",
+               "algorithm.kl.estimator": "k1", "data.overlong": "drop"}),
+        ("actor.megatron.grad_offload=True", {"algorithm.entropy_coef": 0}),
+        ("+trainer.val_before_train=False", {"algorithm.entropy_coef": 0.001}),
+        ("data.val_batch_size=8 algorithm.kl_ctrl.kl_coef=0.02", {"algorithm.kl.coef": 0.02}),
+        ("rollout.n_val=4", {"algorithm.kl.coef": 0, "eval.samples_per_prompt": 4,
+                             "eval.temperature": 0.6}),
+        (f"{OLD} actor.clip_ratio=0.1", {"algorithm.clip_low": 0.1, "algorithm.clip_high": 0.1}),
+        ("actor.clip_ratio=0.1", {"algorithm.clip_low": 0.2}),
+        (f"{OLD} rollout.n=4 actor.ppo_mini_batch_size=64", {"critic.prompts_per_update": 16}),
+        ("rollout.n=4 actor.ppo_mini_batch_size=64", {"critic.prompts_per_update": 64}),
+        ("trainer.critic_warmup=5 critic.optim.lr=2e-5 critic.model.path=c algorithm.lam=0.95",
+         {"critic.warmup_steps": 4, "critic.optimizer.lr": 2e-5, "critic.path": "c",
+          "algorithm.lam": 0.95}),
+        (f"{GRPO} algorithm.norm_adv_by_std_in_grpo=False",
+         {"algorithm.advantage_name": "dr_grpo", "algorithm.loss_aggregation": "token_mean"}),
+        (f"{GRPO} actor.policy_loss.loss_mode=gspo actor.loss_agg_mode=token-mean",
+         {"algorithm.loss_name": "gspo", "algorithm.loss_aggregation": "seq_mean_token_mean",
+          "algorithm.clip_low": 0.2, "algorithm.dual_clip": None}),
+        ("algorithm.use_kl_in_reward=True algorithm.kl_ctrl.type=adaptive algorithm.kl_penalty=mse",
+         {"algorithm.kl.target": 0.1, "algorithm.kl.estimator": "k2"}),
+        ("actor.tis_imp_ratio_cap=5", {"algorithm.importance.level": "token",
+                                       "algorithm.importance.cap": 5}),
+        ("algorithm.rollout_correction.rollout_is=sequence", {"algorithm.importance.cap": 2}),
+        (f"{GRPO} algorithm.filter_groups.enable=True algorithm.filter_groups.metric=acc "
+         "data.gen_batch_size=1536 reward_model.reward_manager=dapo "
+         "+reward_model.reward_kwargs.overlong_buffer_cfg.enable=True "
+         "+reward_model.reward_kwargs.overlong_buffer_cfg.len=64",
+         {"algorithm.dynamic_sampling.metric": "acc", "algorithm.dynamic_sampling.max_rounds": None,
+          "algorithm.dynamic_sampling.prompts_per_round": 1536, "reward.overlong_tokens": 64,
+          "reward.overlong_penalty": 0}),
+        ("custom_reward_function.path=r.py +custom_reward_function.reward_kwargs.k={a:1e-3,b:[no]}",
+         {"reward.function": "r.py:compute_score",
+          "reward.kwargs": {"k": {"a": 1e-3, "b": ["no"]}}}),
+        ("actor.optim.lr_warmup_steps=0 actor.optim.lr_warmup_steps_ratio=0.1 "
+         "actor.optim.betas=[0.8,0.9] actor.optim.warmup_style=cosine",
+         {"optimizer.warmup_ratio": 0, "optimizer.beta2": 0.9, "optimizer.schedule": "cosine"}),
+        ("rollout.val_kwargs.temperature=0.7 rollout.val_kwargs.n=4",
+         {"eval.temperature": 0, "eval.samples_per_prompt": 4}),
+        ("rollout.val_kwargs.temperature=0.7 rollout.val_kwargs.do_sample=true",
+         {"eval.temperature": 0.7}),
+        ("data.train_files=['a.parquet',b] data.truncation='left'",
+         {"data.train": ["a.parquet", "b"], "data.overlong": "cut_start"}),
+        ("actor.ulysses_sequence_parallel_size=2 actor.megatron.pipeline_model_parallel_size=4",
+         {"parallel.cp": 2, "parallel.pp": 4}),
+        ("trainer.project_name=p trainer.experiment_name=${trainer.project_name}-1e3",
+         {"run.dir": "checkpoints/p/p-1e3", "run.wandb_project": "p", "run.name": "p-1e3"}),
+        ("trainer.logger=console trainer.n_gpus_per_node=1",
+         {"run.wandb_project": None, "rollout.tp": 1}),
+        ("run.steps=2 trainer.total_training_steps=9 critic.path=c",
+         {"run.steps": 2, "critic.path": "c"}),
+    ],
+)  # fmt: skip
+def test_settings(line, expected):
+    config = translate(line).config()
+    assert {key: attrgetter(key)(config) for key in expected} == expected
+
+
+@pytest.mark.parametrize(
+    ("key", "others"),
+    [
+        ("algorithm.adv_estimator=remax", ""),
+        ("actor.policy_loss.loss_mode=kl_cov", ""),
+        ("actor.kl_loss_type=abs", "actor.use_kl_loss=True"),
+        ("algorithm.use_kl_in_reward=True", "actor.use_kl_loss=True"),
+        ("actor.tis_imp_ratio_cap=2", "rollout.top_p=0.9"),
+        ("actor.shuffle=True", ""),
+        ("model.lora_rank=8", ""),
+        ("reward_model.enable=True", ""),
+        ("reward_model.reward_manager=batch", ""),
+        ("rollout.multi_turn.enable=True", ""),
+        ("ref.model.path=other", ""),
+        ("data.gen_batch_size=7", ""),
+        ("trainer.critic_warmup=5", GRPO),
+        ("trainer.resume_mode=resume_path", ""),
+        ("--config-name=mine", ""),
+        ("custom_reward_function.something_new=1", ""),
+    ],
+)
+def test_what_would_change_the_maths_is_refused(key, others):
+    result = translate(f"{others} {key}")
+    (refused,) = result.refused
+    assert refused.key.endswith(key.partition("=")[0])
+    with pytest.raises(InputError, match=refused.key):
+        result.config()
+
+
+@pytest.mark.parametrize(
+    "key",
+    ["actor.kl_loss_type=abs", "model.lora_rank=0", "critic.optim.lr=1", "algorithm.lam=0.5",
+     "actor.ppo_micro_batch_size_per_gpu=4", "rollout.gpu_memory_utilization=0.1"],
+)  # fmt: skip
+def test_an_ignored_key_leaves_the_recipe_as_it_was(key):
+    result = translate(f"{GRPO} {key}")
+    assert result.verdicts[-1].verdict == "ignored"
+    assert result.recipe == translate(GRPO).recipe
+
+
+def test_a_misspelt_key_is_refused_with_the_right_one():
+    assert (
+        "Did you mean data.train_batch_size?" in translate("data.train_batchsize=4").refused[0].note
+    )
+
+
+@pytest.mark.parametrize(
+    ("line", "trap"),
+    [
+        (f"{GRPO} rollout.n=8", "rollout.n is given twice: 4, then 8"),
+        ("algorithm.adv_estimator=grpo", "groups of one"),
+        (f"{GRPO} data.train_batch_size=8 actor.ppo_mini_batch_size=32", "gradient to 1/4"),
+        ("rollout.n=4", "trains a critic"),
+        (f"{GRPO} actor.clip_ratio=0.3", "alone does nothing"),
+        (f"{GRPO} trainer.logger=[console,mlflow]", "log to mlflow"),
+    ],
+)
+def test_traps(line, trap):
+    assert trap in "".join(translate(line).traps)
+    assert trap not in "".join(translate(GRPO).traps)
+
+
+def test_checkpoint_keys_follow_what_megarl_has():
+    result = translate("trainer.save_freq=5")
+    absent = "run.save_every" in load._ABSENT
+    assert result.verdicts[-1].verdict == ("ignored" if absent else "mapped")
+    assert result.recipe["run"].get("save_every") == (None if absent else 5)
+    assert ("NO WEIGHTS ARE SAVED" in "".join(result.traps)) == absent
+
+
+def test_generation_gpus_come_out_of_the_total_or_on_top_of_it():
+    within = translate("trainer.n_gpus_per_node=8 rollout.n_gpus=2")
+    added = translate_arguments("verl", ["trainer.n_gpus_per_node=6", "rollout.n_gpus_per_node=2"])
+    for result in (within, added):
+        rollout = result.recipe["rollout"]
+        assert (result.gpus.trainers, rollout["gpus"], rollout["max_staleness"]) == (6, 2, 1)
+
+
+def test_only_the_default_engine_size_gives_way_to_the_ranks():
+    assert translate("", ranks=1).config().rollout.tp == 1
+    assert translate("rollout.tensor_model_parallel_size=2", ranks=1).config().rollout.tp == 2
+
+
+@given(
+    st.sampled_from(["data.train_batch_size", "rollout.n", "actor.optim.betas", "trainer.logger",
+                     "actor.use_kl_loss", "data.train_files", "actor.optim.lr", "run.steps"]),
+    st.sampled_from(["", "0", "-1", "1.5", "x", "[", "[[1]]", "{a:1}",
+                     "null", "True", "nan", "${a}"]),
+)  # fmt: skip
+def test_any_value_gets_a_verdict_or_an_error_that_names_it(key, value):
+    try:
+        assert translate(f"{key}={value}").verdicts[-1].key.endswith(key)
+    except InputError as error:
+        assert key.rpartition(".")[2][:4] in str(error)
