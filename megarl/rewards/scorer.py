@@ -9,8 +9,9 @@ from typing import Any, Literal
 from megarl.config.functions import load_function
 from megarl.config.reward import ARGUMENTS, Reward
 from megarl.data.files import Row
-from megarl.errors import InputError, RunError, did_you_mean
+from megarl.errors import InputError, did_you_mean
 from megarl.examples import tasks
+from megarl.rewards import code
 from megarl.rewards import math as answers
 
 Status = Literal["ok", "error", "timeout", "nan"]
@@ -27,7 +28,7 @@ class Score:
 
     @staticmethod
     def failure(status: Status, row: Row, reason: str) -> "Score":
-        return Score(0.0, {}, status, f"The reward failed on {row.where}. {reason}".rstrip())
+        return Score(0.0, {}, status, f"The reward failed on {row.where}.\n{reason}".rstrip())
 
 
 def is_math(settings: Reward, row: Row) -> bool:
@@ -54,35 +55,49 @@ class Scorer:
     def __init__(self, settings: Reward, before_algebra: Callable[[], None] = lambda: None) -> None:
         self.notes: list[str] = []  # for the user, after `check`
         self._settings, self._before_algebra = settings, before_algebra
+        self._probed = self._noted_empty = False
         self._function = None
         if settings.function:
             keywords = [*ARGUMENTS, *settings.kwargs]
             self._function = load_function(settings.function, "reward.function", keywords)
 
     def check(self, rows: Iterable[Row]) -> None:
-        """Refuses rows that no built-in reward can score."""
-        known = [*answers.RULES, *tasks.REWARDS]
+        """Refuses rows that no built-in reward can score, and tries the sandbox if one needs it."""
         for row in () if self._function else rows:
-            if row.data_source not in known and not is_math(self._settings, row):
+            source = row.data_source
+            if not (answers.rule_for(source) or source in tasks.REWARDS or source in code.SOURCES):
+                known = [*answers.RULES, *tasks.REWARDS, *code.SOURCES]
                 raise InputError(
-                    f"{row.where}: no built-in reward for data_source {row.data_source!r}."
-                    f"{did_you_mean(row.data_source, known)} Set reward.function=file.py:name, "
+                    f"{row.where}: no built-in reward for data_source {source!r}."
+                    f"{did_you_mean(source, known)} Set reward.function=file.py:name, "
                     "or use a source from docs/rewards.md."
                 )
             if row.ground_truth is None:
                 raise InputError(f'{row.where} has no "answer". Add one, or set reward.function.')
+            if answers.rule_for(source):
+                self._check_math(row)
+            elif source not in tasks.REWARDS:
+                code.check(row, self._settings.sandbox)
+                if not self._probed:
+                    self.notes += code.probe(self._settings.sandbox)
+                    self._probed = True
 
-    def __call__(self, row: Row, response: str) -> tuple[float, dict[str, float]]:
-        score = self.score(row, response)
-        if score.status != "ok":
-            raise RunError(score.detail)
-        return score.value, score.extras
+    def _check_math(self, row: Row) -> None:
+        try:
+            empty = not answers.accepted(row.ground_truth)
+        except TypeError as error:
+            raise InputError(
+                f"{row.where}: the answer {error}. Correct it, or set reward.function."
+            ) from None
+        if empty and not self._noted_empty:  # DeepScaleR's own data has some, so it must load
+            self.notes.append(f"An empty answer, as at {row.where}, makes every response wrong.")
+            self._noted_empty = True
 
     def score(self, row: Row, response: str) -> Score:
         try:
             result = self._call(row, response)
         except (Exception, SystemExit):
-            return Score.failure("error", row, f"\n{traceback.format_exc()}")
+            return Score.failure("error", row, traceback.format_exc())
         first = result[0] if isinstance(result, tuple | list) and result else result
         fields = dict(first) if isinstance(first, Mapping) else {"score": first}
         value = _number(fields.pop("score", None))
@@ -101,19 +116,18 @@ class Scorer:
         if row.data_source in tasks.REWARDS:
             return tasks.REWARDS[row.data_source](response, row.ground_truth)
         if rule := answers.rule_for(row.data_source):
-            answer = rule.extract(response)
-            right = bool(answer) and answers.matches(
-                answer or "", row.ground_truth, self._before_algebra
-            )
-            partial = self._settings.format_score if answer else 0
-            score = 1.0 if right else rule.wrong + partial
-            return {"score": score, "acc": right, "format": bool(answer)}
+            answer, truth = rule.extract(response), row.ground_truth
+            right = answer is not None and answers.matches(answer, truth, self._before_algebra)
+            wrong = rule.wrong + (0 if answer is None else self._settings.format_score)
+            return {"score": 1.0 if right else wrong, "acc": right, "format": answer is not None}
+        if row.data_source in code.SOURCES:
+            return code.score(row, response, self._settings.sandbox)
         raise LookupError(f"no built-in reward for data_source {row.data_source!r}")
 
 
 def _number(value: Any) -> float | None:
     """Python's numbers and bools, and numpy's and torch's scalars."""
-    if isinstance(value, str | bytes) or getattr(value, "ndim", 0):
+    if isinstance(value, str | bytes) or getattr(value, "ndim", 0) != 0:
         return None
     try:
         return float(value)

@@ -1,0 +1,101 @@
+import contextlib
+import json
+import math
+import os
+import sys
+from collections import defaultdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from megarl.config.load import load_config
+from megarl.data.files import DEFAULT_SOURCE, Row, read_jsonl
+from megarl.errors import InputError
+from megarl.monitor.console import say, warn
+
+if TYPE_CHECKING:
+    from megarl.rewards.pool import Score
+
+_BATCH = 4096  # responses between one output and the next
+_TRAINING_ONLY = ("reward.scale", "reward.shift", "reward.overlong_")
+_FORM = 'A line looks like {"data_source": "...", "response": "...", "ground_truth": "..."}.'
+
+
+def score(
+    file: Annotated[
+        str, typer.Argument(metavar="FILE", help="JSONL of data_source, response, ground_truth.")
+    ],
+    overrides: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[reward.KEY=VALUE]...", help="As in a recipe."),
+    ] = None,
+    details: Annotated[
+        bool, typer.Option("--details", help="Add each reward's other fields, or why it failed.")
+    ] = False,
+) -> None:
+    """Score saved responses as training would: one {score, status} a line."""
+    from megarl.rewards.pool import RewardPool, check_failures, count_failures
+    from megarl.rewards.scorer import Scorer
+
+    for override in overrides or []:
+        if not override.startswith("reward.") or override.startswith(_TRAINING_ONLY):
+            raise InputError(f"{override} has no bearing on megarl score. Remove it.")
+    settings = load_config("tiny", overrides or []).reward  # a recipe that sets no reward key
+    cases = [_case(where, record) for where, record in read_jsonl(Path(file).expanduser())]
+    if not cases:
+        raise InputError(f"{file} has no rows. {_FORM}")
+
+    # A user's file may print as it is imported. Standard output is kept for the scores.
+    sys.stdout.flush()
+    out = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)
+
+    scorer = Scorer(settings)
+    scorer.check(row for row, _ in cases)
+    for note in scorer.notes:
+        warn(note)
+    scores: list[Score] = []
+    with contextlib.closing(RewardPool(settings)) as pool:
+        for start in range(0, len(cases), _BATCH):
+            for index, case in enumerate(cases[start : start + _BATCH]):
+                pool.submit(index, *case)
+            batch = pool.collect()
+            scores += [batch[index] for index in range(len(batch))]
+            say("\n".join(_line(one, details) for one in scores[start:]), out)
+
+    _summarise([row.data_source for row, _ in cases], scores)
+    failed = [one for one in scores if one.status != "ok"]
+    check_failures(failed, len(scores), settings)
+    if failed:
+        warn(f"{count_failures(failed)} among {len(scores)}. The first:\n{failed[0].detail}")
+
+
+def _case(where: str, record: dict[str, Any]) -> tuple[Row, str]:
+    source, extra = record.get("data_source"), record.get("extra_info") or {}
+    source = DEFAULT_SOURCE if source is None else source
+    for name, value in (("response", record.get("response")), ("data_source", source)):
+        if not isinstance(value, str):
+            raise InputError(f'{where}: "{name}" must be text. {_FORM}')
+    if not isinstance(extra, dict):
+        raise InputError(f'{where}: "extra_info" must be an object.')
+    truth = record.get("ground_truth", record.get("answer"))
+    return Row("", source.strip(), truth, extra, where), record["response"]
+
+
+def _line(one: "Score", details: bool) -> str:
+    line: dict[str, Any] = {"score": one.value, "status": one.status}
+    if details:  # JSON has no NaN or infinity
+        extras = {name: x if math.isfinite(x) else None for name, x in one.extras.items()}
+        line |= {"extras": extras, "detail": one.detail}
+    return json.dumps(line)
+
+
+def _summarise(sources: list[str], scores: "list[Score]") -> None:
+    columns: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
+    for source, one in zip(sources, scores, strict=True):
+        for name, value in {"score": one.value, **one.extras}.items():
+            columns[source][name].append(value)
+    for source, values in columns.items():
+        means = "  ".join(f"{name} {sum(x) / len(x):.3f}" for name, x in values.items())
+        say(f"{source or repr(source)}: responses {len(values['score'])}  {means}", sys.stderr)
