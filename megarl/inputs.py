@@ -89,8 +89,9 @@ def _examine(
     """The checks that read many rows, made by one process. Gives the overlong rows."""
 
     def write(folder: Path) -> None:
-        has_tests = np.array([kind.answer == "object" for kind in rows.kinds])[rows.kind]
-        for batch in rows.batches(np.flatnonzero(has_tests)):
+        # One row can't stand for others where the answer has parts, as code tests do.
+        nested = np.array([kind.answer in ("object", "list") for kind in rows.kinds])
+        for batch in rows.batches(np.flatnonzero(nested[rows.kind])):
             scorer.check(batch)
         np.save(folder / "overlong.npy", find_overlong(rows, tokenizer, config.data, vocab))
 

@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
+from megarl.errors import InputError
 from megarl.monitor.console import say, warn
 
 if TYPE_CHECKING:
@@ -49,7 +50,7 @@ def data(
         "lengths": _lengths(opened, tokenizer, template),
         "sources": dict(sources.most_common()),
         "rendered": _rendered(opened[0][0], tokenizer, template),
-        "notes": remarks(opened, settings, tokenizer, True),
+        "notes": remarks(opened, settings, tokenizer, True) + _refusal(opened),
     }
     prompts = (_shown(row) for rows in opened if every_row for row in rows)
     if as_json:
@@ -58,6 +59,19 @@ def data(
     _print(report, opened[0][0])
     for prompt in prompts:
         say(json.dumps(prompt, ensure_ascii=False, default=str))
+
+
+def _refusal(files: list["Rows"]) -> list[str]:
+    """No error, since the file may be meant for the user's own reward."""
+    from megarl.config.reward import Reward
+    from megarl.rewards.scorer import Scorer
+
+    answered = [rows[k.first] for rows in files for k in rows.kinds if k.answer != "missing"]
+    try:
+        Scorer(Reward()).check(answered)
+    except InputError as error:
+        return [str(error)]
+    return []
 
 
 def _lengths(files: list["Rows"], tokenizer: "Tokenizer | None", template: str) -> dict[str, Any]:

@@ -1,11 +1,12 @@
-"""Checked rows in the user's cache: one process reads a file, and every rank maps the result."""
+"""Checked rows in the user's cache: one process reads a file, and every rank uses the result."""
 
 import fcntl
 import hashlib
-import mmap
+import os
 import pickle
 import sys
 import unicodedata
+import weakref
 from array import array
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
@@ -41,8 +42,8 @@ class Rows:
 
     def __init__(self, name: str, folder: Path) -> None:
         self.name, self.key = name, folder.name
-        with (folder / "rows").open("rb") as file:
-            self._rows = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        self._file = os.open(folder / "rows", os.O_RDONLY)  # mapped, it would count as resident
+        weakref.finalize(self, os.close, self._file)
         index = np.asarray(np.load(folder / "index.npy", mmap_mode="r"))
         # `characters` and `bytes` are the prompt's, and `kind` counts into `kinds`.
         self._ends, self.characters, self.bytes, self.kind = index
@@ -52,7 +53,8 @@ class Rows:
         return len(self._ends)
 
     def __getitem__(self, index: int) -> Row:
-        blob = self._rows[self._ends[index - 1] if index else 0 : self._ends[index]]
+        size = self._size(index)
+        blob = os.pread(self._file, size, self._ends[index] - size)
         prompt, source, truth, extra, place = pickle.loads(blob)
         return Row(prompt, source, truth, extra, f"{self.name}, {place}")
 
@@ -64,12 +66,15 @@ class Rows:
         batch, size = [], 0
         for index in indices:
             batch.append(self[index])
-            size += self._ends[index] - (self._ends[index - 1] if index else 0)
+            size += self._size(index)
             if size > _BATCH_BYTES or len(batch) == _BATCH_ROWS:
                 yield batch
                 batch, size = [], 0
         if batch:
             yield batch
+
+    def _size(self, index: int) -> int:
+        return int(self._ends[index] - (self._ends[index - 1] if index else 0))
 
 
 def read_rows(path: Path, keys: Keys = Keys()) -> Rows:  # noqa: B008

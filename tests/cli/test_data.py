@@ -31,6 +31,11 @@ def test_text_stays_text(files):
     assert "1 prompt(s) have no answer" in done.stderr
 
 
+def test_a_source_without_a_reward_is_pointed_out(files):
+    files[0].write_text("prompt,answer,data_source\na,1,poems\n")
+    assert "line 2: no built-in reward" in megarl("data", files[0]).stderr
+
+
 def test_a_model_gives_tokens_and_its_template(files, smollm2):
     from transformers import AutoTokenizer
 
