@@ -11,7 +11,7 @@ from megarl.config.sandbox import Sandbox
 from megarl.data.files import Row
 from megarl.errors import InputError, RunError
 from megarl.rewards.code_tests import Tests, read_tests, same_value, same_words
-from megarl.rewards.sandbox.box import choose, open_box, try_out
+from megarl.rewards.sandbox.box import choose, open_box, sweep, try_out
 
 _PARTIAL_CREDIT = ("codecontests", "apps", "codeforces", "taco")
 SOURCES = ("code", "areal/code", *_PARTIAL_CREDIT)
@@ -46,6 +46,7 @@ def check(row: Row, settings: Sandbox) -> None:
 
 def probe(settings: Sandbox) -> list[str]:
     """Runs a program. Returns notes on whatever is weaker than a full sandbox."""
+    sweep()
     isolation, failures = choose(settings.kind)
     try:
         failure = try_out(isolation, settings)

@@ -1,6 +1,7 @@
 """The caller's side: choosing the isolation, starting a warden, and handing it programs."""
 
 import contextlib
+import fcntl
 import functools
 import marshal
 import os
@@ -13,6 +14,7 @@ import subprocess
 import sys
 import sysconfig
 import tempfile
+import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -25,6 +27,7 @@ from megarl.rewards.sandbox.syscalls import MACHINE, MACHINES
 
 _GRACE_S = 60  # beyond a program's own time, for a warden on a busy machine
 _SYSTEM = "/bin /lib /lib64 /usr/bin /usr/lib /usr/lib64 /usr/local/lib /usr/share/zoneinfo"
+_PREFIX = "megarl-sandbox-"
 _START = "import sys; sys.path.append({!r}); from sandbox.warden import main; main()"
 
 
@@ -78,7 +81,7 @@ def open_box(isolation: Isolation, settings: Sandbox, preload: str = "") -> Iter
     """`preload` is trusted code, run once, whose imports every program then has for free."""
     python, packages, readable = _interpreter()
     home = Path(warden.__file__).parents[1]
-    scratch = os.path.join(tempfile.gettempdir(), f"megarl-sandbox-{secrets.token_hex(8)}")
+    scratch = os.path.join(tempfile.gettempdir(), _PREFIX + secrets.token_hex(8))
     command = []
     if isolation.kind == "bubblewrap":
         command = _bubblewrap(readable, home / "sandbox", settings)
@@ -131,6 +134,17 @@ def _close(process: subprocess.Popen[bytes], scratch: str | None) -> None:
     process.wait()
     if scratch:
         shutil.rmtree(scratch, ignore_errors=True)
+
+
+def sweep() -> None:
+    """Removes the scratch folders of wardens that were killed together with their callers."""
+    for folder in Path(tempfile.gettempdir()).glob(f"{_PREFIX}*"):
+        with contextlib.suppress(OSError), contextlib.ExitStack() as stack:
+            stack.callback(os.close, lock := os.open(folder, os.O_DIRECTORY | os.O_NOFOLLOW))
+            stat = os.fstat(lock)
+            if stat.st_uid == os.geteuid() and time.time() - stat.st_mtime > _GRACE_S:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                shutil.rmtree(folder)
 
 
 @functools.cache

@@ -9,6 +9,7 @@ from __future__ import annotations
 import _signal as signal  # type: ignore[import-not-found]
 import _socket
 import errno
+import fcntl
 import marshal
 import os
 import resource
@@ -54,6 +55,8 @@ def _serve(settings: dict[str, Any]) -> dict[str, Any] | None:
         os.mkdir(scratch, 0o700)
     try:
         os.chdir(scratch)
+        if own_folder:  # tells box.sweep that it is in use
+            fcntl.flock(os.open(scratch, os.O_RDONLY), fcntl.LOCK_SH)
         exec(settings["preload"], {})  # here, a failed import is not blamed on the program
         if settings["kind"] == "landlock":
             rules = kernel.landlock_rules(settings["abi"], settings["readable"], scratch)
@@ -194,8 +197,9 @@ class _Run:
     def finish(self) -> list[bytes]:
         """Standard output, standard error and the report, once no process is left to write."""
         for reader, output in self._outputs.items():
+            os.set_blocking(reader, False)
             with open(reader, "rb") as rest:
-                output += rest.read()
+                output += rest.read() or b""
         if self._listener is not None:
             os.close(self._listener)
         return [bytes(output) for output in self._outputs.values()]

@@ -1,0 +1,66 @@
+"""Scores HumanEval's reference solutions and broken copies of them, and times the sandbox.
+
+The file is data/HumanEval.jsonl.gz of github.com/openai/human-eval (MIT licence, Chen et al. 2021).
+"""
+
+import argparse
+import gzip
+import json
+import statistics
+import sys
+import time
+from pathlib import Path
+
+from megarl.config.sandbox import Sandbox
+from megarl.data.files import Row
+from megarl.errors import InputError
+from megarl.rewards import code
+
+BROKEN = {"returns None": "    return None\n", "exits with 0": "    import os; os._exit(0)\n"}
+
+
+def run(program: str, truth: dict, settings: Sandbox) -> tuple[float, float]:
+    """The score, and the milliseconds that it took."""
+    response = f"<think></think><answer>\n```python\n{program}\n```\n</answer>"
+    start = time.perf_counter()
+    result = code.score(Row("", "code", truth, {}, "HumanEval"), response, settings)
+    return result["score"], 1000 * (time.perf_counter() - start)
+
+
+def check(problems: list[dict], settings: Sandbox) -> bool:
+    for note in code.probe(settings):
+        print(note)
+    wrong = []
+    for name, body in {"reference": None, **BROKEN}.items():
+        scores, times = {}, []
+        for problem in problems:
+            program = problem["prompt"] + (body or problem["canonical_solution"])
+            tests = f"{problem['test']}\ncheck({problem['entry_point']})"
+            scores[problem["task_id"]], ms = run(program, {"functional": tests}, settings)
+            times.append(ms)
+        wrong += [(task, name) for task, got in scores.items() if got != (0.1 if body else 1.1)]
+        passed, median = list(scores.values()).count(1.1), statistics.median(times)
+        print(f"{name}: {passed} of {len(scores)} pass, median {median:.0f} ms")
+    for name, truth in {
+        "100 stdin cases": {"inputs": [""] * 100, "outputs": ["1"] * 100},
+        "pytest": {"pytest": "def test_it(): import solution"},
+    }.items():
+        results = [run("print(1)", truth, settings) for _ in range(3)]
+        wrong += [name for score, _ in results if score != 1.1]
+        print(f"{name}: median {statistics.median(ms for _, ms in results):.0f} ms")
+    if wrong:
+        print("Wrongly scored:", *wrong)
+    return not wrong
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("humaneval", type=Path)
+    parser.add_argument("--kind", default="auto", choices=("auto", "bubblewrap", "landlock"))
+    arguments = parser.parse_args()
+    try:
+        with (gzip.open if arguments.humaneval.suffix == ".gz" else open)(arguments.humaneval) as f:
+            problems = [json.loads(line) for line in f]
+        sys.exit(not check(problems, Sandbox(kind=arguments.kind)))
+    except (InputError, OSError) as error:
+        parser.error(str(error))
