@@ -8,7 +8,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from megarl.algorithms.choice import choose_advantage, choose_loss
 from megarl.cluster.layout import Layout
 from megarl.config.functions import split_function
 from megarl.config.schema import Config
@@ -77,8 +76,6 @@ def prepare(config: Config, ranks: int, train: bool = True) -> Job:
     replay, critic = [], None
     if train:
         _check_run_dir(config)
-        choose_advantage(config.algorithm)
-        choose_loss(config.algorithm)
         replay, critic = _check_replay(config, spec), _check_critic(config, spec, layout)
         if not replay and not config.data.train:
             raise InputError("data.train is empty. Name a prompt file: data.train=prompts.jsonl")
@@ -97,6 +94,11 @@ def prepare(config: Config, ranks: int, train: bool = True) -> Job:
         )
     if train and (last := max(config.run.profile, default=0)) > job.steps:
         raise InputError(f"run.profile has step {last}, and the run has {job.steps}. Lower it.")
+    if train:
+        from megarl.algorithms.choice import choose_advantage, choose_loss  # brings torch
+
+        choose_advantage(config.algorithm)
+        choose_loss(config.algorithm)
     if critic:
         files = weight_files(model_folder(config.critic.path or config.model.path, True), critic)
         job = replace(job, critic=(critic.as_critic(), files))

@@ -8,11 +8,15 @@ from typing import TYPE_CHECKING
 
 import torch
 
+from megarl.cluster.launch import local_ranks, own_cores
 from megarl.cluster.world import World
 from megarl.config.schema import Config
 from megarl.errors import InputError
 from megarl.job import Job
-from megarl.memory.auto import resolve_memory
+from megarl.memory.hardware import Hardware, find_card, host_limit, usual_card
+from megarl.memory.plan import Plan
+from megarl.memory.setup import Workload
+from megarl.memory.workload import plan_on_cpus, plan_on_gpus
 from megarl.models.backend import Backend, choose_backend
 from megarl.monitor.monitor import Monitor
 
@@ -27,7 +31,7 @@ def running(job: Job, world: World, record: bool = True) -> Iterator["Trainer"]:
     """With `record`, the run directory is written."""
     run_dir = world.gather(job.config.run.dir)[0]  # the default has each rank's own time in it
     job = replace(job, config=job.config.replace(run={"dir": run_dir}))
-    config, backend = resolve(job, world)
+    config, backend, plan = resolve(job, world)
     from megarl.cluster.groups import form_groups  # only now that Megatron is patched
     from megarl.trainer import Trainer
 
@@ -35,12 +39,12 @@ def running(job: Job, world: World, record: bool = True) -> Iterator["Trainer"]:
         closing(Monitor(job, config, world, record)) as monitor,
         form_groups(world, job.layout) as groups,
     ):
-        trainer = Trainer(job, config, backend, groups, monitor)
+        trainer = Trainer(job, config, backend, plan, groups, monitor)
         with closing(trainer.source):
             yield trainer
 
 
-def resolve(job: Job, world: World, train: bool = True) -> tuple[Config, Backend]:
+def resolve(job: Job, world: World, train: bool = True) -> tuple[Config, Backend, Plan]:
     """The job's config with each `auto` decided. Megatron may be imported after this."""
     config, gpu = job.config, world.device.type == "cuda"
     engine = config.rollout.engine
@@ -56,11 +60,18 @@ def resolve(job: Job, world: World, train: bool = True) -> tuple[Config, Backend
         rollout={"engine": engine},
         parallel={"sequence_parallel": job.layout.sequence_parallel},
     )
-    size = None
-    if gpu:
-        size = min(world.gather(torch.cuda.get_device_properties(world.device).total_memory))
-    memory = resolve_memory(config, job.spec, job.layout, size, train)
-    return config.replace(memory=memory), backend
+    critic, generate = job.critic[0] if job.critic else None, bool(job.val) or not job.replay
+    work = Workload(config, job.spec, critic, train, generate)
+    plan = (plan_on_gpus if gpu else plan_on_cpus)(work, _hardware(world), job.layout)
+    return config.replace(memory=plan.memory_settings()), backend, plan
+
+
+def _hardware(world: World) -> Hardware:
+    """The least that any rank has, so that all make the same plan."""
+    name = torch.cuda.get_device_name(world.device) if world.device.type == "cuda" else ""
+    ranks = world.gather((world.gpu_bytes, host_limit(), own_cores(), name, local_ranks()))
+    gpu, host, cores, name, local = (min(column) for column in zip(*ranks, strict=True))
+    return Hardware(world.size, gpu, find_card(name) or usual_card(gpu), local, host, cores)
 
 
 def _check_vllm() -> None:

@@ -3,8 +3,10 @@
 import atexit
 import gc
 from collections.abc import Sequence
-from dataclasses import replace
 from math import prod
+from pathlib import Path
+
+import torch
 
 from megarl.algorithms import kl
 from megarl.algorithms.schedules import Stages, learning_rate
@@ -12,7 +14,12 @@ from megarl.cluster.groups import Groups
 from megarl.config.schema import Config, Stage
 from megarl.data.sample import Sample
 from megarl.job import Job
+from megarl.memory.footprint import total
+from megarl.memory.hardware import GIB
+from megarl.memory.plan import Plan
+from megarl.memory.report import overrides
 from megarl.models.backend import Backend
+from megarl.models.spec import ModelSpec
 from megarl.models.table import tensor_shapes
 from megarl.monitor.metrics import means, peak_tflops
 from megarl.monitor.monitor import Monitor
@@ -25,37 +32,37 @@ from megarl.training.critic import Critic
 from megarl.training.estimator import Estimator
 from megarl.training.learner import Learner
 from megarl.training.network import Network
+from megarl.training.offload import Weights
 from megarl.training.packer import Packer
 
 
 class Trainer:
     def __init__(
-        self, job: Job, config: Config, backend: Backend, groups: Groups, monitor: Monitor
+        self,
+        job: Job,
+        config: Config,
+        backend: Backend,
+        plan: Plan,
+        groups: Groups,
+        monitor: Monitor,
     ) -> None:
         """`config` is the job's, resolved."""
         self.job, self.config, self.monitor = job, config, monitor
-        self.groups, self.world, memory = groups, groups.world, config.memory
-        self.engine = None
+        self.groups, self.world, self._plan = groups, groups.world, plan
+        self.stages, self.kl_coef = Stages(config.rollout.stages), config.algorithm.kl.coef
+        self._estimator, self._reference_is_stale = Estimator(config.algorithm), False
+        self.engine, self._engine_has_weights = None, False
+        monitor.peaks.planned = {phase: total(parts) for phase, parts in plan.gpu[0].items()}
         if job.val or not job.replay:
             monitor.say(f"starting the {config.rollout.engine} engine")
-            self.engine = start_engine(config, job.spec, backend, self.world)
+            with monitor.phase("load"):
+                self.engine = start_engine(config, job.spec, backend, self.world)
+            monitor.peaks.unmapped = self.engine.unmapped
         self.source = Source(job, self.engine, self.world, monitor)
-        self._engine_has_weights = False
-        self.rest_engine()
-
-        algorithm, shared = config.algorithm, (backend, groups, config.rollout.temperature)
-        recompute = memory.recompute == "full"
-        network = Network(job.spec, job.weights, *shared, recompute)
-        self.reference = Network(job.spec, job.weights, *shared) if algorithm.kl.coef else None
-        self.actor = Actor(network, algorithm, config.optimizer, self.reference)
-        self.critic = None
-        if job.critic:
-            arguments = (*job.critic, *shared)
-            self.critic = Critic(Network(*arguments, recompute), config.critic)
-        self.stages, self.kl_coef = Stages(config.rollout.stages), algorithm.kl.coef
-        self._estimator = Estimator(algorithm)
-        budget, critic_prompts = int(memory.tokens_per_microbatch), config.critic.prompts_per_update
-        self.packer = Packer(job.spec, groups, algorithm, budget, critic_prompts=critic_prompts)
+        self._sleep()
+        with monitor.phase("load"):
+            self._load(backend)
+        self._follow_plan()
         self._model_bytes = (
             sum(map(prod, tensor_shapes(job.spec).values())) * backend.dtype.itemsize
         )
@@ -65,32 +72,76 @@ class Trainer:
         gc.freeze()
         atexit.register(gc.unfreeze)  # or extension modules report leaks
 
-    def rest_engine(self) -> None:
+    def _load(self, backend: Backend) -> None:
+        job, config, memory, device = self.job, self.config, self.config.memory, self.world.device
+        if device.type == "cuda":
+            # Packs differ in size, and fixed segments would fragment. vLLM's pools need those.
+            torch._C._accelerator_setAllocatorSettings("expandable_segments:True")
+
+        def build(spec: ModelSpec, files: dict[str, Path]) -> Network:
+            return Network(
+                spec, files, backend, self.groups, config.rollout.temperature, load=False
+            )
+
+        self.actor = Actor(build(job.spec, job.weights), config.algorithm, config.optimizer, memory)
+        self.critic = job.critic and Critic(build(*job.critic), config.critic, memory)
+        if self.critic:
+            self.critic.weights.park()
+        self.reference = build(job.spec, job.weights) if config.algorithm.kl.coef else None
+        if self.reference:
+            self.reference.load()
+        frozen = (p for _, p in self.reference.parameters) if self.reference else ()
+        self._frozen = Weights(frozen, "reference" in memory.offloaded, device)
+        self._frozen.park()
+        if config.algorithm.kl.estimator == "exact":
+            self.actor.reference = self.reference
+
+    def _follow_plan(self) -> None:
+        """For the present length stage."""
+        stage, prompts = self.stages.index, self.config.critic.prompts_per_update
+        tokens, recompute = self._plan.packings[stage]
+        sizes = (tokens, self.stages.now.tokens, prompts)
+        self.packer = Packer(self.job.spec, self.groups, self.config.algorithm, *sizes)
+        for learner in filter(None, (self.actor, self.critic)):
+            learner.network.set_recompute(recompute)
+            learner.recovery.limit = None
+        self.monitor.peaks.planned = {p: total(parts) for p, parts in self._plan.gpu[stage].items()}
+
+    def _sleep(self) -> None:
         if self.engine and self.config.memory.engine_sleep:
             with self.monitor.phase("sleep"):
-                unmapped = self.engine.sleep()
-            self.monitor.peaks.unmapped = unmapped
+                self.engine.sleep()
+
+    def rest_engine(self) -> None:
+        """Hands the GPU to the trainer. Offloaded weights arrive while the samples are packed."""
+        self._sleep()
+        with self.monitor.phase("offload"):
+            if not self.actor.reference:
+                self._frozen.prefetch()
+            self.actor.weights.prefetch()
 
     def begin_stage(self, step: int) -> Stage:
         for stage in self.stages.begin(step):
-            resets = []
+            self._follow_plan()
+            facts = [
+                f"{stage.samples_per_prompt} samples of up to {stage.tokens} tokens",
+                f"packs of {self.packer.budget}, recompute {self.actor.network.recompute}",
+            ]
             if stage.reset_reference and self.reference:
-                self.reference.copy_from(self.actor.network)
-                resets.append("; the actor is the new reference")
+                self._reference_is_stale = True  # both may be on the host now
+                facts.append("the actor is the new reference")
             if stage.reset_optimizer:
                 for learner in filter(None, (self.actor, self.critic)):
                     learner.reset_optimizer()
-                resets.append("; the optimizer starts afresh")
-            sizes = f"{stage.samples_per_prompt} samples of up to {stage.tokens} tokens"
-            self.monitor.say(f"step {step} begins a stage: {sizes}{''.join(resets)}")
+                facts.append("the optimizer starts afresh")
+            self.monitor.say(f"step {step} begins a stage: {'; '.join(facts)}")
         self.monitor.add({"response_length/limit": self.stages.now.tokens})
         return self.stages.now
 
     def pack(self, held: Sequence[Sample]) -> Batch:
         with self.monitor.phase("pack"):
             summaries = summarise(held, self.world)
-            packer = replace(self.packer, response_limit=self.stages.now.tokens)
-            batch = packer(held, summaries, self._estimator.early(summaries))
+            batch = self.packer(held, summaries, self._estimator.early(summaries))
         with self.monitor.phase("log"):
             self.monitor.add_batch(held, summaries)
         self.stages.clipped.append(self.monitor.metrics["response_length/clip_ratio"])
@@ -98,12 +149,21 @@ class Trainer:
 
     def score(self, batch: Batch) -> None:
         """Runs only the passes that the advantages or the losses need."""
+        if self.reference and self._reference_is_stale:
+            self.actor.weights.fetch()
+            self._frozen.fetch(to_change=True)
+            self.reference.copy_from(self.actor.network)
+            self._reference_is_stale = False
         if self.reference and not self.actor.reference:
-            self._score("ref", self.reference, "reference", batch.updates)
+            self._score("ref", self.reference, self._frozen, "reference", batch.updates)
+        with self.monitor.phase("offload"):
+            self._frozen.park()
+            if self.critic:
+                self.critic.weights.prefetch()
         later = [update for update in batch.updates if update.old == "trainer"]
-        self._score("old_log_prob", self.actor.network, "old", later)
+        self._score("old_log_prob", self.actor.network, self.actor.weights, "old", later)
         if self.critic:
-            self._score("values", self.critic.network, "values", batch.updates)
+            self._score("values", self.critic.network, self.critic.weights, "values", batch.updates)
 
     def estimate(self, batch: Batch) -> None:
         with self.monitor.phase("adv"):
@@ -117,11 +177,17 @@ class Trainer:
         if self.critic:
             epochs = self.config.critic.epochs or algorithm.epochs
             self._learn(self.critic, batch.critic_updates * epochs, step, self.job.steps)
+            with monitor.phase("offload"):
+                self.critic.weights.park()
         if step > waits:
+            if self.actor.reference:
+                with monitor.phase("offload"):
+                    self._frozen.fetch()
             self.actor.objective.kl_coef = self.kl_coef * algorithm.kl_in_loss
             self._learn(
                 self.actor, updates * algorithm.epochs, step - waits, self.job.steps - waits
             )
+            self._frozen.park()
             passes = (4 if self.actor.reference else 3) * algorithm.epochs  # backward counts as two
             computed = sum(u.computed_tokens for u in updates) / batch.lengths.sum()
             tflop = passes * sum(update.flops for update in updates) / 1e12
@@ -138,21 +204,36 @@ class Trainer:
         lr, packs = learning_rate(learner.settings, step, steps), sum(len(u.packs) for u in updates)
         with self.monitor.phase(f"update_{learner.role}", packs) as advance:
             self.monitor.add(means(learner.update(update, lr, advance) for update in updates))
+        retries, learner.recovery.retries = learner.recovery.retries, 0
+        self.monitor.count("memory/retries", sum(self.world.gather(retries)))
 
-    def _score(self, phase: str, network: Network, column: str, updates: Sequence[Update]) -> None:
+    def _score(
+        self, phase: str, network: Network, weights: Weights, column: str, updates: Sequence[Update]
+    ) -> None:
         if updates:
             with self.monitor.phase(phase, sum(len(u.packs) for u in updates)) as advance:
+                weights.fetch()
                 network.score([pack for u in updates for pack in u.packs], column, advance)
 
     def sync_engine(self) -> None:
-        if not self.engine or (self._engine_has_weights and not self.config.rollout.sync_weights):
+        """Hands the GPU to the engine, in the order that needs the least memory."""
+        if not self.engine:
             return
-        network, size = self.actor.network, int(self.config.memory.bucket_mib * 2**20)
+        network, weights = self.actor.network, self.actor.weights
+        if self._engine_has_weights and not self.config.rollout.sync_weights:
+            weights.park()
+            return
         with self.monitor.phase("sync_weights"):
-            buckets = stream_weights(network.parameters, network.spec, self.groups, size)
-            self.engine.load_weights(buckets)
+            weights.fetch()
+            weights.save()
+            size = int(self.config.memory.bucket_mib * 2**20)
+            self.engine.load_weights(
+                stream_weights(network.parameters, network.spec, self.groups, size)
+            )
+        with self.monitor.phase("wake"):
+            weights.park()
+            self.monitor.peaks.note("sync_weights")
             self.engine.wake()
-            self.monitor.peaks.unmapped = 0
         self._engine_has_weights = True
         self.monitor.add({"perf/sync_bytes": self._model_bytes})
 
@@ -169,7 +250,14 @@ class Trainer:
             f"advantage {algorithm.advantage_name}, loss {algorithm.loss_name}, "
             f"{algorithm.loss_aggregation}; {critic} critic"
         )
-        say("memory: " + ", ".join(f"{k}={v}" for k, v in config.memory if v != "auto"))
+        chosen = self._plan.memory_settings() | {"tokens_per_microbatch": self.packer.budget}
+        say(f"memory: {overrides(chosen | {'recompute': self.actor.network.recompute})}")
+        if device.type == "cuda":
+            phase, parts = self._plan.peak
+            say(
+                f"planned peak: {total(parts) / GIB:.1f} of {self.world.gpu_bytes / GIB:.1f} GiB "
+                f"on a GPU ({phase}), {total(self._plan.host) / GIB:.1f} GiB on a host"
+            )
         if config.algorithm.old_logprobs == "engine":
             say("old log-probs are the engine's, which is approximate (algorithm.old_logprobs)")
         if device.type == "cuda" and not peak_tflops(device):

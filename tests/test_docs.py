@@ -17,7 +17,8 @@ def test_the_settings_page_is_current():
 
 def test_every_setting_that_a_page_names_exists():
     pattern = rf"(?<![\w/.-])(?:{'|'.join(Config.model_fields)})\.[a-z_.0-9]*[a-z0-9](?=[=`])"
-    named = {key for page in PAGES for key in re.findall(pattern, page.read_text())}
+    pages = [page for page in PAGES if page.name != "from_verl.md"]  # it names verl's too
+    named = {key for page in pages for key in re.findall(pattern, page.read_text())}
     named = {re.sub(r"^(rollout\.vllm)\..*", r"\1", key) for key in named}
     assert len(named) > 30
     assert {key for key in named - dict(keys()).keys() if not key.endswith(".py")} == set()

@@ -48,7 +48,7 @@ def main() -> None:
         from megarl.training.packer import Packer
 
         with form_groups(world, Layout(world.size, cp=world.size)) as groups:
-            for layers, recompute in ((args.plain_layers, False), (whole.layers, True)):
+            for layers, recompute in ((args.plain_layers, "none"), (whole.layers, "full")):
                 spec = replace(whole, layers=layers)
                 network = Network(spec, files, backend, groups, 1.0, recompute)
                 actor = Actor(network, Algorithm(), Optimizer())

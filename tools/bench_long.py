@@ -98,7 +98,9 @@ def main() -> None:
 
             def ours(recompute: bool) -> Learner:
                 files, pack = weight_files(args.model, spec), Packer(spec, groups, Algorithm(), 1)
-                network = Network(spec, files, backend, groups, TEMPERATURE, recompute)
+                network = Network(
+                    spec, files, backend, groups, TEMPERATURE, "full" if recompute else "none"
+                )
                 actor = Actor(network, Algorithm(), Optimizer())
                 return lambda s: actor.update(pack([s], [Summary.of(s)], np.ones(1)).updates[0], LR)
 

@@ -8,7 +8,7 @@ from prepare_common import BOX_IT, Record, arguments, prepare
 
 from megarl.data.files import Row
 
-SOURCE = "deepscaler"
+SOURCE = ""  # as in DeepScaleR's own files: a response must close its thinking to be scored
 
 
 def convert(row: Row, _: Record) -> Record | str:

@@ -31,6 +31,7 @@ def eval(
     from megarl.runtime import resolve
 
     with join_world() as world:
-        metrics = evaluate(job, *resolve(job, world, train=False), world)
+        config, backend, _ = resolve(job, world, train=False)
+        metrics = evaluate(job, config, backend, world)
         if world.rank == 0:
             say(json.dumps(metrics) if as_json else "\n".join(validation_lines(metrics)), result)

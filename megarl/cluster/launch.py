@@ -25,6 +25,14 @@ def rank_count(nproc: int | None) -> int:
     return int(os.environ["WORLD_SIZE"])
 
 
+def local_ranks() -> int:
+    return int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+
+
+def own_cores() -> int:
+    return max(len(os.sched_getaffinity(0)) // local_ranks(), 1)
+
+
 def free_port() -> str:
     with socket.create_server(("127.0.0.1", 0)) as probe:
         return str(probe.getsockname()[1])

@@ -12,11 +12,12 @@ from typing import TypeVar
 import torch
 import torch.distributed as dist
 
-from megarl.cluster.launch import LOOPBACK
+from megarl.cluster.launch import LOOPBACK, local_ranks
 from megarl.errors import InputError, RunError
 
 T = TypeVar("T")
 TIMEOUT = timedelta(hours=1)  # ranks wait this long for one that downloads, compiles or scores
+BARE_CONTEXT = 620 * 2**20  # what a process takes of a card just by asking about it
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,7 @@ class World:
     size: int
     device: torch.device
     host: dist.ProcessGroup  # gloo, over all ranks
+    gpu_bytes: int = 0  # what other processes had left of this rank's card at the start
 
     def barrier(self) -> None:
         dist.barrier(self.host)
@@ -51,7 +53,7 @@ def local_device() -> torch.device:
     if not torch.cuda.is_available():
         return torch.device("cpu")
     index, count = int(os.environ.get("LOCAL_RANK", 0)), torch.cuda.device_count()
-    if (wanted := max(index + 1, int(os.environ.get("LOCAL_WORLD_SIZE", 1)))) > count:
+    if (wanted := max(index + 1, local_ranks())) > count:
         raise InputError(
             f"{wanted} ranks on this node need as many GPUs, and it shows {count}. "
             'Start fewer ranks, or run on the CPU with CUDA_VISIBLE_DEVICES="".'
@@ -63,9 +65,11 @@ def local_device() -> torch.device:
 def join_world() -> Iterator[World]:
     """Joins the ranks that torchrun's variables describe, or makes a world of one."""
     device = local_device()
-    backend = "nccl" if device.type == "cuda" else "gloo"
+    backend, gpu_bytes = "nccl" if device.type == "cuda" else "gloo", 0
     if device.type == "cuda":
         torch.cuda.set_device(device)
+        free, total = torch.cuda.mem_get_info()
+        gpu_bytes = min(free + BARE_CONTEXT, total)
     elif os.sched_getscheduler(0) == os.SCHED_OTHER:
         # On busy cores, a gloo thread that wakes would pre-empt the holder of its lock and spin.
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
@@ -77,7 +81,7 @@ def join_world() -> Iterator[World]:
         dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
     host = dist.new_group(backend="gloo", timeout=TIMEOUT)
     try:
-        yield World(dist.get_rank(), dist.get_world_size(), device, host)
+        yield World(dist.get_rank(), dist.get_world_size(), device, host, gpu_bytes)
     except RuntimeError as error:
         if not re.search("Connection (closed|reset) by peer", str(error)):
             raise

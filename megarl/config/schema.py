@@ -7,6 +7,7 @@ from pydantic import Discriminator, Field, Tag, model_validator
 
 from megarl.config.algorithm import Algorithm, Critic, Optimizer
 from megarl.config.data import Data
+from megarl.config.memory import Memory
 from megarl.config.reward import Reward
 from megarl.config.section import Amount, Auto, Count, Positive, Section, Steps
 
@@ -113,23 +114,6 @@ class Parallel(Section):
     sequence_parallel: Auto | bool = Field(
         "auto", description="Split norms and residuals among TP ranks. `auto`: when `tp` > 1."
     )
-
-
-class Memory(Section):
-    tokens_per_microbatch: Auto | Count = Field(
-        "auto", description="Prompt and response tokens in a pack. A longer sample goes alone."
-    )
-    recompute: Literal["auto", "none", "full"] = Field(
-        "auto", description="`full` keeps only each layer's input and recomputes the rest."
-    )
-    engine_sleep: Auto | bool = Field(
-        "auto", description="Free vLLM's weights and KV cache while the actor trains."
-    )
-    kv_cache_gib: Auto | Positive = Field("auto", description="vLLM's KV cache on each GPU.")
-    gpu_fraction: float = Field(
-        0.9, gt=0, le=1, description="The share of each GPU that the `auto` settings plan with."
-    )
-    bucket_mib: Positive = Field(256.0, description="Weights reach the engine in such buckets.")
 
 
 class Run(Section):

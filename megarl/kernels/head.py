@@ -17,11 +17,9 @@ import torch.distributed as dist
 from torch import Tensor
 
 from megarl.kernels import head_torch
+from megarl.kernels.chunks import chunk_rows
 from megarl.kernels.head_torch import Factors
 from megarl.kernels.matmul import add_product
-
-GPU_CHUNK_LOGITS = 5 * 2**27  # 1.25 GiB in 16 bits: 4,096 rows of a 152K vocabulary
-CPU_CHUNK_LOGITS = 2**24
 
 
 class Scores(NamedTuple):
@@ -116,9 +114,3 @@ class Head:
         if isinstance(reference, Factors):  # two numbers are kept of each logit
             size = -(-size // 2)
         return (slice(start, start + size) for start in range(0, len(hidden), size))
-
-
-def chunk_rows(shard_rows: int, gpu: bool) -> int:
-    """A power of two. The ranks of a group must all use the same."""
-    rows = (GPU_CHUNK_LOGITS if gpu else CPU_CHUNK_LOGITS) // max(shard_rows, 1)
-    return min(1 << max(rows.bit_length() - 1, 0), 16384)

@@ -1,6 +1,7 @@
 """Finding a model's files, and checking them without reading a weight."""
 
 import re
+from contextlib import nullcontext
 from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
@@ -10,10 +11,25 @@ from megarl.models.spec import ModelSpec, read_json
 from megarl.models.table import EMBEDDING, HEAD, tensor_shapes
 
 _SETTINGS = ["*.json", "*.jinja", "tokenizer.model"]
+_WEIGHTS = "model*.safetensors"
+
+
+def find_config(path: str) -> Path:
+    """A folder with at least the model's config.json, which `path` may also name itself."""
+    file = Path(path).expanduser()
+    return (
+        file.parent
+        if file.name == "config.json" and file.is_file()
+        else _find(path, ["config.json"])
+    )
 
 
 def find_model(path: str, weights: bool = False) -> Path:
     """The folder that `path` names. From a hub, weights are fetched only when asked for."""
+    return _find(path, _SETTINGS + [_WEIGHTS] * weights)
+
+
+def _find(path: str, patterns: list[str]) -> Path:
     folder = Path(path).expanduser()
     if folder.is_dir():
         if not (folder / "config.json").is_file():
@@ -25,10 +41,8 @@ def find_model(path: str, weights: bool = False) -> Path:
     from huggingface_hub.utils import disable_progress_bars
 
     try:
-        if weights:
-            return Path(snapshot_download(path, allow_patterns=[*_SETTINGS, "model*.safetensors"]))
-        with disable_progress_bars():
-            return Path(snapshot_download(path, allow_patterns=_SETTINGS))
+        with nullcontext() if _WEIGHTS in patterns else disable_progress_bars():
+            return Path(snapshot_download(path, allow_patterns=patterns))
     except Exception as error:  # the hub client raises its HTTP library's errors too
         reason = str(error).strip().partition("\n")[0]
         raise InputError(

@@ -31,6 +31,14 @@ class Trunk(GPTModel):
     def _postprocess(self, hidden_states: Tensor, **_: Any) -> Tensor:
         return hidden_states
 
+    def set_recompute(self, mode: str) -> None:
+        """Megatron reads these in each forward pass."""
+        config = self.config
+        config.recompute_granularity = "full" if mode == "full" else None
+        config.recompute_method, config.recompute_num_layers = "uniform", 1
+        for layer in self.decoder.layers:
+            layer.recompute_mlp = mode == "selective"
+
     @property
     def head_weight(self) -> Tensor:
         if self.share_embeddings_and_output_weights:
@@ -38,11 +46,11 @@ class Trunk(GPTModel):
         return self.output_layer.weight
 
 
-def build_chunks(spec: ModelSpec, backend: Backend, groups: Groups, recompute: bool) -> list[Trunk]:
+def build_chunks(spec: ModelSpec, backend: Backend, groups: Groups) -> list[Trunk]:
     """One chunk for each virtual stage, with its weights not yet set."""
     layout = groups.layout
     layers = layout.layers_by_chunk(spec.layers)
-    config = _transformer_config(spec, backend, groups, layers, recompute)
+    config = _transformer_config(spec, backend, groups, layers)
     layer, norm = layer_spec(spec, backend, groups.tp)
     chunks = []
     for virtual in range(layout.vpp):
@@ -66,7 +74,7 @@ def build_chunks(spec: ModelSpec, backend: Backend, groups: Groups, recompute: b
 
 
 def _transformer_config(
-    spec: ModelSpec, backend: Backend, groups: Groups, layers: list[int], recompute: bool
+    spec: ModelSpec, backend: Backend, groups: Groups, layers: list[int]
 ) -> TransformerConfig:
     layout = groups.layout
     stages = [["decoder"] * count for count in layers]
@@ -95,9 +103,6 @@ def _transformer_config(
         gradient_accumulation_fusion=True,
         # Stops Megatron dividing by micro-batches and ranks: our token weights hold every count.
         calculate_per_token_loss=True,
-        recompute_granularity="full" if recompute else None,
-        recompute_method="uniform" if recompute else None,
-        recompute_num_layers=1 if recompute else None,
         tensor_model_parallel_size=layout.tp,
         sequence_parallel=layout.sequence_parallel,
         context_parallel_size=layout.cp,

@@ -26,7 +26,8 @@ class Rope:
     kind: str
     theta: float
     max_positions: int
-    scaling: dict[str, Any] = field(default_factory=dict)  # in transformers' names, none left out
+    # In transformers' names, none left out.
+    scaling: dict[str, Any] = field(default_factory=dict, hash=False)
 
     @classmethod
     def from_config(cls, config: dict[str, Any], trained_positions: int) -> "Rope":

@@ -29,6 +29,14 @@ def check_layout(layout: Layout, spec: ModelSpec) -> None:
         raise InputError(f"{problem} Set rollout.tp to {' or '.join(map(str, sizes))}.")
 
 
+def layout_works(layout: Layout, spec: ModelSpec) -> bool:
+    if layout.vpp > layout.pp == 1:
+        return False
+    return not (
+        _trainer_problem(layout, spec) or _engine_problem(layout.engine_tp, layout.ranks, spec)
+    )
+
+
 def _trainer_problem(layout: Layout, spec: ModelSpec) -> str | None:
     tp, replica = layout.tp, layout.tp * layout.pp * layout.cp
     if problem := _split_problem(tp, spec):

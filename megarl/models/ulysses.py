@@ -3,35 +3,12 @@
 Rank r holds tokens r, r + cp, r + 2 cp, ... of a pack (see data.packing).
 """
 
-from dataclasses import dataclass
-
 import torch
 from megatron.core.tensor_parallel import all_to_all
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-
-@dataclass(frozen=True)
-class Share:
-    """The query heads that one rank attends for, and the KV head of each."""
-
-    queries: range
-    kv_of_query: list[int]
-
-    @property
-    def kv(self) -> range:
-        return range(self.kv_of_query[0], self.kv_of_query[-1] + 1)
-
-    @property
-    def is_grouped(self) -> bool:
-        """Whether every KV head serves as many queries, as GQA kernels require."""
-        return len({self.kv_of_query.count(head) for head in self.kv}) == 1
-
-
-def head_shares(heads: int, kv_heads: int, ranks: int) -> list[Share]:
-    """Shares differ by at most one query head. A KV head goes to every rank that needs it."""
-    spans = [range(r * heads // ranks, (r + 1) * heads // ranks) for r in range(ranks)]
-    return [Share(span, [head * kv_heads // heads for head in span]) for span in spans]
+from megarl.cluster.heads import head_shares
 
 
 class Ulysses:

@@ -9,12 +9,9 @@ from numpy.typing import ArrayLike
 
 from megarl.cluster.world import World
 from megarl.data.sample import Summary
+from megarl.memory.hardware import find_card
 
 Metrics = dict[str, float]
-# Dense bf16 TFLOP/s. The first name that is part of the device's decides.
-_PEAK_TFLOPS = {"H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, "H200": 989}
-_PEAK_TFLOPS |= {"H800": 989, "H20": 148, "B200": 2250, "A100": 312, "A800": 312}
-_PEAK_TFLOPS |= {"RTX A4": 0, "A40": 150, "L40S": 362, "L40": 181}
 
 
 def means(records: Iterable[Metrics]) -> Metrics:
@@ -61,5 +58,5 @@ def speed_metrics(
 
 
 def peak_tflops(device: torch.device) -> float | None:
-    name = torch.cuda.get_device_name(device) if device.type == "cuda" else ""
-    return next((peak for part, peak in _PEAK_TFLOPS.items() if part in name), None)
+    card = find_card(torch.cuda.get_device_name(device)) if device.type == "cuda" else None
+    return card.tflops if card else None

@@ -11,11 +11,12 @@ from megarl.cluster.world import World
 from megarl.config.schema import Config
 from megarl.data.sample import Sample, Summary
 from megarl.data.sample_files import write_samples
+from megarl.errors import RunError
 from megarl.job import Job
 from megarl.monitor import console
 from megarl.monitor.alarm import GapAlarm
 from megarl.monitor.metrics import Metrics, batch_metrics, speed_metrics
-from megarl.monitor.peaks import Peaks
+from megarl.monitor.peaks import Peaks, is_out_of_memory
 from megarl.monitor.progress import Advance, silent
 from megarl.monitor.run_dir import RunDirectory
 
@@ -63,10 +64,15 @@ class Monitor:
             else nullcontext(silent)
         )
         with self.timed(name), shown as advance:
-            yield advance
-            if self._world.device.type == "cuda":
-                torch.cuda.synchronize()
-            self.peaks.note()
+            try:
+                yield advance
+                if self._world.device.type == "cuda":  # not for weights that are being prefetched
+                    torch.cuda.current_stream().synchronize()
+            except RuntimeError as error:
+                if is_out_of_memory(error):
+                    raise RunError(self.peaks.explain(name, error)) from None
+                raise
+            self.peaks.note(name)
 
     @contextmanager
     def timed(self, name: str) -> Iterator[None]:

@@ -15,7 +15,7 @@ from megarl.rewards import code
 from megarl.rewards import math as answers
 
 Status = Literal["ok", "error", "timeout", "nan"]
-_TAKEN = ("reward", "response_length")  # by the validation metrics
+_TAKEN = ("reward", "response_length", "clip_ratio")  # by the validation metrics
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,7 @@ class Scorer:
     def __init__(self, settings: Reward, before_algebra: Callable[[], None] = lambda: None) -> None:
         self.notes: list[str] = []  # for the user, after `check`
         self._settings, self._before_algebra = settings, before_algebra
-        self._probed = self._noted_empty = False
+        self._probed = False
         self._function = None
         if settings.function:
             keywords = [*ARGUMENTS, *settings.kwargs]
@@ -84,14 +84,11 @@ class Scorer:
 
     def _check_math(self, row: Row) -> None:
         try:
-            empty = not answers.accepted(row.ground_truth)
+            answers.accepted(row.ground_truth)
         except TypeError as error:
             raise InputError(
                 f"{row.where}: the answer {error}. Correct it, or set reward.function."
             ) from None
-        if empty and not self._noted_empty:  # DeepScaleR's own data has some, so it must load
-            self.notes.append(f"An empty answer, as at {row.where}, makes every response wrong.")
-            self._noted_empty = True
 
     def score(self, row: Row, response: str) -> Score:
         try:

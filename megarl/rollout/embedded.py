@@ -77,9 +77,11 @@ class EmbeddedEngine:
         self._keep([i for i, r in enumerate(self._batch) if r.request.key not in keys])
         return outputs
 
-    def sleep(self) -> int:
+    def sleep(self) -> None:
         for weight in self._weights.values():
             weight.untyped_storage().resize_(0)
+
+    def unmapped(self) -> int:
         return 0
 
     def load_weights(self, buckets: Iterable[dict[str, Tensor]]) -> None:

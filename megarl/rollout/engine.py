@@ -47,11 +47,11 @@ class Engine(Protocol):
     def abort(self, keys: Collection[Key]) -> list[Output]:
         """Withdraws requests, and returns what they have generated. One may just have finished."""
 
-    def sleep(self) -> int:
-        """Frees the device's memory, weights included. No request may be unfinished.
+    def sleep(self) -> None:
+        """Frees the device's memory, weights included. No request may be unfinished."""
 
-        Returns how many of the freed bytes torch still counts as allocated.
-        """
+    def unmapped(self) -> int:
+        """How many of the freed bytes torch still counts as allocated."""
 
     def load_weights(self, buckets: Iterable[dict[str, Tensor]]) -> None:
         """Replaces every weight, asleep or awake, and forgets what the old ones computed."""

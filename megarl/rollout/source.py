@@ -1,6 +1,5 @@
 """Where a step's samples come from: the engine and the reward, or a folder to replay."""
 
-import os
 from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import nullcontext
@@ -8,6 +7,7 @@ from contextlib import nullcontext
 import numpy as np
 
 from megarl.algorithms.shaping import shaped
+from megarl.cluster.launch import local_ranks
 from megarl.cluster.world import World
 from megarl.config.schema import Stage
 from megarl.data.sample import Sample, Summary
@@ -51,7 +51,7 @@ class Source:
         self.sampler = Sampler(
             job.train, config.run.seed, config.data.shuffle, job.total_prompts, job.epoch_prompts
         )
-        pools = max(int(os.environ.get("LOCAL_WORLD_SIZE", 1)) // replica, 1)
+        pools = max(local_ranks() // replica, 1)
         self._pool, self._seen_failures = RewardPool(config.reward, pools), set[str]()
 
     def close(self) -> None:
@@ -163,5 +163,7 @@ class Source:
         for score in failed:
             if score.status not in self._seen_failures:
                 self._seen_failures.add(score.status)
-                self._monitor.warn(f"{score.detail}\nIt scored 0. See {prefix}/failed/* for more.")
+                self._monitor.warn(
+                    f"{score.detail}\nIt scored {score.value:g}; {prefix}/failed/* counts such."
+                )
         return held

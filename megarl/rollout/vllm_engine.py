@@ -15,6 +15,7 @@ from megarl.cluster.world import World
 from megarl.config.schema import Config
 from megarl.data.sample import Finish, Key
 from megarl.errors import InputError, RunError, did_you_mean
+from megarl.memory.setup import ENGINE_SEQUENCES, ENGINE_TOKENS, KV_BLOCK
 from megarl.models.rope import yarn_amplitude
 from megarl.models.spec import ModelSpec
 from megarl.monitor.console import warn
@@ -89,12 +90,12 @@ def engine_arguments(config: Config, spec: ModelSpec) -> dict[str, Any]:
         if name not in known:
             raise InputError(f"rollout.vllm.{name} is unknown to vLLM.{did_you_mean(name, known)}")
     defaults = {
-        "block_size": 32,  # half the default's hashing and bookkeeping between bursts
+        "block_size": KV_BLOCK,  # half the default's hashing and bookkeeping between bursts
         "enable_prefix_caching": True,
         "disable_log_stats": True,
         "use_tqdm_on_load": False,
-        "max_num_seqs": 512,
-        "max_num_batched_tokens": 8192,
+        "max_num_seqs": ENGINE_SEQUENCES,
+        "max_num_batched_tokens": ENGINE_TOKENS,
     }
     return defaults | config.rollout.vllm | fixed
 
@@ -176,13 +177,16 @@ class VllmEngine:
         ids = running.theirs.output_token_ids[:]
         self._finished[key] = Output(key, ids, running.logprobs, finish)
 
-    def sleep(self) -> int:
+    def sleep(self) -> None:
         # vLLM asserts that the device's free memory grew, so nobody may allocate meanwhile.
         self._world.barrier()
         self._llm.sleep(level=2)
         self._world.barrier()
         self._asleep = {"weights", "kv_cache"}
-        return get_mem_allocator_instance().get_current_usage()
+
+    def unmapped(self) -> int:
+        blocks = get_mem_allocator_instance().pointer_to_data.values() if self._asleep else ()
+        return sum(block.handle[1] for block in blocks if block.tag in self._asleep)
 
     @torch.no_grad()
     def load_weights(self, buckets: Iterable[dict[str, Tensor]]) -> None:

@@ -3,15 +3,15 @@
 from collections.abc import Iterator, Sequence
 
 import torch
-from megatron.core.distributed import finalize_model_grads
 from torch import Tensor
 
 from megarl.algorithms.objective import CLIPS, GAPS, PER_TOKEN, WEIGHTED, Objective
 from megarl.config.algorithm import Algorithm, Optimizer
+from megarl.config.memory import Memory
 from megarl.data.packing import Pack
 from megarl.kernels.head import Scores
 from megarl.kernels.head_torch import Factors
-from megarl.monitor.progress import Advance, silent
+from megarl.monitor.progress import Advance
 from megarl.training.batch import Update
 from megarl.training.learner import Learner
 from megarl.training.network import Network
@@ -25,14 +25,14 @@ class Actor(Learner):
         network: Network,
         algorithm: Algorithm,
         settings: Optimizer,
-        reference: Network | None = None,
+        memory: Memory | None = None,
     ) -> None:
-        """Only the exact KL needs `reference`: the estimators read its log-probs from the packs."""
-        super().__init__(network, settings)
-        self.reference = reference if algorithm.kl.estimator == "exact" else None
+        super().__init__(network, settings, memory)
+        # Only for the exact KL: the estimators read the reference's log-probs from the packs.
+        self.reference: Network | None = None
         self.objective = Objective(algorithm)
 
-    def compute_gradients(self, update: Update, advance: Advance = silent) -> dict[str, float]:
+    def _accumulate(self, update: Update, advance: Advance) -> Tensor:
         network, algorithm = self.network, self.objective.settings
         sums = torch.zeros(len(WEIGHTED + PER_TOKEN), dtype=torch.float64, device=network.device)
         frozen: list[Factors] = []
@@ -59,16 +59,15 @@ class Actor(Learner):
                 seen.append((pack, logprobs.to("cpu", non_blocking=True)))
             return (hidden * gradient).sum()  # has the loss's gradient, though not its value
 
-        self._zero_gradients()
         for packs in self._windows(update.packs):
             frozen += self.reference.factors(packs) if self.reference else []
             with torch.enable_grad():
                 network.run(self.replicas, packs, finish, advance)
-        finalize_model_grads(self.replicas)
-        totals = self._total(sums)  # waits for the device
+        if seen:
+            network.wait()
         for pack, old in seen:
             pack.columns["old"] = old.numpy().copy()
-        return self._metrics(totals, update)
+        return sums
 
     def _by_response(
         self, pack: Pack, logprobs: Tensor, columns: dict[str, Tensor]

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from megarl.algorithms.advantages import Array
 from megarl.cluster.groups import Groups
 from megarl.data.packing import Pack
-from megarl.data.sample import Summary
+from megarl.data.sample import Sample, Summary
 
 Indices = NDArray[np.intp]
 Old = Literal["own", "trainer", "engine"]
@@ -22,7 +22,8 @@ class Update:
     """One optimizer step. The counts are over all ranks."""
 
     packs: list[Pack]  # this rank's
-    members: list[Indices]  # the samples in each pack
+    members: list[Indices]  # of each pack, by their place in the step
+    samples: list[list[Sample]]  # the same
     old: Old  # whose log-probs are the old policy's
     response_tokens: int
     computed_tokens: int  # of those; the rest have no gradient

@@ -1,13 +1,13 @@
 """The value model's gradient."""
 
 import torch
-from megatron.core.distributed import finalize_model_grads
 from torch import Tensor
 
 from megarl.algorithms.losses import value_loss
 from megarl.config import algorithm
+from megarl.config.memory import Memory
 from megarl.data.packing import Pack
-from megarl.monitor.progress import Advance, silent
+from megarl.monitor.progress import Advance
 from megarl.training.batch import Update
 from megarl.training.learner import Learner
 from megarl.training.network import Network
@@ -16,11 +16,13 @@ from megarl.training.network import Network
 class Critic(Learner):
     role = "critic"
 
-    def __init__(self, network: Network, settings: algorithm.Critic) -> None:
-        super().__init__(network, settings.optimizer)
+    def __init__(
+        self, network: Network, settings: algorithm.Critic, memory: Memory | None = None
+    ) -> None:
+        super().__init__(network, settings.optimizer, memory)
         self._clip = settings.value_clip
 
-    def compute_gradients(self, update: Update, advance: Advance = silent) -> dict[str, float]:
+    def _accumulate(self, update: Update, advance: Advance) -> Tensor:
         network = self.network
         sums = torch.zeros(3, dtype=torch.float64, device=network.device)
 
@@ -33,11 +35,12 @@ class Critic(Learner):
             sums.add_(torch.stack([weights * losses, clipped.float(), values]).detach().sum(1))
             return (weights * losses).sum()
 
-        self._zero_gradients()
         with torch.enable_grad():
             network.run(self.replicas, update.packs, finish, advance)
-        finalize_model_grads(self.replicas)
-        loss, clipped, value = self._total(sums).tolist()
+        return sums
+
+    def _metrics(self, totals: Tensor, update: Update) -> dict[str, float]:
+        loss, clipped, value = totals.tolist()
         return {
             "critic/vf_loss": loss,
             "critic/vf_clipfrac": clipped / update.response_tokens,

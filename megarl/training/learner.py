@@ -2,32 +2,47 @@
 
 import math
 from abc import ABC, abstractmethod
+from itertools import chain
 
 import torch
-from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
+from megatron.core.distributed import (
+    DistributedDataParallel,
+    DistributedDataParallelConfig,
+    finalize_model_grads,
+)
 from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 from megatron.core.optimizer.clip_grads import clip_grad_by_total_norm_fp32
 from megatron.core.tensor_parallel import layers
 from torch import Tensor
 
 from megarl.config.algorithm import Optimizer
+from megarl.config.memory import Memory
 from megarl.errors import RunError
 from megarl.models.table import Entry
 from megarl.monitor.progress import Advance, silent
 from megarl.training.batch import Update
+from megarl.training.host_adam import HostAdam
 from megarl.training.network import Network
+from megarl.training.offload import Weights
+from megarl.training.recovery import Recovery
 
 
 class Learner(ABC):
     role: str  # begins its tags
 
-    def __init__(self, network: Network, settings: Optimizer) -> None:
-        self.network, self.settings = network, settings
+    def __init__(self, network: Network, settings: Optimizer, memory: Memory | None = None) -> None:
+        memory = memory or Memory()
+        self.network, self.settings, self.recovery = network, settings, Recovery(network)
+        self._keeps_gradients = "gradients" not in memory.offloaded
         # One reduction for each update, so ranks needn't have equally many micro-batches.
         ddp = DistributedDataParallelConfig(
             use_distributed_optimizer=True, grad_reduce_in_fp32=True, overlap_grad_reduce=False
         )
+        for _, weight in network.parameters:  # or Megatron's buffer would be a second copy
+            weight.data = weight.new_zeros(()).expand(weight.shape)
         self.replicas = [DistributedDataParallel(c.config, ddp, c) for c in network.chunks]
+        network.load()
+        self._size_gradients(0)  # which leaves room for the master weights, even if they can't stay
         config = OptimizerConfig(
             lr=settings.lr,
             weight_decay=settings.weight_decay,
@@ -43,8 +58,20 @@ class Learner(ABC):
         if isinstance(self._optimizer.optimizer, torch.optim.AdamW):
             for group in self._optimizer.param_groups:
                 group["fused"] = True  # the default makes a temporary copy of the state
+        self._host = None
+        if "optimizer" in memory.offloaded:
+            (own,) = self._optimizer.chained_optimizers
+            mains = chain(*own.shard_fp32_groups, *own.shard_fp32_from_float16_groups)
+            weights = chain(*own.shard_fp32_groups, *own.shard_float16_groups)
+            shards = list(zip(mains, weights, strict=True))
+            self._host = HostAdam(shards, settings, memory.optimizer_step == "host")
+        self.weights = Weights(
+            (p for _, p in network.parameters), self.role in memory.offloaded, network.device
+        )
 
     def describe(self) -> str:
+        if self._host:
+            return "torch's fused AdamW, with its state on the host"
         library = type(self._optimizer.optimizer).__module__.partition(".")[0]
         adam = {"torch": "torch's fused AdamW (neither Transformer Engine nor Apex in use)"}
         apex = hasattr(layers.fused_weight_gradient_mlp_cuda, "__file__")
@@ -59,9 +86,16 @@ class Learner(ABC):
             )
         if clip := self.settings.grad_clip:
             clip_grad_by_total_norm_fp32(self._optimizer.get_parameters(), clip, norm)
-        for group in self._optimizer.param_groups:
-            group["lr"] = lr
-        self._optimizer.step_with_ready_grads()
+        if self._host:
+            self._host.step(lr)
+            for replica in self.replicas:
+                replica.start_param_sync()
+        else:
+            for group in self._optimizer.param_groups:
+                group["lr"] = lr
+            self._optimizer.step_with_ready_grads()
+        if not self._keeps_gradients:
+            self._size_gradients(0)
         return metrics | {f"{self.role}/grad_norm": norm, f"{self.role}/lr": lr}
 
     def gradient_norm(self) -> float:
@@ -80,21 +114,38 @@ class Learner(ABC):
 
     def reset_optimizer(self) -> None:
         """Adam starts afresh at its next step. The float32 master weights stay."""
+        if self._host:
+            self._host.reset()
         self._optimizer.optimizer.state.clear()
         for group in self._optimizer.param_groups:
             group.pop("step", None)  # where the fused Adams of Apex and Transformer Engine count
 
-    @abstractmethod
     def compute_gradients(self, update: Update, advance: Advance = silent) -> dict[str, float]:
         """Leaves the gradient of the update's loss in `main_grad`, reduced to its owners."""
+        self.weights.fetch(to_change=True)
+        self._size_gradients(1)
 
-    def _zero_gradients(self) -> None:
-        for replica in self.replicas:
-            replica.zero_grad_buffer()
-        self._optimizer.zero_grad()
+        def attempt() -> Tensor:
+            for replica in self.replicas:
+                replica.zero_grad_buffer()
+            self._optimizer.zero_grad()
+            return self._accumulate(update, advance)
 
-    def _total(self, sums: Tensor) -> Tensor:
-        """Over all ranks, with each token once."""
-        totals = (sums * self.network.groups.reports).cpu()
+        sums = self.recovery.run(update, attempt)
+        finalize_model_grads(self.replicas)
+        totals = (sums * self.network.groups.reports).cpu()  # each token counts once
         torch.distributed.all_reduce(totals, group=self.network.groups.world.host)
-        return totals
+        return self._metrics(totals, update)
+
+    @abstractmethod
+    def _accumulate(self, update: Update, advance: Advance) -> Tensor:
+        """Runs this rank's packs forward and backward. Returns its sums for `_metrics`."""
+
+    @abstractmethod
+    def _metrics(self, totals: Tensor, update: Update) -> dict[str, float]: ...
+
+    def _size_gradients(self, present: int) -> None:
+        for buffer in (buffer for replica in self.replicas for buffer in replica.buffers):
+            storage, size = buffer.grad_data.untyped_storage(), present * buffer.grad_data.nbytes
+            if storage.nbytes() != size:
+                storage.resize_(size)

@@ -12,7 +12,8 @@ from torch import Tensor
 
 from megarl.cluster.groups import Groups
 from megarl.data.packing import Pack
-from megarl.kernels.head import Head, chunk_rows
+from megarl.kernels.chunks import chunk_rows
+from megarl.kernels.head import Head
 from megarl.kernels.head_torch import Factors
 from megarl.models.attention import Rotary, Segments
 from megarl.models.backend import Backend
@@ -29,21 +30,32 @@ class Network:
         backend: Backend,
         groups: Groups,
         temperature: float,
-        recompute: bool = False,
+        recompute: str = "none",
+        load: bool = True,
     ) -> None:
+        """A learner loads the weights itself, once they lie in its buffer."""
         self.spec, self.groups, self.device = spec, groups, groups.world.device
         self.dtype, self._temperature = backend.dtype, temperature
-        self.chunks = build_chunks(spec, backend, groups, recompute)
+        self.chunks = build_chunks(spec, backend, groups)
+        self.set_recompute(recompute)
         self.parameters = match_table(self.chunks, spec, groups.layout.tp)
-        load_shards(self.parameters, files, groups.tp.rank())
-        self._rotary = Rotary(spec, self.device)
+        self._files, self._rotary = files, Rotary(spec, self.device)
+        if load:
+            self.load()
+
+    def load(self) -> None:
+        load_shards(self.parameters, self._files, self.groups.tp.rank())
+
+    def set_recompute(self, mode: str) -> None:
+        self.recompute = mode
+        for chunk in self.chunks:
+            chunk.set_recompute(mode)
 
     def head(self, estimator: str = "k3") -> Head:
         """On the last stage only."""
         weight = self.chunks[-1].head_weight.detach()
         first = self.groups.tp.rank() * len(weight)
-        # CP is there to save memory, so the chunk shrinks with it, down to what is still fast.
-        rows = chunk_rows(len(weight) * min(self.groups.layout.cp, 4), weight.is_cuda)
+        rows = chunk_rows(len(weight), weight.is_cuda, self.groups.layout.cp)
         unpadded = weight[: self.spec.vocab - first]
         return Head(unpadded, self._temperature, estimator, first, self.groups.tp, rows)
 
@@ -71,7 +83,7 @@ class Network:
             return scores
 
         self.run(self.chunks, packs, finish, advance)
-        torch.cuda.synchronize()
+        self.wait()
         for pack, scores in results:
             pack.columns[column] = scores.numpy().copy()  # frees the pinned buffer
 
@@ -122,6 +134,11 @@ class Network:
             micro_batch_size=1,
             forward_only=not torch.is_grad_enabled(),
         )
+
+    def wait(self) -> None:
+        """For the passes, but not for weights on their way from the host."""
+        if self.device.type == "cuda":
+            torch.cuda.current_stream().synchronize()
 
     def upload(self, array: np.ndarray) -> Tensor:
         tensor = torch.from_numpy(array)

@@ -69,7 +69,8 @@ class Packer:
                 packs.append(self._pack(samples, columns, old))
             tokens, computed = int(lengths[part].sum()), int(lengths[kept].sum())
             entropy = sum(summaries[i].surprisal for i in np.setdiff1d(part, kept))
-            return Update(packs, orders, old, tokens, computed, flops, entropy)
+            flat = [[mine[summaries[i].key] for i in order] for order in orders]
+            return Update(packs, orders, flat, old, tokens, computed, flops, entropy)
 
         updates: list[Update] = []
         for part, kept, plan in zip(parts, useful, plans, strict=True):

@@ -30,6 +30,7 @@ def _adapt(config: Config, dp: int) -> Config:
     return config.replace(
         rollout={"sync_weights": True, "prompts_per_step": prompts, "samples_per_prompt": 3},
         algorithm=plain.model_dump(),
+        memory={"offload": "none", "optimizer_step": "gpu", "check": False},
     )
 
 

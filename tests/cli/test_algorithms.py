@@ -1,7 +1,6 @@
 """The algorithms, length stages and evaluation, from the command line."""
 
 import json
-
 import sys
 
 import pytest
@@ -15,7 +14,7 @@ LEARNERS = {  # GRPO has a whole run of its own
     "dr_grpo": ["algorithm.entropy_coef=0.03"],
     "rloo": ["algorithm.entropy_coef=0.03"],
     "reinforce_pp": ["algorithm.kl={coef: 0.001, placement: reward, estimator: k1}"],
-    "reinforce_pp_baseline": ["algorithm.importance.level=token"],
+    "reinforce_pp_baseline": ["algorithm.importance.level=token", "optimizer.lr=2e-3"],
     "dapo": ["reward.overlong_tokens=2", "reward.overlong_penalty=0.1"],
     "gspo": ["algorithm.prompts_per_update=8"],
     "cispo": ["algorithm.epochs=2"],
@@ -29,7 +28,7 @@ def train(folder, *settings, **options):
 
 
 def series(steps, *tags):
-    return [step.get(tag) for step in steps for tag in tags]
+    return [step.get(tag, 0) for step in steps for tag in tags]
 
 
 @pytest.mark.parametrize("name", LEARNERS)
@@ -46,7 +45,7 @@ def test_ppo_waits_for_its_critic_and_repeats_in_another_layout(tmp_path):
     settings += ["critic.prompts_per_update=5", "critic.optimizer.lr=1e-3", "optimizer.eps=1e-5"]
     settings += ["algorithm.kl={coef: 0.1, placement: reward, target: 1e-9, horizon: 256}"]
     steps, _ = train(tmp_path / "a", *settings, "run.keep_samples=true")
-    assert series(steps, "actor/lr") == [None, 3e-3, 1.5e-3]
+    assert series(steps, "actor/lr") == [0, 3e-3, 1.5e-3]
     assert series(steps, "critic/lr") == [1e-3] * 3
     assert steps[0]["critic/values/max"] == 0 < steps[1]["critic/values/max"]
     # The KL is 0 until the actor has moved, and 128 responses are half the horizon.
@@ -62,8 +61,14 @@ def test_ppo_waits_for_its_critic_and_repeats_in_another_layout(tmp_path):
 def test_a_run_crosses_a_length_stage(tmp_path):
     later = "tokens: 6, from_step: 3, samples_per_prompt: 3, reset_reference: true"
     settings = [f"rollout.max_response_tokens=[{{tokens: 2}}, {{{later}, reset_optimizer: true}}]"]
-    steps, text = train(tmp_path, *settings, "run.steps=4", "algorithm.kl.coef=0.1", "run.keep_samples=true")
-    assert series(steps, "response_length/max") == series(steps, "response_length/limit") == [2, 2, 6, 6]
+    steps, text = train(
+        tmp_path, *settings, "run.steps=4", "algorithm.kl.coef=0.1", "run.keep_samples=true"
+    )
+    assert (
+        series(steps, "response_length/max")
+        == series(steps, "response_length/limit")
+        == [2, 2, 6, 6]
+    )
     assert [len(read_jsonl(tmp_path / f"samples/step_{n}.jsonl")) for n in (2, 3)] == [128, 48]
     assert [kl > 0 for kl in series(steps, "actor/kl_loss")] == [False, True, False, True]
     assert "step 3 begins a stage: 3 samples of up to 6 tokens" in text

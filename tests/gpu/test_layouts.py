@@ -10,7 +10,7 @@ from tests.gpu.qkv_at_tp4 import number_the_heads
 from tests.support.models import plain_model, write_model
 from tests.support.processes import ROOT, environment, read_jsonl
 
-SHARED = ["memory.gpu_fraction=0.1", "memory.kv_cache_gib=0.1", "rollout.tp=2"]
+SHARED = ["memory.offload=none", "memory.kv_cache_gib=0.1", "rollout.tp=2"]
 SHARED += ["rollout.vllm={enforce_eager: true, disable_custom_all_reduce: true}"]
 LAYOUTS = {
     "TP2xPP2": ["parallel.tp=2", "parallel.pp=2"],
@@ -49,12 +49,15 @@ def test_verify(layout, backend):
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_training(layout, tmp_path):
     settings = ["run.steps=4", "algorithm.kl.coef=0.01", "memory.engine_sleep=true", "data.val=[]"]
+    settings += ["algorithm.name=ppo", "algorithm.kl.estimator=exact", "memory.offload=all"]
     four_ranks(
         "megarl", "train", "tiny", *SHARED, f"run.dir={tmp_path}", *settings, *LAYOUTS[layout]
     )
     steps = read_jsonl(tmp_path / "metrics.jsonl")
     assert [m["training/rollout_logprob_gap"] < 0.03 for m in steps] == [True] * 4
-    assert steps[0]["actor/kl_loss"] == 0 < steps[-1]["actor/kl_loss"]
+    assert steps[0]["actor/kl_loss"] == pytest.approx(0, abs=1e-6)
+    assert steps[-1]["actor/kl_loss"] > 1e-3
+    assert steps[-1]["critic/values/max"] > 0
 
 
 def test_kv_heads_are_copied_where_the_engine_has_more_ranks(tmp_path):

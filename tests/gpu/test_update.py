@@ -8,9 +8,11 @@ import pytest
 import torch
 
 from megarl.config.algorithm import Algorithm, Optimizer
+from tests.support import steps
+from tests.support.memory import assert_same_steps, gradients_under, offloaded_steps
 from tests.support.models import make_samples, plain_model, write_model
 from tests.support.processes import on_ranks
-from tests.support.training import assert_same_update, megarl_update, plain_update, stack
+from tests.support.training import assert_same_update, megarl_update, nudged, plain_update, stack
 
 SAMPLES = make_samples([(5, [1, 170, 80]), (1, [30, 2]), (70, [33, 3, 90, 121])])
 ALGORITHMS = {
@@ -57,7 +59,8 @@ def test_bf16_update(tmp_path, backend):
             "samples": SAMPLES,
             "algorithm": ALGORITHMS[name],
         }
-        options = {"dtype": "bfloat16", "backend": backend, "recompute": name == "llama"}
+        recompute = {"llama": "full", "qwen3": "selective"}.get(name, "none")
+        options = {"dtype": "bfloat16", "backend": backend, "recompute": recompute}
         cases[name] = megarl_update, arguments | options | {"budget": 300}
     cases["waits"] = waits_for_the_device, {"folder": folder, "backend": backend}
     results = on_ranks(1, cases, tmp_path)
@@ -66,3 +69,46 @@ def test_bf16_update(tmp_path, backend):
         folder = cases[name][1]["actor"]
         assert ours[0]["actor/kl_loss"] == 0
         assert_same_update(ours, plain_update(folder, folder, SAMPLES, ALGORITHMS[name]), 0.06)
+
+
+def hold_to_two_thirds(_):
+    """Of what the update that has just run took beyond its weights."""
+    torch.cuda.empty_cache()
+    spare = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
+    limit = torch.cuda.memory_reserved() + spare * 2 / 3
+    torch.cuda.set_per_process_memory_fraction(limit / torch.cuda.mem_get_info()[1])
+
+
+@pytest.mark.parametrize("backend", ["torch", "te"])
+def test_offload_and_a_real_lack_of_memory(tmp_path, backend):
+    if backend == "te" and not importlib.util.find_spec("transformer_engine"):
+        pytest.skip("needs Transformer Engine")
+    shared = {
+        "folder": write_model(tmp_path / "model", **WIDE),
+        "dtype": "bfloat16",
+        "backend": backend,
+    }
+    many = make_samples([(30, [200] * 4)] * 80)
+    cases = {
+        "offload": (offloaded_steps, shared | {"samples": SAMPLES}),
+        "recovery": (gradients_under, shared | {"samples": many, "squeeze": hold_to_two_thirds}),
+    }
+    results = on_ranks(1, cases, tmp_path)
+    assert_same_steps(results["offload"][0], 0.03)
+    plain, squeezed, retries, _ = results["recovery"][0]
+    assert retries
+    assert_same_update(squeezed, plain, 0.02)
+
+
+def test_whole_steps_of_actor_and_critic_in_float32(tmp_path):
+    actor = write_model(tmp_path / "actor", model_type="qwen2", tie_word_embeddings=True)
+    older = nudged(actor, tmp_path / "older", 0.05)
+    samples = make_samples([(5, [1, 17, 8]), (1, [30, 2]), (12, [3, 3, 9, 21]), (7, [6])])
+    shared = {"actor": actor, "older": older, "samples": steps.with_engine_logprobs(samples, older)}
+    shared["head"] = steps.write_value_head(tmp_path / "head.safetensors", 48)
+    cases = {
+        n: (steps.megarl_step, shared | {"algorithm": getattr(steps, n)}) for n in ("PPO", "GSPO")
+    }
+    for name, (ours,) in on_ranks(1, cases, tmp_path).items():
+        for found, expected in zip(ours, steps.plain_step(**cases[name][1]), strict=True):
+            assert_same_update(found, expected, 1e-3)

@@ -198,4 +198,3 @@ def test_every_real_prompt_file_can_be_scored(shared_data):
             missed += [] if scorer.score(row, rf"\boxed{{{gold}}}").value == 1 else [row.where]
     empty, unclosed_brace = missed
     assert empty.endswith("row 266") and unclosed_brace.endswith("row 1188")
-    assert [empty in note for note in scorer.notes] == [True]

@@ -44,7 +44,7 @@ def with_engine_logprobs(samples, folder):
     return samples
 
 
-def megarl_step(world, actor, older, head, samples, algorithm, budget=40, recompute=False, **axes):
+def megarl_step(world, actor, older, head, samples, algorithm, budget=40, recompute="none", **axes):
     """`older` gives the old log-probs and values, and `actor` is the reference too.
 
     The critic takes the first three prompts in an update of their own, whose gradient is returned.

@@ -38,7 +38,7 @@ def stack(world, folder, dtype="float32", backend="torch", **axes):
         def network(spec, files, recompute):
             return Network(spec, files, chosen, groups, TEMPERATURE, recompute)
 
-        def load(source=folder, recompute=False):
+        def load(source=folder, recompute="none"):
             return network(spec, weight_files(source, spec), recompute)
 
         def pack(samples, algorithm=None, budget=4096):
@@ -61,14 +61,15 @@ def stack(world, folder, dtype="float32", backend="torch", **axes):
         dist.destroy_process_group(group)
 
 
-def megarl_update(world, actor, older, samples, algorithm, budget=40, recompute=False, **axes):
+def megarl_update(world, actor, older, samples, algorithm, budget=40, recompute="none", **axes):
     """`older` is a second model, which serves as both the reference and the old policy."""
     with stack(world, actor, **axes) as s:
         from megarl.training.actor import Actor
 
         settings = Algorithm(**algorithm)
         frozen = s.load(older)
-        learner = Actor(s.load(recompute=recompute), settings, Optimizer(), frozen)
+        learner = Actor(s.load(recompute=recompute), settings, Optimizer())
+        learner.reference = frozen if settings.kl.estimator == "exact" else None
         (update,) = s.pack(samples, settings, budget)
         frozen.score(update.packs, "old")
         frozen.score(update.packs, "reference")

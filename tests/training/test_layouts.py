@@ -5,6 +5,7 @@ from copy import deepcopy
 import pytest
 
 from megarl.config.algorithm import Algorithm, Optimizer
+from megarl.config.memory import Memory
 from tests.support import steps
 from tests.support.models import make_samples, plain_model, write_model
 from tests.support.processes import on_ranks
@@ -33,7 +34,7 @@ LAYOUTS = {  # ranks, axes
     "PP3": (3, {"pp": 3}),
     "CP3": (3, {"cp": 3}),
     "TP4": (4, {"tp": 4}),
-    "TP4+SP": (4, {"tp": 4, **SP}),
+    "TP4+SP": (4, {"tp": 4, "recompute": "selective", **SP}),
     "CP4": (4, {"cp": 4}),
     "PP4": (4, {"pp": 4}),
     "interleaved PP2 DP2": (4, {"pp": 2, "vpp": 2}),
@@ -41,7 +42,7 @@ LAYOUTS = {  # ranks, axes
     "TP2 CP2 DP2": (8, {"tp": 2, "cp": 2, **SP}),
     "TP2 interleaved PP2 CP2 recompute": (
         8,
-        {"tp": 2, "pp": 2, "vpp": 2, "cp": 2, "recompute": True, **SP},
+        {"tp": 2, "pp": 2, "vpp": 2, "cp": 2, "recompute": "full", **SP},
     ),
 }
 CASES = [
@@ -57,6 +58,10 @@ CASES = [
     *((layout, "tied", "one token") for layout in ("CP4", "interleaved PP2 DP2", "TP2 CP2 DP2")),
 ]
 STEPPED = ["TP2+SP", "PP2", "PP4", "TP4+SP", "interleaved PP2 DP2", "TP2 CP2 DP2"]
+OFFLOADED = {
+    "interleaved PP2 DP2": Memory(offload=["gradients", "optimizer"]),
+    "TP2 CP2 DP2": Memory(optimizer_step="host"),
+}
 # Whole steps, in which advantages or ratios join the tokens of a response across ranks.
 WHOLE = [
     *((layout, "PPO") for layout in ("TP2", "TP2+SP", "PP2", "CP3", "TP4+SP")),
@@ -75,12 +80,13 @@ def algorithm_for(model):
     return {"entropy_coef": 0.05, "kl": {"coef": 0.3}}
 
 
-def three_steps(world, actor, **axes):
+def three_steps(world, actor, recompute="none", memory=None, **axes):
     """The weights at the start and the end, and whatever of them this rank holds a copy of."""
     with stack(world, actor, **axes) as s:
         from megarl.training.actor import Actor
 
-        learner = Actor(s.load(), Algorithm(), Optimizer(eps=1e-3, grad_clip=0.1))
+        settings = Optimizer(eps=1e-3, grad_clip=0.1)
+        learner = Actor(s.load(recompute=recompute), Algorithm(), settings, memory)
         parameters = learner.network.parameters
         start = s.whole(parameters)
         for _ in range(3):
@@ -122,7 +128,8 @@ def results(models, whole_steps, tmp_path_factory):
         calls[ranks][case] = megarl_update, models[model] | arguments | axes
     for layout in STEPPED:
         ranks, axes = LAYOUTS[layout]
-        calls[ranks][layout] = three_steps, {"actor": models["tied"]["actor"], **axes}
+        memory = {"memory": OFFLOADED.get(layout)}
+        calls[ranks][layout] = three_steps, {"actor": models["tied"]["actor"], **memory, **axes}
     for layout, name in WHOLE:
         ranks, axes = LAYOUTS[layout]
         calls[ranks][layout, name] = steps.megarl_step, whole_steps[name] | axes

@@ -35,7 +35,8 @@ def models(tmp_path_factory):
         (FULL, {"budget": 1}),
         (FULL, {"budget": 37}),
         (FULL, {"budget": 10_000}),
-        (FULL, {"recompute": True}),
+        (FULL, {"recompute": "full"}),
+        (FULL, {"recompute": "selective"}),
         ({"kl": {"coef": 3.0, "estimator": "exact"}, "entropy_coef": 0.05}, {}),
         ({"loss_aggregation": "seq_mean_token_mean", "kl": {"coef": 1.0, "estimator": "k1"}}, {}),
         ({"loss_aggregation": "seq_mean_token_sum", "kl": {"coef": 1.0, "estimator": "k2"}}, {}),
@@ -189,7 +190,9 @@ def test_the_references_hidden_states_never_pile_up(world, models):
             return results
 
         reference.factors = watched
-        Actor(s.load(), algorithm, Optimizer(), reference).compute_gradients(update)
+        actor = Actor(s.load(), algorithm, Optimizer())
+        actor.reference = reference
+        actor.compute_gradients(update)
     assert alive == [1] * len(RAGGED)
 
 

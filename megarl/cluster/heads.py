@@ -1,0 +1,26 @@
+"""Which attention heads each context-parallel rank takes."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Share:
+    """The query heads that one rank attends for, and the KV head of each."""
+
+    queries: range
+    kv_of_query: list[int]
+
+    @property
+    def kv(self) -> range:
+        return range(self.kv_of_query[0], self.kv_of_query[-1] + 1)
+
+    @property
+    def is_grouped(self) -> bool:
+        """Whether every KV head serves as many queries, as GQA kernels require."""
+        return len({self.kv_of_query.count(head) for head in self.kv}) == 1
+
+
+def head_shares(heads: int, kv_heads: int, ranks: int) -> list[Share]:
+    """Shares differ by at most one query head. A KV head goes to every rank that needs it."""
+    spans = [range(r * heads // ranks, (r + 1) * heads // ranks) for r in range(ranks)]
+    return [Share(span, [head * kv_heads // heads for head in span]) for span in spans]

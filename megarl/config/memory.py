@@ -1,0 +1,50 @@
+"""The settings that trade memory for speed."""
+
+from typing import Any, Literal, get_args
+
+from pydantic import Field, field_validator
+
+from megarl.config.section import Auto, Count, Positive, Section
+
+Part = Literal["gradients", "optimizer", "actor", "reference", "critic"]
+OFFLOADABLE: tuple[str, ...] = get_args(Part)
+
+
+class Memory(Section):
+    tokens_per_microbatch: Auto | Count = Field(
+        "auto", description="Prompt and response tokens in a pack. A longer sample goes alone."
+    )
+    recompute: Literal["auto", "none", "selective", "full"] = Field(
+        "auto",
+        description="What the backward pass computes again: `selective` the MLP, `full` the layer.",
+    )
+    offload: Literal["auto", "none"] | list[Part] = Field(
+        "auto",
+        description="What leaves the GPU while it isn't needed: `none`, or a list of `gradients`, "
+        "`optimizer`, `actor`, `reference` and `critic`.",
+    )
+    optimizer_step: Literal["auto", "gpu", "host"] = Field(
+        "auto", description="Where an offloaded optimizer computes. `host` offloads it."
+    )
+    engine_sleep: Auto | bool = Field(
+        "auto", description="Free vLLM's weights and KV cache while the actor trains."
+    )
+    kv_cache_gib: Auto | Positive = Field("auto", description="vLLM's KV cache on each GPU.")
+    gpu_fraction: float = Field(
+        0.94, gt=0, le=1, description="The share of a GPU's free memory that the plan may fill."
+    )
+    bucket_mib: Positive = Field(256.0, description="Weights reach the engine in such buckets.")
+    check: bool = Field(True, description="Refuse a run that the plan says can't fit.")
+
+    @property
+    def offloaded(self) -> frozenset[str]:
+        """What is set to be, with `auto` as nothing."""
+        named = self.offload if isinstance(self.offload, list) else []
+        return frozenset([*named, *["optimizer"] * (self.optimizer_step == "host")])
+
+    @field_validator("offload", mode="before")
+    @classmethod
+    def _short_forms(cls, value: Any) -> Any:
+        if value is True or value == "all":
+            return list(OFFLOADABLE)
+        return "none" if value is False else [value] if value in OFFLOADABLE else value

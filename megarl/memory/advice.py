@@ -1,0 +1,104 @@
+"""When nothing fits: what is too large, and the smallest changes that would do."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+from typing import Any
+
+from megarl.config.memory import Memory
+from megarl.memory.footprint import total
+from megarl.memory.hardware import GIB, Hardware
+from megarl.memory.plan import Plan, choose, open_layouts
+from megarl.memory.report import layout_settings, overrides
+from megarl.memory.setup import Workload
+
+
+def diagnose(plan: Plan) -> str:
+    hardware, (gpu, _) = plan.setup.hardware, plan.excess
+    phase, parts = plan.peak
+    room = hardware.gpu_bytes * plan.setup.work.config.memory.gpu_fraction
+    place = f"The {phase} phase needs {total(parts) / GIB:.1f} GiB of a GPU"
+    if gpu <= 1:
+        parts, room = plan.host, hardware.host_bytes or 0
+        place = f"With enough offloaded to fit the GPUs, a host needs {total(parts) / GIB:.1f} GiB"
+    largest = max(parts, key=lambda part: parts[part])
+    return (
+        f"{place}, and may use {room / GIB:.1f}. "
+        f"Its largest part is {largest}, at {parts[largest] / GIB:.1f} GiB."
+    )
+
+
+def remedies(plan: Plan, fixed: dict[str, int]) -> tuple[list[str], list[str]]:
+    """Changes that fit, each by itself: those that keep the maths, and those that don't."""
+    work, hardware = plan.setup.work, plan.setup.hardware
+    config = work.config
+
+    def attempt(
+        work: Workload = work, hardware: Hardware = hardware, fixed: dict[str, int] = fixed
+    ) -> Plan | None:
+        layouts = open_layouts(work, hardware, fixed)
+        found = choose(work, hardware, layouts, any_fit=True) if layouts else None
+        return found if found and found.fits else None
+
+    def changed(**sections: dict[str, Any]) -> Workload:
+        return replace(work, config=config.replace(**sections))
+
+    def least(
+        values: Iterable[int], fits: Callable[[int], Plan | None], text: str
+    ) -> Iterator[str]:
+        if value := next(filter(fits, values), None):
+            yield text.format(value)
+
+    same = []
+    automatic = {k: "auto" for k, field in Memory.model_fields.items() if field.default == "auto"}
+    given = {key: "auto" for key in automatic if getattr(config.memory, key) != "auto"}
+    alone = [{key: "auto"} for key in given if attempt(changed(memory={key: "auto"}))]
+    for keys in alone or [given] * bool(given and attempt(changed(memory=given))):
+        same.append(overrides({f"memory.{key}": value for key, value in keys.items()}))
+    if fixed and attempt(fixed={}):
+        best = choose(work, hardware, open_layouts(work, hardware, {}))
+        same.append(overrides(layout_settings(best.setup.layout)))
+    gpus = (hardware.gpus * 2**n for n in range(1, 5))
+    same += least(gpus, lambda n: attempt(hardware=replace(hardware, gpus=n), fixed={}), "{} GPUs")
+    cards = (n for n in (24, 40, 48, 80, 96, 141, 180) if n * GIB > hardware.gpu_bytes)
+    same += least(
+        cards, lambda n: attempt(hardware=replace(hardware, gpu_bytes=n * GIB)), "GPUs of {} GiB"
+    )
+    if plan.excess[0] <= 1:
+        hosts = (
+            n
+            for n in (64, 96, 128, 192, 256, 384, 512, 768, 1024, 2048)
+            if n * GIB > (hardware.host_bytes or 0)
+        )
+        same += least(
+            hosts,
+            lambda n: attempt(hardware=replace(hardware, host_bytes=n * GIB)),
+            "{} GiB of host memory",
+        )
+
+    other = []
+    if work.reference and attempt(changed(algorithm={"kl": {}})):
+        other.append("algorithm.kl.coef=0, which drops the reference")
+    if work.critic and attempt(replace(work, critic=None)):
+        other.append("algorithm.name=grpo, which drops the critic")
+    longest = max(stage.tokens for stage in work.stages)
+    other += least(
+        filter(None, (longest * n // 8 for n in (6, 4, 2, 1))),
+        lambda n: attempt(
+            changed(rollout={"max_response_tokens": n}, reward={"overlong_tokens": 0})
+        ),
+        "rollout.max_response_tokens={}",
+    )
+    return same, other
+
+
+def refusal(plan: Plan, fixed: dict[str, int]) -> str:
+    lines = [diagnose(plan)]
+    titles = (
+        "Any one of these fits, and keeps the maths:",
+        "These fit too, but change what is learned:",
+    )
+    for title, changes in zip(titles, remedies(plan, fixed), strict=True):
+        lines += [title, *(f"  {change}" for change in changes)] * bool(changes)
+    if not lines[1:]:
+        lines.append("No single change is enough. Use a smaller model, or far more hardware.")
+    return "\n".join(lines)

@@ -1,0 +1,141 @@
+"""The cost model: seconds and bytes in a step. docs/memory.md states it.
+
+It has to rank settings rightly. As a forecast it is only as good as its guess at the lengths:
+prompts and responses of half their limits.
+"""
+
+import math
+from functools import lru_cache
+from typing import NamedTuple
+
+from megarl.cluster.layout import Layout
+from megarl.config.schema import Stage
+from megarl.memory.footprint import parameters
+from megarl.memory.hardware import Hardware
+from megarl.memory.setup import Packing, Setup, Workload
+
+NETWORK, PCIE = 25e9, 20e9  # bytes a second for each GPU, one way
+HOST_ADAM = 4e7  # parameters a second on one core
+TRAIN_SHARE, MEMORY_SHARE = 0.52, 0.72  # of a card's peak rate, and of its bandwidth
+HALF_SPEED_TOKENS = 600  # a pack of so few tokens on a rank runs at half the rate
+LAYER_LATENCY, TP_LATENCY = 35e-6, 30e-6  # of a decoding step, for each layer
+MAP_RATE, SLEEP = 150e9, 0.15  # waking an engine's memory, and emptying torch's cache for it
+
+
+class Cost(NamedTuple):
+    seconds: float
+    node: float = 0  # bytes that one GPU sends within its node
+    network: float = 0  # and to other nodes
+
+    def plus(self, *others: "Cost") -> "Cost":
+        return Cost(*map(sum, zip(self, *others, strict=True)))
+
+
+def _send(size: float, span: int, hardware: Hardware) -> Cost:
+    """Among ranks that lie within `span` consecutive ones."""
+    if span <= hardware.per_node:
+        return Cost(size / (hardware.card.link * 1e9), node=size)
+    return Cost(size / NETWORK, network=size)
+
+
+def _ring(ranks: int) -> float:
+    return (ranks - 1) / ranks
+
+
+def generation(setup: Setup, stage: Stage) -> Cost:
+    work, tp, card = setup.work, setup.layout.engine_tp, setup.hardware.card
+    if not work.generate:
+        return Cost(0)
+    spec, prompt, response = work.spec, work.config.data.max_prompt_tokens / 2, stage.tokens / 2
+    samples, kv = math.ceil(work.samples(stage) * tp / setup.layout.ranks), work.kv_token(tp)
+    at_once = min(samples, work.engine_sequences, setup.kv_bytes / (kv * (prompt + response)))
+    # The longest response sets the pace once nothing waits for room in the cache.
+    steps = stage.tokens + (samples - at_once) * response / at_once
+    weights, bandwidth = parameters(spec) * work.size / tp, MEMORY_SHARE * card.bandwidth * 1e9
+    each = weights / bandwidth + spec.layers * (LAYER_LATENCY + TP_LATENCY * (tp > 1))
+    tokens = samples * response
+    reading = tokens * (prompt + 2 / 3 * response) * kv / bandwidth
+    products = tokens * weights / work.size / (card.tflops * 1e12)  # half hides behind the reading
+    sent = 4 * _ring(tp) * spec.layers * tokens * spec.hidden * work.size
+    return Cost(steps * each + reading + 2 * products).plus(_send(sent, tp, setup.hardware))
+
+
+@lru_cache(maxsize=8192)
+def passes(
+    work: Workload, hardware: Hardware, layout: Layout, stage: Stage, packing: Packing
+) -> Cost:
+    """Of the reference, the old policy, the critic and the actor, with their exchanges."""
+    algorithm, spec = work.config.algorithm, work.spec
+    response = stage.tokens // 2
+    length = work.config.data.max_prompt_tokens // 2 + response
+    samples = work.samples(stage) / layout.dp
+    if samples < work.updates:  # some replicas have nothing to do
+        samples = work.updates
+    whole, trunk = spec.flops(length, response), spec.flops(length, 0)
+    mlp = 6 * spec.layers * spec.hidden * spec.ffn * length
+    again = {"none": 0, "selective": mlp, "full": trunk}[packing.recompute]
+    forwards = work.reference + (1 if algorithm.kl_in_reward else _ring(work.updates))
+    flops = forwards * whole + algorithm.epochs * (3 * whole + again)
+    learners = [(spec, algorithm.epochs)]
+    if work.critic:
+        learners.append((work.critic, epochs := work.config.critic.epochs or algorithm.epochs))
+        critic = work.critic.flops(length, 0)
+        flops, forwards = flops + critic * (1 + epochs * (3 + again / trunk)), forwards + 1
+
+    share = samples * length / work.updates
+    packs = max(share / max(packing.tokens, length), 1)
+    local = share / packs / layout.cp
+    rate = (
+        TRAIN_SHARE
+        * hardware.card.tflops
+        * 1e12
+        * local
+        / (local + HALF_SPEED_TOKENS * layout.tp**0.5)
+    )
+    # A pipeline waits for its fullest stage, which may have the head, and to fill and drain.
+    chunks = layout.layers_by_chunk(spec.layers)
+    fullest = max(
+        sum(chunks[:: layout.pp]) * trunk / spec.layers,
+        chunks[-1] * layout.vpp * trunk / spec.layers + whole - trunk,
+    )
+    stretch = fullest / whole * (1 + (layout.pp - 1) / (layout.vpp * packs))
+    heads = spec.heads // layout.tp  # Ulysses waits for the rank with the most
+    uneven = math.ceil(heads / layout.cp) * layout.cp / heads - 1
+    stretch *= 1 + uneven * 2 * spec.layers * spec.heads * spec.head_dim * length**2 / whole
+    costs = [Cost(samples * flops * stretch / (layout.tp * layout.cp * rate))]
+
+    sweeps = forwards + sum(epochs for _, epochs in learners) * (2 + (packing.recompute != "none"))
+    unit = sweeps * samples * length / layout.cp * work.size
+    layers, replica = spec.layers / layout.pp, layout.ranks // layout.pp
+    attended = 2 * (heads + max(spec.kv_heads // layout.tp, 1)) * spec.head_dim
+    costs.append(_send(unit * layers * 4 * spec.hidden * _ring(layout.tp), layout.tp, hardware))
+    costs.append(
+        _send(unit * layers * attended * _ring(layout.cp), layout.tp * layout.cp, hardware)
+    )
+    if layout.pp > 1:
+        costs.append(_send(unit * layout.vpp * spec.hidden / layout.tp, layout.ranks, hardware))
+    for model, epochs in learners:
+        each = (4 + work.size) * parameters(model, layout) * _ring(layout.dp * layout.cp)
+        costs.append(_send(epochs * work.updates * each, replica, hardware))
+    return Cost(0).plus(*costs)
+
+
+def hand_over(setup: Setup) -> Cost:
+    """The weight sync, the engine's sleep, and what is offloaded."""
+    work, layout, away = setup.work, setup.layout, setup.offload
+    own, whole = parameters(work.spec, layout), parameters(work.spec) * work.size
+    critic = parameters(work.critic, layout) if work.critic else 0
+    trips = {"actor": 2 * own, "reference": own * work.reference, "critic": 2 * critic}
+    seconds = work.size * sum(n for who, n in trips.items() if who in away) / PCIE
+    seconds += ("gradients" in away) * 4 * (own + critic) / MAP_RATE
+    if "optimizer" in away:
+        steps = work.updates * work.config.algorithm.epochs
+        each = (
+            max(1 / (HOST_ADAM * setup.hardware.cores), 4 / PCIE) if setup.host_step else 12 / PCIE
+        )
+        seconds += steps * each * (own + critic) / (layout.dp * layout.cp)
+    if setup.sleep:
+        seconds += SLEEP + (whole / layout.engine_tp + setup.kv_bytes) / MAP_RATE
+    span = layout.ranks if layout.pp > 1 else layout.tp
+    synced = 2 * whole * _ring(layout.tp * layout.pp) * work.generate
+    return Cost(seconds).plus(_send(synced, span, setup.hardware))

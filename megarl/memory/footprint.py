@@ -1,0 +1,199 @@
+"""Bytes on a GPU by phase and part, and on a host. tools/bench_memory.py checks them."""
+
+import math
+from functools import lru_cache
+from typing import NamedTuple
+
+from megarl.cluster.heads import head_shares
+from megarl.cluster.layout import Layout
+from megarl.config.schema import Stage
+from megarl.kernels.chunks import chunk_rows
+from megarl.memory.hardware import GIB
+from megarl.memory.setup import ENGINE_TOKENS, Packing, Setup, Workload
+from megarl.models.spec import ModelSpec
+
+Parts = dict[str, float]
+PARTS = (
+    "weights",
+    "gradients",
+    "optimizer",
+    "activations",
+    "head",
+    "KV cache",
+    "buffers",
+    "overhead",
+)
+ADAM_CHUNK = 2**24  # parameters that an offloaded optimizer moves at a time
+ADAM_SLOTS = 3  # such chunks under way: one arriving, one stepping, one leaving
+
+# Fitted on an H100. All the rest is counted.
+CONTEXT = 0.9 * GIB  # CUDA's context and the libraries' code
+COMMUNICATOR = 0.35 * GIB  # NCCL's buffers for one group of ranks
+ENGINE_RUNTIME = 1.8 * GIB  # vLLM's graphs and inputs, which stay while it sleeps
+WORKSPACES = 0.15 * GIB  # of cuBLAS, cuDNN and Transformer Engine
+RANK_HOST, ENGINE_HOST, WORKER_HOST = 2.2 * GIB, 0.9 * GIB, 0.1 * GIB
+TOKEN_HOST = 80  # a sampled token as a sample, and in its packs with their columns
+
+
+class _Work(NamedTuple):
+    activations: float
+    head: float
+
+
+def parameters(spec: ModelSpec, layout: Layout = Layout(), stage: int = 0) -> float:  # noqa: B008
+    """On one rank of a pipeline stage; by default, in the whole model."""
+    first, last = stage == 0, stage == layout.pp - 1
+    tables = first + (last and not spec.values and not (spec.tied and first))
+    matrices = _layers(spec, layout, stage) * spec.layer_parameters
+    return (matrices + tables * spec.vocab * spec.hidden) / layout.tp
+
+
+@lru_cache(maxsize=4096)
+def _layers(spec: ModelSpec, layout: Layout, stage: int) -> int:
+    return sum(layout.layers_by_chunk(spec.layers)[stage :: layout.pp])
+
+
+@lru_cache(maxsize=4096)
+def _passes(
+    spec: ModelSpec, layout: Layout, stage: int, packing: Packing, size: int
+) -> tuple[_Work, _Work]:
+    """The peaks of a forward pass alone and of one with its backward pass, on full packs."""
+    tp, pp, cp, last = layout.tp, layout.pp, layout.cp, stage == layout.pp - 1
+    unit = size * packing.tokens / cp  # bytes for one number of each token
+    heads, kv_heads = spec.heads // tp, max(spec.kv_heads // tp, 1)
+    shares = head_shares(heads, kv_heads, cp)
+    most = max(len(s.queries) + (len(s.kv) if s.is_grouped else len(s.queries)) for s in shares)
+    # Attention keeps q, k, v and its output; the next layer keeps that again after Ulysses.
+    attention = (2 * cp * most + heads * (cp > 1)) * spec.head_dim + 2 * heads
+    attention += (heads + 2 * kv_heads) * spec.head_dim * spec.qk_norm
+    stream, ffn = spec.hidden / (tp if layout.sequence_parallel else 1), spec.ffn / tp
+    layer = 4 * stream + attention + 3 * ffn
+    kept = {"none": layer, "selective": layer - 3 * ffn, "full": stream}[packing.recompute]
+
+    # Earlier stages hold several packs at once.
+    packs = pp - stage if layout.vpp == 1 else pp + (pp - 1 - 2 * stage) / layout.vpp
+    held = unit * kept * _layers(spec, layout, stage) * packs
+    gathered = 2 * spec.hidden * layout.sequence_parallel
+    moments = [_Work(held + unit * (layer - kept + 2 * ffn + 2 * stream + gathered), 0)]
+    vocab, chunk = math.ceil(spec.vocab / tp), 0.0
+    if last and spec.values:
+        moments.append(_Work(held + unit * 2 * stream, unit * 4 * spec.hidden))
+    elif last:
+        chunk = min(chunk_rows(vocab, True, cp), packing.tokens / cp) * vocab * size
+        moments.append(_Work(held + unit * 2 * stream, unit * 3 * spec.hidden + 1.07 * chunk))
+    if stage == 0:  # the embedding's gradient is dense, and comes when a pack is gone
+        moments.append(_Work(held * (1 - 1 / packs), vocab * spec.hidden * size))
+    forward = _Work(unit * (3 * ffn + 5 * stream + gathered), 0.07 * chunk)
+    return forward, max(moments, key=sum)
+
+
+def gpu_phases(setup: Setup, stage: Stage, packing: Packing) -> dict[str, Parts]:
+    """The fullest rank's parts in each phase that the run has."""
+    packing = packing._replace(tokens=max(packing.tokens, setup.work.longest(stage)))
+    most = math.ceil(setup.work.samples(stage) / setup.work.updates) * setup.work.longest(stage)
+    packing = packing._replace(tokens=min(packing.tokens, most))
+    ends = [_rank_phases(setup, end, packing) for end in {0, setup.layout.pp - 1}]
+    return {phase: max((end[phase] for end in ends), key=total) for phase in ends[0]}
+
+
+def total(parts: Parts) -> float:
+    return sum(parts.values())
+
+
+def _rank_phases(setup: Setup, stage: int, packing: Packing) -> dict[str, Parts]:
+    work, layout, away = setup.work, setup.layout, setup.offload
+    spec, size, shards = work.spec, work.size, layout.dp * layout.cp
+    own = parameters(spec, layout, stage) * work.train
+    counts = {"actor": own, "reference": own * work.reference}
+    counts["critic"] = parameters(work.critic, layout, stage) if work.critic else 0
+    state = 0 if "optimizer" in away else (8 + 4 * (size == 2)) * (own + counts["critic"]) / shards
+    engine = parameters(spec) * size / layout.engine_tp * work.generate
+    groups = [layout.tp > 1, layout.cp > 1, shards > 1, layout.engine_tp > 1, *[layout.pp > 1] * 3]
+    overhead = CONTEXT + COMMUNICATOR * (sum(groups) + (layout.tp * layout.pp > 1))
+    overhead += ENGINE_RUNTIME * work.generate
+
+    def phase(*present: str, learner: str = "", active: _Work = _Work(0, 0)) -> Parts:  # noqa: B008
+        weights = sum(n for who, n in counts.items() if who in present or who not in away)
+        gradients = counts.get(learner, 0) if "gradients" in away else own + counts["critic"]
+        streaming = bool(learner) and "optimizer" in away and not setup.host_step
+        return {
+            "weights": size * weights + engine * ("engine" in present or not setup.sleep),
+            "gradients": 4 * gradients,
+            "optimizer": state + streaming * 12 * ADAM_CHUNK * ADAM_SLOTS,
+            "activations": active.activations,
+            "head": active.head,
+            "KV cache": setup.kv_bytes * ("cache" in present or not setup.sleep),
+            "buffers": WORKSPACES,
+            "overhead": overhead,
+        }
+
+    phases = {}
+    if work.generate:
+        tokens = work.config.rollout.vllm.get("max_num_batched_tokens", ENGINE_TOKENS)
+        prefill = tokens * size * (3 * spec.ffn / layout.engine_tp + 4 * spec.hidden)
+        copies = 8 if work.config.rollout.truncated else 1 + (layout.engine_tp > 1)  # a sort's
+        rows = work.engine_sequences
+        if not work.config.data.val:
+            rows = min(rows, max(map(work.samples, work.stages)))
+        logits = 4 * spec.vocab * rows * copies
+        phases["generate"] = phase("engine", "cache", active=_Work(prefill, logits))
+    if not work.train:
+        return {"load": phases["generate"], **phases}
+
+    forward, training = _passes(spec, layout, stage, packing, size)
+    if work.reference and not work.exact_kl:
+        phases["reference"] = phase("actor", "reference", active=forward)
+    if work.critic:
+        critic = _passes(work.critic, layout, stage, packing, size)[1]
+        phases["critic"] = phase("actor", "critic", learner="critic", active=critic)
+    present = ("actor", *["reference"] * work.exact_kl)
+    phases["update"] = phase(*present, learner="actor", active=training)
+    if work.exact_kl:  # the reference's hidden rows, for a window of packs
+        window = 1 if layout.pp == 1 else 8 * layout.pp
+        phases["update"]["head"] += window * packing.tokens / layout.cp * spec.hidden * size
+    if work.generate:
+        phases["reshard"] = phase("actor", "engine")
+        bucket, table = work.config.memory.bucket_mib * 2**20, spec.vocab * spec.hidden * size
+        phases["reshard"]["buffers"] += max(bucket, table) + max(bucket, table * (not spec.tied))
+    phases["checkpoint"] = phase("actor", "critic")
+
+    # A new learner's gradients are freed until its first update, which also brings Adam's moments.
+    last, masters = "critic" if work.critic else "actor", state * (size == 2) / 3
+    load = phase("actor", last) | {"gradients": 4 * counts[last]}
+    load["optimizer"] = masters * (1 - counts[last] / (own + counts["critic"]))
+    load["weights"] -= size * counts["reference"] * ("reference" not in away)
+    loaded = phase("actor", "reference") | {"gradients": 0, "optimizer": masters}
+    started = dict.fromkeys(PARTS, 0.0) | {"weights": engine, "KV cache": setup.kv_bytes}
+    return {"load": max(load, loaded, started | {"overhead": overhead}, key=total), **phases}
+
+
+def host_parts(setup: Setup, stage: Stage) -> Parts:
+    """Of the fullest node."""
+    work, layout, ranks = setup.work, setup.layout, setup.hardware.local
+    own = max(parameters(work.spec, layout, end) for end in (0, layout.pp - 1)) * work.train
+    counts = {"actor": own, "reference": own * work.reference}
+    counts["critic"] = parameters(work.critic, layout) if work.critic else 0
+    state = 12 * (own + counts["critic"]) / (layout.dp * layout.cp)
+    staging = 6 * ADAM_CHUNK * ADAM_SLOTS * setup.host_step
+    workers = work.config.reward.workers
+    if workers == "auto":
+        workers = min(max(setup.hardware.cores * layout.engine_tp - 1, 1), 32)
+    return {
+        "processes": ranks * (RANK_HOST + ENGINE_HOST * work.generate),
+        "reward workers": ranks / layout.engine_tp * workers * WORKER_HOST * work.generate,
+        "weights": ranks * work.size * sum(n for who, n in counts.items() if who in setup.offload),
+        "optimizer": ranks * (state + staging) * ("optimizer" in setup.offload),
+        "samples": ranks * TOKEN_HOST * work.samples(stage) * work.longest(stage) / layout.dp,
+    }
+
+
+def checkpoint_bytes(work: Workload) -> float:
+    """Float32 master weights and Adam's two moments, and a reference that a stage has replaced."""
+    learners = parameters(work.spec) + (parameters(work.critic) if work.critic else 0)
+    replaced = work.reference and any(stage.reset_reference for stage in work.stages)
+    return 12 * learners + work.size * parameters(work.spec) * replaced
+
+
+def save_staging(setup: Setup) -> float:
+    """What a node copies to its memory so that training needn't wait for the disk."""
+    return checkpoint_bytes(setup.work) * setup.hardware.local / setup.hardware.gpus

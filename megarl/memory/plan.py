@@ -1,0 +1,220 @@
+"""The fastest setting that fits, among those that the user left open."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import combinations, product
+from typing import Any
+
+from megarl.cluster.layout import Layout
+from megarl.config.memory import OFFLOADABLE
+from megarl.config.schema import Stage
+from megarl.memory import cost
+from megarl.memory.footprint import Parts, gpu_phases, host_parts, total
+from megarl.memory.hardware import GIB, Hardware
+from megarl.memory.setup import Packing, Setup, Workload
+from megarl.models.splits import layout_works
+
+RANK_TOKENS = (16384, 12288, 8192, 4096, 2048)  # in a pack, for each CP rank
+RECOMPUTE = ("none", "selective", "full")
+
+
+@dataclass(frozen=True)
+class Plan:
+    setup: Setup
+    packings: list[Packing]  # of each length stage
+
+    @cached_property
+    def gpu(self) -> list[dict[str, Parts]]:
+        """For each stage."""
+        pairs = zip(self.setup.work.stages, self.packings, strict=True)
+        return [gpu_phases(self.setup, stage, packing) for stage, packing in pairs]
+
+    @cached_property
+    def host(self) -> Parts:
+        return max((host_parts(self.setup, stage) for stage in self.setup.work.stages), key=total)
+
+    @cached_property
+    def costs(self) -> list[cost.Cost]:
+        """Of a step in each stage."""
+        setup, costs = self.setup, []
+        for stage, packing in zip(setup.work.stages, self.packings, strict=True):
+            parts = [cost.hand_over(setup), _passes(setup, stage, packing)] * setup.work.train
+            costs.append(cost.generation(setup, stage).plus(*parts))
+        return costs
+
+    @cached_property
+    def seconds(self) -> float:
+        return sum(each.seconds for each in self.costs)
+
+    @property
+    def peak(self) -> tuple[str, Parts]:
+        """The fullest phase."""
+        return max((x for phases in self.gpu for x in phases.items()), key=lambda x: total(x[1]))
+
+    @property
+    def excess(self) -> tuple[float, float]:
+        """What it needs over what there is, on a GPU and on a host."""
+        host = self.setup.hardware.host_bytes or math.inf
+        return total(self.peak[1]) / _room(self.setup), total(self.host) / host
+
+    @property
+    def fits(self) -> bool:
+        return max(self.excess) <= 1
+
+    def memory_settings(self) -> dict[str, Any]:
+        """A setting that differs between stages stays `auto`."""
+        setup = self.setup
+        tokens, recompute = (
+            values[0] if len(set(values)) == 1 else "auto"
+            for values in zip(*self.packings, strict=True)
+        )
+        settings = {
+            "tokens_per_microbatch": tokens,
+            "recompute": recompute,
+            "offload": [part for part in OFFLOADABLE if part in setup.offload] or "none",
+            "optimizer_step": "host" if setup.host_step else "gpu",
+            "engine_sleep": setup.sleep,
+        }
+        return settings | ({"kv_cache_gib": setup.kv_bytes / GIB} if setup.kv_bytes else {})
+
+
+def open_layouts(work: Workload, hardware: Hardware, fixed: dict[str, int]) -> list[Layout]:
+    """All that have the `fixed` sizes. Unless they are fixed, both kinds of TP stay in a node."""
+    gpus, split = hardware.gpus, work.config.parallel.sequence_parallel is not False
+    sizes = [n for n in range(1, gpus + 1) if gpus % n == 0]
+    in_node = [n for n in sizes if hardware.local % n == 0]
+    ranges = {"tp": in_node, "pp": sizes, "vpp": [1], "cp": sizes, "engine_tp": in_node}
+    choices = product(*([fixed[axis]] if axis in fixed else ranges[axis] for axis in ranges))
+    layouts = (Layout(gpus, tp, pp, v, cp, split and tp > 1, e) for tp, pp, v, cp, e in choices)
+    specs = [work.spec, *filter(None, [work.critic])]
+    return [x for x in layouts if all(layout_works(x, spec) for spec in specs)]
+
+
+def choose(
+    work: Workload, hardware: Hardware, layouts: Sequence[Layout], any_fit: bool = False
+) -> Plan:
+    """If nothing fits, the plan that comes nearest. With `any_fit`, speed is of no concern."""
+    leanest = [_leanest(work, hardware, layout) for layout in layouts]
+    hopeful = [plan.setup for plan in leanest if plan.excess[0] <= 1]
+    best = None
+    for bound, lean in sorted(((_bound(s), s) for s in hopeful), key=lambda pair: pair[0]):
+        if best and (any_fit or bound >= best.seconds):
+            break
+        for setup in _setups(lean):
+            if best and bound + cost.hand_over(setup).seconds >= best.seconds:
+                continue
+            if (plan := _fill(setup)) and (not best or plan.seconds < best.seconds):
+                best = plan
+    return best or min(leanest, key=lambda plan: max(plan.excess))
+
+
+def _room(setup: Setup) -> float:
+    return setup.hardware.gpu_bytes * setup.work.config.memory.gpu_fraction
+
+
+def _passes(setup: Setup, stage: Stage, packing: Packing) -> cost.Cost:
+    layout = replace(setup.layout, engine_tp=1)  # for the cache
+    return cost.passes(setup.work, setup.hardware, layout, stage, packing)
+
+
+def _packings(setup: Setup, stage: Stage) -> list[Packing]:
+    """The last needs the least memory. A budget below the longest sample would save none."""
+    given, longest = setup.work.config.memory, setup.work.longest(stage)
+    budgets = dict.fromkeys(max(n * setup.layout.cp, longest) for n in RANK_TOKENS)
+    if given.tokens_per_microbatch != "auto":
+        budgets = {given.tokens_per_microbatch: None}
+    modes = RECOMPUTE if given.recompute == "auto" else [given.recompute]
+    return [Packing(tokens, mode) for mode in modes for tokens in budgets]
+
+
+def _offloads(work: Workload) -> list[frozenset[str]]:
+    """The last frees the most. Gradients go first, because they need no copy."""
+    given = work.config.memory
+    forced = given.offloaded
+    if given.offload != "auto" or not work.train:
+        return [forced]
+    parts = ["optimizer", "actor", *["reference"] * work.reference, *["critic"] * bool(work.critic)]
+    subsets = (c for count in range(len(parts) + 1) for c in combinations(parts, count))
+    return list(dict.fromkeys([forced, *(forced | {"gradients", *c} for c in subsets)]))
+
+
+def _sleeps(work: Workload) -> list[bool]:
+    given = work.config.memory.engine_sleep
+    if given != "auto":
+        return [given]
+    return [False, *[True] * (work.train and work.generate and work.config.rollout.sync_weights)]
+
+
+def _cache_range(work: Workload, layout: Layout) -> tuple[float, float]:
+    """From room for the longest sequence to room for all that may run at once."""
+    given, sequence = work.config.memory.kv_cache_gib, work.kv_sequence(layout.engine_tp)
+    if given != "auto" or not work.generate:
+        return (float(given) * GIB if work.generate else 0,) * 2
+    most = work.engine_sequences
+    if work.train:
+        most = min(
+            most, math.ceil(max(map(work.samples, work.stages)) * layout.engine_tp / layout.ranks)
+        )
+    return _rounded(sequence, math.ceil), _rounded(sequence * most, math.ceil)
+
+
+def _rounded(size: float, direction: Any = math.floor) -> float:
+    """To what prints briefly in GiB."""
+    return direction(size / GIB * 100) / 100 * GIB
+
+
+def _leanest(work: Workload, hardware: Hardware, layout: Layout) -> Plan:
+    host_step = work.config.memory.optimizer_step == "host"
+    smallest = _cache_range(work, layout)[0]
+    setup = Setup(
+        work, hardware, layout, _offloads(work)[-1], host_step, _sleeps(work)[-1], smallest
+    )
+    return Plan(setup, [_packings(setup, stage)[-1] for stage in work.stages])
+
+
+def _bound(setup: Setup) -> float:
+    """No setting of this layout is faster, whatever its hand-over costs."""
+    roomy = setup._replace(kv_bytes=min(_cache_range(setup.work, setup.layout)[1], _room(setup)))
+    return sum(
+        cost.generation(roomy, stage).seconds
+        + setup.work.train * _passes(setup, stage, _packings(setup, stage)[0]).seconds
+        for stage in setup.work.stages
+    )
+
+
+def _setups(lean: Setup) -> Iterator[Setup]:
+    for offload, sleep in product(_offloads(lean.work), _sleeps(lean.work)):
+        setup = lean._replace(offload=offload, sleep=sleep)
+        if "optimizer" in offload and lean.work.config.memory.optimizer_step == "auto":
+            both = (setup, setup._replace(host_step=True))
+            setup = min(both, key=lambda s: cost.hand_over(s).seconds)
+        yield setup
+
+
+def _fill(setup: Setup) -> Plan | None:
+    """Gives what is free to the KV cache and the packs."""
+    stages, room = setup.work.stages, _room(setup)
+    lean = Plan(setup, [_packings(setup, stage)[-1] for stage in stages])
+    if not lean.fits:
+        return None
+    smallest, largest = _cache_range(setup.work, setup.layout)
+    cached = [parts for phases in lean.gpu for parts in phases.values() if parts["KV cache"]]
+    most = min(largest, _rounded(smallest + room - max(map(total, cached), default=0)))
+    plans = []
+    # An engine that stays awake takes its cache from the packs.
+    for size in {
+        max(_rounded(most * share), smallest) for share in (1, 0.5, 0.25)[: 1 if setup.sleep else 3]
+    }:
+        sized = setup._replace(kv_bytes=size)
+        plans.append(Plan(sized, [_fastest_packing(sized, stage) for stage in stages]))
+    return min(plans, key=lambda plan: (plan.seconds, -plan.setup.kv_bytes))
+
+
+def _fastest_packing(setup: Setup, stage: Stage) -> Packing:
+    options = _packings(setup, stage)
+    for packing in sorted(options, key=lambda packing: _passes(setup, stage, packing).seconds):
+        if max(map(total, gpu_phases(setup, stage, packing).values())) <= _room(setup):
+            return packing
+    return options[-1]

@@ -1,0 +1,100 @@
+"""A plan as text and as JSON."""
+
+import json
+import shlex
+from typing import Any
+
+from megarl.cluster.layout import Layout
+from megarl.memory.footprint import PARTS, Parts, checkpoint_bytes, parameters, save_staging, total
+from megarl.memory.hardware import GIB
+from megarl.memory.plan import Plan
+
+
+def layout_settings(layout: Layout) -> dict[str, Any]:
+    sizes = {f"parallel.{axis}": getattr(layout, axis) for axis in ("tp", "pp", "vpp", "cp")}
+    return sizes | {"rollout.tp": layout.engine_tp}
+
+
+def settings(plan: Plan) -> dict[str, Any]:
+    memory = {f"memory.{key}": value for key, value in plan.memory_settings().items()}
+    return layout_settings(plan.setup.layout) | memory
+
+
+def overrides(values: dict[str, Any]) -> str:
+    """To paste into a shell."""
+
+    def text(value: Any) -> str:
+        return json.dumps(value, separators=(",", ":")).replace('"', "")
+
+    return " ".join(shlex.quote(f"{key}={text(value)}") for key, value in values.items())
+
+
+def _gib(parts: Parts) -> Parts:
+    return {part: round(size / GIB, 3) for part, size in (parts | {"total": total(parts)}).items()}
+
+
+def as_json(plan: Plan) -> dict[str, Any]:
+    work = plan.setup.work
+    stages = zip(work.stages, plan.packings, plan.gpu, plan.costs, strict=True)
+    return {
+        "fits": plan.fits,
+        "gpu_peak_gib": round(total(plan.peak[1]) / GIB, 3),
+        "host_peak_gib": round(total(plan.host) / GIB, 3),
+        "settings": settings(plan),
+        "host_gib": _gib(plan.host),
+        "checkpoint_gib": round(checkpoint_bytes(work) / GIB, 3),
+        "save_staging_gib": round(save_staging(plan.setup) / GIB, 3),
+        "stages": [
+            {
+                "response_tokens": stage.tokens,
+                "tokens_per_microbatch": packing.tokens,
+                "recompute": packing.recompute,
+                "gpu_gib": {phase: _gib(parts) for phase, parts in phases.items()},
+                "step_seconds": round(cost.seconds, 1),
+                "node_traffic_gib": round(cost.node / GIB, 1),
+                "network_traffic_gib": round(cost.network / GIB, 1),
+            }
+            for stage, packing, phases, cost in stages
+        ],
+    }
+
+
+def as_text(plan: Plan) -> str:
+    setup, found = plan.setup, as_json(plan)
+    work, hardware = setup.work, setup.hardware
+    models = ["actor", *["reference"] * work.reference, *["critic"] * bool(work.critic)]
+    lines = [
+        f"{parameters(work.spec) / 1e9:.2f}B parameters ({', '.join(models)}) on {hardware.gpus} "
+        f"GPU(s) of {hardware.gpu_bytes / GIB:.0f} GiB, as {setup.layout} "
+        f"with engines at TP{setup.layout.engine_tp}"
+    ]
+    columns = [*PARTS, "total"]
+    for stage in found["stages"]:
+        lines += [
+            "",
+            f"Responses of up to {stage['response_tokens']:,} tokens: packs of "
+            f"{stage['tokens_per_microbatch']:,}, recompute {stage['recompute']}. "
+            "GiB on the fullest GPU:",
+            f"{'':10}" + "".join(f"{name:>{max(len(name), 5) + 2}}" for name in columns),
+        ]
+        for phase, parts in stage["gpu_gib"].items():
+            cells = (
+                (f"{parts[c]:.1f}" if parts[c] else "-").rjust(max(len(c), 5) + 2) for c in columns
+            )
+            lines.append(f"{phase:10}" + "".join(cells))
+        lines.append(
+            f"Estimate for {hardware.card.name}s: {stage['step_seconds']:,.0f} s a step. "
+            f"A GPU sends {stage['node_traffic_gib']:,.0f} GiB within its node and "
+            f"{stage['network_traffic_gib']:,.0f} GiB beyond."
+        )
+    host = ", ".join(f"{part} {size:.1f}" for part, size in found["host_gib"].items() if size)
+    limit = f" of {hardware.host_bytes / GIB:.0f}" if hardware.host_bytes else ""
+    return "\n".join(
+        [
+            *lines,
+            "",
+            f"GiB on a host with {hardware.local} rank(s): {host}{limit}",
+            f"A checkpoint: {found['checkpoint_gib']:.1f} GiB on disk, and up to "
+            f"{found['save_staging_gib']:.1f} GiB more on a host while it is written",
+        ]
+    )

@@ -1,0 +1,85 @@
+"""A job with every memory setting decided: what the byte counts and the cost model take."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+from megarl.cluster.layout import Layout
+from megarl.config.schema import Config, Stage
+from megarl.memory.hardware import Hardware
+from megarl.models.spec import ModelSpec
+
+ENGINE_SEQUENCES, ENGINE_TOKENS = 512, 8192  # vLLM's batch limits, unless rollout.vllm sets them
+KV_BLOCK, BURST_TOKENS = 32, 64
+
+
+@dataclass(frozen=True, eq=False)
+class Workload:
+    config: Config
+    spec: ModelSpec
+    critic: ModelSpec | None = None
+    train: bool = True  # False: an engine alone
+    generate: bool = True  # False: a replay without validation
+
+    @cached_property
+    def size(self) -> int:
+        """Bytes in a weight or an activation."""
+        return 4 if self.config.model.dtype == "float32" else 2
+
+    @cached_property
+    def stages(self) -> list[Stage]:
+        return self.config.rollout.stages
+
+    @cached_property
+    def reference(self) -> bool:
+        return self.config.algorithm.kl.coef > 0
+
+    @cached_property
+    def exact_kl(self) -> bool:
+        return self.reference and self.config.algorithm.kl.estimator == "exact"
+
+    @cached_property
+    def engine_sequences(self) -> int:
+        return self.config.rollout.vllm.get("max_num_seqs", ENGINE_SEQUENCES)
+
+    @cached_property
+    def updates(self) -> int:
+        """Of the actor, in one epoch of a step."""
+        prompts = self.config.rollout.prompts_per_step
+        return math.ceil(prompts / (self.config.algorithm.prompts_per_update or prompts))
+
+    def samples(self, stage: Stage) -> int:
+        return self.config.rollout.prompts_per_step * (stage.samples_per_prompt or 1)
+
+    def longest(self, stage: Stage) -> int:
+        return self.config.data.max_prompt_tokens + stage.tokens
+
+    def kv_token(self, engine_tp: int) -> int:
+        """Bytes of KV cache for one token, on one GPU."""
+        spec = self.spec
+        return 2 * spec.layers * max(spec.kv_heads // engine_tp, 1) * spec.head_dim * self.size
+
+    def kv_sequence(self, engine_tp: int) -> int:
+        """For the longest sequence, with a burst's lookahead and vLLM's spare blocks."""
+        spare = BURST_TOKENS + 2 * KV_BLOCK
+        return self.kv_token(engine_tp) * (self.config.max_sequence_tokens + spare)
+
+
+class Packing(NamedTuple):
+    """The settings that may differ from stage to stage."""
+
+    tokens: int
+    recompute: str
+
+
+class Setup(NamedTuple):
+    """The settings that hold for a whole run."""
+
+    work: Workload
+    hardware: Hardware
+    layout: Layout
+    offload: frozenset[str]
+    host_step: bool
+    sleep: bool
+    kv_bytes: float

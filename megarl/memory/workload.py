@@ -1,0 +1,58 @@
+"""A plan's inputs: from a config alone, or from the machine that a run has started on."""
+
+from pathlib import Path
+
+from megarl.cluster.layout import Layout
+from megarl.config.schema import Config
+from megarl.errors import InputError
+from megarl.examples import tiny_model
+from megarl.memory.advice import refusal
+from megarl.memory.footprint import total
+from megarl.memory.hardware import GIB, Hardware
+from megarl.memory.plan import Plan, choose
+from megarl.memory.setup import Packing, Setup, Workload
+from megarl.models.folder import find_config
+from megarl.models.spec import ModelSpec, read_spec
+
+CPU_TOKENS = 4096
+_OVERRIDE = "`megarl plan` shows every part. memory.check=false starts the run anyway."
+
+
+def read_workload(config: Config) -> Workload:
+    """Reads nothing but config.json."""
+
+    def spec(path: str) -> ModelSpec:
+        folder: Path = tiny_model.tiny_model() if path == tiny_model.NAME else find_config(path)
+        return read_spec(folder, config.max_sequence_tokens)
+
+    critic = None
+    if config.algorithm.has_critic:
+        critic = spec(config.critic.path or config.model.path).as_critic()
+    generate = not config.rollout.replay or bool(config.data.val)
+    return Workload(config, spec(config.model.path), critic, generate=generate)
+
+
+def plan_on_gpus(work: Workload, hardware: Hardware, layout: Layout) -> Plan:
+    plan = choose(work, hardware, [layout])
+    if not plan.fits and work.config.memory.check:
+        fixed = {axis: getattr(layout, axis) for axis in ("tp", "pp", "vpp", "cp", "engine_tp")}
+        raise InputError(f"This run would not fit in memory. {refusal(plan, fixed)}\n{_OVERRIDE}")
+    return plan
+
+
+def plan_on_cpus(work: Workload, hardware: Hardware, layout: Layout) -> Plan:
+    """There is only one memory, so `auto` offloads nothing."""
+    given = work.config.memory
+    tokens = CPU_TOKENS if given.tokens_per_microbatch == "auto" else given.tokens_per_microbatch
+    packing = Packing(tokens, "none" if given.recompute == "auto" else given.recompute)
+    on_host, sleep = given.optimizer_step == "host", given.engine_sleep is True
+    setup = Setup(work, hardware, layout, given.offloaded, on_host, sleep, 0)
+    plan = Plan(setup, [packing] * len(work.stages))
+    parts = plan.peak[1]
+    need = hardware.local * total({k: parts[k] for k in ("weights", "gradients", "optimizer")})
+    if given.check and hardware.host_bytes and need > hardware.host_bytes:
+        raise InputError(
+            f"Without a GPU, this run's weights, gradients and optimizer take {need / GIB:.1f} GiB "
+            f"of a host that has {hardware.host_bytes / GIB:.1f}. Use a smaller model. {_OVERRIDE}"
+        )
+    return plan

@@ -1,0 +1,184 @@
+"""The memory plan beside real runs on one 80 GB card. Exit status 1 if a check fails.
+
+    python tools/bench_memory.py DIR [--run NAME ...]
+
+Runs leave their records in DIR/runs, and the table has whatever is there, against today's plan.
+A phase must be planned within 10% of its peak and at most 3% under it, and the host within 15%.
+Replays have responses of full length, and validate briefly so that the engine takes part.
+"""
+
+import argparse
+import json
+import subprocess
+import sys
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import psutil
+import tail_workload
+
+from megarl.cluster.layout import Layout
+from megarl.config.load import load_config
+from megarl.data.files import read_jsonl
+from megarl.data.sample import Key, Sample
+from megarl.data.sample_files import write_samples
+from megarl.memory.footprint import total
+from megarl.memory.hardware import GIB, Hardware, usual_card
+from megarl.memory.plan import choose
+from megarl.memory.workload import read_workload
+
+EAGER = "rollout.vllm={enforce_eager: true, disable_custom_all_reduce: true}"
+# Takes all of the card but 40 GB, with its own context, until its input closes.
+BALLAST = """import sys, torch
+held = torch.empty(torch.cuda.mem_get_info()[0] - 40 * 10**9, dtype=torch.uint8, device="cuda")
+print(flush=True); sys.stdin.read()"""
+
+
+class Setting(NamedTuple):
+    shape: str
+    tokens: int
+    samples: int
+    memory: str  # tokens in a pack, recompute, offload, whether the engine sleeps, KV GiB. "": auto
+    more: tuple[str, ...] = ()
+    ranks: int = 1
+
+
+SETTINGS = {
+    "plain": Setting("0.5B", 2048, 16, "4736 none none false 1"),
+    "plain-x10": Setting("0.5B", 2048, 160, "4736 none none false 1"),
+    "critic": Setting("0.5B", 8192, 4, "8512 selective all true 4", ("algorithm.name=ppo", EAGER)),
+    "tp2": Setting(
+        "0.5B",
+        4096,
+        4,
+        "4416 none gradients false 0.5",
+        ("parallel.tp=2", "rollout.tp=2", EAGER),
+        2,
+    ),
+    "pp2": Setting("0.5B", 4096, 8, "4416 none none false 0.5", ("parallel.pp=2", EAGER), 2),
+    "host-step": Setting(
+        "1.5B", 16384, 2, "16704 selective all true 6", ("memory.optimizer_step=host", EAGER)
+    ),
+    "cp2": Setting(
+        "1.5B", 24576, 2, "24896 full [gradients,reference] true 2", ("parallel.cp=2", EAGER), 2
+    ),
+    "40GB": Setting(
+        "1.5B", 24576, 8, "", ("rollout.samples_per_prompt=4", "rollout.prompts_per_step=2")
+    ),
+    "7B": Setting(
+        "7B", 2048, 64, "", ("rollout.samples_per_prompt=64", "rollout.prompts_per_step=1")
+    ),
+}
+
+
+def command(name: str, root: Path) -> list[str]:
+    setting, run = SETTINGS[name], root / "runs" / name
+    work = root / (setting.shape + "-long" * (name == "40GB"))
+    if not (work / "recipe.yaml").exists():
+        tail_workload.write(work, setting.shape, stop_words=4 if name == "40GB" else None)
+    keys = ("tokens_per_microbatch", "recompute", "offload", "engine_sleep", "kv_cache_gib")
+    values = setting.memory.split() or ["auto"] * len(keys)
+    overrides = [f"memory.{key}={value}" for key, value in zip(keys, values, strict=True)]
+    overrides += [
+        f"rollout.max_response_tokens={setting.tokens}",
+        "reward.workers=2",
+        "run.steps=2",
+    ]
+    if setting.memory:
+        random, shape = np.random.default_rng(0), (setting.samples, 320 + setting.tokens)
+        blank = np.zeros(setting.tokens, np.float32), np.zeros(1, np.int32)
+        samples = [
+            Sample(Key(i // 2, i % 2), ids[:320], ids[320:], *blank, "length", i % 2)
+            for i, ids in enumerate(random.integers(tail_workload.VOCAB, size=shape))
+        ]
+        (replay := run / "replay").mkdir(parents=True, exist_ok=True)
+        for step in (1, 2):
+            write_samples(replay / f"step_{step}.jsonl", samples)
+        overrides += [f"rollout.replay={replay}", f"data.val={work}/prompts.parquet"]
+        overrides += ["eval={max_response_tokens: 4, before_training: false}", "memory.check=false"]
+        overrides += [
+            f"rollout.prompts_per_step={setting.samples // 2}",
+            "rollout.samples_per_prompt=2",
+        ]
+        overrides += ["algorithm.prompts_per_update=null"]
+    launcher = [str(Path(__file__).with_name("ranks_on_one_gpu.sh")), str(setting.ranks)]
+    train = ["-m", "megarl", "train", str(work / "recipe.yaml"), f"run.dir={run}"]
+    return [
+        *(launcher if setting.ranks > 1 else [sys.executable]),
+        *train,
+        *overrides,
+        *setting.more,
+    ]
+
+
+def measure(name: str, root: Path) -> None:
+    """The host's figure is the largest sum of resident memory over the run's processes."""
+    arguments, ballast, host = command(name, root), None, 0
+    (run := root / "runs" / name).mkdir(parents=True, exist_ok=True)
+    if name == "40GB":
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+        ballast = subprocess.Popen([sys.executable, "-c", BALLAST], **pipes)
+        ballast.stdout.readline()
+    with (run / "log").open("w") as log, psutil.Popen(arguments, stdout=log, stderr=log) as process:
+        while process.poll() is None:
+            try:
+                family = [process, *process.children(recursive=True)]
+                if (run / "metrics.jsonl").exists():  # by now, the compilers have gone
+                    host = max(host, sum(member.memory_info().rss for member in family))
+                    (run / "host").write_text(str(host))
+            except psutil.NoSuchProcess:
+                continue
+            time.sleep(0.1)
+    if ballast:
+        ballast.communicate()
+    if process.returncode:
+        sys.exit(f"{name} failed: see {log.name}")
+
+
+def compare(name: str, root: Path) -> dict[str, tuple[float, float]]:
+    """Planned and measured GiB."""
+    setting, run = SETTINGS[name], root / "runs" / name
+    config, steps = load_config(str(run / "config.yaml")), read_jsonl(run / "metrics.jsonl")
+    hardware = Hardware(setting.ranks, 80 * GIB, usual_card(80 * GIB))
+    plan = choose(read_workload(config), hardware, [Layout.of(config, setting.ranks)])
+    records, found = [record for _, record in steps], {}
+    for phase, parts in plan.gpu[0].items():
+        if peak := max(record.get(f"memory/{phase}_gib", 0) for record in records):
+            found[phase] = total(parts) / GIB, peak
+    return found | {"host": (total(plan.host) / GIB, json.loads((run / "host").read_text()) / GIB)}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--run", nargs="*", choices=SETTINGS, default=list(SETTINGS))
+    args = parser.parse_args()
+    root, failed = args.folder.resolve(), False
+    for name in args.run:
+        measure(name, root)
+    results = {n: compare(n, root) for n in SETTINGS if (root / "runs" / n / "host").exists()}
+    for name, found in results.items():
+        cells = []
+        for phase, (planned, measured) in found.items():
+            low, high = (0.85, 1.15) if phase == "host" else (0.97, 1.10)
+            failed |= (missed := not low <= planned / measured <= high)
+            error = f"{planned / measured - 1:+.1%}" + " MISS" * missed
+            cells.append(f"{phase} {planned:.1f}/{measured:.1f} ({error})")
+        print(f"{name:10}", *cells, sep="  ")
+    if {"plain", "plain-x10"} <= results.keys():
+        one, ten = (
+            max(m for k, (_, m) in results[n].items() if k != "host")
+            for n in ("plain", "plain-x10")
+        )
+        more = results["plain-x10"]["host"][1] - results["plain"]["host"][1]
+        print(f"ten times the samples: GPU peak {ten / one - 1:+.2%}, host {more * 1024:+.0f} MiB")
+        failed |= ten > 1.02 * one
+    sys.exit(int(failed))
+
+
+if __name__ == "__main__":
+    main()
