@@ -17,7 +17,7 @@ from megarl.errors import InputError, RunError
 
 T = TypeVar("T")
 TIMEOUT = timedelta(hours=1)  # ranks wait this long for one that downloads, compiles or scores
-BARE_CONTEXT = 620 * 2**20  # what a process takes of a card just by asking about it
+BARE_CONTEXT = 530 * 2**20  # what a process takes of a card just by asking about it
 
 
 @dataclass(frozen=True)

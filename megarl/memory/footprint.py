@@ -29,8 +29,8 @@ ADAM_SLOTS = 3  # such chunks under way: one arriving, one stepping, one leaving
 # Fitted on an H100. All the rest is counted.
 CONTEXT = 0.9 * GIB  # CUDA's context and the libraries' code
 COMMUNICATOR = 0.35 * GIB  # NCCL's buffers for one group of ranks
-ENGINE_RUNTIME = 1.8 * GIB  # vLLM's graphs and inputs, which stay while it sleeps
-WORKSPACES = 0.15 * GIB  # of cuBLAS, cuDNN and Transformer Engine
+ENGINE_RUNTIME = 1.4 * GIB  # vLLM's graphs and inputs, which stay while it sleeps
+WORKSPACES = 0.5 * GIB  # of cuBLAS, cuDNN and Transformer Engine
 RANK_HOST, ENGINE_HOST, WORKER_HOST = 2.2 * GIB, 0.9 * GIB, 0.1 * GIB
 TOKEN_HOST = 80  # a sampled token as a sample, and in its packs with their columns
 
