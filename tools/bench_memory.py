@@ -141,6 +141,9 @@ def compare(name: str, root: Path) -> dict[str, tuple[float, float]]:
     """Planned and measured GiB."""
     setting, run = SETTINGS[name], root / "runs" / name
     config, steps = load_config(str(run / "config.yaml")), read_jsonl(run / "metrics.jsonl")
+    (model := run / "model").mkdir(exist_ok=True)  # so that the records are all that this needs
+    (model / "config.json").write_text(json.dumps(tail_workload.model_config(setting.shape)))
+    config = config.replace(model={"path": str(model)})
     hardware = Hardware(setting.ranks, 80 * GIB, usual_card(80 * GIB))
     plan = choose(read_workload(config), hardware, [Layout.of(config, setting.ranks)])
     records, found = [record for _, record in steps], {}
@@ -150,16 +153,30 @@ def compare(name: str, root: Path) -> dict[str, tuple[float, float]]:
     return found | {"host": (total(plan.host) / GIB, json.loads((run / "host").read_text()) / GIB)}
 
 
+def stays_flat(root: Path) -> bool:
+    """Needs no GPU."""
+    train = ["-m", "megarl", "train", "tiny", "run.steps=300", f"run.dir={root / 'runs/tiny'}"]
+    subprocess.run([sys.executable, *train], check=True, stdout=subprocess.DEVNULL)
+    records = {r["step"]: r for _, r in read_jsonl(root / "runs/tiny/metrics.jsonl")}
+    early, late = (1024 * records[step]["perf/cpu_memory_used_gb"] for step in (20, 300))
+    print(f"tiny: the host's peak is {early:.0f} MiB at step 20, and {late:.0f} at step 300")
+    return late < 1.02 * early
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
+    names = [*SETTINGS, "tiny"]
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--run", nargs="*", choices=SETTINGS, default=list(SETTINGS))
+    parser.add_argument("--run", nargs="*", choices=names, default=names)
     args = parser.parse_args()
     root, failed = args.folder.resolve(), False
     for name in args.run:
-        measure(name, root)
+        if name == "tiny":
+            failed |= not stays_flat(root)
+        else:
+            measure(name, root)
     results = {n: compare(n, root) for n in SETTINGS if (root / "runs" / n / "host").exists()}
     for name, found in results.items():
         cells = []

@@ -1,20 +1,27 @@
 """The command line. Commands import torch only once their input has been checked."""
 
-import importlib
-import pkgutil
 import sys
 
 import typer
 
 from megarl import __version__
+from megarl.cli.areal import areal
+from megarl.cli.data import data
+from megarl.cli.eval import eval
+from megarl.cli.plan import plan
+from megarl.cli.score import score
+from megarl.cli.train import train
+from megarl.cli.translate import translate
+from megarl.cli.verify import verify
+from megarl.cli.verl import verl
 from megarl.errors import InputError, RunError
 from megarl.monitor.console import say
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
-for _name in (m.name for m in pkgutil.iter_modules(__path__)):  # a command has its file's name
-    _module = importlib.import_module(f"megarl.cli.{_name}")
-    if hasattr(_module, _name):
-        app.command(_name, **getattr(_module, "OPTIONS", {}))(getattr(_module, _name))
+for _command in (train, plan, verify, eval, data, score, translate):
+    app.command()(_command)
+for _dialect in (verl, areal):  # Hydra's flags get verdicts too
+    app.command(context_settings={"ignore_unknown_options": True})(_dialect)
 
 
 def _version(asked: bool) -> None:

@@ -1,7 +1,5 @@
 from megarl.cli.arguments import Nproc
-from megarl.cli.verl import OPTIONS, Keys, Quiet, train_dialect
-
-__all__ = ["OPTIONS", "areal"]
+from megarl.cli.verl import Keys, Quiet, train_dialect
 
 
 def areal(keys: Keys, nproc: Nproc = None, quiet: Quiet = False) -> None:

@@ -1,7 +1,6 @@
 import contextlib
 import json
 import math
-import os
 import sys
 from collections import defaultdict
 from pathlib import Path
@@ -9,7 +8,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from megarl.config.load import load_config
+from megarl.cli.output import reserve_stdout
+from megarl.config.load import validate
 from megarl.data.files import DEFAULT_SOURCE, Row, read_jsonl
 from megarl.errors import InputError
 from megarl.monitor.console import say, warn
@@ -41,16 +41,12 @@ def score(
     for override in overrides or []:
         if not override.startswith("reward.") or override.startswith(_TRAINING_ONLY):
             raise InputError(f"{override} has no bearing on megarl score. Remove it.")
-    settings = load_config("tiny", overrides or []).reward  # a recipe that sets no reward key
+    settings = validate({"model": {"path": "unused"}}, overrides or []).reward
     cases = [_case(where, record) for where, record in read_jsonl(Path(file).expanduser())]
     if not cases:
         raise InputError(f"{file} has no rows. {_FORM}")
 
-    # A user's file may print as it is imported. Standard output is kept for the scores.
-    sys.stdout.flush()
-    out = os.fdopen(os.dup(1), "w")
-    os.dup2(2, 1)
-
+    out = reserve_stdout()  # a user's file may print as it is imported
     scorer = Scorer(settings)
     scorer.check(row for row, _ in cases)
     for note in scorer.notes:

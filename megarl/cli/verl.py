@@ -8,7 +8,6 @@ from megarl.cluster.launch import rank_count
 from megarl.errors import InputError
 from megarl.monitor.console import say, warn
 
-OPTIONS = {"context_settings": {"ignore_unknown_options": True}}  # Hydra's flags get verdicts too
 Keys = Annotated[
     list[str],
     typer.Argument(metavar="KEY=VALUE...", help="The old command's keys, and any of megarl's."),

@@ -16,7 +16,7 @@ from megarl.config.section import Section
 from megarl.errors import InputError, did_you_mean
 
 # Keys of the fixed interface whose feature is absent, and the values that ask for none of it.
-_ABSENT: dict[str, tuple[str, tuple[Any, ...]]] = {
+ABSENT: dict[str, tuple[str, tuple[Any, ...]]] = {
     "rollout.gpus": ("engines on GPUs of their own", (0,)),
     "rollout.max_staleness": ("asynchronous training", (0,)),
     "run.save_every": ("checkpoints", (0, None)),
@@ -25,7 +25,7 @@ _ABSENT: dict[str, tuple[str, tuple[Any, ...]]] = {
 }
 
 
-class _Loader(yaml.SafeLoader):
+class Loader(yaml.SafeLoader):
     """YAML in which 1e-6 is a number and a repeated key is an error."""
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
@@ -37,7 +37,7 @@ class _Loader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
-_Loader.add_implicit_resolver(
+Loader.add_implicit_resolver(
     "tag:yaml.org,2002:float",
     re.compile(r"^[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"),
     list("-+0123456789."),
@@ -62,15 +62,14 @@ def bundled_recipes() -> dict[str, Path]:
 
 def load_config(recipe: str, overrides: Sequence[str] = ()) -> Config:
     """`recipe` is a YAML file or a bundled name. Later overrides win."""
-    values = _read(_find(recipe, Path()), ())
-    for override in overrides:
-        values = _merge(values, _parse_override(override))
-    return validate(values)
+    return validate(_read(_find(recipe, Path()), ()), overrides)
 
 
-def validate(values: dict[str, Any]) -> Config:
+def validate(values: dict[str, Any], overrides: Sequence[str] = ()) -> Config:
     """`values` are nested, as in a recipe."""
     values = copy.deepcopy(values)
+    for override in overrides:
+        values = merge(values, parse_override(override))
     _drop_absent(values)
     try:
         return Config.model_validate({"model": {}} | values)
@@ -79,10 +78,14 @@ def validate(values: dict[str, Any]) -> Config:
 
 
 def dump_config(config: Config) -> str:
-    class Dumper(yaml.SafeDumper):  # quotes the strings that _Loader would read as numbers
-        yaml_implicit_resolvers = _Loader.yaml_implicit_resolvers
+    return dump_values(config.model_dump())
 
-    return yaml.dump(config.model_dump(), Dumper=Dumper, sort_keys=False, allow_unicode=True)
+
+def dump_values(values: dict[str, Any]) -> str:
+    class Dumper(yaml.SafeDumper):  # quotes the strings that Loader would read as numbers
+        yaml_implicit_resolvers = Loader.yaml_implicit_resolvers
+
+    return yaml.dump(values, Dumper=Dumper, sort_keys=False, allow_unicode=True)
 
 
 def _find(recipe: str, folder: Path) -> Path:
@@ -101,7 +104,7 @@ def _read(path: Path, children: tuple[Path, ...]) -> dict[str, Any]:
     if path in children:
         raise InputError(f"{path} extends itself. Remove one `extends` from the cycle.")
     try:
-        values = yaml.load(path.read_bytes(), _Loader) or {}
+        values = yaml.load(path.read_bytes(), Loader) or {}
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         raise InputError(f"{path}, line {line}: {error.problem}. Correct the YAML.") from None
@@ -115,16 +118,16 @@ def _read(path: Path, children: tuple[Path, ...]) -> dict[str, Any]:
         return values
     if not isinstance(parent, str):
         raise InputError(f"{path}: `extends` takes one file or bundled recipe.")
-    return _merge(_read(_find(parent, path.parent), (*children, path)), values)
+    return merge(_read(_find(parent, path.parent), (*children, path)), values)
 
 
-def _merge(base: Any, new: Any) -> Any:
+def merge(base: Any, new: Any) -> Any:
     if not (isinstance(base, dict) and isinstance(new, dict)):
         return new
-    return base | {key: _merge(base.get(key), value) for key, value in new.items()}
+    return base | {key: merge(base.get(key), value) for key, value in new.items()}
 
 
-def _parse_override(override: str) -> dict[str, Any]:
+def parse_override(override: str) -> dict[str, Any]:
     key, equals, text = override.partition("=")
     if not equals:
         raise InputError(f"{override} is no override. Write section.key=value.")
@@ -135,7 +138,7 @@ def _parse_override(override: str) -> dict[str, Any]:
     is_path = kind in (str, str | None) or (kind == list[str] and not text.startswith("["))
     if not is_path or text in ("null", ""):
         try:
-            value = yaml.load(text, _Loader)
+            value = yaml.load(text, Loader)
         except (yaml.YAMLError, ValueError):
             raise InputError(f"{key}: {text} is not valid YAML. Check its brackets.") from None
     if kind == list[str] and value is None:
@@ -146,7 +149,7 @@ def _parse_override(override: str) -> dict[str, Any]:
 
 
 def _drop_absent(values: dict[str, Any]) -> None:
-    for key, (feature, harmless) in _ABSENT.items():
+    for key, (feature, harmless) in ABSENT.items():
         section, name = key.split(".")
         if isinstance(values.get(section), dict) and name in values[section]:
             value = values[section].pop(name)

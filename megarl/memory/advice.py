@@ -7,17 +7,17 @@ from typing import Any
 from megarl.config.memory import Memory
 from megarl.memory.footprint import total
 from megarl.memory.hardware import GIB, Hardware
-from megarl.memory.plan import Plan, choose, open_layouts
+from megarl.memory.plan import Plan, choose, leanest, open_layouts
 from megarl.memory.report import layout_settings, overrides
 from megarl.memory.setup import Workload
 
 
 def diagnose(plan: Plan) -> str:
-    hardware, (gpu, _) = plan.setup.hardware, plan.excess
+    hardware = plan.setup.hardware
     phase, parts = plan.peak
     room = hardware.gpu_bytes * plan.setup.work.config.memory.gpu_fraction
     place = f"The {phase} phase needs {total(parts) / GIB:.1f} GiB of a GPU"
-    if gpu <= 1:
+    if plan.gpu_load <= 1:
         parts, room = plan.host, hardware.host_bytes or 0
         place = f"With enough offloaded to fit the GPUs, a host needs {total(parts) / GIB:.1f} GiB"
     largest = max(parts, key=lambda part: parts[part])
@@ -36,7 +36,7 @@ def remedies(plan: Plan, fixed: dict[str, int]) -> tuple[list[str], list[str]]:
         work: Workload = work, hardware: Hardware = hardware, fixed: dict[str, int] = fixed
     ) -> Plan | None:
         layouts = open_layouts(work, hardware, fixed)
-        found = choose(work, hardware, layouts, any_fit=True) if layouts else None
+        found = leanest(work, hardware, layouts) if layouts else None
         return found if found and found.fits else None
 
     def changed(**sections: dict[str, Any]) -> Workload:
@@ -63,7 +63,7 @@ def remedies(plan: Plan, fixed: dict[str, int]) -> tuple[list[str], list[str]]:
     same += least(
         cards, lambda n: attempt(hardware=replace(hardware, gpu_bytes=n * GIB)), "GPUs of {} GiB"
     )
-    if plan.excess[0] <= 1:
+    if plan.gpu_load <= 1:
         hosts = (
             n
             for n in (64, 96, 128, 192, 256, 384, 512, 768, 1024, 2048)

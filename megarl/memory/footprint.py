@@ -27,10 +27,11 @@ ADAM_CHUNK = 2**24  # parameters that an offloaded optimizer moves at a time
 ADAM_SLOTS = 3  # such chunks under way: one arriving, one stepping, one leaving
 
 # Fitted on an H100. All the rest is counted.
-CONTEXT = 0.9 * GIB  # CUDA's context and the libraries' code
-COMMUNICATOR = 0.35 * GIB  # NCCL's buffers for one group of ranks
-ENGINE_RUNTIME = 1.4 * GIB  # vLLM's graphs and inputs, which stay while it sleeps
-WORKSPACES = 0.5 * GIB  # of cuBLAS, cuDNN and Transformer Engine
+CONTEXT = 1.7 * GIB  # CUDA's context, the libraries' code and their kernels' stacks
+ENGINE_CONTEXT, GRAPHS = 0.33 * GIB, 0.22 * GIB  # what vLLM adds, which stays while it sleeps
+WORKSPACES = 0.1 * GIB  # of cuBLAS, cuDNN and Transformer Engine
+ENGINE_BUFFERS = 0.45 * GIB  # beside its weights
+COMMUNICATOR = 0.35 * GIB  # NCCL's buffers for one group of ranks: a guess
 RANK_HOST, ENGINE_HOST, WORKER_HOST = 2.2 * GIB, 0.9 * GIB, 0.1 * GIB
 TOKEN_HOST = 80  # a sampled token as a sample, and in its packs with their columns
 
@@ -40,6 +41,7 @@ class _Work(NamedTuple):
     head: float
 
 
+@lru_cache(maxsize=4096)
 def parameters(spec: ModelSpec, layout: Layout = Layout(), stage: int = 0) -> float:  # noqa: B008
     """On one rank of a pipeline stage; by default, in the whole model."""
     first, last = stage == 0, stage == layout.pp - 1
@@ -48,14 +50,13 @@ def parameters(spec: ModelSpec, layout: Layout = Layout(), stage: int = 0) -> fl
     return (matrices + tables * spec.vocab * spec.hidden) / layout.tp
 
 
-@lru_cache(maxsize=4096)
 def _layers(spec: ModelSpec, layout: Layout, stage: int) -> int:
     return sum(layout.layers_by_chunk(spec.layers)[stage :: layout.pp])
 
 
 @lru_cache(maxsize=4096)
 def _passes(
-    spec: ModelSpec, layout: Layout, stage: int, packing: Packing, size: int
+    spec: ModelSpec, layout: Layout, stage: int, packing: Packing, size: int, te: bool
 ) -> tuple[_Work, _Work]:
     """The peaks of a forward pass alone and of one with its backward pass, on full packs."""
     tp, pp, cp, last = layout.tp, layout.pp, layout.cp, stage == layout.pp - 1
@@ -68,7 +69,8 @@ def _passes(
     attention += (heads + 2 * kv_heads) * spec.head_dim * spec.qk_norm
     stream, ffn = spec.hidden / (tp if layout.sequence_parallel else 1), spec.ffn / tp
     layer = 4 * stream + attention + 3 * ffn
-    kept = {"none": layer, "selective": layer - 3 * ffn, "full": stream}[packing.recompute]
+    mlp = 3 * ffn + stream * te  # Transformer Engine's has its norm inside
+    kept = {"none": layer, "selective": layer - mlp, "full": stream}[packing.recompute]
 
     # Earlier stages hold several packs at once.
     packs = pp - stage if layout.vpp == 1 else pp + (pp - 1 - 2 * stage) / layout.vpp
@@ -110,20 +112,30 @@ def _rank_phases(setup: Setup, stage: int, packing: Packing) -> dict[str, Parts]
     engine = parameters(spec) * size / layout.engine_tp * work.generate
     groups = [layout.tp > 1, layout.cp > 1, shards > 1, layout.engine_tp > 1, *[layout.pp > 1] * 3]
     overhead = CONTEXT + COMMUNICATOR * (sum(groups) + (layout.tp * layout.pp > 1))
-    overhead += ENGINE_RUNTIME * work.generate
+    overhead += work.generate * (
+        ENGINE_CONTEXT + GRAPHS * (not work.config.rollout.vllm.get("enforce_eager"))
+    )
 
     def phase(*present: str, learner: str = "", active: _Work = _Work(0, 0)) -> Parts:  # noqa: B008
         weights = sum(n for who, n in counts.items() if who in present or who not in away)
         gradients = counts.get(learner, 0) if "gradients" in away else own + counts["critic"]
-        streaming = bool(learner) and "optimizer" in away and not setup.host_step
+        # The optimizer's chunks pass through once the activations are gone.
+        chunks = (
+            12
+            * ADAM_CHUNK
+            * ADAM_SLOTS
+            * (bool(learner) and "optimizer" in away and not setup.host_step)
+        )
+        chunks, active = (chunks, _Work(0, 0)) if chunks > sum(active) else (0, active)
+        awake = work.generate and ("engine" in present or not setup.sleep)
         return {
-            "weights": size * weights + engine * ("engine" in present or not setup.sleep),
+            "weights": size * weights + engine * awake,
             "gradients": 4 * gradients,
-            "optimizer": state + streaming * 12 * ADAM_CHUNK * ADAM_SLOTS,
+            "optimizer": state + chunks,
             "activations": active.activations,
             "head": active.head,
             "KV cache": setup.kv_bytes * ("cache" in present or not setup.sleep),
-            "buffers": WORKSPACES,
+            "buffers": WORKSPACES + ENGINE_BUFFERS * awake,
             "overhead": overhead,
         }
 
@@ -140,11 +152,12 @@ def _rank_phases(setup: Setup, stage: int, packing: Packing) -> dict[str, Parts]
     if not work.train:
         return {"load": phases["generate"], **phases}
 
-    forward, training = _passes(spec, layout, stage, packing, size)
+    te = work.config.model.backend == "te"
+    forward, training = _passes(spec, layout, stage, packing, size, te)
     if work.reference and not work.exact_kl:
         phases["reference"] = phase("actor", "reference", active=forward)
     if work.critic:
-        critic = _passes(work.critic, layout, stage, packing, size)[1]
+        critic = _passes(work.critic, layout, stage, packing, size, te)[1]
         phases["critic"] = phase("actor", "critic", learner="critic", active=critic)
     present = ("actor", *["reference"] * work.exact_kl)
     phases["update"] = phase(*present, learner="actor", active=training)
@@ -163,8 +176,13 @@ def _rank_phases(setup: Setup, stage: int, packing: Packing) -> dict[str, Parts]
     load["optimizer"] = masters * (1 - counts[last] / (own + counts["critic"]))
     load["weights"] -= size * counts["reference"] * ("reference" not in away)
     loaded = phase("actor", "reference") | {"gradients": 0, "optimizer": masters}
-    started = dict.fromkeys(PARTS, 0.0) | {"weights": engine, "KV cache": setup.kv_bytes}
-    return {"load": max(load, loaded, started | {"overhead": overhead}, key=total), **phases}
+    moments = [load, loaded]
+    if work.generate:  # the engine starts first, and tries its largest batch
+        alone = {"weights": engine, "gradients": 0, "optimizer": 0}
+        moments.append(
+            phases["generate"] | alone | {"head": 4 * spec.vocab * work.engine_sequences}
+        )
+    return {"load": max(moments, key=total), **phases}
 
 
 def host_parts(setup: Setup, stage: Stage) -> Parts:

@@ -11,13 +11,14 @@ from megarl.cluster.layout import Layout
 from megarl.config.memory import OFFLOADABLE
 from megarl.config.schema import Stage
 from megarl.memory import cost
-from megarl.memory.footprint import Parts, gpu_phases, host_parts, total
+from megarl.memory.footprint import Parts, gpu_phases, host_parts, parameters, total
 from megarl.memory.hardware import GIB, Hardware
 from megarl.memory.setup import Packing, Setup, Workload
 from megarl.models.splits import layout_works
 
 RANK_TOKENS = (16384, 12288, 8192, 4096, 2048)  # in a pack, for each CP rank
 RECOMPUTE = ("none", "selective", "full")
+LEAN_LAYOUTS = 8  # if none of the most promising fits, the rest are not tried
 
 
 @dataclass(frozen=True)
@@ -54,14 +55,17 @@ class Plan:
         return max((x for phases in self.gpu for x in phases.items()), key=lambda x: total(x[1]))
 
     @property
-    def excess(self) -> tuple[float, float]:
-        """What it needs over what there is, on a GPU and on a host."""
-        host = self.setup.hardware.host_bytes or math.inf
-        return total(self.peak[1]) / _room(self.setup), total(self.host) / host
+    def gpu_load(self) -> float:
+        """What it needs, over what it may take."""
+        return total(self.peak[1]) / _room(self.setup)
+
+    @property
+    def host_load(self) -> float:
+        return total(self.host) / (self.setup.hardware.host_bytes or math.inf)
 
     @property
     def fits(self) -> bool:
-        return max(self.excess) <= 1
+        return self.host_load <= 1 and self.gpu_load <= 1
 
     def memory_settings(self) -> dict[str, Any]:
         """A setting that differs between stages stays `auto`."""
@@ -85,33 +89,71 @@ def open_layouts(work: Workload, hardware: Hardware, fixed: dict[str, int]) -> l
     gpus, split = hardware.gpus, work.config.parallel.sequence_parallel is not False
     sizes = [n for n in range(1, gpus + 1) if gpus % n == 0]
     in_node = [n for n in sizes if hardware.local % n == 0]
-    ranges = {"tp": in_node, "pp": sizes, "vpp": [1], "cp": sizes, "engine_tp": in_node}
-    choices = product(*([fixed[axis]] if axis in fixed else ranges[axis] for axis in ranges))
-    layouts = (Layout(gpus, tp, pp, v, cp, split and tp > 1, e) for tp, pp, v, cp, e in choices)
-    specs = [work.spec, *filter(None, [work.critic])]
-    return [x for x in layouts if all(layout_works(x, spec) for spec in specs)]
+
+    def options(axis: str, default: list[int]) -> list[int]:
+        return [fixed[axis]] if axis in fixed else default
+
+    def works(layout: Layout) -> bool:
+        return all(layout_works(layout, spec) for spec in filter(None, (work.spec, work.critic)))
+
+    engines = [e for e in options("engine_tp", in_node) if works(Layout(gpus, engine_tp=e))]
+    axes = product(
+        options("tp", in_node), options("pp", sizes), options("vpp", [1]), options("cp", sizes)
+    )
+    trainers = (
+        Layout(gpus, *a, split and a[0] > 1) for a in axes if gpus % (a[0] * a[1] * a[3]) == 0
+    )
+    return [replace(layout, engine_tp=e) for layout in filter(works, trainers) for e in engines]
 
 
-def choose(
-    work: Workload, hardware: Hardware, layouts: Sequence[Layout], any_fit: bool = False
-) -> Plan:
-    """If nothing fits, the plan that comes nearest. With `any_fit`, speed is of no concern."""
-    leanest = [_leanest(work, hardware, layout) for layout in layouts]
-    hopeful = [plan.setup for plan in leanest if plan.excess[0] <= 1]
-    best = None
-    for bound, lean in sorted(((_bound(s), s) for s in hopeful), key=lambda pair: pair[0]):
-        if best and (any_fit or bound >= best.seconds):
+def choose(work: Workload, hardware: Hardware, layouts: Sequence[Layout]) -> Plan:
+    """If nothing fits, the plan that comes nearest."""
+    lean = leanest(work, hardware, layouts)
+    if not lean.fits:
+        return lean
+    best, setups = lean, [_lean_setup(work, hardware, layout) for layout in layouts]
+    for bound, start in sorted(((_bound(s), s) for s in setups), key=lambda pair: pair[0]):
+        if bound >= best.seconds:
             break
-        for setup in _setups(lean):
-            if best and bound + cost.hand_over(setup).seconds >= best.seconds:
-                continue
-            if (plan := _fill(setup)) and (not best or plan.seconds < best.seconds):
-                best = plan
-    return best or min(leanest, key=lambda plan: max(plan.excess))
+        if _lean_plan(start).gpu_load > 1:
+            continue
+        # The leanest leaves the most room, so no other of this layout does its work faster.
+        roomy = _fill(start)
+        working = roomy.seconds - _hand_overs(roomy.setup)
+        for setup in _setups(start):
+            if working + _hand_overs(setup) < best.seconds and _lean_plan(setup).fits:
+                best = min(best, _fill(setup), key=lambda plan: plan.seconds)
+    return best
+
+
+def leanest(work: Workload, hardware: Hardware, layouts: Sequence[Layout]) -> Plan:
+    """Some plan that fits, however slow, or else the nearest miss."""
+    stage = max(work.stages, key=lambda stage: stage.tokens)
+
+    def rough(layout: Layout) -> float:
+        """The parts that no setting removes."""
+        own = max(parameters(work.spec, layout, end) for end in (0, layout.pp - 1))
+        inputs = work.spec.layers * work.spec.hidden * work.longest(stage) / layout.cp / layout.tp
+        return own * (4 + work.size) + work.size * (inputs + whole / layout.engine_tp)
+
+    whole, misses = parameters(work.spec), []
+    for layout in sorted(layouts, key=rough)[:LEAN_LAYOUTS]:
+        start = _lean_setup(work, hardware, layout)
+        plans = [_lean_plan(start)]
+        if plans[0].gpu_load <= 1 < plans[0].host_load:  # with less offloaded, the host may do
+            plans += map(_lean_plan, _setups(start))
+        if found := next((plan for plan in plans if plan.fits), None):
+            return found
+        misses += plans
+    return min(misses, key=lambda plan: (max(plan.gpu_load, 1), plan.host_load))
 
 
 def _room(setup: Setup) -> float:
     return setup.hardware.gpu_bytes * setup.work.config.memory.gpu_fraction
+
+
+def _hand_overs(setup: Setup) -> float:
+    return cost.hand_over(setup).seconds * len(setup.work.stages) * setup.work.train
 
 
 def _passes(setup: Setup, stage: Stage, packing: Packing) -> cost.Cost:
@@ -165,13 +207,15 @@ def _rounded(size: float, direction: Any = math.floor) -> float:
     return direction(size / GIB * 100) / 100 * GIB
 
 
-def _leanest(work: Workload, hardware: Hardware, layout: Layout) -> Plan:
-    host_step = work.config.memory.optimizer_step == "host"
-    smallest = _cache_range(work, layout)[0]
-    setup = Setup(
+def _lean_setup(work: Workload, hardware: Hardware, layout: Layout) -> Setup:
+    host_step, smallest = work.config.memory.optimizer_step == "host", _cache_range(work, layout)[0]
+    return Setup(
         work, hardware, layout, _offloads(work)[-1], host_step, _sleeps(work)[-1], smallest
     )
-    return Plan(setup, [_packings(setup, stage)[-1] for stage in work.stages])
+
+
+def _lean_plan(setup: Setup) -> Plan:
+    return Plan(setup, [_packings(setup, stage)[-1] for stage in setup.work.stages])
 
 
 def _bound(setup: Setup) -> float:
@@ -193,12 +237,10 @@ def _setups(lean: Setup) -> Iterator[Setup]:
         yield setup
 
 
-def _fill(setup: Setup) -> Plan | None:
+def _fill(setup: Setup) -> Plan:
     """Gives what is free to the KV cache and the packs."""
     stages, room = setup.work.stages, _room(setup)
-    lean = Plan(setup, [_packings(setup, stage)[-1] for stage in stages])
-    if not lean.fits:
-        return None
+    lean = _lean_plan(setup)
     smallest, largest = _cache_range(setup.work, setup.layout)
     cached = [parts for phases in lean.gpu for parts in phases.values() if parts["KV cache"]]
     most = min(largest, _rounded(smallest + room - max(map(total, cached), default=0)))

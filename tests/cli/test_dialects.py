@@ -112,7 +112,7 @@ def test_a_synchronous_command_trains_once_made_small(
     assert len(read_jsonl(tmp_path / "run/samples/step_1.jsonl")) == responses
 
 
-@pytest.mark.skipif("rollout.gpus" not in load._ABSENT, reason="they train now")
+@pytest.mark.skipif("rollout.gpus" not in load.ABSENT, reason="they train now")
 @pytest.mark.parametrize("name", ["one_step_off.txt", "areal.txt"])
 def test_an_asynchronous_command_says_what_it_lacks(name, commands):
     script = read_script((commands / name).read_text(), {})

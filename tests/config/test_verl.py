@@ -155,7 +155,7 @@ def test_traps(line, trap):
 
 def test_checkpoint_keys_follow_what_megarl_has():
     result = translate("trainer.save_freq=5")
-    absent = "run.save_every" in load._ABSENT
+    absent = "run.save_every" in load.ABSENT
     assert result.verdicts[-1].verdict == ("ignored" if absent else "mapped")
     assert result.recipe["run"].get("save_every") == (None if absent else 5)
     assert ("NO WEIGHTS ARE SAVED" in "".join(result.traps)) == absent

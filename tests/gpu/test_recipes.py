@@ -27,7 +27,7 @@ def test_ppo_with_the_code_reward_crosses_a_length_stage_with_everything_offload
         *("data.max_prompt_tokens=64", "algorithm.name=ppo", "algorithm.kl.coef=0.01"),
         *("algorithm.prompts_per_update=4", "optimizer.lr=3e-6", "run.eval_every=3"),
         f"rollout.max_response_tokens=[{{tokens: 80}}, {{{later}}}]",
-        *("memory.offload=all", "memory.engine_sleep=true", "run.profile=2"),
+        *("memory.offload=all", "memory.engine_sleep=true"),
         *("rollout.vllm.enforce_eager=true", "eval.max_response_tokens=80"),
     )
     print(done.stdout, done.stderr)

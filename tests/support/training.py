@@ -35,8 +35,8 @@ def stack(world, folder, dtype="float32", backend="torch", **axes):
     before = set(dist.distributed_c10d._world.pg_map)
     with form_groups(world, layout) as groups:
 
-        def network(spec, files, recompute):
-            return Network(spec, files, chosen, groups, TEMPERATURE, recompute)
+        def network(spec, files, recompute, load=True):
+            return Network(spec, files, chosen, groups, TEMPERATURE, recompute, load)
 
         def load(source=folder, recompute="none"):
             return network(spec, weight_files(source, spec), recompute)

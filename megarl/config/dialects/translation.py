@@ -7,8 +7,6 @@ from functools import reduce
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from megarl.config import load
 from megarl.config.dialects import areal, verl
 from megarl.config.dialects.ledger import Gpus, Ledger, Verdict
@@ -41,10 +39,7 @@ class Translation:
         return f"{len(self.verdicts)} {self.dialect} keys: {cells}"
 
     def as_yaml(self) -> str:
-        class Dumper(yaml.SafeDumper):  # quotes the strings that would be read as numbers
-            yaml_implicit_resolvers = load._Loader.yaml_implicit_resolvers
-
-        return yaml.dump(self.recipe, Dumper=Dumper, sort_keys=False)
+        return load.dump_values(self.recipe)
 
     def config(self) -> Config:
         """Raises if a key was refused, or the recipe needs what megarl lacks."""
@@ -94,7 +89,7 @@ def _translate(dialect: str, keys: Ledger, ranks: int | None) -> Translation:
         reduce(lambda inner, name: {name: inner}, reversed(key.split(".")), value)
         for key, value in keys.settings.items()
     ]
-    merged = reduce(load._merge, [*nested, *own])
+    merged = reduce(load.merge, [*nested, *own])
     recipe = {section: merged[section] for section in Config.model_fields if section in merged}
     if "model" not in recipe:
         keys.traps.append(f"No model is named. Add {_DIALECTS[dialect].MODEL} or model.path.")
@@ -103,26 +98,26 @@ def _translate(dialect: str, keys: Ledger, ranks: int | None) -> Translation:
     translation = Translation(dialect, recipe, keys.close(), keys.traps, gpus)
     present = _without_absent(recipe, keys.traps)
     if not translation.refused:
-        load.validate(load._merge({"model": {"path": "unnamed"}}, present))
+        load.validate(load.merge({"model": {"path": "unnamed"}}, present))
     return translation
 
 
 def _own_settings(keys: Ledger) -> list[dict[str, Any]]:
     """megarl's own settings among them. The few names that verl has too mean the same."""
-    names = [name for name in (*dict(load.keys()), *load._ABSENT) if name not in _SHARED]
+    names = [name for name in (*dict(load.keys()), *load.ABSENT) if name not in _SHARED]
     own = [k for k in keys.given if any(f"{k}.".startswith(f"{name}.") for name in names)]
     for key in own:
         keys.need(keys.given[key], key)
         keys.mapped(key, "megarl's own setting, which wins")
     given = (f"{key}={keys.given[key]}" for key in own if not gaps(keys.given[key]))
-    return [load._parse_override(override) for override in given]
+    return [load.parse_override(override) for override in given]
 
 
 def _leave_out_checkpoints(keys: Ledger) -> None:
     """Checkpoints change no result, so a command that asks for them trains without."""
-    if "run.save_every" in load._ABSENT and keys.settings["run.save_every"] != 0:
+    if "run.save_every" in load.ABSENT and keys.settings["run.save_every"] != 0:
         keys.traps.append("NO WEIGHTS ARE SAVED: megarl has no checkpoints, and can't resume.")
-    for target, (feature, _) in load._ABSENT.items():
+    for target, (feature, _) in load.ABSENT.items():
         if feature == "checkpoints":
             keys.settings.pop(target, None)
             if key := keys.sources.get(target):
@@ -132,7 +127,7 @@ def _leave_out_checkpoints(keys: Ledger) -> None:
 def _without_absent(recipe: dict[str, Any], traps: list[str]) -> dict[str, Any]:
     """The rest of the recipe, which can be checked. Each missing feature becomes a trap."""
     rest = {section: dict(values) for section, values in recipe.items()}
-    for key, (feature, harmless) in load._ABSENT.items():
+    for key, (feature, harmless) in load.ABSENT.items():
         section, name = key.split(".")
         if (value := rest.get(section, {}).pop(name, harmless[0])) not in harmless:
             traps.append(f"{key}={value} needs {feature}, which megarl lacks: it won't train.")
