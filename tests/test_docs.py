@@ -21,7 +21,8 @@ def test_every_setting_that_a_page_names_exists():
     named = {key for page in pages for key in re.findall(pattern, page.read_text())}
     named = {re.sub(r"^(rollout\.vllm)\..*", r"\1", key) for key in named}
     assert len(named) > 30
-    assert {key for key in named - dict(keys()).keys() if not key.endswith(".py")} == set()
+    known = {name for key, _ in keys() for name in (key, key.rpartition(".")[0])}
+    assert {key for key in named - known if not key.endswith(".py")} == set()
 
 
 def test_every_file_that_a_page_or_a_message_names_exists():

@@ -24,12 +24,13 @@ from megarl.config.load import load_config
 from megarl.data.files import read_jsonl
 from megarl.data.sample import Key, Sample
 from megarl.data.sample_files import write_samples
-from megarl.memory.footprint import total
+from megarl.memory.footprint import TOKEN_HOST, total
 from megarl.memory.hardware import GIB, Hardware, usual_card
 from megarl.memory.plan import choose
 from megarl.memory.workload import read_workload
 
 EAGER = "rollout.vllm={enforce_eager: true, disable_custom_all_reduce: true}"
+HOST_NOISE = 64 * 2**20  # allowed between two runs
 # Takes all of the card but 40 GB, with its own context, until its input closes.
 BALLAST = """import sys, torch
 held = torch.empty(torch.cuda.mem_get_info()[0] - 40 * 10**9, dtype=torch.uint8, device="cuda")
@@ -193,7 +194,8 @@ def main() -> None:
         )
         more = results["plain-x10"]["host"][1] - results["plain"]["host"][1]
         print(f"ten times the samples: GPU peak {ten / one - 1:+.2%}, host {more * 1024:+.0f} MiB")
-        failed |= ten > 1.02 * one
+        added = 9 * SETTINGS["plain"].samples * (320 + SETTINGS["plain"].tokens)
+        failed |= ten > 1.02 * one or more * GIB > TOKEN_HOST * added + HOST_NOISE
     sys.exit(int(failed))
 
 

@@ -14,7 +14,7 @@ LEARNERS = {  # GRPO has a whole run of its own
     "dr_grpo": ["algorithm.entropy_coef=0.03"],
     "rloo": ["algorithm.entropy_coef=0.03"],
     "reinforce_pp": ["algorithm.kl={coef: 0.001, placement: reward, estimator: k1}"],
-    "reinforce_pp_baseline": ["algorithm.importance.level=token", "optimizer.lr=2e-3"],
+    "reinforce_pp_baseline": ["algorithm.importance.level=token"],
     "dapo": ["reward.overlong_tokens=2", "reward.overlong_penalty=0.1"],
     "gspo": ["algorithm.prompts_per_update=8"],
     "cispo": ["algorithm.epochs=2"],
@@ -35,6 +35,7 @@ def series(steps, *tags):
 def test_each_algorithm_learns(tmp_path, name):
     settings = list(LEARNERS[name])
     settings += ["data.val=builtin:parity/val", "eval.before_training=false", "run.steps=24"]
+    settings += ["optimizer.min_lr_ratio=0.4"]  # the first 24 steps of the recipe's 40
     steps, _ = train(tmp_path, f"algorithm.name={name}", "run.eval_every=null", *settings)
     assert steps[0]["reward/acc/mean"] < 0.1
     assert steps[-1]["val-core/parity/acc/mean@1"] > 0.9  # one word for every number gets half
