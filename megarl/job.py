@@ -86,6 +86,8 @@ def prepare(config: Config, ranks: int, train: bool = True) -> Job:
         for split, used in (("train", train and not replay), ("val", config.data.val))
     )
     notes += [*more, *scorer.notes, *(_cautions(config) if prompts else ())]
+    if replay and config.reward.shapes:
+        notes.append("a replay takes its rewards as they were saved: they are not shaped again")
     job = Job(config, layout, spec, {}, tokenizer, prompts, val, replay, notes)
     if prompts and not job.epoch_prompts:
         raise InputError(
@@ -100,6 +102,9 @@ def prepare(config: Config, ranks: int, train: bool = True) -> Job:
         choose_advantage(config.algorithm)
         choose_loss(config.algorithm)
     if critic:
+        _check_same_tokens(config, tokenizer)
+        if config.critic.warmup_steps >= job.steps:
+            notes.append("critic.warmup_steps covers the whole run: the actor will never learn")
         files = weight_files(model_folder(config.critic.path or config.model.path, True), critic)
         job = replace(job, critic=(critic.as_critic(), files))
     return replace(job, weights=weight_files(model_folder(config.model.path, weights=True), spec))
@@ -131,6 +136,17 @@ def _check_critic(config: Config, actor: ModelSpec, layout: Layout) -> ModelSpec
             "The critic reads the actor's ids: use a model with the same vocabulary."
         )
     return spec
+
+
+def _check_same_tokens(config: Config, actor: Tokenizer) -> None:
+    folder = model_folder(config.critic.path or config.model.path)
+    if config.critic.path and any(folder.glob("tokenizer.*")):
+        ids = range(actor.size * 9 // 10)  # tuned models rename the special tokens at the end
+        if Tokenizer(folder).decode(ids) != actor.decode(ids):
+            raise InputError(
+                "critic.path has another tokenizer than model.path. The critic reads the actor's "
+                "ids: use a model of the same family."
+            )
 
 
 def _anchor(config: Config) -> Config:

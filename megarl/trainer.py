@@ -144,7 +144,9 @@ class Trainer:
             batch = self.packer(held, summaries, self._estimator.early(summaries))
         with self.monitor.phase("log"):
             self.monitor.add_batch(held, summaries)
-        self.stages.clipped.append(self.monitor.metrics["response_length/clip_ratio"])
+        # Dynamic sampling discards the groups that are all cut, which are the very evidence.
+        kept = (metrics := self.monitor.metrics)["response_length/clip_ratio"]
+        self.stages.clipped.append(metrics.get("train/unfiltered_clip_ratio", kept))
         return batch
 
     def score(self, batch: Batch) -> None:
@@ -245,11 +247,7 @@ class Trainer:
         )
         reference = "with" if self.reference else "no"
         say(f"{self.world.size} {device.type} rank(s) as {job.layout}; {reference} reference model")
-        algorithm, critic = config.algorithm, "with" if self.critic else "no"
-        say(
-            f"advantage {algorithm.advantage_name}, loss {algorithm.loss_name}, "
-            f"{algorithm.loss_aggregation}; {critic} critic"
-        )
+        say(config.algorithm.summary)
         chosen = self._plan.memory_settings() | {"tokens_per_microbatch": self.packer.budget}
         say(f"memory: {overrides(chosen | {'recompute': self.actor.network.recompute})}")
         if device.type == "cuda":

@@ -148,9 +148,12 @@ def compare(name: str, root: Path) -> dict[str, tuple[float, float]]:
     hardware = Hardware(setting.ranks, 80 * GIB, usual_card(80 * GIB))
     plan = choose(read_workload(config), hardware, [Layout.of(config, setting.ranks)])
     records, found = [record for _, record in steps], {}
+    if max(record["response_length/max"] for record in records) < setting.tokens:
+        sys.exit(f"{name} had no response of {setting.tokens} tokens.")
     for phase, parts in plan.gpu[0].items():
-        if peak := max(record.get(f"memory/{phase}_gib", 0) for record in records):
-            found[phase] = total(parts) / GIB, peak
+        if phase != "checkpoint":
+            peaks = [record[tag] for record in records if (tag := f"memory/{phase}_gib") in record]
+            found[phase] = total(parts) / GIB, max(peaks)
     return found | {"host": (total(plan.host) / GIB, json.loads((run / "host").read_text()) / GIB)}
 
 

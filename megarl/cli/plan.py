@@ -1,4 +1,5 @@
 import json
+import math
 import os
 from pathlib import Path
 from typing import Annotated
@@ -31,11 +32,13 @@ def plan(
 ) -> None:
     """Show the memory of each phase, and choose the fastest settings that fit. Needs no GPU."""
     from megarl.memory import advice, report
-    from megarl.memory.hardware import CARDS, GIB, Hardware, find_card, usual_card
+    from megarl.memory.hardware import CARDS, GIB, USABLE, Hardware, find_card, usual_card
     from megarl.memory.plan import choose, open_layouts
     from megarl.memory.workload import read_workload
     from megarl.models.splits import check_layout
 
+    if not math.isfinite(gpu_memory + (host_memory or 0)):
+        raise InputError("--gpu-memory and --host-memory take a number of GiB, such as 80.")
     card = find_card(gpu) if gpu else usual_card(gpu_memory * GIB)
     if card is None:
         raise InputError(
@@ -44,7 +47,7 @@ def plan(
     if gpus > gpus_per_node and gpus % gpus_per_node:
         raise InputError(f"{gpus} GPUs don't fill nodes of {gpus_per_node}. Set --gpus-per-node.")
     hardware = Hardware(
-        gpus, gpu_memory * GIB, card, gpus_per_node, host_memory and host_memory * GIB
+        gpus, gpu_memory * GIB * USABLE, card, gpus_per_node, host_memory and host_memory * GIB
     )
     config = _load(recipe, overrides or [], hardware.local)
     work = read_workload(config)

@@ -124,6 +124,20 @@ class Algorithm(Section):
     def kl_in_reward(self) -> bool:
         return self.kl.coef > 0 and self.kl.placement == "reward"
 
+    @property
+    def summary(self) -> str:
+        kl, metric = self.kl, self.dynamic_sampling.metric
+        facts = {
+            f"advantage {self.advantage_name}" + " with a critic" * self.has_critic: True,
+            f"loss {self.loss_name}, clips {self.clip_low:g} and {self.clip_high:g}": True,
+            f"dual clip {self.dual_clip}": self.dual_clip,
+            self.loss_aggregation: True,
+            f"{kl.estimator} KL in the {kl.placement} at {kl.coef:g}": kl.coef,
+            f"importance weights by {self.importance.level}": self.importance.level != "none",
+            f"dynamic sampling by {metric}": metric,
+        }
+        return "; ".join(fact for fact, holds in facts.items() if holds)
+
     @model_validator(mode="before")
     @classmethod
     def _preset(cls, given: Any) -> Any:

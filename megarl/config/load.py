@@ -3,6 +3,7 @@
 import copy
 import re
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ from pydantic import ValidationError
 from pydantic.fields import FieldInfo
 from pydantic_core import ErrorDetails
 
+from megarl.config.algorithm import PRESETS, Algorithm
 from megarl.config.schema import Config, Stage
 from megarl.config.section import Section
 from megarl.errors import InputError, did_you_mean
@@ -69,7 +71,7 @@ def validate(values: dict[str, Any], overrides: Sequence[str] = ()) -> Config:
     """`values` are nested, as in a recipe."""
     values = copy.deepcopy(values)
     for override in overrides:
-        values = merge(values, parse_override(override))
+        values = _layer(values, parse_override(override))
     _drop_absent(values)
     try:
         return Config.model_validate({"model": {}} | values)
@@ -118,7 +120,18 @@ def _read(path: Path, children: tuple[Path, ...]) -> dict[str, Any]:
         return values
     if not isinstance(parent, str):
         raise InputError(f"{path}: `extends` takes one file or bundled recipe.")
-    return merge(_read(_find(parent, path.parent), (*children, path)), values)
+    return _layer(_read(_find(parent, path.parent), (*children, path)), values)
+
+
+def _layer(base: dict[str, Any], new: dict[str, Any]) -> dict[str, Any]:
+    """A new algorithm.name brings its defaults, though a saved config spells out the old one's."""
+    before, after = base.get("algorithm"), new.get("algorithm")
+    if isinstance(before, dict) and isinstance(after, dict) and "name" in before.keys() & after:
+        with suppress(ValidationError):  # reported later, with all the rest
+            usual = Algorithm(name=before["name"]).model_dump()
+            stale = {k for preset in PRESETS.values() for k in preset if before.get(k) == usual[k]}
+            base = base | {"algorithm": {k: v for k, v in before.items() if k not in stale}}
+    return merge(base, new)
 
 
 def merge(base: Any, new: Any) -> Any:

@@ -37,6 +37,10 @@ class Reward(Section):
     )
     sandbox: Sandbox = Field(Sandbox(), description="Where the code reward runs programs.")
 
+    @property
+    def shapes(self) -> bool:
+        return (self.scale, self.shift, self.overlong_tokens) != (1, 0, 0)
+
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         if self.function and self.format_score:

@@ -83,6 +83,14 @@ class Rollout(Section):
         return stages
 
     @model_validator(mode="after")
+    def _limits_are_counts(self) -> Self:
+        """The memory plan reads these before vLLM can check them."""
+        for name in ("max_num_seqs", "max_num_batched_tokens"):
+            if type(value := self.vllm.get(name, 1)) is not int or value < 1:
+                raise ValueError(f"rollout.vllm.{name} is {value}, but must be 1 or more.")
+        return self
+
+    @model_validator(mode="after")
     def _stages_can_begin(self) -> Self:
         first, *later = self.stages
         key = "rollout.max_response_tokens"
@@ -176,6 +184,13 @@ class Config(Section):
             raise ValueError(
                 "algorithm.importance can't go with rollout.top_p or rollout.top_k, which "
                 "renormalise the engine's log-probs. Use algorithm.importance.level=none."
+            )
+        filtering, wanted = self.algorithm.dynamic_sampling, self.rollout.prompts_per_step
+        most = (filtering.prompts_per_round or wanted) * (filtering.max_rounds or wanted)
+        if filtering.metric and most < wanted:
+            raise ValueError(
+                f"Dynamic sampling can draw {most} prompts for a step of {wanted}. Raise "
+                "algorithm.dynamic_sampling.prompts_per_round or its max_rounds."
             )
         if self.reward.overlong_tokens > (limit := min(s.tokens for s in self.rollout.stages)):
             raise ValueError(f"reward.overlong_tokens is over the response limit, {limit}.")

@@ -1,12 +1,13 @@
 """When nothing fits: what is too large, and the smallest changes that would do."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
 from megarl.config.memory import Memory
 from megarl.memory.footprint import total
-from megarl.memory.hardware import GIB, Hardware
+from megarl.memory.hardware import GIB, USABLE, Hardware
 from megarl.memory.plan import Plan, choose, leanest, open_layouts
 from megarl.memory.report import layout_settings, overrides
 from megarl.memory.setup import Workload
@@ -57,11 +58,19 @@ def remedies(plan: Plan, fixed: dict[str, int]) -> tuple[list[str], list[str]]:
     if fixed and attempt(fixed={}):
         best = choose(work, hardware, open_layouts(work, hardware, {}))
         same.append(overrides(layout_settings(best.setup.layout)))
-    gpus = (hardware.gpus * 2**n for n in range(1, 5))
-    same += least(gpus, lambda n: attempt(hardware=replace(hardware, gpus=n), fixed={}), "{} GPUs")
-    cards = (n for n in (24, 40, 48, 80, 96, 141, 180) if n * GIB > hardware.gpu_bytes)
+    for more in (replace(hardware, gpus=hardware.gpus * 2**n) for n in range(1, 5)):
+        if attempt(hardware=more, fixed={}):
+            relaid = (
+                f", in the layout that `megarl plan --gpus {more.gpus}` chooses when none is set"
+            )
+            same.append(f"{more.gpus} GPUs" + relaid * (not attempt(hardware=more)))
+            break
+    sizes = (24, 40, 48, 80, 96, 141, 180)
+    cards = (n for n in sizes if n * GIB * USABLE > 1.05 * hardware.gpu_bytes)
     same += least(
-        cards, lambda n: attempt(hardware=replace(hardware, gpu_bytes=n * GIB)), "GPUs of {} GiB"
+        cards,
+        lambda n: attempt(hardware=replace(hardware, gpu_bytes=n * GIB * USABLE)),
+        "GPUs of {} GiB",
     )
     if plan.gpu_load <= 1:
         hosts = (
@@ -77,17 +86,20 @@ def remedies(plan: Plan, fixed: dict[str, int]) -> tuple[list[str], list[str]]:
 
     other = []
     if work.reference and attempt(changed(algorithm={"kl": {}})):
-        other.append("algorithm.kl.coef=0, which drops the reference")
+        target = " algorithm.kl.target=null" * bool(config.algorithm.kl.target)
+        other.append(f"algorithm.kl.coef=0{target}, which drops the reference")
     if work.critic and attempt(replace(work, critic=None)):
         other.append("algorithm.name=grpo, which drops the critic")
     longest = max(stage.tokens for stage in work.stages)
-    other += least(
-        filter(None, (longest * n // 8 for n in (6, 4, 2, 1))),
-        lambda n: attempt(
-            changed(rollout={"max_response_tokens": n}, reward={"overlong_tokens": 0})
-        ),
-        "rollout.max_response_tokens={}",
-    )
+    for limit in filter(None, (longest * n // 8 for n in (6, 4, 2, 1))):
+        shorter = {"rollout.max_response_tokens": limit}
+        if span := math.ceil(config.reward.overlong_tokens * limit / longest):
+            shorter["reward.overlong_tokens"] = span
+        if attempt(
+            changed(rollout={"max_response_tokens": limit}, reward={"overlong_tokens": span})
+        ):
+            other.append(overrides(shorter))
+            break
     return same, other
 
 

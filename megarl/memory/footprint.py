@@ -56,7 +56,7 @@ def _layers(spec: ModelSpec, layout: Layout, stage: int) -> int:
 
 @lru_cache(maxsize=4096)
 def _passes(
-    spec: ModelSpec, layout: Layout, stage: int, packing: Packing, size: int, te: bool
+    spec: ModelSpec, layout: Layout, stage: int, packing: Packing, size: int, te: bool, longest: int
 ) -> tuple[_Work, _Work]:
     """The peaks of a forward pass alone and of one with its backward pass, on full packs."""
     tp, pp, cp, last = layout.tp, layout.pp, layout.cp, stage == layout.pp - 1
@@ -67,6 +67,9 @@ def _passes(
     # Attention keeps q, k, v and its output; the next layer keeps that again after Ulysses.
     attention = (2 * cp * most + heads * (cp > 1)) * spec.head_dim + 2 * heads
     attention += (heads + 2 * kv_heads) * spec.head_dim * spec.qk_norm
+    # In float32 no fused kernel takes grouped queries, and torch's plain one keeps every score.
+    scores = (size == 4) * cp * max(len(s.queries) for s in shares) * longest
+    attention += scores
     stream, ffn = spec.hidden / (tp if layout.sequence_parallel else 1), spec.ffn / tp
     layer = 4 * stream + attention + 3 * ffn
     mlp = 3 * ffn + stream * te  # Transformer Engine's has its norm inside
@@ -76,7 +79,9 @@ def _passes(
     packs = pp - stage if layout.vpp == 1 else pp + (pp - 1 - 2 * stage) / layout.vpp
     held = unit * kept * _layers(spec, layout, stage) * packs
     gathered = 2 * spec.hidden * layout.sequence_parallel
-    moments = [_Work(held + unit * (layer - kept + 2 * ffn + 2 * stream + gathered), 0)]
+    moments = [
+        _Work(held + unit * (layer - kept + 2 * max(ffn, scores) + 2 * stream + gathered), 0)
+    ]
     vocab, chunk = math.ceil(spec.vocab / tp), 0.0
     if last and spec.values:
         moments.append(_Work(held + unit * 2 * stream, unit * 4 * spec.hidden))
@@ -85,16 +90,15 @@ def _passes(
         moments.append(_Work(held + unit * 2 * stream, unit * 3 * spec.hidden + 1.07 * chunk))
     if stage == 0:  # the embedding's gradient is dense, and comes when a pack is gone
         moments.append(_Work(held * (1 - 1 / packs), vocab * spec.hidden * size))
-    forward = _Work(unit * (3 * ffn + 5 * stream + gathered), 0.07 * chunk)
+    forward = _Work(unit * (max(3 * ffn, 2 * scores) + 5 * stream + gathered), 0.07 * chunk)
     return forward, max(moments, key=sum)
 
 
 def gpu_phases(setup: Setup, stage: Stage, packing: Packing) -> dict[str, Parts]:
     """The fullest rank's parts in each phase that the run has."""
-    packing = packing._replace(tokens=max(packing.tokens, setup.work.longest(stage)))
-    most = math.ceil(setup.work.samples(stage) / setup.work.updates) * setup.work.longest(stage)
-    packing = packing._replace(tokens=min(packing.tokens, most))
-    ends = [_rank_phases(setup, end, packing) for end in {0, setup.layout.pp - 1}]
+    longest, most = setup.work.longest(stage), setup.work.largest_update(stage)
+    packing = packing._replace(tokens=int(min(max(packing.tokens, longest), most)))
+    ends = [_rank_phases(setup, end, packing, longest) for end in {0, setup.layout.pp - 1}]
     return {phase: max((end[phase] for end in ends), key=total) for phase in ends[0]}
 
 
@@ -102,14 +106,14 @@ def total(parts: Parts) -> float:
     return sum(parts.values())
 
 
-def _rank_phases(setup: Setup, stage: int, packing: Packing) -> dict[str, Parts]:
+def _rank_phases(setup: Setup, stage: int, packing: Packing, longest: int) -> dict[str, Parts]:
     work, layout, away = setup.work, setup.layout, setup.offload
     spec, size, shards = work.spec, work.size, layout.dp * layout.cp
     own = parameters(spec, layout, stage) * work.train
     counts = {"actor": own, "reference": own * work.reference}
     counts["critic"] = parameters(work.critic, layout, stage) if work.critic else 0
     state = 0 if "optimizer" in away else (8 + 4 * (size == 2)) * (own + counts["critic"]) / shards
-    engine = parameters(spec) * size / layout.engine_tp * work.generate
+    engine = parameters(spec) * size / (1 if work.embedded else layout.engine_tp) * work.generate
     groups = [layout.tp > 1, layout.cp > 1, shards > 1, layout.engine_tp > 1, *[layout.pp > 1] * 3]
     overhead = CONTEXT + COMMUNICATOR * (sum(groups) + (layout.tp * layout.pp > 1))
     overhead += work.generate * (
@@ -120,12 +124,8 @@ def _rank_phases(setup: Setup, stage: int, packing: Packing) -> dict[str, Parts]
         weights = sum(n for who, n in counts.items() if who in present or who not in away)
         gradients = counts.get(learner, 0) if "gradients" in away else own + counts["critic"]
         # The optimizer's chunks pass through once the activations are gone.
-        chunks = (
-            12
-            * ADAM_CHUNK
-            * ADAM_SLOTS
-            * (bool(learner) and "optimizer" in away and not setup.host_step)
-        )
+        streams = bool(learner) and "optimizer" in away and not setup.host_step
+        chunks = streams * 12 * ADAM_CHUNK * ADAM_SLOTS
         chunks, active = (chunks, _Work(0, 0)) if chunks > sum(active) else (0, active)
         awake = work.generate and ("engine" in present or not setup.sleep)
         return {
@@ -143,21 +143,21 @@ def _rank_phases(setup: Setup, stage: int, packing: Packing) -> dict[str, Parts]
     if work.generate:
         tokens = work.config.rollout.vllm.get("max_num_batched_tokens", ENGINE_TOKENS)
         prefill = tokens * size * (3 * spec.ffn / layout.engine_tp + 4 * spec.hidden)
-        copies = 8 if work.config.rollout.truncated else 1 + (layout.engine_tp > 1)  # a sort's
-        rows = work.engine_sequences
-        if not work.config.data.val:
-            rows = min(rows, max(map(work.samples, work.stages)))
+        asked = work.config.eval if work.config.data.val else work.config.rollout
+        sorts = work.config.rollout.truncated or asked.top_p < 1 or asked.top_k
+        copies = 8 if sorts else 1 + (layout.engine_tp > 1)
+        rows = work.engine_sequences if work.config.data.val else work.at_once(1)
         logits = 4 * spec.vocab * rows * copies
         phases["generate"] = phase("engine", "cache", active=_Work(prefill, logits))
     if not work.train:
         return {"load": phases["generate"], **phases}
 
-    te = work.config.model.backend == "te"
-    forward, training = _passes(spec, layout, stage, packing, size, te)
+    sizes = (packing, size, work.config.model.backend == "te", longest)
+    forward, training = _passes(spec, layout, stage, *sizes)
     if work.reference and not work.exact_kl:
         phases["reference"] = phase("actor", "reference", active=forward)
     if work.critic:
-        critic = _passes(work.critic, layout, stage, packing, size, te)[1]
+        critic = _passes(work.critic, layout, stage, *sizes)[1]
         phases["critic"] = phase("actor", "critic", learner="critic", active=critic)
     present = ("actor", *["reference"] * work.exact_kl)
     phases["update"] = phase(*present, learner="actor", active=training)

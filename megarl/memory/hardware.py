@@ -8,6 +8,7 @@ from typing import NamedTuple
 import psutil
 
 GIB = 2**30
+USABLE = 0.98  # of a card's nominal size: an H100 of "80" has 79.2 GiB for a process
 
 
 class Card(NamedTuple):

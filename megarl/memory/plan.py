@@ -10,10 +10,11 @@ from typing import Any
 from megarl.cluster.layout import Layout
 from megarl.config.memory import OFFLOADABLE
 from megarl.config.schema import Stage
+from megarl.errors import InputError
 from megarl.memory import cost
 from megarl.memory.footprint import Parts, gpu_phases, host_parts, parameters, total
 from megarl.memory.hardware import GIB, Hardware
-from megarl.memory.setup import Packing, Setup, Workload
+from megarl.memory.setup import EMBEDDED_CACHE, Packing, Setup, Workload
 from megarl.models.splits import layout_works
 
 RANK_TOKENS = (16384, 12288, 8192, 4096, 2048)  # in a pack, for each CP rank
@@ -96,7 +97,11 @@ def open_layouts(work: Workload, hardware: Hardware, fixed: dict[str, int]) -> l
     def works(layout: Layout) -> bool:
         return all(layout_works(layout, spec) for spec in filter(None, (work.spec, work.critic)))
 
-    engines = [e for e in options("engine_tp", in_node) if works(Layout(gpus, engine_tp=e))]
+    engines = [
+        e
+        for e in options("engine_tp", [1] if work.embedded else in_node)
+        if works(Layout(gpus, engine_tp=e))
+    ]
     axes = product(
         options("tp", in_node), options("pp", sizes), options("vpp", [1]), options("cp", sizes)
     )
@@ -108,6 +113,12 @@ def open_layouts(work: Workload, hardware: Hardware, fixed: dict[str, int]) -> l
 
 def choose(work: Workload, hardware: Hardware, layouts: Sequence[Layout]) -> Plan:
     """If nothing fits, the plan that comes nearest."""
+    needs = {layout: work.kv_sequence(layout.engine_tp) for layout in layouts}
+    if not (layouts := [x for x, need in needs.items() if not 0 < _cache_range(work, x)[0] < need]):
+        raise InputError(
+            f"memory.kv_cache_gib={work.config.memory.kv_cache_gib} can't hold the longest "
+            f"sequence, which takes {_rounded(min(needs.values()), math.ceil) / GIB:g}. Raise it."
+        )
     lean = leanest(work, hardware, layouts)
     if not lean.fits:
         return lean
@@ -192,13 +203,13 @@ def _sleeps(work: Workload) -> list[bool]:
 def _cache_range(work: Workload, layout: Layout) -> tuple[float, float]:
     """From room for the longest sequence to room for all that may run at once."""
     given, sequence = work.config.memory.kv_cache_gib, work.kv_sequence(layout.engine_tp)
-    if given != "auto" or not work.generate:
-        return (float(given) * GIB if work.generate else 0,) * 2
-    most = work.engine_sequences
-    if work.train:
-        most = min(
-            most, math.ceil(max(map(work.samples, work.stages)) * layout.engine_tp / layout.ranks)
-        )
+    if not work.generate:
+        return 0, 0
+    if work.embedded:
+        return (_rounded(max(EMBEDDED_CACHE, work.kv_sequence(1)), math.ceil),) * 2
+    if given != "auto":
+        return (given * GIB,) * 2
+    most = work.at_once(layout.ranks // layout.engine_tp)
     return _rounded(sequence, math.ceil), _rounded(sequence * most, math.ceil)
 
 
@@ -239,11 +250,9 @@ def _setups(lean: Setup) -> Iterator[Setup]:
 
 def _fill(setup: Setup) -> Plan:
     """Gives what is free to the KV cache and the packs."""
-    stages, room = setup.work.stages, _room(setup)
-    lean = _lean_plan(setup)
-    smallest, largest = _cache_range(setup.work, setup.layout)
-    cached = [parts for phases in lean.gpu for parts in phases.values() if parts["KV cache"]]
-    most = min(largest, _rounded(smallest + room - max(map(total, cached), default=0)))
+    stages, (smallest, largest) = setup.work.stages, _cache_range(setup.work, setup.layout)
+    peak = total(_lean_plan(setup._replace(kv_bytes=largest)).peak[1])
+    most = _rounded(largest - max(peak - _room(setup), 0) + 1)  # a byte for float rounding
     plans = []
     # An engine that stays awake takes its cache from the packs.
     for size in {

@@ -65,7 +65,7 @@ def as_text(plan: Plan) -> str:
     models = ["actor", *["reference"] * work.reference, *["critic"] * bool(work.critic)]
     lines = [
         f"{parameters(work.spec) / 1e9:.2f}B parameters ({', '.join(models)}) on {hardware.gpus} "
-        f"GPU(s) of {hardware.gpu_bytes / GIB:.0f} GiB, as {setup.layout} "
+        f"GPU(s) with {hardware.gpu_bytes / GIB:.1f} usable GiB, as {setup.layout} "
         f"with engines at TP{setup.layout.engine_tp}"
     ]
     columns = [*PARTS, "total"]

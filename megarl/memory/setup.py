@@ -12,6 +12,8 @@ from megarl.models.spec import ModelSpec
 
 ENGINE_SEQUENCES, ENGINE_TOKENS = 512, 8192  # vLLM's batch limits, unless rollout.vllm sets them
 KV_BLOCK, BURST_TOKENS = 32, 64
+EMBEDDED_CACHE = 2 * 2**30  # the embedded engine's, unless one sequence needs more
+VALIDATION_PROMPTS = 64  # a guess, for each engine replica: the plan reads no data
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,6 +46,11 @@ class Workload:
         return self.config.rollout.vllm.get("max_num_seqs", ENGINE_SEQUENCES)
 
     @cached_property
+    def embedded(self) -> bool:
+        """That engine has the whole model on every rank."""
+        return self.config.rollout.engine == "embedded"
+
+    @cached_property
     def updates(self) -> int:
         """Of the actor, in one epoch of a step."""
         prompts = self.config.rollout.prompts_per_step
@@ -51,6 +58,27 @@ class Workload:
 
     def samples(self, stage: Stage) -> int:
         return self.config.rollout.prompts_per_step * (stage.samples_per_prompt or 1)
+
+    def largest_update(self, stage: Stage) -> float:
+        """Tokens in an update of either learner. A replay's files may hold any number."""
+        config, step = self.config, self.config.rollout.prompts_per_step
+        actor = config.algorithm.prompts_per_update or step
+        prompts = min(max(actor, bool(self.critic) * (config.critic.prompts_per_update or 0)), step)
+        tokens = prompts * (stage.samples_per_prompt or 1) * self.longest(stage)
+        return math.inf if config.rollout.replay else tokens
+
+    def at_once(self, replicas: int) -> int:
+        """The most requests that one engine replica is given, in training or in validation."""
+        config = self.config
+        if not self.train:
+            return self.engine_sequences
+        filtering = config.algorithm.dynamic_sampling
+        prompts = (
+            filtering.metric and filtering.prompts_per_round
+        ) or config.rollout.prompts_per_step
+        training = prompts * max(stage.samples_per_prompt or 1 for stage in self.stages) / replicas
+        validation = VALIDATION_PROMPTS * config.eval.samples_per_prompt * bool(config.data.val)
+        return min(math.ceil(max(training, validation)), self.engine_sequences)
 
     def longest(self, stage: Stage) -> int:
         return self.config.data.max_prompt_tokens + stage.tokens

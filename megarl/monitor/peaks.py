@@ -1,9 +1,11 @@
 """Peak memory of each phase, beside the plan's."""
 
 import os
-import resource
+import re
 from collections.abc import Callable
+from pathlib import Path
 
+import psutil
 import torch
 
 from megarl.cluster.world import World
@@ -17,6 +19,7 @@ _ADVICE = {
     "generate": "Lower memory.kv_cache_gib",
     "load": "Set memory.engine_sleep=true, add to memory.offload, or raise parallel.tp",
     "reshard": "Lower memory.bucket_mib or memory.kv_cache_gib, or add to memory.offload",
+    "offload": "Set memory.engine_sleep=true, or add to memory.offload",
     "": "Lower memory.tokens_per_microbatch, set memory.recompute=full, or raise parallel.cp",
 }
 
@@ -52,7 +55,7 @@ class Peaks:
             own["memory/overhead_gib"] = overhead = self._overhead()
             own |= {f"memory/{phase}_gib": self._tensors[phase] + overhead for phase in phases}
         self._tensors, self._pool = {}, {}
-        ranks = self._world.gather((own, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024))
+        ranks = self._world.gather((own, _host_peak()))
         peaks = {tag: max(gpu[tag] for gpu, _ in ranks) for tag in own}
         peaks |= {f"memory/{phase}_planned_gib": self.planned[phase] for phase in phases}
         peaks["perf/cpu_memory_used_gb"] = sum(host for _, host in ranks)
@@ -63,6 +66,8 @@ class Peaks:
         phase, facts = _PLANNED.get(name, name), []
         if phase in self.planned:
             facts.append(f"The plan had {self.planned[phase] / GIB:.1f} GiB for it.")
+        elif self.planned:
+            facts.append(f"The plan had {max(self.planned.values()) / GIB:.1f} GiB for any phase.")
         if self._world.device.type == "cuda":
             free, total = torch.cuda.mem_get_info()
             tensors = torch.cuda.max_memory_allocated() - self.unmapped()
@@ -88,6 +93,12 @@ class Peaks:
         if own := _process_bytes(card):
             return own - self._reserved()
         return (world.gpu_bytes - torch.cuda.mem_get_info()[0] - sum(pools)) / len(pools)
+
+
+def _host_peak() -> int:
+    """Not getrusage's, which starts at the peak of whichever process launched this one."""
+    found = re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())
+    return int(found[1]) * 1024 if found else psutil.Process().memory_info().rss
 
 
 def _process_bytes(uuid: str) -> int | None:

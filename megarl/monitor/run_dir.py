@@ -4,6 +4,7 @@ import itertools
 import json
 import math
 import re
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -52,7 +53,7 @@ class RunDirectory:
     def close(self) -> None:
         self._board.close()
         if self._wandb:
-            self._wandb.finish()
+            self._wandb.finish(exit_code=int(sys.exception() is not None))
 
 
 def as_code_block(text: str) -> str:

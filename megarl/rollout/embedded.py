@@ -12,11 +12,11 @@ from transformers import AutoConfig, AutoModelForCausalLM, DynamicCache
 
 from megarl.data.sample import Finish, Key
 from megarl.errors import RunError
+from megarl.memory.setup import EMBEDDED_CACHE
 from megarl.models.spec import ModelSpec
 from megarl.rollout.engine import Output, Request, Sampling
 
 MAX_BATCH = 128
-MAX_CACHE_BYTES = 2 * 2**30
 
 
 @dataclass
@@ -107,7 +107,7 @@ class EmbeddedEngine:
             longest = max(longest, len(request.ids) + request.sampling.max_tokens)
             if (
                 self._batch
-                and (len(self._batch) + 1) * longest * self._token_bytes > MAX_CACHE_BYTES
+                and (len(self._batch) + 1) * longest * self._token_bytes > EMBEDDED_CACHE
             ):
                 break
             self._batch.append(_Running(self._waiting.pop(request.key)))

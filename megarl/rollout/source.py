@@ -96,7 +96,7 @@ class Source:
             stage.tokens, stops, settings.temperature, settings.top_p, settings.top_k
         )
         held = self._generate("gen", self.sampler.take(prompts), size, sampling, step - 1)
-        for s in held if (reward.scale, reward.shift, reward.overlong_tokens) != (1, 0, 0) else ():
+        for s in held if reward.shapes else ():
             s.extras["score"] = s.reward
             s.reward = shaped(s.reward, len(s.response_ids), stage.tokens, reward)
         return held
@@ -125,6 +125,7 @@ class Source:
             {
                 "train/num_gen_batches": rounds,
                 "train/informative_ratio": len(groups) / len({s.key.group for s in seen}),
+                "train/unfiltered_clip_ratio": np.mean([s.finish == "length" for s in seen]).item(),
                 "train/unfiltered_score": np.mean([s.reward for s in seen]).item(),
             }
         )

@@ -76,7 +76,8 @@ class Packer:
         for part, kept, plan in zip(parts, useful, plans, strict=True):
             # The first update runs on the weights that sampled it, and is its own old policy.
             # A KL in the reward needs the old log-probs sooner than that.
-            old: Old = algorithm.old_logprobs if updates or algorithm.kl_in_reward else "own"
+            first: Old = "trainer" if algorithm.kl_in_reward else "own"
+            old = algorithm.old_logprobs if updates else first
             updates.append(update(part, kept, plan.ranks[dp_rank], old, plan.flops))
         critic_updates = updates if algorithm.has_critic else []
         if critic_updates and self.critic_prompts not in (None, algorithm.prompts_per_update):

@@ -24,6 +24,7 @@ def _adapt(config: Config, dp: int) -> Config:
     given, prompts = config.algorithm, max(8, 3 * dp)  # with fewer, no rank would share a prompt
     plain = Algorithm(
         loss_aggregation=given.loss_aggregation,
+        loss_norm_tokens=given.loss_norm_tokens or config.rollout.stages[0].tokens,
         entropy_coef=given.entropy_coef,
         kl=KL(coef=given.kl.coef or 0.1, estimator=given.kl.estimator),
     )

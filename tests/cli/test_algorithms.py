@@ -15,7 +15,7 @@ LEARNERS = {  # GRPO has a whole run of its own
     "rloo": ["algorithm.entropy_coef=0.03"],
     "reinforce_pp": ["algorithm.kl={coef: 0.001, placement: reward, estimator: k1}"],
     "reinforce_pp_baseline": ["algorithm.importance.level=token"],
-    "dapo": ["reward.overlong_tokens=2", "reward.overlong_penalty=0.1"],
+    "dapo": ["reward.overlong_tokens=2", "reward.overlong_penalty=0.1", "run.steps=14"],
     "gspo": ["algorithm.prompts_per_update=8"],
     "cispo": ["algorithm.epochs=2"],
 }
@@ -33,10 +33,11 @@ def series(steps, *tags):
 
 @pytest.mark.parametrize("name", LEARNERS)
 def test_each_algorithm_learns(tmp_path, name):
-    settings = list(LEARNERS[name])
-    settings += ["data.val=builtin:parity/val", "eval.before_training=false", "run.steps=24"]
+    settings = ["data.val=builtin:parity/val", "eval.before_training=false", "run.steps=24"]
     settings += ["optimizer.min_lr_ratio=0.4"]  # the first 24 steps of the recipe's 40
-    steps, _ = train(tmp_path, f"algorithm.name={name}", "run.eval_every=null", *settings)
+    steps, _ = train(
+        tmp_path, f"algorithm.name={name}", "run.eval_every=null", *settings, *LEARNERS[name]
+    )
     assert steps[0]["reward/acc/mean"] < 0.1
     assert steps[-1]["val-core/parity/acc/mean@1"] > 0.9  # one word for every number gets half
 
@@ -148,3 +149,26 @@ def test_eval_gives_what_validation_gives(tmp_path):
     assert alone == {tag: value for tag, value in steps[0].items() if tag != "step"}
     assert 2 < alone["val-aux/parity/response_length/mean@4"] <= 3
     assert alone["val-core/parity/acc/pass@4"] > alone["val-core/parity/acc/mean@4"]
+
+
+def test_a_stage_goes_by_all_that_dynamic_sampling_generated(tmp_path):
+    """A group that is all cut has equal rewards, and is discarded."""
+    (tmp_path / "r.py").write_text("def f(solution_str, **_): return not solution_str")
+    settings = [f"reward.function={tmp_path}/r.py:f", "algorithm.name=dapo", "run.steps=9"]
+    settings += ["rollout.samples_per_prompt=2", "rollout.prompts_per_step=4", "optimizer.lr=0"]
+    settings += ["algorithm.dynamic_sampling={prompts_per_round: 64}"]
+    stages = "[{tokens: 1}, {tokens: 2, when_clipped: 0.8, patience: 2}]"
+    steps, _ = train(tmp_path, *settings, f"rollout.max_response_tokens={stages}")
+    assert steps[0]["response_length/clip_ratio"] < 0.8 < steps[0]["train/unfiltered_clip_ratio"]
+    assert steps[-1]["response_length/limit"] == 2
+
+
+def test_the_gap_is_measured_with_the_engines_logprobs_and_a_kl_in_the_reward(tmp_path):
+    settings = ["algorithm.old_logprobs=engine", "algorithm.kl={coef: 0.1, placement: reward}"]
+    _, text = train(tmp_path, *settings, "run.steps=2", "rollout.sync_weights=false")
+    assert "warning: the log-prob gap" in text
+
+
+def test_a_critic_with_other_tokens_is_refused(tmp_path, smollm2):
+    text = train(tmp_path, "algorithm.name=ppo", f"critic.path={smollm2}", status=2)[1]
+    assert "critic.path has another tokenizer" in text

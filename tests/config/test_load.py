@@ -85,3 +85,23 @@ def test_a_bad_recipe_names_its_cause(tmp_path, text, message):
     with pytest.raises(InputError) as error:
         load_config(str(tmp_path / "a.yaml"))
     assert message in str(error.value)
+
+
+def test_a_new_algorithm_over_a_saved_config_brings_its_own_defaults(tmp_path):
+    saved = load_config("tiny", ["algorithm.name=gspo", "algorithm.clip_low=0.1"])
+    (path := tmp_path / "config.yaml").write_text(dump_config(saved))
+    again = load_config(str(path), ["algorithm.name=dapo"]).algorithm
+    assert (again.clip_low, again.clip_high, again.loss_aggregation) == (0.1, 0.28, "token_mean")
+    assert (again.loss_name, again.dynamic_sampling.metric) == ("ppo", "score")
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("algorithm={name: dapo, dynamic_sampling: {prompts_per_round: 1}}", "draw 10 prompts"),
+        ("rollout.vllm.max_num_seqs=null", "max_num_seqs is None, but must be 1 or more"),
+    ],
+)
+def test_sizes_that_could_never_work(override, message):
+    with pytest.raises(InputError, match=message):
+        load_config("tiny", [override])

@@ -1,6 +1,7 @@
 """The plan's arithmetic and choices. tools/bench_memory.py compares it with a real card."""
 
 import json
+import re
 import shlex
 from dataclasses import replace
 from itertools import product
@@ -13,8 +14,8 @@ from megarl.cluster.layout import Layout
 from megarl.config.load import load_config
 from megarl.errors import InputError
 from megarl.memory import footprint
-from megarl.memory.hardware import GIB, Hardware, find_card, host_limit, usual_card
-from megarl.memory.plan import Plan, choose, open_layouts
+from megarl.memory.hardware import GIB, USABLE, Hardware, find_card, host_limit, usual_card
+from megarl.memory.plan import Plan, choose, leanest, open_layouts
 from megarl.memory.setup import Packing, Setup, Workload
 from megarl.memory.workload import plan_on_gpus
 from megarl.models.spec import read_spec
@@ -98,6 +99,7 @@ def test_a_choice_survives_being_pasted_and_more_memory_never_hurts(
     layouts = open_layouts(work, hardware := cards(gpus, gib, host), {})
     plan = choose(work, hardware, layouts)
     assert max(layout.tp for layout in layouts) <= 8
+    assert plan.fits == leanest(work, hardware, layouts).fits
     if plan.fits:
         assert footprint.total(plan.peak[1]) <= 0.94 * gib * GIB
         assert plan.setup.kv_bytes >= work.kv_sequence(plan.setup.layout.engine_tp)
@@ -156,6 +158,41 @@ def test_a_run_that_cannot_fit_is_refused_with_the_remedies_in_order():
     assert not plan_on_gpus(forced, cards(2, 24), Layout(2)).fits
 
 
+def test_advice_fits_when_it_is_followed():
+    given = [
+        "memory.recompute=none",
+        "rollout.max_response_tokens=16000",
+        "reward.overlong_tokens=9000",
+    ]
+    with pytest.raises(InputError) as caught:
+        plan_on_gpus(workload(*given), cards(1, 24), Layout())
+    lines = [line.strip() for line in str(caught.value).splitlines()]
+    assert "GPUs, in the layout that `megarl plan" in str(caught.value)  # more DP would not help
+    pasted = [shlex.split(line) for line in lines if re.match(r"(memory|rollout)\.", line)]
+    assert len(pasted) == 2
+    for change in pasted:
+        assert plan_on_gpus(workload(*given, *change), cards(1, 24), Layout()).fits
+
+
+def parts(phase, *overrides, ranks=1):
+    work = workload("memory={tokens_per_microbatch: 16384, recompute: none}", *overrides)
+    return choose(work, cards(ranks, 999), [Layout(ranks, engine_tp=ranks)]).gpu[0][phase]
+
+
+def test_what_is_easily_left_out_is_counted():
+    one = ["algorithm.name=ppo", "algorithm.prompts_per_update=1", "rollout.samples_per_prompt=1"]
+    small, large = (parts("critic", *one, f"critic.prompts_per_update={n}") for n in (1, 16))
+    assert large["activations"] / small["activations"] == pytest.approx(16384 / 9216)
+    scores = 28 * 12 * 9216**2 * 4
+    assert parts("update", "model.dtype=float32")["activations"] > scores
+    engines = [
+        parts("reshard", f"rollout.engine={e}", ranks=2)["weights"] for e in ("embedded", "vllm")
+    ]
+    assert engines[0] - engines[1] == footprint.parameters(QWEN_1_5B)  # half of two bytes each
+    with pytest.raises(InputError, match=r"can't hold the longest sequence, which takes 0\.25"):
+        parts("update", "memory.kv_cache_gib=0.1")
+
+
 def test_a_small_host_is_named():
     with pytest.raises(
         InputError, match=r"(?s)host needs.*largest part is optimizer.*96 GiB of host"
@@ -212,6 +249,7 @@ def test_the_command_needs_a_config_file_alone_and_no_torch(tmp_path):
         for more in ([], pasted)
     )
     assert first == again
+    megarl(*plan, *pasted, f"--gpu-memory={39.39 / USABLE}")  # what an A100 really has
     assert first["fits"] and 30 < first["gpu_peak_gib"] < 40 and first["host_peak_gib"] > 0
     assert "Nothing fits" in megarl(*plan, "--gpu-memory=8", status=1).stdout
     assert "parallel.tp=3" in megarl(*plan, "--gpu-memory=40", "parallel.tp=3", status=2).stderr

@@ -77,6 +77,7 @@ def skip_the_sync():
     ("ranks", "settings"),
     [
         (4, "parallel.tp=2 parallel.pp=2 rollout.tp=2 algorithm.kl.estimator=exact"),
+        (1, "algorithm.name=dr_grpo"),
         (4, "parallel.tp=2 parallel.cp=2 model.dtype=bfloat16 memory.engine_sleep=true"),
     ],
 )
