@@ -27,7 +27,7 @@ class Command:
 
 def read_commands(text: str, environment: Mapping[str, str]) -> list[Command]:
     try:
-        reader = _Reader(text.replace("\r\n", "\n"), environment)
+        reader = _Reader(text.replace("\r\n", "\n").replace("\r", "\n"), environment)
         reader.block(True, "")
     except RecursionError:
         raise InputError("the script nests too deeply.") from None
