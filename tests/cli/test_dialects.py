@@ -52,6 +52,8 @@ def commands(shared_data):
 
 
 def set_environment(values):
+    for name in ("MODEL_PATH", "EXPERIMENT_NAME", "GPUS_PER_NODE"):  # the scripts read these
+        os.environ.pop(name, None)
     os.environ.update(values)
 
 
