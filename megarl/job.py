@@ -105,9 +105,10 @@ def prepare(config: Config, ranks: int, train: bool = True) -> Job:
         _check_same_tokens(config, tokenizer)
         if config.critic.warmup_steps >= job.steps:
             notes.append("critic.warmup_steps covers the whole run: the actor will never learn")
-        files = weight_files(model_folder(config.critic.path or config.model.path, True), critic)
-        job = replace(job, critic=(critic.as_critic(), files))
-    return replace(job, weights=weight_files(model_folder(config.model.path, weights=True), spec))
+    files = weights = weight_files(model_folder(config.model.path, weights=True), spec)
+    if critic and config.critic.path:
+        files = weight_files(model_folder(config.critic.path, weights=True), critic)
+    return replace(job, weights=weights, critic=(critic.as_critic(), files) if critic else None)
 
 
 def _cautions(config: Config) -> Iterator[str]:
@@ -139,8 +140,7 @@ def _check_critic(config: Config, actor: ModelSpec, layout: Layout) -> ModelSpec
 
 
 def _check_same_tokens(config: Config, actor: Tokenizer) -> None:
-    folder = model_folder(config.critic.path or config.model.path)
-    if config.critic.path and any(folder.glob("tokenizer.*")):
+    if config.critic.path and any((folder := model_folder(config.critic.path)).glob("tokenizer.*")):
         ids = range(actor.size * 9 // 10)  # tuned models rename the special tokens at the end
         if Tokenizer(folder).decode(ids) != actor.decode(ids):
             raise InputError(

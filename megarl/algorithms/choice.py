@@ -16,7 +16,6 @@ class Choice:
     setting: str  # as in algorithm.loss=ppo
     function: Callable[..., Any]
     wants: tuple[str, ...]
-    built_in: bool
 
     def __call__(self, **offered: Any) -> Any:
         return self.function(**{name: offered[name] for name in self.wants})
@@ -50,7 +49,7 @@ def _choose(key: str, name: str, known: Mapping[str, Callable[..., Any]]) -> Cho
         for p in inspect.signature(function).parameters.values()
         if p.name in offered or (p.default is p.empty and p.kind is not p.VAR_KEYWORD)
     ]
-    return Choice(f"{key}={name}", function, tuple(wants), name in known)
+    return Choice(f"{key}={name}", function, tuple(wants))
 
 
 def _check(choice: Choice, offered: Sequence[str]) -> None:

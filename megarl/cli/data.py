@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
+from megarl.cli.arguments import AsJson
 from megarl.errors import InputError
 from megarl.monitor.console import say, warn
 
@@ -19,7 +20,7 @@ _SHOWN_CHARACTERS = 2000
 
 def data(
     files: Annotated[list[str], typer.Argument(metavar="FILE...", help="Prompt files.")],
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    as_json: AsJson = False,
     every_row: Annotated[bool, typer.Option("--rows", help="Print every row too.")] = False,
     model: Annotated[
         str | None, typer.Option(metavar="PATH", help="Use this model's tokens and chat template.")

@@ -78,9 +78,8 @@ def _load(recipe: str, overrides: list[str], gpus: int) -> Config:
     environment = {**os.environ, "CUDA_VISIBLE_DEVICES": ",".join(map(str, range(gpus)))}
     translation = translate_file(path, environment, overrides)
     # The recipe spells out the peer's defaults, which are no choice of the user's.
-    stated = " ".join(f"{verdict.key}= {verdict.note}" for verdict in translation.verdicts)
     for target in ("rollout.tp", *(f"parallel.{axis}" for axis in ("tp", "pp", "vpp", "cp"))):
-        if f"{target}=" not in stated:
+        if target not in translation.stated:
             section, name = target.split(".")
             translation.recipe.get(section, {}).pop(name, None)
     return translation.config()

@@ -14,12 +14,10 @@ from megarl.memory.setup import Workload
 
 
 def diagnose(plan: Plan) -> str:
-    hardware = plan.setup.hardware
-    phase, parts = plan.peak
-    room = hardware.gpu_bytes * plan.setup.work.config.memory.gpu_fraction
+    (phase, parts), room = plan.peak, plan.setup.room
     place = f"The {phase} phase needs {total(parts) / GIB:.1f} GiB of a GPU"
     if plan.gpu_load <= 1:
-        parts, room = plan.host, hardware.host_bytes or 0
+        parts, room = plan.host, plan.setup.hardware.host_bytes or 0
         place = f"With enough offloaded to fit the GPUs, a host needs {total(parts) / GIB:.1f} GiB"
     largest = max(parts, key=lambda part: parts[part])
     return (
@@ -35,17 +33,14 @@ def remedies(plan: Plan, fixed: dict[str, int]) -> tuple[list[str], list[str]]:
 
     def attempt(
         work: Workload = work, hardware: Hardware = hardware, fixed: dict[str, int] = fixed
-    ) -> Plan | None:
+    ) -> bool:
         layouts = open_layouts(work, hardware, fixed)
-        found = leanest(work, hardware, layouts) if layouts else None
-        return found if found and found.fits else None
+        return bool(layouts) and leanest(work, hardware, layouts).fits
 
     def changed(**sections: dict[str, Any]) -> Workload:
         return replace(work, config=config.replace(**sections))
 
-    def least(
-        values: Iterable[int], fits: Callable[[int], Plan | None], text: str
-    ) -> Iterator[str]:
+    def least(values: Iterable[int], fits: Callable[[int], bool], text: str) -> Iterator[str]:
         if value := next(filter(fits, values), None):
             yield text.format(value)
 

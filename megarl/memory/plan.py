@@ -58,7 +58,7 @@ class Plan:
     @property
     def gpu_load(self) -> float:
         """What it needs, over what it may take."""
-        return total(self.peak[1]) / _room(self.setup)
+        return total(self.peak[1]) / self.setup.room
 
     @property
     def host_load(self) -> float:
@@ -159,10 +159,6 @@ def leanest(work: Workload, hardware: Hardware, layouts: Sequence[Layout]) -> Pl
     return min(misses, key=lambda plan: (max(plan.gpu_load, 1), plan.host_load))
 
 
-def _room(setup: Setup) -> float:
-    return setup.hardware.gpu_bytes * setup.work.config.memory.gpu_fraction
-
-
 def _hand_overs(setup: Setup) -> float:
     return cost.hand_over(setup).seconds * len(setup.work.stages) * setup.work.train
 
@@ -231,7 +227,7 @@ def _lean_plan(setup: Setup) -> Plan:
 
 def _bound(setup: Setup) -> float:
     """No setting of this layout is faster, whatever its hand-over costs."""
-    roomy = setup._replace(kv_bytes=min(_cache_range(setup.work, setup.layout)[1], _room(setup)))
+    roomy = setup._replace(kv_bytes=min(_cache_range(setup.work, setup.layout)[1], setup.room))
     return sum(
         cost.generation(roomy, stage).seconds
         + setup.work.train * _passes(setup, stage, _packings(setup, stage)[0]).seconds
@@ -252,7 +248,7 @@ def _fill(setup: Setup) -> Plan:
     """Gives what is free to the KV cache and the packs."""
     stages, (smallest, largest) = setup.work.stages, _cache_range(setup.work, setup.layout)
     peak = total(_lean_plan(setup._replace(kv_bytes=largest)).peak[1])
-    most = _rounded(largest - max(peak - _room(setup), 0) + 1)  # a byte for float rounding
+    most = _rounded(largest - max(peak - setup.room, 0) + 1)  # a byte for float rounding
     plans = []
     # An engine that stays awake takes its cache from the packs.
     for size in {
@@ -266,6 +262,6 @@ def _fill(setup: Setup) -> Plan:
 def _fastest_packing(setup: Setup, stage: Stage) -> Packing:
     options = _packings(setup, stage)
     for packing in sorted(options, key=lambda packing: _passes(setup, stage, packing).seconds):
-        if max(map(total, gpu_phases(setup, stage, packing).values())) <= _room(setup):
+        if max(map(total, gpu_phases(setup, stage, packing).values())) <= setup.room:
             return packing
     return options[-1]

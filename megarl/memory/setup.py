@@ -111,3 +111,8 @@ class Setup(NamedTuple):
     host_step: bool
     sleep: bool
     kv_bytes: float
+
+    @property
+    def room(self) -> float:
+        """The bytes of a GPU that it may fill."""
+        return self.hardware.gpu_bytes * self.work.config.memory.gpu_fraction

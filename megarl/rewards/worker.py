@@ -5,7 +5,6 @@ so the limits hold even when a reward is stuck in C. Orphans pass to it, so it c
 """
 
 import contextlib
-import ctypes
 import importlib
 import os
 import signal
@@ -20,13 +19,13 @@ import psutil
 
 from megarl.config.reward import Reward
 from megarl.data.files import Row
+from megarl.rewards.sandbox import kernel
 from megarl.rewards.scorer import Score, Scorer, Status, is_math, time_limit, unscorable
 
 # A terminal or SLURM sends these to the whole job, which may still want its step scored.
 JOB_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
 _ALGEBRA = "megarl.rewards.algebra"
 _IMPORT_SECONDS = 600.0  # for a user's file
-_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 
 
 class _ChildLost(Exception):
@@ -132,7 +131,8 @@ class _Watcher:
 
 def _score_all(channel: Connection, settings: Reward) -> None:
     """The child. It answers None where it needs the algebra."""
-    _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    with contextlib.suppress(OSError):
+        kernel.prctl(kernel.PR_SET_PDEATHSIG, signal.SIGKILL)
     with contextlib.suppress(OSError):  # if the node runs out of memory, we go before the trainer
         Path("/proc/self/oom_score_adj").write_text("1000")
     try:
@@ -152,15 +152,12 @@ def _require_algebra() -> None:
         raise _NeedsAlgebra
 
 
-def _prctl(option: int, value: int) -> None:
-    ctypes.CDLL(None).prctl(option, ctypes.c_ulong(value), 0, 0, 0)
-
-
 def main() -> None:
     for number in JOB_SIGNALS:  # not SIG_IGN, which the programs that we start would inherit
         signal.signal(number, lambda *_: None)
     signal.pthread_sigmask(signal.SIG_SETMASK, [])
-    _prctl(_PR_SET_CHILD_SUBREAPER, 1)
+    with contextlib.suppress(OSError):
+        kernel.prctl(kernel.PR_SET_CHILD_SUBREAPER, 1)
     with contextlib.suppress(EOFError, ConnectionError):  # the pool has hung up
         watcher = _Watcher(Connection(int(sys.argv[1])))
         try:

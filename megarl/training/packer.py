@@ -60,16 +60,16 @@ class Packer:
             norm = algorithm.loss_norm_tokens or self.response_limit
             weights[part] = token_weights(algorithm.loss_aggregation, lengths[part], norm)
             known = {"weight": weights} | ({} if advantages is None else {"advantage": advantages})
-            orders, packs = [_join(bundles) for bundles in plan], []
+            orders, packs, flat = [_join(bundles) for bundles in plan], [], []
             for order, bundles in zip(orders, plan, strict=True):
                 columns = {
                     k: v[order].astype("f4").repeat(lengths[order]) for k, v in known.items()
                 }
                 samples = [[mine[summaries[i].key] for i in members] for members in bundles]
                 packs.append(self._pack(samples, columns, old))
+                flat.append([sample for group in samples for sample in group])
             tokens, computed = int(lengths[part].sum()), int(lengths[kept].sum())
             entropy = sum(summaries[i].surprisal for i in np.setdiff1d(part, kept))
-            flat = [[mine[summaries[i].key] for i in order] for order in orders]
             return Update(packs, orders, flat, old, tokens, computed, flops, entropy)
 
         updates: list[Update] = []
@@ -98,7 +98,7 @@ class Packer:
 
     def _with_gradient(self, members: Indices, advantages: Array | None) -> Indices:
         algorithm = self.algorithm
-        other_terms = algorithm.kl.coef or algorithm.entropy_coef or algorithm.has_critic
+        other_terms = algorithm.kl.coef or algorithm.entropy_coef
         if advantages is None or other_terms or algorithm.loss_name not in LOSSES:
             return members
         # A broken engine earns no advantage at all, and the gap alarm must still see some samples.

@@ -27,6 +27,7 @@ class Translation:
     verdicts: list[Verdict]
     traps: list[str]
     gpus: Gpus
+    stated: frozenset[str]  # the settings that some key decided; the rest are the peer's defaults
 
     @property
     def refused(self) -> list[Verdict]:
@@ -95,7 +96,8 @@ def _translate(dialect: str, keys: Ledger, ranks: int | None) -> Translation:
         keys.traps.append(f"No model is named. Add {_DIALECTS[dialect].MODEL} or model.path.")
     if not recipe["data"]["train"]:
         keys.traps.append("No prompt file is named. Add data.train=FILE before training.")
-    translation = Translation(dialect, recipe, keys.close(), keys.traps, gpus)
+    stated = frozenset([*keys.sources, *keys.given])
+    translation = Translation(dialect, recipe, keys.close(), keys.traps, gpus, stated)
     present = _without_absent(recipe, keys.traps)
     if not translation.refused:
         load.validate(load.merge({"model": {"path": "unnamed"}}, present))
