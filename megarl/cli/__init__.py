@@ -8,6 +8,7 @@ from megarl import __version__
 from megarl.cli.areal import areal
 from megarl.cli.data import data
 from megarl.cli.eval import eval
+from megarl.cli.export import export
 from megarl.cli.plan import plan
 from megarl.cli.score import score
 from megarl.cli.train import train
@@ -18,7 +19,7 @@ from megarl.errors import InputError, RunError
 from megarl.monitor.console import say
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
-for _command in (train, plan, verify, eval, data, score, translate):
+for _command in (train, plan, verify, eval, export, data, score, translate):
     app.command()(_command)
 for _dialect in (verl, areal):  # Hydra's flags get verdicts too
     app.command(context_settings={"ignore_unknown_options": True})(_dialect)

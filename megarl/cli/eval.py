@@ -1,28 +1,48 @@
 import json
+import os
+import sys
+import tempfile
+from pathlib import Path
 
 import typer
 
+from megarl.checkpoint.folder import choose, holds_checkpoints
 from megarl.cli.arguments import AsJson, Nproc, Overrides, Recipe
 from megarl.cli.output import reserve_stdout
 from megarl.cluster.launch import rank_count, run_ranks
 from megarl.config.load import load_config
-from megarl.config.schema import Parallel
+from megarl.config.schema import Config, Parallel
 from megarl.errors import InputError
-from megarl.monitor.console import say, validation_lines
+from megarl.monitor.console import say, validation_lines, warn
 
 
 def eval(
     recipe: Recipe, overrides: Overrides = None, nproc: Nproc = None, as_json: AsJson = False
 ) -> None:
-    """Measure avg@k and pass@k of model.path on data.val, as validation does in training."""
+    """Measure avg@k and pass@k on data.val of model.path: a model, a run or a checkpoint."""
     config = load_config(recipe, overrides or [])
     if not config.data.val:
         raise InputError("data.val is empty. Name the prompts: data.val=test.jsonl")
+    arguments = ["eval", recipe, *(overrides or []), *["--json"] * as_json]
+    if not holds_checkpoints(path := Path(os.path.expanduser(config.model.path))):
+        return _evaluate(config, arguments, nproc, as_json)
+    checkpoint, damage = choose(path)
+    for fact in damage:
+        warn(f"{fact}; passed over")
+    say(f"evaluating {checkpoint.path}", sys.stderr)
+    from megarl.checkpoint.export import export
+
+    with tempfile.TemporaryDirectory(prefix="megarl-eval-") as scratch:
+        export(checkpoint, folder := Path(scratch) / "model")
+        config = config.replace(model={"path": str(folder)})
+        _evaluate(config, [*arguments, f"model.path={folder}"], nproc, as_json)
+
+
+def _evaluate(config: Config, arguments: list[str], nproc: int | None, as_json: bool) -> None:
     from megarl.job import prepare
 
     job = prepare(config.replace(parallel=Parallel().model_dump()), rank_count(nproc), train=False)
     if nproc and nproc > 1:
-        arguments = ["eval", recipe, *(overrides or []), *["--json"] * as_json]
         raise typer.Exit(run_ranks(nproc, ["-m", "megarl", *arguments]))
 
     result = reserve_stdout()

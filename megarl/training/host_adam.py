@@ -17,6 +17,15 @@ from megarl.memory.footprint import ADAM_CHUNK, ADAM_SLOTS
 from megarl.training.offload import Lane, host_buffer
 
 
+class Shard(NamedTuple):
+    """A flat range of a parameter, whose optimizer state this rank owns."""
+
+    parameter: Tensor
+    start: int
+    weight: Tensor  # the model's own
+    state: tuple[Tensor, ...]  # the master, then Adam's two moments once it has stepped
+
+
 class _Chunk(NamedTuple):
     main: Tensor  # Megatron's shard, which gets the gradient
     span: slice
@@ -31,22 +40,22 @@ class _Chunk(NamedTuple):
 
 class HostAdam:
     @torch.no_grad()
-    def __init__(
-        self, shards: Sequence[tuple[Tensor, Tensor]], settings: Optimizer, host_step: bool
-    ) -> None:
-        """`shards` pair Megatron's main parameters with the model's weights, both flat."""
-        self._settings, self._host_step, self._steps = settings, host_step, 0
-        self._device, dtype = shards[0][1].device, shards[0][1].dtype
-        gpu, count = self._device.type == "cuda", sum(len(weight) for _, weight in shards)
+    def __init__(self, shards: Sequence[Shard], settings: Optimizer, host_step: bool) -> None:
+        """`shards` are Megatron's, with its main parameters as their masters."""
+        self._settings, self._host_step = settings, host_step
+        self._device, dtype = shards[0].weight.device, shards[0].weight.dtype
+        gpu, count = self._device.type == "cuda", sum(len(shard.weight) for shard in shards)
         with _all_cores():
             self._buffer = host_buffer(12 * count, gpu and not host_step)
         self._chunks, free = [], self._buffer.view(torch.float32)
-        for main, weight in shards:
+        self.shards: list[Shard] = []
+        for parameter, first, weight, (main,) in shards:
             for start in range(0, len(weight), ADAM_CHUNK):
                 part = weight.detach()[span := slice(start, start + ADAM_CHUNK)]
                 state, free = free[: 3 * len(part)].view(3, -1), free[3 * len(part) :]
                 state[0].copy_(part.float())
                 self._chunks.append(_Chunk(main, span, part, state))
+                self.shards.append(Shard(parameter, first + start, part, state.unbind()))
             if main.dtype != weight.dtype:  # only its shape is still needed
                 main.untyped_storage().resize_(0)
         self._lanes = [Lane(self._device) for _ in range(ADAM_SLOTS)]
@@ -58,22 +67,21 @@ class HostAdam:
             self._weights = self._staging[1].view(dtype).view(ADAM_SLOTS, -1)
 
     def reset(self) -> None:
-        self._steps = 0
         for chunk in self._chunks:
             chunk.state[1:].zero_()
 
     @torch.no_grad()
-    def step(self, lr: float) -> None:
-        self._steps += 1
+    def step(self, lr: float, number: int) -> None:
+        """`number` counts from 1."""
         if self._host_step:
             with _all_cores():
-                self._step_on_host(lr)
+                self._step_on_host(lr, number)
         else:
-            self._step_on_gpu(lr)
+            self._step_on_gpu(lr, number)
 
-    def _step_on_gpu(self, lr: float) -> None:
+    def _step_on_gpu(self, lr: float, number: int) -> None:
         slots = torch.empty(ADAM_SLOTS, 3 * self._longest, device=self._device)
-        steps = torch.full((), float(self._steps), device=self._device)
+        steps = torch.full((), float(number), device=self._device)
         for i, chunk in enumerate(self._chunks):
             with self._lanes[i % ADAM_SLOTS].after_main():
                 state = slots[i % ADAM_SLOTS, : chunk.state.numel()].view(3, -1)
@@ -83,7 +91,7 @@ class HostAdam:
                 chunk.state.copy_(state, non_blocking=True)
         self._wait()
 
-    def _step_on_host(self, lr: float) -> None:
+    def _step_on_host(self, lr: float, number: int) -> None:
         def download(i: int) -> None:
             for chunk in self._chunks[i : i + 1]:
                 with self._lanes[i % ADAM_SLOTS].after_main():
@@ -92,7 +100,7 @@ class HostAdam:
 
         for i in range(ADAM_SLOTS):
             download(i)
-        steps = torch.tensor(float(self._steps))
+        steps = torch.tensor(float(number))
         for i, chunk in enumerate(self._chunks):
             slot, lane = (i % ADAM_SLOTS, slice(len(chunk.weight))), self._lanes[i % ADAM_SLOTS]
             lane.wait()

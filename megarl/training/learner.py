@@ -2,6 +2,8 @@
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from itertools import chain
 
 import torch
@@ -21,18 +23,23 @@ from megarl.errors import RunError
 from megarl.models.table import Entry
 from megarl.monitor.progress import Advance, silent
 from megarl.training.batch import Update
-from megarl.training.host_adam import HostAdam
+from megarl.training.host_adam import HostAdam, Shard
 from megarl.training.network import Network
 from megarl.training.offload import Weights
 from megarl.training.recovery import Recovery
 
+_MOMENTS = ("exp_avg", "exp_avg_sq")  # in the Adams of torch, Apex and Transformer Engine
+
 
 class Learner(ABC):
     role: str  # begins its tags
+    max_skipped = 3  # updates in a row with a non-finite gradient, which end the run
 
     def __init__(self, network: Network, settings: Optimizer, memory: Memory | None = None) -> None:
         memory = memory or Memory()
         self.network, self.settings, self.recovery = network, settings, Recovery(network)
+        self.adam_steps = self.skipped = 0  # the latter in a row
+        self.before_step: Callable[[], None] = lambda: None  # before masters or moments change
         self._keeps_gradients = "gradients" not in memory.offloaded
         # One reduction for each update, so ranks needn't have equally many micro-batches.
         ddp = DistributedDataParallelConfig(
@@ -58,16 +65,23 @@ class Learner(ABC):
         if isinstance(self._optimizer.optimizer, torch.optim.AdamW):
             for group in self._optimizer.param_groups:
                 group["fused"] = True  # the default makes a temporary copy of the state
+        (own,) = self._optimizer.chained_optimizers
+        self._shards = [
+            Shard(p, own._get_model_param_range_map(p)["param"].start, weight, (main,))
+            for p, weight, main in zip(
+                chain(*own.model_fp32_groups, *own.model_float16_groups),
+                chain(*own.shard_fp32_groups, *own.shard_float16_groups),
+                chain(*own.shard_fp32_groups, *own.shard_fp32_from_float16_groups),
+                strict=True,
+            )
+        ]
         self._host = None
         if "optimizer" in memory.offloaded:
-            (own,) = self._optimizer.chained_optimizers
-            mains = chain(*own.shard_fp32_groups, *own.shard_fp32_from_float16_groups)
-            weights = chain(*own.shard_fp32_groups, *own.shard_float16_groups)
-            shards = list(zip(mains, weights, strict=True))
-            self._host = HostAdam(shards, settings, memory.optimizer_step == "host")
+            self._host = HostAdam(self._shards, settings, memory.optimizer_step == "host")
         self.weights = Weights(
             (p for _, p in network.parameters), self.role in memory.offloaded, network.device
         )
+        network.wait()
 
     def describe(self) -> str:
         if self._host:
@@ -78,25 +92,68 @@ class Learner(ABC):
         return adam.get(library, f"{library}'s FusedAdam") + apex * ", Apex's gradient accumulation"
 
     def update(self, update: Update, lr: float, advance: Advance = silent) -> dict[str, float]:
-        metrics = self.compute_gradients(update, advance)
-        if not math.isfinite(norm := self.gradient_norm()):
+        """The norm is the same on all ranks, so all of them skip an update or none does."""
+        metrics, role = self.compute_gradients(update, advance), self.role
+        if math.isfinite(norm := self.gradient_norm()):
+            self._step(norm, lr)
+            self.skipped = 0
+            metrics |= {f"{role}/grad_norm": norm, f"{role}/lr": lr}
+        else:
+            self.skipped, metrics = self.skipped + 1, {}
+        if not self._keeps_gradients:
+            self._size_gradients(0)
+        if self.skipped and self.skipped >= self.max_skipped:
             raise RunError(
-                f"The {self.role}'s gradient norm is {norm}. "
-                "Check the rewards' scale, or lower its learning rate."
+                f"The {role}'s gradient norm is {norm}, and has not been finite for {self.skipped} "
+                "update(s) in a row. Check the rewards' scale, or lower its learning rate."
             )
+        return metrics | {f"{role}/skipped_updates": float(self.skipped > 0)}
+
+    def _step(self, norm: float, lr: float) -> None:
         if clip := self.settings.grad_clip:
             clip_grad_by_total_norm_fp32(self._optimizer.get_parameters(), clip, norm)
+        self.before_step()
+        self.adam_steps += 1
         if self._host:
-            self._host.step(lr)
+            self._host.step(lr, self.adam_steps)
             for replica in self.replicas:
                 replica.start_param_sync()
         else:
             for group in self._optimizer.param_groups:
                 group["lr"] = lr
             self._optimizer.step_with_ready_grads()
-        if not self._keeps_gradients:
-            self._size_gradients(0)
-        return metrics | {f"{self.role}/grad_norm": norm, f"{self.role}/lr": lr}
+        self.network.wait()  # a checkpoint reads the state on a stream of its own
+
+    def shards(self) -> list[Shard]:
+        """The live state. A float32 model's masters may be its weights, which may be parked."""
+        if self._host:
+            kinds = 3 if self.adam_steps else 1
+            return [shard._replace(state=shard.state[:kinds]) for shard in self._host.shards]
+        state, names = self._optimizer.optimizer.state, _MOMENTS if self.adam_steps else ()
+        return [
+            shard._replace(state=(*shard.state, *(state[shard.state[0]][name] for name in names)))
+            for shard in self._shards
+        ]
+
+    @contextmanager
+    def restoring(self, adam_steps: int) -> Iterator[list[Shard]]:
+        """The caller fills in the state. The model's weights then follow the masters."""
+        self.reset_optimizer()
+        self.adam_steps, adam = adam_steps, self._optimizer.optimizer
+        with self.weights.changing(), torch.no_grad():
+            for group in adam.param_groups if adam_steps and not self._host else ():
+                for main in group["params"]:
+                    adam.state[main] = {name: torch.zeros_like(main) for name in _MOMENTS}
+                    if isinstance(adam, torch.optim.AdamW):  # never one tensor for all
+                        adam.state[main]["step"] = main.new_full((), adam_steps)
+                if not isinstance(adam, torch.optim.AdamW):
+                    group["step"] = adam_steps
+            yield (shards := self.shards())
+            for shard in shards:
+                shard.weight.detach().copy_(shard.state[0])
+            for replica in self.replicas:
+                replica.start_param_sync()
+            self.network.wait()
 
     def gradient_norm(self) -> float:
         """Over all ranks. It also hands the gradients to the optimizer."""
@@ -114,6 +171,8 @@ class Learner(ABC):
 
     def reset_optimizer(self) -> None:
         """Adam starts afresh at its next step. The float32 master weights stay."""
+        self.before_step()
+        self.adam_steps = 0
         if self._host:
             self._host.reset()
         self._optimizer.optimizer.state.clear()

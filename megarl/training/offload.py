@@ -1,9 +1,10 @@
 """Weights that leave the GPU between the phases that need them."""
 
 import mmap
+import threading
 import weakref
-from collections.abc import Iterable
-from contextlib import AbstractContextManager, nullcontext, suppress
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 
 import torch
 from torch import Tensor
@@ -36,10 +37,13 @@ class Lane:
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
 
     def after_main(self) -> AbstractContextManager[object]:
-        if self._stream is None:
-            return nullcontext()
-        self._stream.wait_stream(torch.cuda.current_stream())
-        return torch.cuda.stream(self._stream)
+        if self._stream:
+            self._stream.wait_stream(torch.cuda.current_stream(self._stream.device))
+        return self.apart()
+
+    def apart(self) -> AbstractContextManager[object]:
+        """For what the main stream is known to have finished with."""
+        return torch.cuda.stream(self._stream) if self._stream else nullcontext()
 
     def wait(self) -> None:
         if self._stream:
@@ -57,6 +61,7 @@ class Weights:
         self._buffer = host_buffer(sum(sizes), offloaded and device.type == "cuda")
         self._copies = self._buffer[: sum(sizes)].split(sizes)
         self._present, self._saved = True, False
+        self._lock = threading.Lock()  # against `steady`, which any thread may call
 
     def prefetch(self) -> None:
         """Starts their way back."""
@@ -75,10 +80,8 @@ class Weights:
 
     def save(self) -> None:
         """Starts the host's copy, if that is out of date. Meanwhile they may be read."""
-        if not self._saved:
-            with self._lane.after_main():
-                for own, copy in self._pairs():
-                    copy.copy_(own, non_blocking=True)
+        with self._lock:
+            self._download()
             self._saved = True
 
     def park(self) -> None:
@@ -87,6 +90,37 @@ class Weights:
         for storage in self._storages:
             storage.resize_(0)
         self._present = False
+
+    @contextmanager
+    def changing(self) -> Iterator[None]:
+        """Brings them here for a moment."""
+        parked = not self._present
+        self.fetch(to_change=True)
+        yield
+        if parked:
+            self.park()
+
+    def steady(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        """Each contiguous tensor, or its copy on the host if `park` would take it away.
+
+        The copies hold until the weights next change.
+        """
+        copies = {id(s): copy for s, copy in zip(self._storages, self._copies, strict=False)}
+        found = [copies.get(id(tensor.untyped_storage())) for tensor in tensors]
+        if any(copy is not None for copy in found):
+            with self._lock:
+                self._download()  # and `_saved` stays: an update may be under way
+            self._lane.wait()
+        return [
+            t if copy is None else copy.view(t.dtype)[t.storage_offset() :][: t.numel()]
+            for t, copy in zip(tensors, found, strict=True)
+        ]
+
+    def _download(self) -> None:
+        if not self._saved:
+            with self._lane.after_main():
+                for own, copy in self._pairs():
+                    copy.copy_(own, non_blocking=True)
 
     def _pairs(self) -> Iterable[tuple[Tensor, Tensor]]:
         for storage, copy in zip(self._storages, self._copies, strict=False):

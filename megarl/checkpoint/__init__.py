@@ -1,0 +1,1 @@
+"""Checkpoints that any layout loads, and their export as Hugging Face folders."""

@@ -1,0 +1,177 @@
+"""Saving in the background. The ranks' threads agree on the outcome over a group of their own."""
+
+import errno
+import json
+import math
+import shutil
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from datetime import timedelta
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
+
+import torch.distributed as dist
+
+from megarl.checkpoint import folder
+from megarl.checkpoint.folder import MODEL, STATE, Files, Team, sync_folder, write_file
+from megarl.checkpoint.models import Models
+from megarl.checkpoint.retention import Shelf
+from megarl.checkpoint.tensors import Role, Stored, describe
+from megarl.checkpoint.writer import Buffers, Writer
+from megarl.cluster.world import World
+from megarl.errors import RunError
+from megarl.monitor.console import warn
+
+__all__ = ["Models", "Saved", "Saver"]
+T = TypeVar("T")
+_MODEL_FILES = (
+    *("config.json", "generation_config.json", "tokenizer*", "chat_template*"),
+    *("special_tokens_map.json", "added_tokens.json", "vocab.json", "merges.txt"),
+)
+
+
+class Saved(NamedTuple):
+    step: int
+    path: Path
+    bytes: int  # of the tensors of all ranks
+    seconds: float  # from `start` until it was in place, or had failed
+    error: str | None
+
+
+class _Save(NamedTuple):
+    step: int
+    score: float | None
+    state: str
+    roles: dict[str, Role]
+    source: Path
+    began: float
+
+    @property
+    def bytes(self) -> int:
+        return sum(role.bytes for role in self.roles.values())
+
+
+class Saver:
+    def __init__(self, root: Path, world: World, keep: int, advance: Callable[[], None]) -> None:
+        """All ranks, on the main thread. `advance` is called from any thread as bytes move."""
+        # A slow disk is no fault; a stall is for the watchdog to find.
+        group = dist.new_group(backend="gloo", timeout=timedelta(days=365))
+        self._root, self._world, self._advance = root, replace(world, host=group), advance
+        self._shelf = Shelf(root, keep, Team(world.rank, world.size, self._world.gather, advance))
+        self._buffers, self._starting = Buffers(world.device), threading.Lock()
+        self._thread: threading.Thread | None = None
+        self._writer: Writer | None = None
+        self._ended: list[Saved] = []
+        self._model_files: dict[str, bytes] = {}
+        if world.rank == 0:
+            self._shelf.sweep()
+
+    def start(self, step: int, models: Models, state: dict[str, Any], score: float | None) -> None:
+        """All ranks, on any thread. Until `settle`, no master weight or moment may change."""
+        with self._starting:
+            if self._thread:
+                self._thread.join()
+            score = float(score) if score is not None and math.isfinite(score) else None
+            text = json.dumps(state, indent=1) if self._world.rank == 0 else ""
+            save = _Save(step, score, text, models.roles(), models.folder, time.monotonic())
+            self._writer = Writer(models.parts_to_write(), self._buffers, self._advance)
+            self._thread = threading.Thread(
+                target=self._run, args=(save, self._writer), name="checkpoint", daemon=True
+            )
+            self._thread.start()
+
+    def settle(self) -> None:
+        """Returns once the models may change. This rank alone; the save goes on."""
+        with self._starting:
+            if self._writer:
+                self._writer.settle()
+
+    def finish(self) -> None:
+        with self._starting:
+            thread = self._thread
+        if thread:
+            thread.join()
+
+    def take(self) -> list[Saved]:
+        """The saves that have ended since the last call. Ranks learn of one a moment apart."""
+        return [self._ended.pop(0) for _ in range(len(self._ended))]
+
+    def _run(self, save: _Save, writer: Writer) -> None:
+        step, shelf, first, error = save.step, self._shelf, self._world.rank == 0, None
+
+        def write() -> tuple[Files, list[tuple[str, Stored]]]:
+            try:
+                return writer.write(shelf.draft(step), self._world.rank)
+            finally:
+                writer.release()
+
+        try:
+            self._together(save, lambda: first and self._prepare(save))
+            own = self._together(save, write)
+            written = self._world.exchange([own, *[None] * (self._world.size - 1)])
+            if (earlier := shelf.whole(shelf.place(step))) and save.score is None:
+                save = save._replace(score=earlier.score)
+            self._together(save, lambda: first and self._complete(save, written, not earlier))
+            shelf.sound[shelf.place(step)] = True
+        except Exception as failure:  # also a lost rank, which the main thread will report
+            error = str(failure)
+            writer.release()
+            if first:
+                shutil.rmtree(shelf.draft(step), ignore_errors=True)
+        seconds = time.monotonic() - save.began
+        try:
+            for path in [] if error else shelf.surplus(step):
+                if first:
+                    shelf.delete(path)
+        except (OSError, RuntimeError) as failure:
+            warn(f"old checkpoints in {self._root} could not be deleted: {failure}")
+        self._ended.append(Saved(step, shelf.place(step), save.bytes, seconds, error))
+
+    def _together(self, save: _Save, action: Callable[[], T]) -> T:
+        """If it fails on any rank, it raises on all."""
+        problem = None
+        try:
+            result = action()
+        except Exception as error:
+            problem = f"rank {self._world.rank} failed: {str(error) or repr(error)}"
+            if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+                problem = (
+                    f"the disk of {self._root} is full ({error.strerror}), "  # type: ignore[attr-defined]
+                    f"and a checkpoint needs {size_text(save.bytes)} beside the earlier ones"
+                )
+        if problem := next(filter(None, self._world.gather(problem)), None):
+            raise RunError(problem)
+        return result
+
+    def _prepare(self, save: _Save) -> bool:
+        self._shelf.sweep()
+        self._shelf.draft(save.step).mkdir(parents=True)
+        sync_folder(self._root.parent)
+        # Filling the disk to find that out would make the run's other writes fail.
+        if (disk := shutil.disk_usage(self._root)).total and disk.free < save.bytes:
+            raise OSError(errno.ENOSPC, f"{size_text(disk.free)} free")
+        if not self._model_files:  # once, since a cache may be cleared in the course of a week
+            paths = [
+                p for pattern in _MODEL_FILES for p in save.source.glob(pattern) if p.is_file()
+            ]
+            self._model_files = {f"{MODEL}/{path.name}": path.read_bytes() for path in paths}
+        return True
+
+    def _complete(self, save: _Save, written: list[Any], damaged: bool) -> bool:
+        draft = self._shelf.draft(save.step)
+        files = {name: entry for own, _ in written for name, entry in own.items()}
+        small = describe(save.roles, (box for _, boxes in written for box in boxes))
+        (draft / MODEL).mkdir()
+        for name, content in (small | self._model_files | {STATE: save.state.encode()}).items():
+            files[name] = write_file(draft / name, [content])
+            self._advance()
+        sync_folder(draft / MODEL)
+        folder.write_manifest(draft, save.step, save.score, save.roles, files)
+        self._shelf.publish(save.step, damaged)
+        return True
+
+
+def size_text(size: float) -> str:
+    return f"{size / 2**30:.1f} GiB" if size >= 2**30 else f"{size / 2**20:.1f} MiB"
