@@ -1,6 +1,19 @@
 """The step. Every rank runs this same program."""
 
+import shlex
+
+from megarl.cluster.world import join_world
+from megarl.job import Job
+from megarl.runtime import running
 from megarl.trainer import Trainer
+
+
+def run(job: Job) -> None:
+    with join_world() as world, running(job, world) as trainer:
+        train(trainer)
+        trainer.monitor.say(
+            f"done; for the curves: tensorboard --logdir {shlex.quote(str(job.run_dir))}"
+        )
 
 
 def train(t: Trainer) -> None:

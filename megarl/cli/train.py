@@ -1,5 +1,3 @@
-import shlex
-
 import typer
 
 from megarl.cli.arguments import Nproc, Overrides, Recipe
@@ -21,13 +19,6 @@ def start(config: Config, nproc: int | None, argv: list[str]) -> None:
     if nproc and nproc > 1:
         raise typer.Exit(run_ranks(nproc, ["-m", "megarl", *argv]))
 
-    from megarl.cluster.world import join_world
-    from megarl.runtime import running
+    from megarl.loop import run
 
-    with join_world() as world, running(job, world) as trainer:
-        from megarl import loop
-
-        loop.train(trainer)
-        trainer.monitor.say(
-            f"done; for the curves: tensorboard --logdir {shlex.quote(str(job.run_dir))}"
-        )
+    run(job)
