@@ -21,9 +21,6 @@ from megarl.errors import InputError, did_you_mean
 ABSENT: dict[str, tuple[str, tuple[Any, ...]]] = {
     "rollout.gpus": ("engines on GPUs of their own", (0,)),
     "rollout.max_staleness": ("asynchronous training", (0,)),
-    "run.save_every": ("checkpoints", (0, None)),
-    "run.keep_checkpoints": ("checkpoints", (3,)),
-    "run.resume": ("checkpoints", ("auto", False)),
 }
 
 

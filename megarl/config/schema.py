@@ -9,7 +9,8 @@ from megarl.config.algorithm import Algorithm, Critic, Optimizer
 from megarl.config.data import Data
 from megarl.config.memory import Memory
 from megarl.config.reward import Reward
-from megarl.config.section import Amount, Auto, Count, Positive, Section, Steps
+from megarl.config.run import Run
+from megarl.config.section import Amount, Auto, Count, Positive, Section
 
 
 class Model(Section):
@@ -124,24 +125,6 @@ class Parallel(Section):
     )
 
 
-class Run(Section):
-    dir: str | None = Field(None, description="The run directory. `null`: `runs/DATE-TIME`.")
-    steps: Count | None = Field(
-        None, description="Steps to take, over as many epochs as needed. `null`: see `epochs`."
-    )
-    epochs: Count = Field(1, description="Passes over the prompts, when `steps` is `null`.")
-    seed: int = Field(0, ge=0, description="Seeds the prompt order and every sample.")
-    eval_every: Count | None = Field(
-        None, description="Steps between validations. `null`: only at the start and the end."
-    )
-    keep_samples: bool = Field(False, description="Write each step's samples to `samples/`.")
-    profile: Steps = Field([], description="Steps to trace with torch's profiler, into `profile/`.")
-    wandb_project: str | None = Field(
-        None, description="Also log to this W&B project, where `wandb` is installed."
-    )
-    name: str | None = Field(None, description="The run's name in W&B. `null`: its directory's.")
-
-
 class Config(Section):
     model: Model = Field(description="The model to train.")
     data: Data = Field(Data(), description="Prompts.")
@@ -153,7 +136,7 @@ class Config(Section):
     critic: Critic = Field(Critic(), description="PPO's value model.")
     parallel: Parallel = Field(Parallel(), description="The layout of the trainer's models.")
     memory: Memory = Field(Memory(), description="Memory against speed. None changes the maths.")
-    run: Run = Field(Run(), description="Length and outputs.")
+    run: Run = Field(Run(), description="Length, outputs and checkpoints.")
 
     @property
     def max_sequence_tokens(self) -> int:
