@@ -33,7 +33,7 @@ def export(
             config = read_json(checkpoint.path / MODEL / "config.json") | {"dtype": dtype}
             if "torch_dtype" in config:  # what transformers 4 reads
                 config["torch_dtype"] = dtype
-            for path in (checkpoint.path / MODEL).iterdir():
+            for path in filter(Path.is_file, (checkpoint.path / MODEL).iterdir()):
                 write_file(draft / path.name, [path.read_bytes()])
             index = _write_weights(reader, draft, dtype, shard_bytes)
             for name, value in (("config.json", config), ("model.safetensors.index.json", index)):
@@ -49,7 +49,8 @@ def export(
 def _write_weights(reader: Reader, folder: Path, dtype: str, shard_bytes: int) -> dict[str, dict]:
     shapes, width = reader.roles["actor"].shapes, getattr(torch, dtype).itemsize
     sizes = {name: math.prod(shape) * width for name, shape in shapes.items()}
-    shards, files = plan_buckets(sizes, shard_bytes), {}
+    shards = plan_buckets(sizes, shard_bytes)
+    files: dict[str, str] = {}
     for number, names in enumerate(shards, 1):
         file = f"model-{number:05}-of-{len(shards):05}.safetensors"
         write_file(

@@ -106,7 +106,7 @@ def _score(path: Path) -> float | None:
 
 
 def _first_whole(paths: Iterable[Path], team: Team) -> tuple[Checkpoint | None, list[str]]:
-    damage = []
+    damage: list[str] = []
     for path in paths:
         try:
             return verify(path, team), damage

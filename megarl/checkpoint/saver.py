@@ -12,6 +12,7 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
+import torch
 import torch.distributed as dist
 
 from megarl.checkpoint import folder
@@ -56,8 +57,8 @@ class _Save(NamedTuple):
 class Saver:
     def __init__(self, root: Path, world: World, keep: int, advance: Callable[[], None]) -> None:
         """All ranks, on the main thread. `advance` is called from any thread as bytes move."""
-        # A slow disk is no fault; a stall is for the watchdog to find.
-        group = dist.new_group(backend="gloo", timeout=timedelta(days=365))
+        # A slow disk is no fault; a stall is for the watchdog. 24 days fit 31 bits of milliseconds.
+        group = dist.new_group(backend="gloo", timeout=timedelta(days=24))
         self._root, self._world, self._advance = root, replace(world, host=group), advance
         self._shelf = Shelf(root, keep, Team(world.rank, world.size, self._world.gather, advance))
         self._buffers, self._starting = Buffers(world.device), threading.Lock()
@@ -73,6 +74,8 @@ class Saver:
         with self._starting:
             if self._thread:
                 self._thread.join()
+            if self._world.device.type == "cuda":
+                torch.cuda.set_device(self._world.device)  # a new thread is on the first card
             score = float(score) if score is not None and math.isfinite(score) else None
             text = json.dumps(state, indent=1) if self._world.rank == 0 else ""
             save = _Save(step, score, text, models.roles(), models.folder, time.monotonic())

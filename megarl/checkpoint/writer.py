@@ -67,14 +67,16 @@ class _Item:
 
     def take(self, copy: Copy) -> memoryview:
         with self._lock:
-            content, self.content = self.content, None
-            assert content is not None
-            return copy(content) if isinstance(content, Tensor) else content
+            assert self.content is not None
+            taken = copy(self.content) if isinstance(self.content, Tensor) else self.content
+            self.content = None  # only now: `settle` waits for what is still a tensor
+            return taken
 
-    def spill(self, copy: Copy) -> None:
+    def spill(self, copy: Copy, place: np.ndarray) -> None:
         with self._lock:
             if isinstance(live := self.content, Tensor):
-                self.content = np.array(copy(live) if live.is_cuda else as_bytes(live)).data
+                np.copyto(place, copy(live) if live.is_cuda else as_bytes(live))
+                self.content = place.data
 
     def drop(self) -> None:
         with self._lock:
@@ -125,15 +127,19 @@ class Writer:
         """Returns once the live tensors may change."""
         if self._released.is_set():
             return
-        live = sum(item.bytes for item in self._items if isinstance(item.content, Tensor))
-        if 2 * live > _host_room():
+        # Last first, since the writers come from the front.
+        live = [item for item in self._items[::-1] if isinstance(item.content, Tensor)]
+        edges = np.cumsum([0, *(item.bytes for item in live)])
+        if 2 * edges[-1] > _host_room():
             self._released.wait()
             return
+        # One block gets huge pages and goes back to the system, which many small ones don't.
+        places = np.split(np.empty(edges[-1], np.uint8), edges[1:-1])
 
         def spill(first: int) -> None:
             with self._buffers.borrow() as copy:
-                for item in self._items[::-1][first::threads]:  # the writers come from the front
-                    item.spill(copy)
+                for i in range(first, len(live), threads):
+                    live[i].spill(copy, places[i])
                     self._advance()
 
         with ThreadPoolExecutor(threads := io_threads()) as pool:
