@@ -17,4 +17,11 @@ Overrides = Annotated[
     typer.Argument(metavar="[SECTION.KEY=VALUE]...", help="Settings that override the recipe's."),
 ]
 Nproc = Annotated[int | None, typer.Option(min=1, help="Start this many ranks on this machine.")]
+Ray = Annotated[
+    str | None,
+    typer.Option(
+        metavar="ADDRESS",
+        help="Place the ranks on this Ray cluster instead: `auto`, or its head's HOST:PORT.",
+    ),
+]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON alone.")]

@@ -1,24 +1,47 @@
+import os
+
 import typer
 
-from megarl.cli.arguments import Nproc, Overrides, Recipe
+from megarl.cli.arguments import Nproc, Overrides, Ray, Recipe
 from megarl.cluster.launch import rank_count, run_ranks
 from megarl.config.load import load_config
 from megarl.config.schema import Config
+from megarl.errors import InputError
 
 
-def train(recipe: Recipe, overrides: Overrides = None, nproc: Nproc = None) -> None:
+def train(
+    recipe: Recipe, overrides: Overrides = None, nproc: Nproc = None, ray: Ray = None
+) -> None:
     """Train a model. Also runs as `torchrun ... -m megarl train`."""
-    start(load_config(recipe, overrides or []), nproc, ["train", recipe, *(overrides or [])])
+    start(load_config(recipe, overrides or []), nproc, ["train", recipe, *(overrides or [])], ray)
 
 
-def start(config: Config, nproc: int | None, argv: list[str]) -> None:
+def start(config: Config, nproc: int | None, argv: list[str], ray: str | None = None) -> None:
     """`argv` is the command that gives each of `nproc` new ranks the same config."""
+    arguments = ["-m", "megarl", *argv]
+    if ray is not None:
+        raise typer.Exit(_start_on_ray(config, nproc, arguments, ray))
     from megarl.job import prepare
 
     job = prepare(config, rank_count(nproc))
     if nproc and nproc > 1:
-        raise typer.Exit(run_ranks(nproc, ["-m", "megarl", *argv]))
+        raise typer.Exit(run_ranks(nproc, arguments, {"MEGARL_RUN_DIR": str(job.run_dir)}))
 
     from megarl.loop import run
 
     run(job)
+
+
+def _start_on_ray(config: Config, nproc: int | None, arguments: list[str], address: str) -> int:
+    from megarl.cluster.ray_connect import connect
+
+    if "WORLD_SIZE" in os.environ:
+        raise InputError("--ray starts ranks itself. Under torchrun, leave it out.")
+    with connect(address):
+        from megarl.cluster.ray_launch import ranks_on_cluster, run_on_ray
+
+        count, group = ranks_on_cluster(config, nproc)
+        from megarl.job import prepare
+
+        job = prepare(config, count)
+        return run_on_ray(count, group, arguments, {"MEGARL_RUN_DIR": str(job.run_dir)})

@@ -3,7 +3,7 @@ from typing import Annotated
 
 import typer
 
-from megarl.cli.arguments import Nproc
+from megarl.cli.arguments import Nproc, Ray
 from megarl.cluster.launch import rank_count
 from megarl.errors import InputError
 from megarl.monitor.console import say, warn
@@ -15,12 +15,14 @@ Keys = Annotated[
 Quiet = Annotated[bool, typer.Option("--quiet", hidden=True)]  # for the ranks that it starts
 
 
-def verl(keys: Keys, nproc: Nproc = None, quiet: Quiet = False) -> None:
+def verl(keys: Keys, nproc: Nproc = None, ray: Ray = None, quiet: Quiet = False) -> None:
     """Train from verl's keys: this replaces `python -m verl.trainer.main_ppo`."""
-    train_dialect("verl", keys, nproc, quiet)
+    train_dialect("verl", keys, nproc, ray, quiet)
 
 
-def train_dialect(dialect: str, keys: list[str], nproc: int | None, quiet: bool) -> None:
+def train_dialect(
+    dialect: str, keys: list[str], nproc: int | None, ray: str | None, quiet: bool
+) -> None:
     from megarl.cli.train import start
     from megarl.config.dialects import translate_arguments
 
@@ -35,9 +37,10 @@ def train_dialect(dialect: str, keys: list[str], nproc: int | None, quiet: bool)
         if ranks and ranks != gpus.trainers:
             warn(f"The command has {gpus.trainers} trainer GPU(s), but {ranks} rank(s) will train.")
     config = result.config()
-    if not ranks and gpus.nodes > 1:
+    if not ranks and ray is None and gpus.nodes > 1:
         raise InputError(
             f"the command spans {gpus.nodes} nodes. Start it on each with `torchrun --nnodes "
-            f"{gpus.nodes} ... -m megarl {dialect}`, or train on this machine with --nproc."
+            f"{gpus.nodes} ... -m megarl {dialect}`, add --ray auto on a Ray cluster, or train on "
+            "this machine with --nproc."
         )
-    start(config, None if launched else ranks or gpus.trainers, [dialect, "--quiet", *keys])
+    start(config, None if launched else ranks or gpus.trainers, [dialect, "--quiet", *keys], ray)

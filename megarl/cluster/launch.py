@@ -1,19 +1,29 @@
-"""`--nproc`: local ranks with torchrun's variables, whose exit status reaches the user."""
+"""Ranks as processes with torchrun's variables, and the rules by which every launcher ends them."""
 
 import contextlib
+import ctypes
+import math
 import os
 import signal
 import socket
 import subprocess
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import psutil
 
 from megarl.errors import InputError
 
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "VLLM_HOST_IP": "127.0.0.1"}
+SAVE_SIGNALS = (signal.SIGTERM, signal.SIGUSR1)  # ranks save, and exit with 128 + the signal
+LAST_WORDS_SECONDS = 5.0  # after one rank fails, for the others to print what they know
+INTERRUPT_SECONDS = 2.0  # a terminal's Ctrl-C reaches local ranks too, and they tidy up
+POLL_SECONDS = 0.05
+_PR_SET_PDEATHSIG = 1
+
+Codes = Sequence[int | None]  # each rank's exit status so far, as Popen gives it
 
 
 def rank_count(nproc: int | None) -> int:
@@ -38,41 +48,101 @@ def free_port() -> str:
         return str(probe.getsockname()[1])
 
 
-def run_ranks(count: int, arguments: Sequence[str]) -> int:
-    """Runs `python ARGUMENTS` as `count` ranks. The first to fail ends the rest."""
-    threads = max(1, len(psutil.Process().cpu_affinity()) // count)
-    shared = {**LOOPBACK, "OMP_NUM_THREADS": str(threads), **os.environ}
+def rank_variables(rank: int, count: int, local_rank: int, local_count: int) -> dict[str, str]:
+    values = {"RANK": rank, "WORLD_SIZE": count}
+    values |= {"LOCAL_RANK": local_rank, "LOCAL_WORLD_SIZE": local_count}
+    return {name: str(value) for name, value in values.items()}
+
+
+def start_rank(
+    arguments: Sequence[str], env: Mapping[str, str], **options: Any
+) -> subprocess.Popen[bytes]:
+    """`python ARGUMENTS`, which the kernel kills when the calling thread ends."""
+    threads = max(1, len(os.sched_getaffinity(0)) // int(env["LOCAL_WORLD_SIZE"]))
+    parent, prctl = os.getpid(), ctypes.CDLL(None).prctl
+
+    def tie() -> None:
+        prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        if os.getppid() != parent:
+            os._exit(1)
+        signal.pthread_sigmask(signal.SIG_SETMASK, [])  # Ray's workers block some
+
+    env = {"OMP_NUM_THREADS": str(threads), **env}
+    return subprocess.Popen([sys.executable, *arguments], env=env, preexec_fn=tie, **options)
+
+
+def signal_rank(process: subprocess.Popen[bytes], number: int) -> None:
+    """SIGKILL takes the rank's descendants too, and returns when the rank is gone."""
+    if number != signal.SIGKILL:
+        process.send_signal(number)
+    elif process.poll() is None:
+        descendants = psutil.Process(process.pid).children(recursive=True)
+        process.kill()
+        for descendant in descendants:
+            with contextlib.suppress(psutil.Error):
+                descendant.kill()
+        process.wait()
+
+
+def run_ranks(count: int, arguments: Sequence[str], extra: Mapping[str, str] | None = None) -> int:
+    """Runs `python ARGUMENTS` as `count` local ranks, with `extra` variables."""
+    shared = {**LOOPBACK, **os.environ, **(extra or {})}
     shared |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
-    shared |= {"WORLD_SIZE": str(count), "LOCAL_WORLD_SIZE": str(count)}
-    previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
-    ranks = []
+    ranks = [
+        start_rank(arguments, shared | rank_variables(r, count, r, count)) for r in range(count)
+    ]
+
+    def poll() -> Codes:
+        time.sleep(POLL_SECONDS)
+        return [process.poll() for process in ranks]
+
+    def send(number: int) -> None:
+        for process in ranks:
+            signal_rank(process, number)
+
+    return supervise(poll, send)
+
+
+def supervise(poll: Callable[[], Codes], send: Callable[[int], None]) -> int:
+    """The job's exit status. `poll` waits a moment, and `send` signals every living rank."""
+    received: list[int] = []
+    previous = {
+        number: signal.signal(number, lambda number, _: received.append(number))
+        for number in (*SAVE_SIGNALS, signal.SIGINT)
+        if number != signal.SIGINT or signal.getsignal(number) != signal.SIG_IGN
+    }
+    deadline, handled = math.inf, 0
     try:
-        for rank in map(str, range(count)):
-            env = shared | {"RANK": rank, "LOCAL_RANK": rank}
-            ranks.append(subprocess.Popen([sys.executable, *arguments], env=env))
-        while True:
-            codes = [process.poll() for process in ranks]
-            for index, code in enumerate(codes):
-                if code and code < 0:
-                    print(f"error: rank {index} died of signal {-code}.", file=sys.stderr)
-                if code:
-                    _wait(ranks, 2)  # for the others to print what they know
-                    return max(code, 1)
-            if None not in codes:
-                return 0
-            time.sleep(0.05)
+        while None in (codes := poll()) and time.monotonic() < deadline:
+            for number in received[handled:]:
+                handled += 1
+                if number == signal.SIGINT:
+                    deadline = min(deadline, time.monotonic() + INTERRUPT_SECONDS)
+                else:
+                    send(number)  # with no deadline: a save may take minutes
+            if any(map(_failed, codes)):
+                deadline = min(deadline, time.monotonic() + LAST_WORDS_SECONDS)
+        return _status(codes, received)
     finally:
-        for process in ranks:
-            process.terminate()
-        _wait(ranks, 10)
-        for process in ranks:
-            process.kill()
-            process.wait()
-        signal.signal(signal.SIGTERM, previous)
+        send(signal.SIGKILL)  # SIGTERM would start a save that the missing rank can't join
+        for number, handler in previous.items():
+            signal.signal(number, handler)
 
 
-def _wait(ranks: Sequence[subprocess.Popen[bytes]], seconds: float) -> None:
-    deadline = time.monotonic() + seconds
-    for process in ranks:
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            process.wait(max(deadline - time.monotonic(), 0))
+def _failed(code: int | None) -> bool:
+    return code not in (None, 0, *(128 + number for number in SAVE_SIGNALS))
+
+
+def _status(codes: Codes, received: Sequence[int]) -> int:
+    if signal.SIGINT in received:
+        return 128 + signal.SIGINT
+    statuses = []
+    for rank, code in enumerate(codes):
+        if code and -code in received:
+            code = 128 - code  # it was still starting, with nothing to save
+        elif code and code < 0:
+            print(f"error: rank {rank} died of signal {-code}.", file=sys.stderr)
+            code = 1
+        statuses.append(code or 0)
+    # Of failures the highest: bad input on one rank is 2, and 1 on those that then lose it.
+    return max(statuses, key=lambda status: (_failed(status), status))

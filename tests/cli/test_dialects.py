@@ -26,7 +26,8 @@ REAL = {
         "model.path": "deepseek-ai/DeepSeek-R1-Distill-Qwen-1.5B", "algorithm.name": "grpo",
         "rollout.prompts_per_step": 128, "rollout.samples_per_prompt": 8,
         "algorithm.prompts_per_update": 64, "algorithm.entropy_coef": 0.001,
-        "algorithm.kl": KL_LOSS, "eval.samples_per_prompt": 8, "eval.temperature": 0.6}),
+        "algorithm.kl": KL_LOSS, "eval.samples_per_prompt": 8, "eval.temperature": 0.6,
+        "run.save_every": 20, "run.keep_checkpoints": None}),
     "code_r1.sh": (EIGHT_GPUS, 8, ["trains a critic", "gradient to 1/16"], {
         "algorithm.name": "ppo", "rollout.prompts_per_step": 8, "rollout.samples_per_prompt": 16,
         "algorithm.prompts_per_update": None, "critic.prompts_per_update": 8, "rollout.tp": 2,
@@ -158,7 +159,7 @@ def test_the_commands_gpus_become_local_ranks(tmp_path):
 
 def test_several_nodes_need_a_launcher():
     done = python("-m", "megarl", "verl", *SMALL, "trainer.nnodes=2")
-    assert done.returncode == 2 and "torchrun --nnodes 2" in done.stderr
+    assert done.returncode == 2 and "torchrun --nnodes 2" in done.stderr and "--ray" in done.stderr
 
 
 def test_areal_trains_on_a_launchers_ranks_and_says_that_they_differ(tmp_path):

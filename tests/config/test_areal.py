@@ -58,3 +58,27 @@ def test_what_would_change_the_maths_is_refused(line):
 def test_traps():
     assert "every advantage is 0" in "".join(translate("group_size=1 group_adv_norm=True").traps)
     assert "uses 4 GPUs" in "".join(translate("allocation_mode=vllm.d2p1m1+d2p1m1").traps)
+
+
+@pytest.mark.parametrize(
+    ("line", "every", "minutes", "kept"),
+    [
+        ("", None, 10, None),
+        ("save_freq_epochs=null", None, 10, 1),  # only the one for recovery is left
+        ("save_freq_epochs=null ckpt_freq_secs=null", None, None, 1),
+        ("ckpt_freq_secs=null", None, 30, None),
+        ("save_freq_steps=20 ckpt_freq_steps=8 ckpt_freq_secs=null", 4, None, None),
+        ("save_freq_epochs=null save_freq_secs=90", None, 1.5, None),
+    ],
+)
+def test_checkpoints(line, every, minutes, kept):
+    result = translate(" ".join(f"exp_ctrl.{key}" for key in line.split()))
+    run, traps = result.recipe["run"], "".join(result.traps)
+    assert result.refused == []
+    assert [run[k] for k in ("save_every", "save_minutes", "keep_checkpoints")] == [
+        every,
+        minutes,
+        kept,
+    ]
+    assert ("epoch's end" in traps) == ("save_freq_epochs=null" not in line)
+    assert ("ALL ARE KEPT" in traps) == bool(minutes and not kept)

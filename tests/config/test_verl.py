@@ -8,7 +8,6 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from megarl.config import load
 from megarl.config.dialects import translate_arguments
 from megarl.errors import InputError
 
@@ -108,6 +107,7 @@ def test_settings(line, expected):
         ("data.gen_batch_size=7", ""),
         ("trainer.critic_warmup=5", GRPO),
         ("trainer.resume_mode=resume_path", ""),
+        ("trainer.resume_from_path=a/global_step_20/", "trainer.resume_mode=resume_path"),
         ("--config-name=mine", ""),
         ("custom_reward_function.something_new=1", ""),
     ],
@@ -153,12 +153,36 @@ def test_traps(line, trap):
     assert trap not in "".join(translate(GRPO).traps)
 
 
-def test_checkpoint_keys_follow_what_megarl_has():
-    result = translate("trainer.save_freq=5")
-    absent = "run.save_every" in load.ABSENT
-    assert result.verdicts[-1].verdict == ("ignored" if absent else "mapped")
-    assert result.recipe["run"].get("save_every") == (None if absent else 5)
-    assert ("NO WEIGHTS ARE SAVED" in "".join(result.traps)) == absent
+KEEP = "trainer.max_actor_ckpt_to_keep=2 trainer.max_critic_ckpt_to_keep=5"
+
+
+@pytest.mark.parametrize(
+    ("line", "every", "kept", "resume"),
+    [
+        ("", 0, None, "auto"),
+        ("trainer.save_freq=5 trainer.resume_mode=disable", 5, None, False),
+        (f"trainer.save_freq=5 {KEEP}", 5, 5, "auto"),
+        (f"trainer.save_freq=5 {KEEP} {GRPO}", 5, 2, "auto"),
+        ("trainer.max_actor_ckpt_to_keep=2", 0, None, "auto"),  # every critic stays
+        (f"trainer.max_critic_ckpt_to_keep=2 {GRPO}", 0, None, "auto"),
+        ("trainer.remove_previous_ckpt_in_save=True run.save_every=3", 3, 1, "auto"),
+        ("trainer.resume_mode=resume_path trainer.resume_from_path=a/step_4", 0, None, "a/step_4"),
+        ("trainer.resume_from_path=a/step_4", 0, None, "auto"),
+    ],
+)
+def test_checkpoints_are_those_that_verl_would_keep(line, every, kept, resume):
+    result = translate(line)
+    run = result.config().run
+    assert (run.save_every, run.keep_checkpoints, run.resume) == (every, kept, resume)
+    assert run.save_minutes is None
+    assert ("NO WEIGHTS ARE SAVED" in "".join(result.traps)) == (every == 0)
+
+
+def test_verls_own_checkpoints_are_not_passed_over_in_silence(tmp_path):
+    line = f"trainer.default_local_dir={tmp_path}"
+    assert "not resumed" not in "".join(translate(line).traps)
+    (tmp_path / "latest_checkpointed_iteration.txt").write_text("20")
+    assert "not resumed" in "".join(translate(line).traps)
 
 
 def test_generation_gpus_come_out_of_the_total_or_on_top_of_it():

@@ -43,8 +43,8 @@ _IGNORED = {
     "which megarl decides itself",
     r"critic(_train|_inf)?\..*|ppo\.value_\w+": "there is no critic",
     r"wandb\.\w+|tensorboard\.\w+": "it only concerns logging",
-    r"exp_ctrl\.(save|ckpt|eval)_freq_\w+|recover_(retries|after)": "it only concerns when AReaL "
-    "saves and restarts",
+    r"exp_ctrl\.eval_freq_\w+": "it only concerns when AReaL evaluates",
+    r"recover_(retries|after)": "restarts are the launcher's job",
 }
 
 
@@ -67,6 +67,7 @@ def translate(keys: Ledger, ranks: int | None) -> Gpus:
     keys.choose("actor.optimizer.lr_scheduler_type", "optimizer.schedule", "constant", SCHEDULES)
     gpus = _gpus(keys)
     _run(keys)
+    _checkpoints(keys)
     keys.lack(_LACKING)
     keys.ignore_all(_IGNORED)
     return gpus
@@ -167,6 +168,34 @@ def _run(keys: Ledger) -> None:
     keys.copy("exp_ctrl.total_train_epochs", "run.epochs", 5)
     keys.copy("exp_ctrl.benchmark_steps", "run.steps", None, int)
     keys.copy("seed", "run.seed", 0)
-    keys.copy("exp_ctrl.save_freq_steps", "run.save_every", None, int)
+
+
+def _checkpoints(keys: Ledger) -> None:
+    """AReaL keeps what `save_freq` writes, and overwrites what `ckpt_freq` writes for recovery."""
+    every = {}
+    for name in (f"{k}_freq_{u}" for k in ("save", "ckpt") for u in ("steps", "secs", "epochs")):
+        key = f"exp_ctrl.{name}"
+        usual = {"save_freq_epochs": 1, "ckpt_freq_secs": 600}.get(name, 0)
+        every[key] = max(keys.get(key, 0), 0) if key in keys.given else usual  # null is off
+    steps, secs, epochs, lasting = (
+        {key: value for key, value in every.items() if part in key and value}
+        for part in ("_steps", "_secs", "_epochs", ".save_")
+    )
+    keys.put("run.save_every", math.gcd(*steps.values()) or None, *steps)
+    minutes = min(secs.values()) / 60 if secs else 30.0 if epochs and not steps else None
+    keys.put("run.save_minutes", minutes, *secs)
+    keys.put("run.keep_checkpoints", None if lasting else 1)
+    for key in every:
+        keys.ignore(key, "megarl saves by steps and minutes" if key in epochs else "it is off")
+    if epochs:
+        keys.traps.append(
+            "AReaL saves at an epoch's end, and megarl only by steps and minutes. For those same "
+            "weights, set run.save_every to the steps of an epoch."
+        )
+    if lasting and minutes and "run.keep_checkpoints" not in keys.given:
+        keys.traps.append(
+            f"A checkpoint is saved every {minutes:g} minutes and ALL ARE KEPT, which can fill a "
+            "disk. Set run.keep_checkpoints, or run.save_minutes=null."
+        )
     modes = {"auto": "auto", "resume": "auto", "save": False, "disabled": False}
     keys.choose("recover_mode", "run.resume", "auto", modes)

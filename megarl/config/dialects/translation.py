@@ -79,7 +79,6 @@ def translate_arguments(
 def _translate(dialect: str, keys: Ledger, ranks: int | None) -> Translation:
     own = _own_settings(keys)
     gpus = _DIALECTS[dialect].translate(keys, ranks)
-    _leave_out_checkpoints(keys)
     if keys.needs:
         lines = "".join(f"\n  {name}, for {', '.join(used)}" for name, used in keys.needs.items())
         raise InputError(
@@ -96,6 +95,8 @@ def _translate(dialect: str, keys: Ledger, ranks: int | None) -> Translation:
         keys.traps.append(f"No model is named. Add {_DIALECTS[dialect].MODEL} or model.path.")
     if not recipe["data"]["train"]:
         keys.traps.append("No prompt file is named. Add data.train=FILE before training.")
+    if recipe["run"]["save_every"] == 0:
+        keys.traps.append("NO WEIGHTS ARE SAVED, as the command asks. To save, set run.save_every.")
     stated = frozenset([*keys.sources, *keys.given])
     translation = Translation(dialect, recipe, keys.close(), keys.traps, gpus, stated)
     present = _without_absent(recipe, keys.traps)
@@ -113,17 +114,6 @@ def _own_settings(keys: Ledger) -> list[dict[str, Any]]:
         keys.mapped(key, "megarl's own setting, which wins")
     given = (f"{key}={keys.given[key]}" for key in own if not gaps(keys.given[key]))
     return [load.parse_override(override) for override in given]
-
-
-def _leave_out_checkpoints(keys: Ledger) -> None:
-    """Checkpoints change no result, so a command that asks for them trains without."""
-    if "run.save_every" in load.ABSENT and keys.settings["run.save_every"] != 0:
-        keys.traps.append("NO WEIGHTS ARE SAVED: megarl has no checkpoints, and can't resume.")
-    for target, (feature, _) in load.ABSENT.items():
-        if feature == "checkpoints":
-            keys.settings.pop(target, None)
-            if key := keys.sources.get(target):
-                keys.verdicts[key] = Verdict(key, "ignored", "megarl saves no checkpoints")
 
 
 def _without_absent(recipe: dict[str, Any], traps: list[str]) -> dict[str, Any]:

@@ -12,6 +12,7 @@ _OPTIM = r"(actor_rollout_ref\.actor|critic)\.optim\."
 _BF16 = ("bf16", "bfloat16", "fp32", "float32")
 _STOCK: tuple[str, ...] = ("config", "./config")  # verl's own YAML files
 _STOCK += tuple(f"ppo_{kind}trainer{end}" for kind in ("", "megatron_") for end in ("", ".yaml"))
+_FOREIGN = f"megarl can't read verl's format: merge one into a model, and give that as {MODEL}."
 _LACKING: dict[str, tuple[str, tuple[Any, ...]]] = {
     r"--config-\w+|-c[npd]": ("reader for YAML files: give their settings as keys", _STOCK),
     r"(reward\.)?reward_model\.enable": ("learned reward model", (False,)),
@@ -64,9 +65,8 @@ _IGNORED = {
     _WORKER + r"(lora_alpha|target_modules|exclude_modules|multi_turn\..*)": "its feature is off",
     r".*\bprofiler?(_steps|\..*)|global_profiler\..*": "profiling: see run.profile",
     r"trainer\.(log_val_generations|validation_data_dir)": "TensorBoard gets sample responses",
-    r"trainer\.(default_hdfs_dir|remove_previous_ckpt_in_save|del_local_ckpt_after_load"
-    r"|max_critic_ckpt_to_keep|resume_from_path)|.*\.checkpoint\.\w+": "it only concerns where "
-    "and how verl stores checkpoints",
+    r"trainer\.(default_hdfs_dir|del_local_ckpt_after_load)|.*\.checkpoint\.\w+": "it only "
+    "concerns where and how verl stores checkpoints",
     r"(ray_init|ray_kwargs|hydra|transfer_queue)\..*|.*\.nccl_timeout"
     r"|trainer\.(device|ray_\w+|use_legacy_worker_impl)": "it only concerns how verl starts",
 }
@@ -82,6 +82,7 @@ def translate(keys: Ledger, ranks: int | None) -> Gpus:
     _reward(keys)
     gpus = _gpus(keys, ranks)
     _run(keys)
+    _checkpoints(keys)
     keys.lack({_WORKER + "(tokenizer_path|path)": ("second tokenizer or reference", (path,))})
     keys.lack({r"actor_rollout_ref\.ref\.model\.path": ("separate reference model", (path,))})
     keys.lack(_LACKING)
@@ -226,9 +227,34 @@ def _run(keys: Ledger) -> None:
     if (key := "trainer.rollout_data_dir") in keys.given:
         keep = keys.given[key].lower() not in ("null", "")
         keys.put("run.keep_samples", keep, key, why="in the run directory")
+
+
+def _checkpoints(keys: Ledger) -> None:
     keys.put("run.save_every", max(keys.get("trainer.save_freq", -1), 0), "trainer.save_freq")
-    keys.choose("trainer.resume_mode", "run.resume", "auto", {"auto": "auto", "disable": False})
-    key = keys.spelling("trainer.max_actor_ckpt_to_keep", "trainer.max_critic_ckpt_to_keep")
-    if kept := keys.get(key, kind=int):
-        keys.put("run.keep_checkpoints", kept, key)
-    keys.ignore(key, "it sets no limit")
+    keys.put("run.save_minutes", None)  # further saves would push out those that verl keeps
+    # One checkpoint holds both models, so it stays as long as verl would keep either.
+    models = ("actor", "critic") if keys.settings["algorithm.name"] == "ppo" else ("actor",)
+    limits = [f"trainer.max_{model}_ckpt_to_keep" for model in models]
+    kept = [keys.get(limit, 0) for limit in limits]
+    if keys.get(key := "trainer.remove_previous_ckpt_in_save", False):
+        keys.put("run.keep_checkpoints", max(*kept, 1), key, *limits)
+    elif min(kept) > 0:
+        keys.put("run.keep_checkpoints", max(kept), key, *limits)
+    else:
+        why = "all stay, unless both actor and critic have a limit" if max(kept) > 0 else "all stay"
+        keys.put("run.keep_checkpoints", None, key, *limits, why=why)
+    keys.ignore("trainer.max_critic_ckpt_to_keep", "there is no critic")
+
+    mode, source = "trainer.resume_mode", "trainer.resume_from_path"
+    if keys.get(mode, "auto") == "resume_path":
+        path = keys.put("run.resume", keys.get(source, ""), mode, source)
+        if not path:
+            keys.refuse(mode, f"it needs {source}")
+        if os.path.basename(path.rstrip("/")).startswith("global_step_"):
+            keys.refuse(source, _FOREIGN.rstrip("."))
+        return
+    resume = keys.choose(mode, "run.resume", "auto", {"auto": "auto", "disable": False})
+    keys.ignore(source, f"{mode} is not resume_path")
+    folder = keys.settings["run.dir"]
+    if resume and folder and os.path.exists(f"{folder}/latest_checkpointed_iteration.txt"):
+        keys.traps.append(f"verl's checkpoints in {folder} are not resumed. {_FOREIGN}")

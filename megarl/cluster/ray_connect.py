@@ -1,0 +1,128 @@
+"""Joins a Ray cluster, or starts a private one that contacts nothing outside this machine."""
+
+import importlib.util
+import logging
+import os
+import secrets
+import signal
+import socket
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+from megarl.errors import InputError
+
+_ANY_ADDRESS = "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"  # despite the name, 0 means loopback on Linux
+QUIET = {
+    _ANY_ADDRESS: "0",
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9/",  # "disabled" is itself reported
+}
+_CONNECT_SECONDS = 5
+_START_ONE = "Start a cluster with `ray start --head`, and give the HOST:PORT that it prints."
+
+
+@contextmanager
+def connect(address: str | None, gpus: Sequence[int] | None = None) -> Iterator[str]:
+    """Yields the cluster's HOST:PORT. Call it on the main thread, and import Ray inside it.
+
+    `None` or `local` starts a private Ray, which dies with this process, and which the processes
+    started meanwhile can join as `auto`. It sees `gpus`, counted among this process's, or all.
+    """
+    if not importlib.util.find_spec("ray"):
+        raise InputError("this needs Ray, which is missing. Run: pip install 'ray>=2.61,<3'")
+    if address == "auto":
+        address = os.environ.get("RAY_ADDRESS") or address
+    with ExitStack() as stack:
+        if address is None or address == "local":
+            secret = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
+            stack.enter_context(_variables(QUIET | secret))  # other users share the loopback
+            joined = _start(stack.enter_context(tempfile.TemporaryDirectory()), gpus)
+            stack.enter_context(_variables({"RAY_ADDRESS": joined}))
+        else:
+            joined = _join(address)
+        import ray
+
+        stack.callback(ray.shutdown)
+        yield joined
+
+
+def quiet_home(folder: str | Path) -> dict[str, str]:
+    """Ray asks every cloud's metadata service where it runs, unless its home has this file."""
+    Path(folder, "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
+    return {"HOME": str(folder)}
+
+
+def _start(folder: str, gpus: Sequence[int] | None) -> str:
+    from ray._private import ray_constants
+
+    ray_constants.ENABLE_RAY_CLUSTER = False  # in case Ray was imported before QUIET was set
+    variables, options = quiet_home(folder), {"include_dashboard": False, **_own_home()}
+    if gpus is not None:
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+        ids = [visible.split(",")[gpu] if visible else str(gpu) for gpu in gpus]
+        variables["CUDA_VISIBLE_DEVICES"], options["num_gpus"] = ",".join(ids), len(ids)
+    # Ray's processes inherit the mask, and so outlive a warning that is sent to the whole job.
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1])
+    try:
+        with _variables(variables):
+            return _init("local", options)
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+
+def _own_home() -> dict[str, Any]:
+    """Actors of a private Ray need the user's caches, not the home that Ray itself was given."""
+    if os.environ.get(_ANY_ADDRESS) != "0":
+        return {}
+    return {"runtime_env": {"env_vars": {"HOME": str(Path.home())}}}
+
+
+def _join(address: str) -> str:
+    from ray._private.services import canonicalize_bootstrap_address
+    from ray.exceptions import AuthenticationError
+
+    if "://" in address:
+        raise InputError(
+            f"{address} is for Ray's client or dashboard. Run megarl on a node of the cluster, "
+            "and give `auto` or the head's HOST:PORT."
+        )
+    try:
+        address = canonicalize_bootstrap_address(address)
+        host, _, port = address.rpartition(":")
+        # Ray itself would retry a wrong address for minutes.
+        socket.create_connection((host.strip("[]"), int(port)), _CONNECT_SECONDS).close()
+    except (OSError, ValueError, OverflowError) as error:
+        cause = getattr(error, "strerror", None)
+        raise InputError(
+            f"no Ray cluster answers at {address}{f' ({cause})' if cause else ''}. {_START_ONE}"
+        ) from None
+    try:
+        return _init(address, _own_home())
+    except (OSError, RuntimeError, AuthenticationError) as error:
+        raise InputError(f"can't join the Ray cluster at {address}: {error}") from None
+
+
+def _init(address: str, options: dict[str, Any]) -> str:
+    import ray
+
+    handler = signal.getsignal(signal.SIGTERM)
+    try:
+        ray.init(address, log_to_driver=False, logging_level=logging.ERROR, **options)
+    finally:
+        signal.signal(signal.SIGTERM, handler)  # Ray's would exit at once, with no save
+    return str(ray.get_runtime_context().gcs_address)
+
+
+@contextmanager
+def _variables(values: Mapping[str, str]) -> Iterator[None]:
+    before = {name: os.environ[name] for name in values if name in os.environ}
+    os.environ.update(values)
+    try:
+        yield
+    finally:
+        for name in values:
+            os.environ.pop(name, None)
+        os.environ.update(before)
