@@ -6,11 +6,15 @@ import os
 import secrets
 import signal
 import socket
+import subprocess
+import sys
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
+
+import psutil
 
 from megarl.errors import InputError
 
@@ -39,7 +43,7 @@ def connect(address: str | None, gpus: Sequence[int] | None = None) -> Iterator[
         if address is None or address == "local":
             secret = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
             stack.enter_context(_variables(QUIET | secret))  # other users share the loopback
-            joined = _start(stack.enter_context(tempfile.TemporaryDirectory()), gpus)
+            joined = stack.enter_context(_private(gpus))
             stack.enter_context(_variables({"RAY_ADDRESS": joined}))
         else:
             joined = _join(address)
@@ -53,6 +57,18 @@ def quiet_home(folder: str | Path) -> dict[str, str]:
     """Ray asks every cloud's metadata service where it runs, unless its home has this file."""
     Path(folder, "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
     return {"HOME": str(folder)}
+
+
+@contextmanager
+def _private(gpus: Sequence[int] | None) -> Iterator[str]:
+    before = set(psutil.Process().children())
+    with tempfile.TemporaryDirectory() as home:
+        address = _start(home, gpus)
+        started = set(psutil.Process().children()) - before
+        pids = [str(p.pid) for child in started for p in (child, *child.children(recursive=True))]
+        reaper = [sys.executable, "-m", "megarl.cluster.ray_reaper", home, *pids]
+        with subprocess.Popen(reaper, stdin=subprocess.PIPE, start_new_session=True):
+            yield address
 
 
 def _start(folder: str, gpus: Sequence[int] | None) -> str:

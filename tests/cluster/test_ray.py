@@ -40,7 +40,8 @@ from megarl.cluster.ray_connect import connect
 with connect(None, gpus=[2, 0]) as address:
     import ray
     seen = lambda: [os.environ[name] for name in ("HOME", "CUDA_VISIBLE_DEVICES")]
-    print(json.dumps([address, seen(), ray.get(ray.remote(num_gpus=2)(seen).remote())]), flush=True)
+    actor = ray.remote(num_gpus=2)(type("Actor", (), {"seen": lambda _: seen()})).remote()
+    print(json.dumps([address, seen(), ray.get(actor.seen.remote())]), flush=True)
     sys.stdin.read()
 """
 
@@ -65,23 +66,18 @@ def on_ray(cluster, *parts, cwd=None, **env):
     return launched(DRIVER, *parts, env=environment(**cluster, **env), cwd=cwd)
 
 
-def test_ranks_are_placed_by_node_and_heard_in_whole_lines(cluster, tmp_path):
+def test_ranks_are_placed_by_node_heard_in_whole_lines_and_left_to_save(cluster, tmp_path):
     show = "CUDA_VISIBLE_DEVICES LOCAL_RANK LOCAL_WORLD_SIZE WORLD_SIZE RAY_ADDRESS NCCL_X SECRET"
     env = {"MEGARL_SHOW": show, "NCCL_X": "a 'b'", "SECRET": "1", "CUDA_VISIBLE_DEVICES": ""}
-    with on_ray(cluster, *["talk"] * 4, cwd=tmp_path, **env) as (driver, ranks):
-        assert outcome(driver) == (0, 0, "a line \xff in two halves\n" * 200)
+    with on_ray(cluster, *["talk"] * 3, "save=1", cwd=tmp_path, **env) as (driver, ranks):
+        driver.terminate()
+        assert outcome(driver) == (143, 4, "a line \xff in two halves\n" * 150)
     gpus = [rank["CUDA_VISIBLE_DEVICES"] for rank in ranks]
     assert gpus[0] == gpus[1] != gpus[2] == gpus[3]
     assert set(gpus) - {"99,100", "99,101", "100,101"} == {"97,98"}
     for number, rank in enumerate(ranks):
         expected = [str(number % 2), "2", "4", cluster["RAY_ADDRESS"], "a 'b'", None, str(tmp_path)]
         assert [rank[name] for name in (*show.split()[1:], "cwd")] == expected
-
-
-def test_a_signal_is_passed_on_and_a_slow_save_is_waited_for(cluster):
-    with on_ray(cluster, "save=0", "save=1") as (driver, _):
-        driver.terminate()
-        assert outcome(driver) == (143, 2, "")
 
 
 def test_a_dead_actor_ends_the_job(cluster):
@@ -146,9 +142,12 @@ def test_a_private_ray_listens_on_loopback_and_dies_with_its_starter(quiet):
         sockets = [
             s for process in family if process.is_running() for s in process.net_connections()
         ]
+        (reporter,) = [p.environ() for p in family if "dashboard.py" in " ".join(p.cmdline())]
+        assert os.listdir(reporter["HOME"]) == ["ray_bootstrap_config.yaml"]
         starter.kill()
     assert address.startswith("127.0.0.1:") and own == [quiet["HOME"], "97,98,99"]
     assert (home, set(gpus.split(","))) == (quiet["HOME"], {"97", "99"})
     assert {s.laddr.ip.removeprefix("::ffff:") for s in sockets} == {"127.0.0.1"}
     assert os.listdir(quiet["HOME"]) == ["ray_bootstrap_config.yaml"]
-    assert survivors([process.pid for process in family]) == []
+    assert survivors([process.pid for process in family], 30) == []  # alone, some take 60 s
+    assert not os.path.exists(reporter["HOME"])

@@ -1,7 +1,7 @@
 """A rank with no model, for testing launchers: `idle_rank.py PART...`, with a part for each rank.
 
 `save=S` takes S seconds to save, `exit=N` exits with N at SIGUSR2, `parent` has a child, and `talk`
-prints and ends.
+prints lines in halves.
 """
 
 import json
@@ -24,14 +24,12 @@ for number in (signal.SIGTERM, signal.SIGUSR1):
     signal.signal(number, save)
 if part.startswith("exit="):
     signal.signal(signal.SIGUSR2, lambda *_: os._exit(int(part[5:])))
+for _ in range(50 if part == "talk" else 0):
+    os.write(2, b"a line \xff in")
+    time.sleep(0.005)
+    os.write(2, b" two halves\n")
 pids = [os.getpid(), *([subprocess.Popen(["sleep", "300"]).pid] if part == "parent" else [])]
 hello = {"pids": pids, "above": os.getppid(), "cwd": os.getcwd(), "argv": sys.argv[1:]}
 names = [*os.environ.get("MEGARL_SHOW", "").split(), "RANK"]
 os.write(1, json.dumps(hello | {name: os.environ.get(name) for name in names}).encode() + b"\n")
-if part == "talk":
-    for _ in range(50):
-        os.write(2, b"a line \xff in")
-        time.sleep(0.005)
-        os.write(2, b" two halves\n")
-    sys.exit(0)
 time.sleep(300)
