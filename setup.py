@@ -2,8 +2,14 @@
 
 from setuptools import find_packages, setup
 
+FOLDERS = {"megarl.recipes": "configs", "megarl.launch": "launch"}
+
 setup(
-    packages=[*find_packages(include=["megarl*", "megatron_patches*"]), "megarl.recipes"],
-    package_dir={"megarl.recipes": "configs"},
-    package_data={"megarl": ["py.typed"], "megarl.recipes": ["*.yaml"]},
+    packages=[*find_packages(include=["megarl*", "megatron_patches*"]), *FOLDERS],
+    package_dir=FOLDERS,
+    package_data={
+        "megarl": ["py.typed"],
+        "megarl.recipes": ["*.yaml"],
+        "megarl.launch": ["*.sh", "*.sbatch"],
+    },
 )

@@ -1,5 +1,6 @@
 """The command line. Commands import torch only once their input has been checked."""
 
+import os
 import sys
 
 import typer
@@ -9,17 +10,19 @@ from megarl.cli.areal import areal
 from megarl.cli.data import data
 from megarl.cli.eval import eval
 from megarl.cli.export import export
+from megarl.cli.launchers import launchers
 from megarl.cli.plan import plan
 from megarl.cli.score import score
 from megarl.cli.train import train
 from megarl.cli.translate import translate
 from megarl.cli.verify import verify
 from megarl.cli.verl import verl
+from megarl.cluster.status import report_exit
 from megarl.errors import InputError, RunError
 from megarl.monitor.console import say
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
-for _command in (train, plan, verify, eval, export, data, score, translate):
+for _command in (train, plan, verify, eval, export, data, score, translate, launchers):
     app.command()(_command)
 for _dialect in (verl, areal):  # Hydra's flags get verdicts too
     app.command(context_settings={"ignore_unknown_options": True})(_dialect)
@@ -39,8 +42,16 @@ def _options(
 
 
 def main() -> None:
+    # vLLM sets this too, but after Megatron has started 0.6 GiB of idle compiler processes.
+    os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
+    status = 1
     try:
         app(prog_name="megarl")
+    except SystemExit as ending:
+        status = ending.code if isinstance(ending.code, int) else int(bool(ending.code))
+        raise
     except (InputError, RunError) as error:
         say(f"error: {error}", sys.stderr)
-        sys.exit(2 if isinstance(error, InputError) else 1)
+        sys.exit(status := 2 if isinstance(error, InputError) else 1)
+    finally:
+        report_exit(status)
