@@ -26,7 +26,7 @@ def evaluate(job: Job, config: Config, backend: Backend, world: World) -> Metric
 
     engine = start_engine(config, job.spec, backend, world)
     engine.load_weights(weights())
-    monitor = Monitor(job, config, world, record=False)
+    monitor = Monitor(job, config, world)
     for note in job.notes:
         monitor.warn(note)
     with closing(Source(job, engine, world, monitor)) as source:

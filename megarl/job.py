@@ -35,6 +35,7 @@ class Job:
     replay: list[Path]
     notes: list[str]  # what the user should hear at start-up
     critic: tuple[ModelSpec, dict[str, Path]] | None = None  # with its weights
+    origin: tuple[int, ...] = (0, 0)  # the step and prompt at which a resume changed a step's size
 
     @property
     def run_dir(self) -> Path:
@@ -48,18 +49,18 @@ class Job:
     @property
     def total_prompts(self) -> int:
         run = self.config.run
-        if run.steps is None:
-            return run.epochs * self.epoch_prompts
-        if self.config.algorithm.dynamic_sampling.metric:
-            return sys.maxsize
-        return run.steps * self.config.rollout.prompts_per_step
+        return sys.maxsize if run.steps else run.epochs * self.epoch_prompts
 
     @property
     def steps(self) -> int:
         if self.replay:
             return self.config.run.steps or len(self.replay)
-        planned = math.ceil(self.total_prompts / self.config.rollout.prompts_per_step)
-        return self.config.run.steps or planned
+        left = (self.total_prompts - self.origin[1]) / self.config.rollout.prompts_per_step
+        return self.config.run.steps or self.origin[0] + math.ceil(left)
+
+    def ends(self, step: int, prompts: int) -> bool:
+        """Dynamic sampling can use the prompts up before the planned last step."""
+        return step >= self.steps or (not self.replay and prompts >= self.total_prompts)
 
 
 def model_folder(path: str, weights: bool = False) -> Path:
@@ -161,7 +162,8 @@ def _anchor(config: Config) -> Config:
     def function(name: str | None) -> str | None:
         return "{}:{}".format(*split_function(name)) if name and ".py" in name else name
 
-    replay = config.rollout.replay
+    replay, resume = config.rollout.replay, config.run.resume
+    dated = time.strftime("runs/%Y%m%d-%H%M%S")
     return config.replace(
         model={"path": model(config.model.path)},
         critic={"path": model(config.critic.path)},
@@ -169,7 +171,10 @@ def _anchor(config: Config) -> Config:
         reward={"function": function(config.reward.function)},
         algorithm={k: function(getattr(config.algorithm, k)) for k in ("advantage", "loss")},
         rollout={"replay": replay and absolute(replay)},
-        run={"dir": absolute(config.run.dir or time.strftime("runs/%Y%m%d-%H%M%S"))},
+        run={
+            "dir": absolute(config.run.dir or os.environ.get("MEGARL_RUN_DIR") or dated),
+            "resume": absolute(resume) if resume and resume != "auto" else resume,
+        },
     )
 
 
@@ -178,6 +183,9 @@ def _check_run_dir(config: Config) -> None:
     existing = next(p for p in (path, *path.parents) if os.path.exists(p))
     if not existing.is_dir() or not os.access(existing, os.W_OK | os.X_OK):
         raise InputError(f"run.dir: {existing} is not a folder that can be written. Name another.")
+    named = config.run.resume != "auto" and config.run.resume
+    if named and not os.path.isdir(named) and not (path / "checkpoints").exists():
+        raise InputError(f"run.resume: {named} is no folder. Use auto, false or a checkpoint.")
     if config.rollout.replay in (str(path), str(path / "samples")):
         raise InputError("rollout.replay reads from run.dir. Give this run another run.dir.")
 

@@ -1,31 +1,28 @@
 """The step. Every rank runs this same program."""
 
-import shlex
+from typing import TYPE_CHECKING
 
-from megarl.cluster.world import join_world
-from megarl.job import Job
-from megarl.runtime import running
-from megarl.trainer import Trainer
+from megarl.runtime import run  # noqa
 
-
-def run(job: Job) -> None:
-    with join_world() as world, running(job, world) as trainer:
-        train(trainer)
-        trainer.monitor.say(
-            f"done; for the curves: tensorboard --logdir {shlex.quote(str(job.run_dir))}"
-        )
+if TYPE_CHECKING:
+    from megarl.keeper import Keeper
+    from megarl.trainer import Trainer
 
 
-def train(t: Trainer) -> None:
-    config, monitor = t.config, t.monitor
+def train(t: "Trainer", keeper: "Keeper") -> None:
+    step = keeper.step  # 0, or a checkpoint's
     t.sync_engine()
-    if t.job.val and config.eval.before_training:
-        monitor.begin(0)
-        t.source.validate(0, t.stages.now)
-        monitor.end()
+    t.world.barrier()
+    t.world.pulse.starting = False
+    if not keeper.closed:  # validation before training, or one that a signal cut short
+        t.monitor.begin(step)
+        t.monitor.add(keeper.metrics)
+        keeper.close_step(step)
 
-    for step in range(1, t.job.steps + 1):
-        monitor.begin(step)
+    while not t.is_last(step):
+        t.monitor.begin(step := step + 1)
+        keeper.save_if_due()  # the step before, in the background
+
         stage = t.begin_stage(step)  # the response limit and the group size
         held = t.source.samples(step, stage)  # generated and scored, on the ranks that made them
         t.rest_engine()
@@ -34,11 +31,8 @@ def train(t: Trainer) -> None:
         t.score(batch)  # the reference's and the old policy's log-probs, the critic's values
         t.estimate(batch)  # advantages
         t.update(batch, step)
+        keeper.mark(step)
 
         t.sync_engine()
-        last = step == t.job.steps or t.source.exhausted
-        if t.job.val and (last or step % (config.run.eval_every or t.job.steps) == 0):
-            t.source.validate(step, stage)
-        monitor.end()
-        if last:
-            break
+        keeper.close_step(step)  # validation and logs
+    keeper.finish()

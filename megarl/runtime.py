@@ -1,15 +1,21 @@
 """From a checked job to a trainer on this device."""
 
 import importlib.metadata
+import shlex
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import torch
 
+from megarl.checkpoint.folder import Checkpoint
+from megarl.checkpoint.resume import find_start, set_aside
 from megarl.cluster.launch import local_ranks, own_cores
-from megarl.cluster.world import World
+from megarl.cluster.preflight import check_agreement, check_gpus_connect, claim
+from megarl.cluster.watch import Watch
+from megarl.cluster.world import World, join_world
+from megarl.config.load import flatten
 from megarl.config.schema import Config
 from megarl.errors import InputError
 from megarl.job import Job
@@ -18,6 +24,7 @@ from megarl.memory.plan import Plan
 from megarl.memory.setup import Workload
 from megarl.memory.workload import plan_on_cpus, plan_on_gpus
 from megarl.models.backend import Backend, choose_backend
+from megarl.monitor.console import say, warn
 from megarl.monitor.monitor import Monitor
 
 if TYPE_CHECKING:
@@ -26,17 +33,63 @@ if TYPE_CHECKING:
 VLLM_VERSION = "0.26.0"  # the engine drives its scheduler and model runner, which change often
 
 
+def run(job: Job) -> None:
+    """A rank's whole training, from the newest checkpoint if there is one."""
+    settings = job.config.run
+    with join_world(settings) as world, Watch(world, settings) as watch:
+        job = _same_dir(job, world)
+        check_agreement(world, flatten(job.config.model_dump()) | {"the prompts": len(job.train)})
+        check_gpus_connect(world)
+        with claim(world, job.run_dir, settings.saves) as notes:
+            _train(*find_start(replace(job, notes=job.notes + notes), world), world, watch)
+
+
+def _train(job: Job, start: Checkpoint | None, world: World, watch: Watch) -> None:
+    speak = say if world.rank == 0 else lambda text: None
+    if (
+        start
+        and start.state["closed"]
+        and job.ends(start.step, start.state["trainer"]["prompts"]["trained"])
+    ):
+        for note in job.notes if world.rank == 0 else ():
+            warn(note)
+        return speak(
+            f"{start.path} is the end of this run. To train more, raise run.steps or run.epochs; "
+            "to start afresh, set run.resume=false."
+        )
+    resolved = resolve(job, world)
+    if kept := world.from_first(lambda: set_aside(job, start)):
+        speak(f"{job.run_dir} held an earlier run, which is now in {kept}")
+    with _assembled(
+        job, world, resolved, start.step - (not start.state["closed"]) if start else -1
+    ) as t:
+        from megarl import loop
+        from megarl.keeper import Keeper
+
+        loop.train(t, Keeper(t, watch, start))
+    speak(f"done; for the curves: tensorboard --logdir {shlex.quote(str(job.run_dir))}")
+
+
+def _same_dir(job: Job, world: World) -> Job:
+    """The default has each rank's own time in it."""
+    return replace(job, config=job.config.replace(run={"dir": world.gather(job.config.run.dir)[0]}))
+
+
+def running(job: Job, world: World) -> AbstractContextManager["Trainer"]:
+    """A trainer that writes nothing."""
+    return _assembled(job, world, resolve(job, world), None)
+
+
 @contextmanager
-def running(job: Job, world: World, record: bool = True) -> Iterator["Trainer"]:
-    """With `record`, the run directory is written."""
-    run_dir = world.gather(job.config.run.dir)[0]  # the default has each rank's own time in it
-    job = replace(job, config=job.config.replace(run={"dir": run_dir}))
-    config, backend, plan = resolve(job, world)
+def _assembled(
+    job: Job, world: World, resolved: tuple[Config, Backend, Plan], logged: int | None
+) -> Iterator["Trainer"]:
+    config, backend, plan = resolved
     from megarl.cluster.groups import form_groups  # only now that Megatron is patched
     from megarl.trainer import Trainer
 
     with (
-        closing(Monitor(job, config, world, record)) as monitor,
+        closing(Monitor(job, config, world, logged)) as monitor,
         form_groups(world, job.layout) as groups,
     ):
         trainer = Trainer(job, config, backend, plan, groups, monitor)

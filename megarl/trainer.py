@@ -2,10 +2,13 @@
 
 import atexit
 import gc
-from collections.abc import Sequence
+import random
+from collections.abc import Callable, Sequence
 from math import prod
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 import torch
 
 from megarl.algorithms import kl
@@ -51,6 +54,8 @@ class Trainer:
         self.groups, self.world, self._plan = groups, groups.world, plan
         self.stages, self.kl_coef = Stages(config.rollout.stages), config.algorithm.kl.coef
         self._estimator, self._reference_is_stale = Estimator(config.algorithm), False
+        self._optimizers_are_stale = self.reference_was_reset = False
+        self.before_change: Callable[[], None] = lambda: None  # to what a checkpoint holds
         self.engine, self._engine_has_weights = None, False
         monitor.peaks.planned = {phase: total(parts) for phase, parts in plan.gpu[0].items()}
         if job.val or not job.replay:
@@ -91,10 +96,46 @@ class Trainer:
         if self.reference:
             self.reference.load()
         frozen = (p for _, p in self.reference.parameters) if self.reference else ()
-        self._frozen = Weights(frozen, "reference" in memory.offloaded, device)
-        self._frozen.park()
+        self.frozen = Weights(frozen, "reference" in memory.offloaded, device)
+        self.frozen.park()
         if config.algorithm.kl.estimator == "exact":
             self.actor.reference = self.reference
+        for learner in self.learners:
+            learner.max_skipped = config.run.max_skipped_updates
+            learner.before_step = lambda: self.before_change()
+
+    @property
+    def learners(self) -> list[Learner]:
+        return [learner for learner in (self.actor, self.critic) if learner]
+
+    def state(self) -> dict[str, Any]:
+        """All but the models. Learning rates and random numbers follow from the step."""
+        return {
+            "prompts": self.source.state(),
+            "stage": self.stages.index,
+            "clipped": list(self.stages.clipped),
+            "kl_coef": self.kl_coef,
+            "skipped": {learner.role: learner.skipped for learner in self.learners},
+            "healthy_gaps": list(self.monitor.alarm.healthy),
+        }
+
+    def restore(self, state: dict[str, Any]) -> None:
+        self.source.restore(state["prompts"])
+        self.stages.index = min(state["stage"], len(self.stages.stages) - 1)
+        self.stages.clipped, self.kl_coef = state["clipped"], state["kl_coef"]
+        for learner in self.learners:
+            learner.skipped = state["skipped"][learner.role]
+        self.monitor.alarm.healthy = state["healthy_gaps"]
+        self._follow_plan()
+
+    def is_last(self, step: int) -> bool:
+        return self.job.ends(step, self.source.state()["trained"])
+
+    def validate_if_due(self, step: int) -> None:
+        every = self.config.run.eval_every
+        due = self.is_last(step) or (every and step % every == 0)
+        if self.job.val and (due if step else self.config.eval.before_training):
+            self.source.validate(step, self.stages.now)
 
     def _follow_plan(self) -> None:
         """For the present length stage."""
@@ -102,7 +143,7 @@ class Trainer:
         tokens, recompute = self._plan.packings[stage]
         sizes = (tokens, self.stages.now.tokens, prompts)
         self.packer = Packer(self.job.spec, self.groups, self.config.algorithm, *sizes)
-        for learner in filter(None, (self.actor, self.critic)):
+        for learner in self.learners:
             learner.network.set_recompute(recompute)
             learner.recovery.limit = None
         self.monitor.peaks.planned = {p: total(parts) for p, parts in self._plan.gpu[stage].items()}
@@ -117,10 +158,14 @@ class Trainer:
         self._sleep()
         with self.monitor.phase("offload"):
             if not self.actor.reference:
-                self._frozen.prefetch()
+                self.frozen.prefetch()
             self.actor.weights.prefetch()
 
     def begin_stage(self, step: int) -> Stage:
+        # Only users' own functions draw from these.
+        seed = int(np.random.SeedSequence([self.config.run.seed, step]).generate_state(1)[0])
+        for reseed in (random.seed, np.random.seed, torch.manual_seed):
+            reseed(seed)
         for stage in self.stages.begin(step):
             self._follow_plan()
             facts = [
@@ -131,8 +176,7 @@ class Trainer:
                 self._reference_is_stale = True  # both may be on the host now
                 facts.append("the actor is the new reference")
             if stage.reset_optimizer:
-                for learner in filter(None, (self.actor, self.critic)):
-                    learner.reset_optimizer()
+                self._optimizers_are_stale = True  # until then, a signal can save the last step
                 facts.append("the optimizer starts afresh")
             self.monitor.say(f"step {step} begins a stage: {'; '.join(facts)}")
         self.monitor.add({"response_length/limit": self.stages.now.tokens})
@@ -152,14 +196,15 @@ class Trainer:
     def score(self, batch: Batch) -> None:
         """Runs only the passes that the advantages or the losses need."""
         if self.reference and self._reference_is_stale:
+            self.before_change()
             self.actor.weights.fetch()
-            self._frozen.fetch(to_change=True)
+            self.frozen.fetch(to_change=True)
             self.reference.copy_from(self.actor.network)
-            self._reference_is_stale = False
+            self._reference_is_stale, self.reference_was_reset = False, True
         if self.reference and not self.actor.reference:
-            self._score("ref", self.reference, self._frozen, "reference", batch.updates)
+            self._score("ref", self.reference, self.frozen, "reference", batch.updates)
         with self.monitor.phase("offload"):
-            self._frozen.park()
+            self.frozen.park()
             if self.critic:
                 self.critic.weights.prefetch()
         later = [update for update in batch.updates if update.old == "trainer"]
@@ -176,6 +221,9 @@ class Trainer:
     def update(self, batch: Batch, step: int) -> None:
         algorithm, monitor, updates = self.config.algorithm, self.monitor, batch.updates
         waits = self.config.critic.warmup_steps if self.critic else 0
+        for learner in self.learners if self._optimizers_are_stale else ():
+            learner.reset_optimizer()
+        self._optimizers_are_stale = False
         if self.critic:
             epochs = self.config.critic.epochs or algorithm.epochs
             self._learn(self.critic, batch.critic_updates * epochs, step, self.job.steps)
@@ -184,12 +232,12 @@ class Trainer:
         if step > waits:
             if self.actor.reference:
                 with monitor.phase("offload"):
-                    self._frozen.fetch()
+                    self.frozen.fetch()
             self.actor.objective.kl_coef = self.kl_coef * algorithm.kl_in_loss
             self._learn(
                 self.actor, updates * algorithm.epochs, step - waits, self.job.steps - waits
             )
-            self._frozen.park()
+            self.frozen.park()
             passes = (4 if self.actor.reference else 3) * algorithm.epochs  # backward counts as two
             computed = sum(u.computed_tokens for u in updates) / batch.lengths.sum()
             tflop = passes * sum(update.flops for update in updates) / 1e12
@@ -205,7 +253,12 @@ class Trainer:
     def _learn(self, learner: Learner, updates: Sequence[Update], step: int, steps: int) -> None:
         lr, packs = learning_rate(learner.settings, step, steps), sum(len(u.packs) for u in updates)
         with self.monitor.phase(f"update_{learner.role}", packs) as advance:
-            self.monitor.add(means(learner.update(update, lr, advance) for update in updates))
+            records = [learner.update(update, lr, advance) for update in updates]
+        tag = f"{learner.role}/skipped_updates"
+        skipped = sum(record[tag] for record in records)
+        self.monitor.add(means(records) | {tag: skipped})
+        if skipped:
+            self.monitor.warn(f"{skipped:g} {learner.role} update(s) skipped: no finite gradient")
         retries, learner.recovery.retries = learner.recovery.retries, 0
         self.monitor.count("memory/retries", sum(self.world.gather(retries)))
 

@@ -58,7 +58,9 @@ SETTINGS = {
         ("parallel.tp=2", "rollout.tp=2", EAGER),
         2,
     ),
-    "pp2": Setting("0.5B", 4096, 8, "4416 none none false 0.5", ("parallel.pp=2", EAGER), 2),
+    "pp2": Setting(
+        "0.5B", 4096, 8, "4416 none none false 0.5", ("parallel.pp=2", EAGER, "run.save_every=1"), 2
+    ),
     "host-step": Setting(
         "1.5B", 16384, 2, "16704 selective all true 6", ("memory.optimizer_step=host", EAGER)
     ),
@@ -85,7 +87,7 @@ def command(name: str, root: Path) -> list[str]:
     overrides += [
         f"rollout.max_response_tokens={setting.tokens}",
         "reward.workers=2",
-        "run.steps=2",
+        "run={steps: 2, resume: false}",
     ]
     if setting.memory:
         random, shape = np.random.default_rng(0), (setting.samples, 320 + setting.tokens)
@@ -126,7 +128,7 @@ def measure(name: str, root: Path) -> None:
         while process.poll() is None:
             try:
                 family = [process, *process.children(recursive=True)]
-                if (run / "metrics.jsonl").exists():  # by now, the compilers have gone
+                if (run / "metrics.jsonl").exists():  # by now, vLLM has compiled
                     host = max(host, sum(member.memory_info().rss for member in family))
                     (run / "host").write_text(str(host))
             except psutil.NoSuchProcess:
@@ -141,25 +143,35 @@ def measure(name: str, root: Path) -> None:
 def compare(name: str, root: Path) -> dict[str, tuple[float, float]]:
     """Planned and measured GiB."""
     setting, run = SETTINGS[name], root / "runs" / name
-    config, steps = load_config(str(run / "config.yaml")), read_jsonl(run / "metrics.jsonl")
+    config = load_config(str(run / "config.yaml"))
+    records = [record for _, record in read_jsonl(run / "metrics.jsonl")]
     (model := run / "model").mkdir(exist_ok=True)  # so that the records are all that this needs
     (model / "config.json").write_text(json.dumps(tail_workload.model_config(setting.shape)))
     config = config.replace(model={"path": str(model)})
-    hardware = Hardware(setting.ranks, 80 * GIB, usual_card(80 * GIB))
+    hardware = Hardware(setting.ranks, 80 * GIB, usual_card(80 * GIB), per_node=1)
     plan = choose(read_workload(config), hardware, [Layout.of(config, setting.ranks)])
-    records, found = [record for _, record in steps], {}
+    found = {}
     if max(record["response_length/max"] for record in records) < setting.tokens:
         sys.exit(f"{name} had no response of {setting.tokens} tokens.")
     for phase, parts in plan.gpu[0].items():
-        if phase != "checkpoint":
-            peaks = [record[tag] for record in records if (tag := f"memory/{phase}_gib") in record]
+        peaks = [record[tag] for record in records if (tag := f"memory/{phase}_gib") in record]
+        if peaks or phase != "checkpoint":
             found[phase] = total(parts) / GIB, max(peaks)
-    return found | {"host": (total(plan.host) / GIB, json.loads((run / "host").read_text()) / GIB)}
+    host = json.loads((run / "host").read_text())
+    return found | {"host": (setting.ranks * total(plan.host) / GIB, host / GIB)}
 
 
 def stays_flat(root: Path) -> bool:
     """Needs no GPU."""
-    train = ["-m", "megarl", "train", "tiny", "run.steps=300", f"run.dir={root / 'runs/tiny'}"]
+    train = [
+        "-m",
+        "megarl",
+        "train",
+        "tiny",
+        "run.steps=300",
+        "run.resume=false",
+        f"run.dir={root / 'runs/tiny'}",
+    ]
     subprocess.run([sys.executable, *train], check=True, stdout=subprocess.DEVNULL)
     records = {r["step"]: r for _, r in read_jsonl(root / "runs/tiny/metrics.jsonl")}
     early, late = (1024 * records[step]["perf/cpu_memory_used_gb"] for step in (20, 300))

@@ -35,7 +35,7 @@ def verify(
     from megarl.runtime import running
     from megarl.verify import report, sizing
 
-    with join_world() as world, running(sizing.fit(job, world, layers), world, False) as trainer:
+    with join_world() as world, running(sizing.fit(job, world, layers), world) as trainer:
         from megarl.verify.checks import Verifier
 
         checks, config = Verifier(trainer).run(), trainer.config

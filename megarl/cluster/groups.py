@@ -8,7 +8,7 @@ from megatron.core import parallel_state, tensor_parallel
 from torch.distributed import ProcessGroup
 
 from megarl.cluster.layout import Layout
-from megarl.cluster.world import TIMEOUT, World
+from megarl.cluster.world import World
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ def form_groups(world: World, layout: Layout) -> Iterator[Groups]:
         pipeline_model_parallel_size=layout.pp,
         virtual_pipeline_model_parallel_size=layout.vpp if layout.vpp > 1 else None,
         context_parallel_size=layout.cp,
-        distributed_timeout_minutes=int(TIMEOUT.total_seconds() // 60),
+        distributed_timeout_minutes=int(world.timeout.total_seconds() // 60),
     )
     tensor_parallel.model_parallel_cuda_manual_seed(0)  # no dropout, so it is never drawn from
     yield Groups(

@@ -3,20 +3,24 @@
 import os
 import pickle
 import re
-from collections.abc import Iterator, Sequence
+import socket
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import timedelta
-from typing import TypeVar
+from typing import TypeVar, cast
 
 import torch
 import torch.distributed as dist
 
 from megarl.cluster.launch import LOOPBACK, local_ranks
+from megarl.cluster.pulse import Pulse
+from megarl.config.run import Run
 from megarl.errors import InputError, RunError
 
 T = TypeVar("T")
-TIMEOUT = timedelta(hours=1)  # ranks wait this long for one that downloads, compiles or scores
+# How long a collective waits. In training the watch tells a stall, and none must ever time out.
+UNWATCHED, WATCHED = timedelta(hours=1), timedelta(days=24)
 BARE_CONTEXT = 530 * 2**20  # what a process takes of a card just by asking about it
 
 
@@ -27,6 +31,8 @@ class World:
     device: torch.device
     host: dist.ProcessGroup  # gloo, over all ranks
     gpu_bytes: int = 0  # what other processes had left of this rank's card at the start
+    timeout: timedelta = UNWATCHED
+    pulse: Pulse = field(default_factory=Pulse)
 
     def barrier(self) -> None:
         dist.barrier(self.host)
@@ -34,6 +40,17 @@ class World:
     def gather(self, value: T) -> list[T]:
         """Every rank's value, on every rank."""
         return self.exchange([value] * self.size)
+
+    def from_first(self, action: Callable[[], T]) -> T:
+        """Rank 0 runs it. Every rank gets its result, or its complaint of bad input."""
+        result: T | InputError | None = None
+        try:
+            result = action() if self.rank == 0 else None
+        except InputError as error:
+            result = error
+        if isinstance(result := self.gather(result)[0], InputError):
+            raise result
+        return cast(T, result)
 
     def exchange(self, outgoing: Sequence[T]) -> list[T]:
         """Sends item r to rank r alone. Returns what each rank sent to this one."""
@@ -62,8 +79,9 @@ def local_device() -> torch.device:
 
 
 @contextmanager
-def join_world() -> Iterator[World]:
+def join_world(watched: Run | None = None) -> Iterator[World]:
     """Joins the ranks that torchrun's variables describe, or makes a world of one."""
+    timeout = WATCHED if watched else UNWATCHED
     device = local_device()
     backend, gpu_bytes = "nccl" if device.type == "cuda" else "gloo", 0
     if device.type == "cuda":
@@ -74,19 +92,44 @@ def join_world() -> Iterator[World]:
         # On busy cores, a gloo thread that wakes would pre-empt the holder of its lock and spin.
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     if "WORLD_SIZE" in os.environ:
-        dist.init_process_group(backend, timeout=TIMEOUT)
+        host = _meet(backend, timedelta(minutes=(watched or Run()).start_minutes), timeout)
     else:
         for name, value in (LOOPBACK | {"RANK": "0", "LOCAL_RANK": "0"}).items():
             os.environ.setdefault(name, value)  # vLLM reads these too
         dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
-    host = dist.new_group(backend="gloo", timeout=TIMEOUT)
+        host = dist.new_group(backend="gloo", timeout=timeout)
     try:
-        yield World(dist.get_rank(), dist.get_world_size(), device, host, gpu_bytes)
+        yield World(dist.get_rank(), dist.get_world_size(), device, host, gpu_bytes, timeout)
     except RuntimeError as error:
-        if not re.search("Connection (closed|reset) by peer", str(error)):
+        if not lost_a_rank(error):
             raise
         # A traceback from every rank would bury the one error that matters.
         raise RunError(f"rank {dist.get_rank()} lost another rank, whose error says why.") from None
     # Not after an error: the other ranks may be inside a collective, and this would wait for them.
     dist.barrier(host)
     dist.destroy_process_group()
+
+
+def _meet(backend: str, patience: timedelta, timeout: timedelta) -> dist.ProcessGroup:
+    """Returns the host's group. Until it is connected, no wait is longer than `patience`."""
+    try:
+        dist.init_process_group(backend, timeout=patience)
+        host = dist.new_group(backend="gloo", timeout=patience)
+    except RuntimeError as error:
+        where = f"{os.environ.get('MASTER_ADDR')}:{os.environ.get('MASTER_PORT')}"
+        raise RunError(
+            f"rank {os.environ.get('RANK')} on {socket.gethostname()} can't reach the other ranks "
+            f"through {where}: {str(error).splitlines()[0]}\nCheck that all nodes started, and "
+            "name their network in GLOO_SOCKET_IFNAME and NCCL_SOCKET_IFNAME. Late ranks get "
+            "run.start_minutes."
+        ) from None
+    for group in (host, dist.group.WORLD):
+        dist.distributed_c10d._set_pg_timeout(timeout, group)
+    return host
+
+
+def lost_a_rank(error: BaseException) -> bool:
+    signs = "Connection (closed|reset) by peer|Broken pipe|remote process exited"
+    return isinstance(error, dist.DistNetworkError) or (
+        isinstance(error, RuntimeError) and bool(re.search(signs, str(error)[:500]))
+    )

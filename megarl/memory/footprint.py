@@ -27,12 +27,14 @@ ADAM_CHUNK = 2**24  # parameters that an offloaded optimizer moves at a time
 ADAM_SLOTS = 3  # such chunks under way: one arriving, one stepping, one leaving
 
 # Fitted on an H100. All the rest is counted.
-CONTEXT = 1.7 * GIB  # CUDA's context, the libraries' code and their kernels' stacks
+CONTEXT = 0.75 * GIB  # CUDA's context, the libraries' code and their kernels' stacks
 ENGINE_CONTEXT, GRAPHS = 0.33 * GIB, 0.22 * GIB  # what vLLM adds, which stays while it sleeps
 WORKSPACES = 0.1 * GIB  # of cuBLAS, cuDNN and Transformer Engine
 ENGINE_BUFFERS = 0.45 * GIB  # beside its weights
-COMMUNICATOR = 0.35 * GIB  # NCCL's buffers for one group of ranks: a guess
+# NCCL's buffers for one group of ranks. Between nodes of one GPU it opens few channels.
+COMMUNICATOR, THIN_COMMUNICATOR = 0.475 * GIB, 0.03 * GIB
 RANK_HOST, ENGINE_HOST, WORKER_HOST = 2.2 * GIB, 0.9 * GIB, 0.1 * GIB
+SAVE_HOST = 0.25 * GIB  # pinned, for the writers
 TOKEN_HOST = 80  # a sampled token as a sample, and in its packs with their columns
 
 
@@ -106,6 +108,16 @@ def total(parts: Parts) -> float:
     return sum(parts.values())
 
 
+def _communicators(setup: Setup) -> float:
+    layout = setup.layout
+    # Gradients and their norm are reduced even where a rank is alone in its group.
+    always = [layout.dp * layout.cp, layout.ranks]
+    others = [layout.tp, layout.cp, layout.engine_tp, layout.tp * layout.pp, *[layout.pp] * 3]
+    shared = sum(size > 1 for size in always + others)
+    each = THIN_COMMUNICATOR if setup.hardware.local == 1 else COMMUNICATOR
+    return COMMUNICATOR * always.count(1) + each * shared
+
+
 def _rank_phases(setup: Setup, stage: int, packing: Packing, longest: int) -> dict[str, Parts]:
     work, layout, away = setup.work, setup.layout, setup.offload
     spec, size, shards = work.spec, work.size, layout.dp * layout.cp
@@ -114,8 +126,7 @@ def _rank_phases(setup: Setup, stage: int, packing: Packing, longest: int) -> di
     counts["critic"] = parameters(work.critic, layout, stage) if work.critic else 0
     state = 0 if "optimizer" in away else (8 + 4 * (size == 2)) * (own + counts["critic"]) / shards
     engine = parameters(spec) * size / (1 if work.embedded else layout.engine_tp) * work.generate
-    groups = [layout.tp > 1, layout.cp > 1, shards > 1, layout.engine_tp > 1, *[layout.pp > 1] * 3]
-    overhead = CONTEXT + COMMUNICATOR * (sum(groups) + (layout.tp * layout.pp > 1))
+    overhead = CONTEXT + _communicators(setup)
     overhead += work.generate * (
         ENGINE_CONTEXT + GRAPHS * (not work.config.rollout.vllm.get("enforce_eager"))
     )
@@ -148,7 +159,8 @@ def _rank_phases(setup: Setup, stage: int, packing: Packing, longest: int) -> di
         copies = 8 if sorts else 1 + (layout.engine_tp > 1)
         rows = work.engine_sequences if work.config.data.val else work.at_once(1)
         logits = 4 * spec.vocab * rows * copies
-        phases["generate"] = phase("engine", "cache", active=_Work(prefill, logits))
+        busiest = max(_Work(prefill, 0), _Work(0, logits), key=sum)  # one follows the other
+        phases["generate"] = phase("engine", "cache", active=busiest)
     if not work.train:
         return {"load": phases["generate"], **phases}
 
@@ -168,7 +180,8 @@ def _rank_phases(setup: Setup, stage: int, packing: Packing, longest: int) -> di
         phases["reshard"] = phase("actor", "engine")
         bucket, table = work.config.memory.bucket_mib * 2**20, spec.vocab * spec.hidden * size
         phases["reshard"]["buffers"] += max(bucket, table) + max(bucket, table * (not spec.tied))
-    phases["checkpoint"] = phase("actor", "critic")
+    # A save begins once the engine is ready again, and reads the optimizer where it lies.
+    phases["checkpoint"] = phase("engine", "cache") if work.generate else phase("actor")
 
     # A new learner's gradients are freed until its first update, which also brings Adam's moments.
     last, masters = "critic" if work.critic else "actor", state * (size == 2) / 3
@@ -178,7 +191,7 @@ def _rank_phases(setup: Setup, stage: int, packing: Packing, longest: int) -> di
     loaded = phase("actor", "reference") | {"gradients": 0, "optimizer": masters}
     moments = [load, loaded]
     if work.generate:  # the engine starts first, and tries its largest batch
-        alone = {"weights": engine, "gradients": 0, "optimizer": 0}
+        alone = {"weights": engine, "gradients": 0, "optimizer": 0, "activations": prefill}
         moments.append(
             phases["generate"] | alone | {"head": 4 * spec.vocab * work.engine_sequences}
         )
@@ -201,6 +214,7 @@ def host_parts(setup: Setup, stage: Stage) -> Parts:
         "reward workers": ranks / layout.engine_tp * workers * WORKER_HOST * work.generate,
         "weights": ranks * work.size * sum(n for who, n in counts.items() if who in setup.offload),
         "optimizer": ranks * (state + staging) * ("optimizer" in setup.offload),
+        "save buffers": ranks * SAVE_HOST * (work.train and work.config.run.saves),
         "samples": ranks * TOKEN_HOST * work.samples(stage) * work.longest(stage) / layout.dp,
     }
 
@@ -210,8 +224,3 @@ def checkpoint_bytes(work: Workload) -> float:
     learners = parameters(work.spec) + (parameters(work.critic) if work.critic else 0)
     replaced = work.reference and any(stage.reset_reference for stage in work.stages)
     return 12 * learners + work.size * parameters(work.spec) * replaced
-
-
-def save_staging(setup: Setup) -> float:
-    """What a node copies to its memory so that training needn't wait for the disk."""
-    return checkpoint_bytes(setup.work) * setup.hardware.local / setup.hardware.gpus

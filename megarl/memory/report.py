@@ -5,7 +5,7 @@ import shlex
 from typing import Any
 
 from megarl.cluster.layout import Layout
-from megarl.memory.footprint import PARTS, Parts, checkpoint_bytes, parameters, save_staging, total
+from megarl.memory.footprint import PARTS, Parts, checkpoint_bytes, parameters, total
 from megarl.memory.hardware import GIB
 from megarl.memory.plan import Plan
 
@@ -43,7 +43,6 @@ def as_json(plan: Plan) -> dict[str, Any]:
         "settings": settings(plan),
         "host_gib": _gib(plan.host),
         "checkpoint_gib": round(checkpoint_bytes(work) / GIB, 3),
-        "save_staging_gib": round(save_staging(plan.setup) / GIB, 3),
         "stages": [
             {
                 "response_tokens": stage.tokens,
@@ -94,7 +93,6 @@ def as_text(plan: Plan) -> str:
             *lines,
             "",
             f"GiB on a host with {hardware.local} rank(s): {host}{limit}",
-            f"A checkpoint: {found['checkpoint_gib']:.1f} GiB on disk, and up to "
-            f"{found['save_staging_gib']:.1f} GiB more on a host while it is written",
+            f"A checkpoint: {found['checkpoint_gib']:.1f} GiB on disk",
         ]
     )

@@ -10,7 +10,7 @@ class GapAlarm:
     def __init__(self, truncated: bool) -> None:
         """Top-p and top-k, if `truncated`, add a gap of their own from the start."""
         self._truncated = truncated
-        self._healthy: list[float] = []
+        self.healthy: list[float] = []
 
     def check(self, gap: float) -> str | None:
         """Compares with the first steps, because a stale engine drifts away slowly."""
@@ -18,12 +18,12 @@ class GapAlarm:
             "The engine may not have the trainer's weights: run `megarl verify` on this recipe."
         )
         subject = f"the log-prob gap between engine and trainer is {gap:.4f}"
-        if self._healthy:
-            usual = statistics.median(self._healthy)
+        if self.healthy:
+            usual = statistics.median(self.healthy)
             if gap > _FACTOR * usual + _MARGIN:
                 return f"{subject}, up from {usual:.4f}. {advice}"
         if gap > _NEVER_ROUNDING and not self._truncated:
             return f"{subject}, more than rounding explains. {advice}"
-        if len(self._healthy) < 3:
-            self._healthy.append(gap)
+        if len(self.healthy) < 3:
+            self.healthy.append(gap)
         return None

@@ -1,5 +1,6 @@
 """The console: a bar within long phases on a terminal, plain lines anywhere else."""
 
+import errno
 import re
 import sys
 import time
@@ -34,9 +35,12 @@ def printable(text: str) -> str:
 
 def say(text: str, file: TextIO | None = None) -> None:
     encoding = (file or sys.stdout).encoding or "utf-8"
-    print(
-        printable(text).encode(encoding, "backslashreplace").decode(encoding), file=file, flush=True
-    )
+    try:
+        text = printable(text).encode(encoding, "backslashreplace").decode(encoding)
+        print(text, file=file, flush=True)
+    except OSError as error:  # a log on a full disk must not end the run
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
 
 
 def warn(text: str) -> None:

@@ -26,15 +26,16 @@ SHOWN_SAMPLES = 4
 class Monitor:
     """Every rank makes the same calls; rank 0 writes."""
 
-    def __init__(self, job: Job, config: Config, world: World, record: bool) -> None:
+    def __init__(self, job: Job, config: Config, world: World, logged: int | None = None) -> None:
+        """The run directory holds the steps up to `logged`. With None, nothing is written."""
         self._job, self._world, self.peaks = job, world, Peaks(world)
         self._files = None
-        if record and world.rank == 0:
-            self._files = RunDirectory(job.run_dir, config)
+        if logged is not None and world.rank == 0:
+            self._files = RunDirectory(job.run_dir, config, logged)
             console.say(f"{config.model.path}: {job.steps} step(s), into {job.run_dir}")
             for note in job.notes:
                 console.warn(note)
-        self._alarm = GapAlarm(config.rollout.truncated)
+        self.alarm = GapAlarm(config.rollout.truncated)
         self.begin(0)
 
     def say(self, text: str) -> None:
@@ -63,7 +64,14 @@ class Monitor:
             if total and not self._world.rank
             else nullcontext(silent)
         )
-        with self.timed(name), shown as advance:
+        pulse = self._world.pulse
+        pulse.enter(label)
+        with self.timed(name), shown as show:
+
+            def advance(done: int) -> None:
+                pulse.tick()
+                show(done)
+
             try:
                 yield advance
                 if self._world.device.type == "cuda":  # not for weights that are being prefetched
@@ -73,6 +81,7 @@ class Monitor:
                     raise RunError(self.peaks.explain(name, error)) from None
                 raise
             self.peaks.note(name)
+        pulse.enter(f"step {self._step}, after {name}")
 
     @contextmanager
     def timed(self, name: str) -> Iterator[None]:
@@ -94,7 +103,7 @@ class Monitor:
 
     def add_batch(self, held: Sequence[Sample], batch: Sequence[Summary]) -> None:
         self._batch = batch
-        self.add(batch_metrics(batch))
+        self.add(batch_metrics(batch) | {"training/global_step": self._step})
         self.show_samples("samples/train", held)
         self.histogram("reward", [s.reward for s in batch])
         self.histogram("response_length", [s.response_tokens for s in batch])
@@ -102,7 +111,9 @@ class Monitor:
             parcels = self._world.exchange([held, *[()] * (self._world.size - 1)])
             if self._files:
                 samples = sorted((s for parcel in parcels for s in parcel), key=lambda s: s.key)
-                write_samples(self._files.path / "samples" / f"step_{self._step}.jsonl", samples)
+                path = self._files.path / "samples" / f"step_{self._step}.jsonl"
+                with self._files.writing():
+                    write_samples(path, samples)
 
     def show_samples(self, tag: str, held: Sequence[Sample]) -> None:
         if self._files and held:
@@ -128,15 +139,14 @@ class Monitor:
                 self._batch, self._seconds, metrics.get("perf/update_tflop"), self._world
             )
             metrics |= self.peaks.take()
-            metrics["training/global_step"] = self._step
-        if not self._files:
+        if not (self._files and metrics):
             return
         self._files.scalars(self._step, metrics)
         for line in console.step_lines(self._step, self._job.steps, metrics):
             console.say(line)
         # Replayed log-probs come from another run's engine, so their gap proves nothing.
         gap = None if self._job.replay else metrics.get("training/rollout_logprob_gap")
-        if gap is not None and (warning := self._alarm.check(gap)):
+        if gap is not None and (warning := self.alarm.check(gap)):
             console.warn(warning)
 
     def close(self) -> None:

@@ -14,7 +14,7 @@ from megarl.memory.hardware import GIB
 # The plan's phase that each timed one belongs to.
 _PLANNED = {"gen": "generate", "testing": "generate", "wake": "generate", "ref": "reference"}
 _PLANNED |= {"values": "critic", "update_critic": "critic", "update_actor": "update"}
-_PLANNED |= {"sync_weights": "reshard", "load": "load"}
+_PLANNED |= {"sync_weights": "reshard", "load": "load", "save_checkpoint": "checkpoint"}
 _ADVICE = {
     "generate": "Lower memory.kv_cache_gib",
     "load": "Set memory.engine_sleep=true, add to memory.offload, or raise parallel.tp",

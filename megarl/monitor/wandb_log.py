@@ -1,5 +1,6 @@
 """A copy of the metrics in Weights & Biases, for those who have it."""
 
+import uuid
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,9 @@ def start_wandb(config: Config, folder: Path) -> Any:
         import wandb
 
         options = {"name": config.run.name or folder.name, "config": config.model_dump()}
+        if not (name := folder / "wandb_id").exists():  # a resume goes on in the same run
+            name.write_text(uuid.uuid4().hex)
+        options |= {"id": name.read_text(), "resume": "allow"}
         return wandb.init(project=config.run.wandb_project, dir=folder, **options)
     except ImportError:
         warn("wandb is not installed, so run.wandb_project is skipped. TensorBoard has every tag.")

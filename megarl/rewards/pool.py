@@ -10,7 +10,7 @@ import sys
 import threading
 import traceback
 from collections import Counter
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from multiprocessing.connection import Connection
 
 from megarl.config.reward import Reward
@@ -52,10 +52,12 @@ class RewardPool:
                 self._threads.append(threading.Thread(target=self._feed, daemon=True))
                 self._threads[-1].start()
 
-    def collect(self) -> dict[Hashable, Score]:
+    def collect(self, advance: Callable[[], None] = lambda: None) -> dict[Hashable, Score]:
         """Waits for all that was submitted, and hands it over."""
         with self._changed:
-            self._changed.wait_for(lambda: self._closed or not self._waiting)
+            while self._waiting and not self._closed:
+                self._changed.wait(1)
+                advance()  # each reward has a time limit of its own
             if self._waiting:
                 raise RunError(f"Scoring was stopped with {len(self._waiting)} responses left.")
             scores, self._scores = self._scores, {}

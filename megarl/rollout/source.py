@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import nullcontext
+from typing import Any
 
 import numpy as np
 
@@ -56,6 +57,12 @@ class Source:
 
     def close(self) -> None:
         self._pool.close()
+
+    def state(self) -> dict[str, Any]:
+        return {"trained": self.sampler.position}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        self.sampler.position = state["trained"]
 
     @property
     def exhausted(self) -> bool:
@@ -147,7 +154,7 @@ class Source:
             self._scheduler.run(version, advance, score=submit)
         held = self._scheduler.collect()
         with self._monitor.phase("reward") if phase == "gen" else nullcontext():
-            scores = self._pool.collect()
+            scores = self._pool.collect(self._world.pulse.tick)
             own = [scores[s.key] for s in held if scores[s.key].status != "ok"]
             failed = [score for part in self._world.gather(own) for score in part]
         for s in held:

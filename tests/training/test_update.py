@@ -126,6 +126,7 @@ def test_a_non_finite_gradient_stops_before_it_reaches_the_weights(world, models
 
         actor, (update,) = Actor(s.load(), Algorithm(), Optimizer()), s.pack(RAGGED)
         update.packs[0].columns["advantage"][0] = float("nan")
+        actor.max_skipped = 1
         with pytest.raises(RunError, match="gradient norm is nan"):
             actor.update(update, lr=1e-3)
         assert all(p.isfinite().all() for _, p in actor.network.parameters)

@@ -1,0 +1,18 @@
+"""How a run ended, for launchers that can't see a rank's exit status."""
+
+import contextlib
+import os
+import signal
+
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1)
+_OUTCOMES = {0: "done", 2: "input"} | {128 + number: "stopped" for number in STOP_SIGNALS}
+
+
+def report(line: str) -> None:
+    if path := os.environ.get("MEGARL_STATUS_FILE"):
+        with contextlib.suppress(OSError), open(path, "a") as file:  # silence reads as a crash
+            file.write(line + "\n")
+
+
+def report_exit(status: int) -> None:
+    report(_OUTCOMES.get(status, "failed"))

@@ -1,0 +1,52 @@
+"""Things that happen to a real rank as it enters a phase. For `megarl(before=...)`."""
+
+import os
+import signal
+import threading
+import time
+from functools import partial
+from pathlib import Path
+
+
+def at(where, action, *arguments, rank=0):
+    return partial(_arm, where, partial(action, *arguments), rank)
+
+
+def _arm(where, action, rank):
+    from megarl.cluster.pulse import Pulse
+
+    enter = Pulse.enter
+
+    def entering(self, label):
+        enter(self, label)
+        if label == where and os.environ["RANK"] == str(rank):
+            action()
+
+    Pulse.enter = entering
+
+
+def send(number):
+    os.kill(os.getpid(), number)
+
+
+def hang():
+    threading.Event().wait()
+
+
+def send_and_hang(number):
+    """As in a generation that takes hours."""
+    send(number)
+    hang()
+
+
+def send_later(number, seconds):
+    threading.Timer(seconds, send, [number]).start()
+
+
+def kill_in_save(run):
+    def lurk():
+        while not any(Path(run).glob("checkpoints/.*.partial/*")):
+            time.sleep(0.0005)
+        send(signal.SIGKILL)
+
+    threading.Thread(target=lurk, daemon=True).start()
