@@ -21,7 +21,7 @@ Ray = Annotated[
     str | None,
     typer.Option(
         metavar="ADDRESS",
-        help="Place the ranks on this Ray cluster instead: `auto`, or its head's HOST:PORT.",
+        help="Place the ranks on a Ray cluster: its HOST:PORT, auto, or local for a private one.",
     ),
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON alone.")]

@@ -27,7 +27,7 @@ def start(config: Config, nproc: int | None, argv: list[str], ray: str | None = 
     if nproc and nproc > 1:
         raise typer.Exit(run_ranks(nproc, arguments, {"MEGARL_RUN_DIR": str(job.run_dir)}))
 
-    from megarl.loop import run
+    from megarl.runtime import run
 
     run(job)
 

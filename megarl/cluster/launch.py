@@ -19,7 +19,7 @@ from megarl.errors import InputError
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "VLLM_HOST_IP": "127.0.0.1"}
 SAVE_SIGNALS = (signal.SIGTERM, signal.SIGUSR1)  # ranks save, and exit with 128 + the signal
 LAST_WORDS_SECONDS = 5.0  # after one rank fails, for the others to print what they know
-INTERRUPT_SECONDS = 2.0  # a terminal's Ctrl-C reaches local ranks too, and they tidy up
+INTERRUPT_SECONDS = 2.0  # after Ctrl-C, for the ranks to tidy up
 POLL_SECONDS = 0.05
 _PR_SET_PDEATHSIG = 1
 
@@ -97,8 +97,9 @@ def run_ranks(count: int, arguments: Sequence[str], extra: Mapping[str, str] | N
         return [process.poll() for process in ranks]
 
     def send(number: int) -> None:
-        for process in ranks:
-            signal_rank(process, number)
+        if number != signal.SIGINT:  # they had it from the terminal, and a second would cut in
+            for process in ranks:
+                signal_rank(process, number)
 
     return supervise(poll, send)
 
@@ -116,10 +117,9 @@ def supervise(poll: Callable[[], Codes], send: Callable[[int], None]) -> int:
         while None in (codes := poll()) and time.monotonic() < deadline:
             for number in received[handled:]:
                 handled += 1
-                if number == signal.SIGINT:
+                send(number)
+                if number == signal.SIGINT:  # the others have no deadline: a save may take minutes
                     deadline = min(deadline, time.monotonic() + INTERRUPT_SECONDS)
-                else:
-                    send(number)  # with no deadline: a save may take minutes
             if any(map(_failed, codes)):
                 deadline = min(deadline, time.monotonic() + LAST_WORDS_SECONDS)
         return _status(codes, received)

@@ -61,9 +61,10 @@ def run_on_ray(count: int, group: int, arguments: Sequence[str], extra: Mapping[
     try:
         if not placement.wait(PLACE_SECONDS):
             free = ray.available_resources().get(kind, 0)
+            together = f", in groups of {group} on a node" * (group > 1)
             raise RunError(
                 f"other jobs hold the Ray cluster: {free:g} {kind}(s) are free, and this one needs "
-                f"{count}, in groups of {group} on a node. See `ray status`, or lower --nproc."
+                f"{count}{together}. See `ray status`, or lower --nproc."
             )
         actors, seats = _seat(placement, kind, count, group, folder)
         passed = {k: v for k, v in os.environ.items() if k.startswith(_PASSED)}
