@@ -34,19 +34,20 @@ OUTPUTS = (
 
 
 class RunDirectory:
-    """A full disk doesn't end the run: metrics and events wait in memory, and the rest is skipped."""
+    """On a full disk, metrics and events wait in memory, and the rest is skipped."""
 
     def __init__(self, path: Path, config: Config, logged: int) -> None:
         """Drops what an earlier attempt wrote after the step `logged`."""
         self.path, self._failing = path, False
         self._unwritten = defaultdict[str, bytearray](bytearray)
-        self._events = f"tensorboard/events.out.tfevents.{time.time_ns() / 1e9:.6f}"
+        self._events = f"tensorboard/events.out.tfevents.{time.time():.6f}"
         self._event(0, file_version="brain.Event:2")
         _cut_lines(path / "metrics.jsonl", logged)
         for events in path.glob("tensorboard/events.out.tfevents.*"):
             _cut_events(events, logged)
         for file in (*path.glob("samples/step_*"), *path.glob("profile/step_*")):
-            if (found := re.match(r"step_([0-9]+)", file.name)) and int(found[1]) > logged:
+            # A step that a signal cut short of its logs keeps its samples.
+            if (found := re.match(r"step_([0-9]+)", file.name)) and int(found[1]) > logged + 1:
                 file.unlink()
         with self.writing():
             (path / "tensorboard").mkdir(exist_ok=True)

@@ -94,7 +94,7 @@ def test_a_replay_repeats_the_updates_in_any_layout(short, tmp_path, ranks, sett
 
 def test_the_saved_config_runs_again_and_keeps_the_earlier_run(short, tmp_path):
     train(tmp_path, recipe=short / "config.yaml")
-    _, text = train(tmp_path, recipe=tmp_path / "config.yaml")
+    _, text = train(tmp_path, "run.resume=false", recipe=tmp_path / "config.yaml")
     assert maths(tmp_path) == maths(tmp_path / "earlier/1") == maths(short)
     assert "held an earlier run" in text
 

@@ -1,12 +1,15 @@
 """Checkpoints of a run through vLLM."""
 
+import importlib.util
 import signal
 
 import pytest
 import torch
 
 from tests.support import faults
-from tests.support.processes import megarl, python, read_jsonl
+from tests.support.checkpoints import assert_equal, save, training
+from tests.support.models import write_model
+from tests.support.processes import megarl, on_ranks, python, read_jsonl
 
 SETTINGS = [
     "run={steps: 8, save_every: 2, eval_every: 3}",
@@ -22,10 +25,51 @@ asked = vllm.SamplingParams(max_tokens=1, temperature=0, logprobs=0)
 print(answer.token_ids[0], answer.cumulative_logprob)"""
 
 
-@pytest.mark.parametrize("offload", ["all", "[actor,critic]"])
-def test_a_stopped_run_goes_on_with_the_same_memory_and_exports(offload, tmp_path):
+def restores(world, folder, root, backend, saving, loading):
+    """The weights that were saved and loaded, and those of both after one more step."""
+    axes = {"dtype": "bfloat16", "backend": backend}
+    with training(world, folder, saving, **axes) as t:
+        t.step(), t.step()
+        assert not save(t.saver(root), 2, t.models).error
+        saved, _, unbroken = t.weights(), t.step(), t.weights()
+    with training(world, folder, loading, **axes) as t:
+        t.resume(root)
+        return saved, t.weights(), unbroken, (t.step(), t.weights())[1]
+
+
+@pytest.mark.parametrize("backend", ["torch", "te"])
+def test_each_kind_of_adam_goes_on_from_the_others_state(backend, tmp_path):
+    if backend == "te" and not importlib.util.find_spec("transformer_engine"):
+        pytest.skip("needs Transformer Engine")
+    shared = {"folder": write_model(tmp_path / "model", hidden_size=256, head_dim=64)}
+    kinds = [{"offload": "none"}, {"offload": "all", "optimizer_step": "gpu"}]
+    cases = {
+        (a, b): (
+            restores,
+            shared
+            | {
+                "root": tmp_path / f"{a}{b}",
+                "backend": backend,
+                "saving": kinds[a],
+                "loading": kinds[b],
+            },
+        )
+        for a, b in ((0, 0), (0, 1), (1, 0))
+    }
+    for ((saved, loaded, unbroken, resumed),) in on_ranks(1, cases, tmp_path).values():
+        assert_equal(loaded, saved)
+        # Attention's backward is not deterministic. Lost moments or counts would give 30% or more.
+        moved, error = (
+            sum((x[k].float() - unbroken[k].float()).square().sum() for k in saved).sqrt()
+            for x in (saved, resumed)
+        )
+        print(error / moved)
+        assert error < 0.05 * moved
+
+
+def test_a_stopped_run_goes_on_with_the_same_memory_and_exports(tmp_path):
     pytest.importorskip("vllm")
-    train = ["train", "tiny", f"run.dir={tmp_path}", *SETTINGS, f"memory.offload={offload}"]
+    train = ["train", "tiny", f"run.dir={tmp_path}", *SETTINGS, "memory.offload=[actor,critic]"]
     stop = faults.at("step 6 testing", faults.send_and_hang, signal.SIGTERM)
     megarl(*train, before=stop, status=128 + signal.SIGTERM)
     assert "resuming after step 6" in megarl(*train).stdout
