@@ -76,6 +76,7 @@ def _start(folder: str, gpus: Sequence[int] | None) -> str:
 
     ray_constants.ENABLE_RAY_CLUSTER = False  # in case Ray was imported before QUIET was set
     variables, options = quiet_home(folder), {"include_dashboard": False, **_own_home()}
+    variables["RAY_worker_niceness"] = "0"  # at Ray's 15, any other process would starve actors
     if gpus is not None:
         visible = os.environ.get("CUDA_VISIBLE_DEVICES")
         ids = [visible.split(",")[gpu] if visible else str(gpu) for gpu in gpus]

@@ -18,6 +18,7 @@ from tests.support.processes import environment, megarl, python, read_jsonl
 CLUSTER = """
 import os, sys
 from ray.cluster_utils import Cluster
+os.environ["RAY_worker_niceness"] = "0"
 cluster = Cluster(enable_token_auth=False)
 for gpus in ("99,100,101", "97,98"):
     os.environ["CUDA_VISIBLE_DEVICES"] = gpus
