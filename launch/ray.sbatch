@@ -17,6 +17,9 @@
 
 # Load modules, activate the venv and export settings here, or before you submit.
 export NPROC=${NPROC:-}  # trainer ranks; by default, one for each GPU
+# Ray runs code for whoever reaches its ports, so each start gets a secret of its own.
+export RAY_AUTH_MODE=${RAY_AUTH_MODE:-token}
+export RAY_AUTH_TOKEN=${RAY_AUTH_TOKEN:-$(od -An -N32 -tx1 /dev/urandom | tr -d ' \n')}
 
 # sbatch runs a copy of this file, so ask where the original is.
 original=$(scontrol show job "$SLURM_JOB_ID" | sed -n 's/^ *Command=//p')

@@ -77,8 +77,11 @@ wait "${children[1]}" && seen '[1-9]*' "$STATE/ranks" || exit 1
 unset 'children[1]'
 
 "$PYTHON" -m megarl "$@" --ray "$head" --nproc "${NPROC:-$found}" &
-driver=$!
-while alive $driver && ! stopping; do pause; done
-[[ ! $stop ]] || kill -TERM $driver 2>/dev/null
+driver=$! asked='' deadline=''
+while pause; alive $driver; do
+  if stopping && [[ ! $asked ]]; then asked=yes && kill -TERM $driver; fi
+  alive "${children[0]}" || : "${deadline:=$((SECONDS + 15))}"  # the driver would wait for a new head
+  if [[ $deadline ]] && ((SECONDS > deadline)); then kill -KILL $driver; fi
+done
 reap $driver
 exit "$status"

@@ -82,7 +82,7 @@ await_round() {
 
 # Runs torchrun to its end, and leaves the exit status in $status.
 run_round() {
-  local agent rank ranks deadline='' asked=' '
+  local agent rank ranks deadline='' asked=''
   note joined
   MEGARL_STATUS_FILE=$STATE/$round.$NODE_RANK "$PYTHON" "$LAUNCH_DIR/node.py" torchrun \
     "--nnodes=$NNODES" "--nproc-per-node=$NPROC_PER_NODE" --max-restarts=0 "--local-addr=$address" \
@@ -90,10 +90,10 @@ run_round() {
     -- "$@" {lock}>&- &
   agent=$!
   while pause; alive $agent; do
-    if stopping "$STATE/$round".* && [[ $asked == ' ' ]]; then
+    if stopping "$STATE/$round".* && [[ ! $asked ]]; then
       say "stopping; the ranks save first"
       note "stop $stop"
-      asked+='- '
+      asked=' '  # and then the ranks that have been signalled
       trap 'deadline=0' INT  # a second Ctrl-C doesn't wait
     fi
     in_round 'ended [1-9]*' && : "${deadline:=$((SECONDS + LINGER_SECONDS))}"
@@ -101,15 +101,15 @@ run_round() {
     ((newest == round)) || deadline=0
     [[ $stop || $deadline ]] || continue
     ranks=$(pgrep -P $agent)
-    (($? != 1)) || { sleep 1 && ! pgrep -P $agent >/dev/null && kill -KILL $agent 2>/dev/null; }  # no ranks
-    for rank in $ranks; do
-      if [[ $deadline ]] && ((SECONDS >= deadline)); then
-        kill -KILL -- "-$rank" 2>/dev/null  # with its children
-      elif [[ $stop && $asked != *" $rank "* ]]; then
-        kill -TERM "$rank" 2>/dev/null
-        asked+="$rank "
-      fi
-    done
+    (($? == 1)) && [[ $stop ]] && : "${deadline:=$((SECONDS + 5))}"  # no ranks, so nothing to save
+    if [[ $deadline ]] && ((SECONDS >= deadline)); then
+      for rank in $ranks; do kill -KILL -- "-$rank" 2>/dev/null; done  # with its children
+      [[ $ranks ]] || kill -KILL $agent 2>/dev/null
+    elif [[ $stop ]]; then
+      for rank in $ranks; do
+        [[ $asked == *" $rank "* ]] || { kill -TERM "$rank" 2>/dev/null; asked+="$rank "; }
+      done
+    fi
   done
   reap $agent
   [[ ! $stop ]] || note "stop $stop"
