@@ -90,4 +90,4 @@ def ray_ranks(head: str, nodes: str, seconds: str) -> None:
 
 
 if __name__ == "__main__":
-    {"address": address, "torchrun": torchrun, "ray_ranks": ray_ranks}[sys.argv[1]](*sys.argv[2:])
+    globals()[sys.argv[1]](*sys.argv[2:])
