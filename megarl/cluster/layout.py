@@ -14,16 +14,21 @@ class Layout:
     cp: int = 1
     sequence_parallel: bool = False
     engine_tp: int = 1
+    engine_gpus: int = 0  # beside the trainer's ranks. 0: the engines are inside those
 
     @classmethod
     def of(cls, config: Config, ranks: int) -> "Layout":
         p = config.parallel
         split = p.tp > 1 and p.sequence_parallel is not False
-        return cls(ranks, p.tp, p.pp, p.vpp, p.cp, split, config.rollout.tp)
+        return cls(ranks, p.tp, p.pp, p.vpp, p.cp, split, config.rollout.tp, config.rollout.gpus)
 
     @property
     def dp(self) -> int:
         return self.ranks // (self.tp * self.pp * self.cp)
+
+    @property
+    def engine_ranks(self) -> int:
+        return self.engine_gpus or self.ranks
 
     def layers_by_chunk(self, layers: int) -> list[int]:
         """In the order of the forward pass. The last chunk has the head, so it gets no spare."""

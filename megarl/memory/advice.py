@@ -50,6 +50,8 @@ def remedies(plan: Plan, fixed: dict[str, int]) -> tuple[list[str], list[str]]:
     alone = [{key: "auto"} for key in given if attempt(changed(memory={key: "auto"}))]
     for keys in alone or [given] * bool(given and attempt(changed(memory=given))):
         same.append(overrides({f"memory.{key}": value for key, value in keys.items()}))
+    if config.rollout.keep_kv_cache and attempt(changed(rollout={"keep_kv_cache": False})):
+        same.append("rollout.keep_kv_cache=false, which lets the engine sleep")
     if fixed and attempt(fixed={}):
         best = choose(work, hardware, open_layouts(work, hardware, {}))
         same.append(overrides(layout_settings(best.setup.layout)))

@@ -47,7 +47,7 @@ def generation(setup: Setup, stage: Stage) -> Cost:
     if not work.generate:
         return Cost(0)
     spec, prompt, response = work.spec, work.config.data.max_prompt_tokens / 2, stage.tokens / 2
-    samples, kv = math.ceil(work.samples(stage) * tp / setup.layout.ranks), work.kv_token(tp)
+    samples, kv = math.ceil(work.samples(stage) * tp / setup.layout.engine_ranks), work.kv_token(tp)
     at_once = min(samples, work.engine_sequences, setup.kv_bytes / (kv * (prompt + response)))
     # The longest response sets the pace once nothing waits for room in the cache.
     steps = stage.tokens + (samples - at_once) * response / at_once

@@ -97,11 +97,51 @@ def _passes(
 
 
 def gpu_phases(setup: Setup, stage: Stage, packing: Packing) -> dict[str, Parts]:
-    """The fullest rank's parts in each phase that the run has."""
+    """The fullest rank's parts in each phase that the run has. `engine` is a split run's."""
     longest, most = setup.work.longest(stage), setup.work.largest_update(stage)
     packing = packing._replace(tokens=int(min(max(packing.tokens, longest), most)))
     ends = [_rank_phases(setup, end, packing, longest) for end in {0, setup.layout.pp - 1}]
-    return {phase: max((end[phase] for end in ends), key=total) for phase in ends[0]}
+    phases = {phase: max((end[phase] for end in ends), key=total) for phase in ends[0]}
+    return phases | {"engine": engine_gpu(setup)} if setup.split else phases
+
+
+def engine_gpu(setup: Setup) -> Parts:
+    """An engine alone, as it takes in new weights or generates."""
+    work, tp = setup.work, setup.layout.engine_tp
+    prefill, logits = _generating(work, tp)
+    table = work.spec.vocab * work.spec.hidden * work.size
+    # Its start tries the largest batch. Later, one bucket arrives while the last is loaded.
+    starting = _Work(prefill, 4 * work.spec.vocab * work.engine_sequences)
+    active = max(starting, _Work(0, logits), key=sum)
+    buckets = 2 * max(work.config.memory.bucket_mib * 2**20, table)
+    return dict.fromkeys(PARTS, 0.0) | {
+        "weights": _engine_weights(work, tp),
+        "activations": active.activations,
+        "head": active.head,
+        "KV cache": setup.kv_bytes,
+        "buffers": WORKSPACES + ENGINE_BUFFERS + buckets,
+        "overhead": CONTEXT + _engine_context(work) + COMMUNICATOR * (1 + (tp > 1)),
+    }
+
+
+def _engine_weights(work: Workload, tp: int) -> float:
+    return parameters(work.spec) * work.size / (1 if work.embedded else tp)
+
+
+def _engine_context(work: Workload) -> float:
+    return ENGINE_CONTEXT + GRAPHS * (not work.config.rollout.vllm.get("enforce_eager"))
+
+
+def _generating(work: Workload, tp: int) -> _Work:
+    """The largest prefill, and the logits that follow it."""
+    spec, config = work.spec, work.config
+    tokens = config.rollout.vllm.get("max_num_batched_tokens", ENGINE_TOKENS)
+    asked = config.eval if config.data.val else config.rollout
+    sorts = config.rollout.truncated or asked.top_p < 1 or asked.top_k
+    copies = 8 if sorts else 1 + (tp > 1)
+    rows = work.engine_sequences if config.data.val else work.at_once(1)
+    prefill = tokens * work.size * (3 * spec.ffn / tp + 4 * spec.hidden)
+    return _Work(prefill, 4 * spec.vocab * rows * copies)
 
 
 def total(parts: Parts) -> float:
@@ -112,7 +152,8 @@ def _communicators(setup: Setup) -> float:
     layout = setup.layout
     # Gradients and their norm are reduced even where a rank is alone in its group.
     always = [layout.dp * layout.cp, layout.ranks]
-    others = [layout.tp, layout.cp, layout.engine_tp, layout.tp * layout.pp, *[layout.pp] * 3]
+    engines = 1 + layout.engine_gpus if setup.split else layout.engine_tp
+    others = [layout.tp, layout.cp, engines, layout.tp * layout.pp, *[layout.pp] * 3]
     shared = sum(size > 1 for size in always + others)
     each = THIN_COMMUNICATOR if setup.hardware.local == 1 else COMMUNICATOR
     return COMMUNICATOR * always.count(1) + each * shared
@@ -125,11 +166,9 @@ def _rank_phases(setup: Setup, stage: int, packing: Packing, longest: int) -> di
     counts = {"actor": own, "reference": own * work.reference}
     counts["critic"] = parameters(work.critic, layout, stage) if work.critic else 0
     state = 0 if "optimizer" in away else (8 + 4 * (size == 2)) * (own + counts["critic"]) / shards
-    engine = parameters(spec) * size / (1 if work.embedded else layout.engine_tp) * work.generate
-    overhead = CONTEXT + _communicators(setup)
-    overhead += work.generate * (
-        ENGINE_CONTEXT + GRAPHS * (not work.config.rollout.vllm.get("enforce_eager"))
-    )
+    inside = work.generate and not setup.split
+    engine = _engine_weights(work, layout.engine_tp) * inside
+    overhead = CONTEXT + _communicators(setup) + _engine_context(work) * inside
 
     def phase(*present: str, learner: str = "", active: _Work = _Work(0, 0)) -> Parts:  # noqa: B008
         weights = sum(n for who, n in counts.items() if who in present or who not in away)
@@ -138,27 +177,21 @@ def _rank_phases(setup: Setup, stage: int, packing: Packing, longest: int) -> di
         streams = bool(learner) and "optimizer" in away and not setup.host_step
         chunks = streams * 12 * ADAM_CHUNK * ADAM_SLOTS
         chunks, active = (chunks, _Work(0, 0)) if chunks > sum(active) else (0, active)
-        awake = work.generate and ("engine" in present or not setup.sleep)
+        awake = inside and ("engine" in present or not setup.sleep)
         return {
             "weights": size * weights + engine * awake,
             "gradients": 4 * gradients,
             "optimizer": state + chunks,
             "activations": active.activations,
             "head": active.head,
-            "KV cache": setup.kv_bytes * ("cache" in present or not setup.sleep),
+            "KV cache": setup.kv_bytes * inside * ("cache" in present or not setup.sleep),
             "buffers": WORKSPACES + ENGINE_BUFFERS * awake,
             "overhead": overhead,
         }
 
     phases = {}
     if work.generate:
-        tokens = work.config.rollout.vllm.get("max_num_batched_tokens", ENGINE_TOKENS)
-        prefill = tokens * size * (3 * spec.ffn / layout.engine_tp + 4 * spec.hidden)
-        asked = work.config.eval if work.config.data.val else work.config.rollout
-        sorts = work.config.rollout.truncated or asked.top_p < 1 or asked.top_k
-        copies = 8 if sorts else 1 + (layout.engine_tp > 1)
-        rows = work.engine_sequences if work.config.data.val else work.at_once(1)
-        logits = 4 * spec.vocab * rows * copies
+        prefill, logits = _generating(work, layout.engine_tp) if inside else (0, 0)
         busiest = max(_Work(prefill, 0), _Work(0, logits), key=sum)  # one follows the other
         phases["generate"] = phase("engine", "cache", active=busiest)
     if not work.train:
@@ -190,7 +223,7 @@ def _rank_phases(setup: Setup, stage: int, packing: Packing, longest: int) -> di
     load["weights"] -= size * counts["reference"] * ("reference" not in away)
     loaded = phase("actor", "reference") | {"gradients": 0, "optimizer": masters}
     moments = [load, loaded]
-    if work.generate:  # the engine starts first, and tries its largest batch
+    if inside:  # the engine starts first, and tries its largest batch
         alone = {"weights": engine, "gradients": 0, "optimizer": 0, "activations": prefill}
         moments.append(
             phases["generate"] | alone | {"head": 4 * spec.vocab * work.engine_sequences}
@@ -224,3 +257,8 @@ def checkpoint_bytes(work: Workload) -> float:
     learners = parameters(work.spec) + (parameters(work.critic) if work.critic else 0)
     replaced = work.reference and any(stage.reset_reference for stage in work.stages)
     return 12 * learners + work.size * parameters(work.spec) * replaced
+
+
+def save_staging(setup: Setup) -> float:
+    """The most that a node copies to spare memory, if an update comes before a save is written."""
+    return checkpoint_bytes(setup.work) * setup.hardware.local / setup.hardware.gpus

@@ -189,11 +189,13 @@ def _offloads(work: Workload) -> list[frozenset[str]]:
     return list(dict.fromkeys([forced, *(forced | {"gradients", *c} for c in subsets)]))
 
 
-def _sleeps(work: Workload) -> list[bool]:
-    given = work.config.memory.engine_sleep
+def _sleeps(work: Workload, layout: Layout) -> list[bool]:
+    given, settings = work.config.memory.engine_sleep, work.config.rollout
+    if layout.engine_gpus or settings.keep_kv_cache:
+        return [False]
     if given != "auto":
         return [given]
-    return [False, *[True] * (work.train and work.generate and work.config.rollout.sync_weights)]
+    return [False, *[True] * (work.train and work.generate and settings.sync_weights)]
 
 
 def _cache_range(work: Workload, layout: Layout) -> tuple[float, float]:
@@ -205,7 +207,7 @@ def _cache_range(work: Workload, layout: Layout) -> tuple[float, float]:
         return (_rounded(max(EMBEDDED_CACHE, work.kv_sequence(1)), math.ceil),) * 2
     if given != "auto":
         return (given * GIB,) * 2
-    most = work.at_once(layout.ranks // layout.engine_tp)
+    most = work.at_once(layout.engine_ranks // layout.engine_tp)
     return _rounded(sequence, math.ceil), _rounded(sequence * most, math.ceil)
 
 
@@ -217,7 +219,7 @@ def _rounded(size: float, direction: Any = math.floor) -> float:
 def _lean_setup(work: Workload, hardware: Hardware, layout: Layout) -> Setup:
     host_step, smallest = work.config.memory.optimizer_step == "host", _cache_range(work, layout)[0]
     return Setup(
-        work, hardware, layout, _offloads(work)[-1], host_step, _sleeps(work)[-1], smallest
+        work, hardware, layout, _offloads(work)[-1], host_step, _sleeps(work, layout)[-1], smallest
     )
 
 
@@ -236,7 +238,7 @@ def _bound(setup: Setup) -> float:
 
 
 def _setups(lean: Setup) -> Iterator[Setup]:
-    for offload, sleep in product(_offloads(lean.work), _sleeps(lean.work)):
+    for offload, sleep in product(_offloads(lean.work), _sleeps(lean.work, lean.layout)):
         setup = lean._replace(offload=offload, sleep=sleep)
         if "optimizer" in offload and lean.work.config.memory.optimizer_step == "auto":
             both = (setup, setup._replace(host_step=True))

@@ -5,7 +5,7 @@ import shlex
 from typing import Any
 
 from megarl.cluster.layout import Layout
-from megarl.memory.footprint import PARTS, Parts, checkpoint_bytes, parameters, total
+from megarl.memory.footprint import PARTS, Parts, checkpoint_bytes, parameters, save_staging, total
 from megarl.memory.hardware import GIB
 from megarl.memory.plan import Plan
 
@@ -43,6 +43,7 @@ def as_json(plan: Plan) -> dict[str, Any]:
         "settings": settings(plan),
         "host_gib": _gib(plan.host),
         "checkpoint_gib": round(checkpoint_bytes(work) / GIB, 3),
+        "save_staging_gib": round(save_staging(plan.setup) / GIB, 3),
         "stages": [
             {
                 "response_tokens": stage.tokens,
@@ -93,6 +94,7 @@ def as_text(plan: Plan) -> str:
             *lines,
             "",
             f"GiB on a host with {hardware.local} rank(s): {host}{limit}",
-            f"A checkpoint: {found['checkpoint_gib']:.1f} GiB on disk",
+            f"A checkpoint: {found['checkpoint_gib']:.1f} GiB on disk. If the disk lags, a host "
+            f"stages up to {found['save_staging_gib']:.1f} GiB of it, but only in spare memory",
         ]
     )

@@ -59,6 +59,14 @@ class Workload:
     def samples(self, stage: Stage) -> int:
         return self.config.rollout.prompts_per_step * (stage.samples_per_prompt or 1)
 
+    def in_flight(self, stage: Stage, prompts: int = 0) -> int:
+        """The most unfinished samples. Dynamic sampling may draw other `prompts` at a time."""
+        settings, step = self.config.rollout, self.samples(stage)
+        if not settings.max_staleness:
+            return prompts * (stage.samples_per_prompt or 1) or step
+        wanted = settings.samples_in_flight or 2 * step
+        return min(max(wanted, step), (settings.max_staleness + 1) * step)
+
     def largest_update(self, stage: Stage) -> float:
         """Tokens in an update of either learner. A replay's files may hold any number."""
         config, step = self.config, self.config.rollout.prompts_per_step
@@ -76,7 +84,7 @@ class Workload:
         prompts = (
             filtering.metric and filtering.prompts_per_round
         ) or config.rollout.prompts_per_step
-        training = prompts * max(stage.samples_per_prompt or 1 for stage in self.stages) / replicas
+        training = max(self.in_flight(stage, prompts) for stage in self.stages) / replicas
         validation = VALIDATION_PROMPTS * config.eval.samples_per_prompt * bool(config.data.val)
         return min(math.ceil(max(training, validation)), self.engine_sequences)
 
@@ -111,6 +119,11 @@ class Setup(NamedTuple):
     host_step: bool
     sleep: bool
     kv_bytes: float
+
+    @property
+    def split(self) -> bool:
+        """Whether engines generate on GPUs of their own."""
+        return bool(self.layout.engine_gpus) and self.work.train and self.work.generate
 
     @property
     def room(self) -> float:

@@ -45,7 +45,8 @@ def plan_on_cpus(work: Workload, hardware: Hardware, layout: Layout) -> Plan:
     given = work.config.memory
     tokens = CPU_TOKENS if given.tokens_per_microbatch == "auto" else given.tokens_per_microbatch
     packing = Packing(tokens, "none" if given.recompute == "auto" else given.recompute)
-    on_host, sleep = given.optimizer_step == "host", given.engine_sleep is True
+    on_host = given.optimizer_step == "host"
+    sleep = given.engine_sleep is True and not layout.engine_gpus
     setup = Setup(work, hardware, layout, given.offloaded, on_host, sleep, 0)
     plan = Plan(setup, [packing] * len(work.stages))
     parts = plan.peak[1]

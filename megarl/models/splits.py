@@ -22,10 +22,9 @@ def check_layout(layout: Layout, spec: ModelSpec) -> None:
         nearest = sorted(working, key=lambda other: _distance(layout, other))[:3]
         tries = "".join(f"\n  {_overrides(layout, other)}" for other in nearest)
         raise InputError(f"{problem} On {layout.ranks} rank(s), these work:{tries}")
-    if problem := _engine_problem(layout.engine_tp, layout.ranks, spec):
-        sizes = [
-            n for n in range(1, layout.ranks + 1) if not _engine_problem(n, layout.ranks, spec)
-        ]
+    ranks = layout.engine_ranks
+    if problem := _engine_problem(layout.engine_tp, ranks, spec):
+        sizes = [n for n in range(1, ranks + 1) if not _engine_problem(n, ranks, spec)]
         raise InputError(f"{problem} Set rollout.tp to {' or '.join(map(str, sizes))}.")
 
 
@@ -33,7 +32,8 @@ def layout_works(layout: Layout, spec: ModelSpec) -> bool:
     if layout.vpp > layout.pp == 1:
         return False
     return not (
-        _trainer_problem(layout, spec) or _engine_problem(layout.engine_tp, layout.ranks, spec)
+        _trainer_problem(layout, spec)
+        or _engine_problem(layout.engine_tp, layout.engine_ranks, spec)
     )
 
 
