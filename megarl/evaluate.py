@@ -13,7 +13,7 @@ from megarl.models.backend import Backend
 from megarl.monitor.metrics import Metrics
 from megarl.monitor.monitor import Monitor
 from megarl.rollout.source import Source
-from megarl.rollout.start import start_engine
+from megarl.rollout.start import start_fleet
 
 
 def evaluate(job: Job, config: Config, backend: Backend, world: World) -> Metrics:
@@ -24,11 +24,11 @@ def evaluate(job: Job, config: Config, backend: Backend, world: World) -> Metric
             with safe_open(path, "pt") as file:
                 yield {name: file.get_tensor(name).to(world.device, backend.dtype)}
 
-    engine = start_engine(config, job.spec, backend, world)
-    engine.load_weights(weights())
     monitor = Monitor(job, config, world)
     for note in job.notes:
         monitor.warn(note)
-    with closing(Source(job, engine, world, monitor)) as source:
-        source.validate(0, config.rollout.stages[-1])
+    fleet, _ = start_fleet(config, job.spec, backend, world)
+    with closing(Source(job, fleet, world, monitor)) as source:
+        source.load_weights(weights(), 0)
+        source.validate(config.rollout.stages[-1])
     return monitor.metrics

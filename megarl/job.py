@@ -117,6 +117,9 @@ def _cautions(config: Config) -> Iterator[str]:
     by_group = ("grpo", "dr_grpo", "rloo", "reinforce_pp_baseline", "group_norm")
     if advantage in by_group and any(s.samples_per_prompt == 1 for s in settings.stages):
         yield f"with one sample a prompt, the {advantage} advantage has no baseline"
+    uncorrected = config.algorithm.importance.level == "none"
+    if settings.max_staleness and uncorrected and config.algorithm.old_logprobs == "trainer":
+        yield "with algorithm.importance.level=none, nothing corrects for stale samples"
     if settings.truncated:
         yield "top-p and top-k widen the log-prob gap, so its alarm sees only gross faults"
     if config.eval.samples_per_prompt > 1 and not config.eval.temperature:

@@ -1,17 +1,12 @@
 """The step. Every rank runs this same program."""
 
-from typing import TYPE_CHECKING
-
-from megarl.runtime import run  # noqa
-
-if TYPE_CHECKING:
-    from megarl.keeper import Keeper
-    from megarl.trainer import Trainer
+from megarl.keeper import Keeper
+from megarl.trainer import Trainer
 
 
-def train(t: "Trainer", keeper: "Keeper") -> None:
+def train(t: Trainer, keeper: Keeper) -> None:
     step = keeper.step  # 0, or a checkpoint's
-    t.sync_engine()
+    t.sync_engine(step)
     t.world.barrier()
     t.world.pulse.starting = False
     if not keeper.closed:  # validation before training, or one that a signal cut short
@@ -33,6 +28,6 @@ def train(t: "Trainer", keeper: "Keeper") -> None:
         t.update(batch, step)
         keeper.mark(step)
 
-        t.sync_engine()
+        t.sync_engine(step)
         keeper.close_step(step)  # validation and logs
     keeper.finish()

@@ -93,7 +93,7 @@ def _assembled(
         form_groups(world, job.layout) as groups,
     ):
         trainer = Trainer(job, config, backend, plan, groups, monitor)
-        with closing(trainer.source):
+        with closing(trainer):
             yield trainer
 
 

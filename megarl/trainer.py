@@ -4,6 +4,7 @@ import atexit
 import gc
 import random
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from math import prod
 from pathlib import Path
 from typing import Any
@@ -28,7 +29,7 @@ from megarl.monitor.metrics import means, peak_tflops
 from megarl.monitor.monitor import Monitor
 from megarl.reshard.stream import stream_weights
 from megarl.rollout.source import Source, summarise
-from megarl.rollout.start import start_engine
+from megarl.rollout.start import start_fleet
 from megarl.training.actor import Actor
 from megarl.training.batch import Batch, Update
 from megarl.training.critic import Critic
@@ -36,7 +37,7 @@ from megarl.training.estimator import Estimator
 from megarl.training.learner import Learner
 from megarl.training.network import Network
 from megarl.training.offload import Weights
-from megarl.training.packer import Packer
+from megarl.training.packer import Lag, Packer
 
 
 class Trainer:
@@ -56,14 +57,17 @@ class Trainer:
         self._estimator, self._reference_is_stale = Estimator(config.algorithm), False
         self._optimizers_are_stale = self.reference_was_reset = False
         self.before_change: Callable[[], None] = lambda: None  # to what a checkpoint holds
-        self.engine, self._engine_has_weights = None, False
+        self.fleet, self.engine, self._version = None, None, -1  # that the engines have
         monitor.peaks.planned = {phase: total(parts) for phase, parts in plan.gpu[0].items()}
         if job.val or not job.replay:
             monitor.say(f"starting the {config.rollout.engine} engine")
             with monitor.phase("load"):
-                self.engine = start_engine(config, job.spec, backend, self.world)
+                self.fleet, self.engine = start_fleet(config, job.spec, backend, self.world)
+        if self.engine:
             monitor.peaks.unmapped = self.engine.unmapped
-        self.source = Source(job, self.engine, self.world, monitor)
+        self.source = Source(job, self.fleet, self.world, monitor)
+        if self.fleet:  # for a replica that has started again
+            self.source.scheduler.sync = lambda: self.sync_engine(self._version)
         self._sleep()
         with monitor.phase("load"):
             self._load(backend)
@@ -129,13 +133,13 @@ class Trainer:
         self._follow_plan()
 
     def is_last(self, step: int) -> bool:
-        return self.job.ends(step, self.source.state()["trained"])
+        return self.job.ends(step, self.source.trained)
 
     def validate_if_due(self, step: int) -> None:
         every = self.config.run.eval_every
         due = self.is_last(step) or (every and step % every == 0)
         if self.job.val and (due if step else self.config.eval.before_training):
-            self.source.validate(step, self.stages.now)
+            self.source.validate(self.stages.now)
 
     def _follow_plan(self) -> None:
         """For the present length stage."""
@@ -155,6 +159,8 @@ class Trainer:
 
     def rest_engine(self) -> None:
         """Hands the GPU to the trainer. Offloaded weights arrive while the samples are packed."""
+        with self.monitor.phase("sleep") if self.config.rollout.max_staleness else nullcontext():
+            self.source.pause()
         self._sleep()
         with self.monitor.phase("offload"):
             if not self.actor.reference:
@@ -185,13 +191,17 @@ class Trainer:
     def pack(self, held: Sequence[Sample]) -> Batch:
         with self.monitor.phase("pack"):
             summaries = summarise(held, self.world)
-            batch = self.packer(held, summaries, self._estimator.early(summaries))
+            batch = self.packer(held, summaries, self._estimator.early(summaries), self._lag())
         with self.monitor.phase("log"):
             self.monitor.add_batch(held, summaries)
         # Dynamic sampling discards the groups that are all cut, which are the very evidence.
         kept = (metrics := self.monitor.metrics)["response_length/clip_ratio"]
         self.stages.clipped.append(metrics.get("train/unfiltered_clip_ratio", kept))
         return batch
+
+    def _lag(self) -> Lag | None:
+        settings = self.config.rollout
+        return Lag(self._version, settings.keep_kv_cache) if settings.max_staleness else None
 
     def score(self, batch: Batch) -> None:
         """Runs only the passes that the advantages or the losses need."""
@@ -241,6 +251,7 @@ class Trainer:
             passes = (4 if self.actor.reference else 3) * algorithm.epochs  # backward counts as two
             computed = sum(u.computed_tokens for u in updates) / batch.lengths.sum()
             tflop = passes * sum(update.flops for update in updates) / 1e12
+            monitor.add({"training/updates": len(updates) * algorithm.epochs})
             monitor.add({"perf/update_tflop": tflop, "perf/skipped_token_ratio": 1 - computed})
         measure, weight = ("actor/kl_per_token", "actor/kl_coef")
         if algorithm.kl_in_reward:
@@ -270,27 +281,32 @@ class Trainer:
                 weights.fetch()
                 network.score([pack for u in updates for pack in u.packs], column, advance)
 
-    def sync_engine(self) -> None:
+    def sync_engine(self, version: int) -> None:
         """Hands the GPU to the engine, in the order that needs the least memory."""
-        if not self.engine:
+        if not self.fleet:
             return
         network, weights = self.actor.network, self.actor.weights
-        if self._engine_has_weights and not self.config.rollout.sync_weights:
-            weights.park()
-            return
+        frozen, self._version = self._version >= 0 and not self.config.rollout.sync_weights, version
+        if frozen:
+            self.source.load_weights(None, version)
+            return weights.park()
         with self.monitor.phase("sync_weights"):
             weights.fetch()
             weights.save()
             size = int(self.config.memory.bucket_mib * 2**20)
-            self.engine.load_weights(
-                stream_weights(network.parameters, network.spec, self.groups, size)
-            )
+            buckets = stream_weights(network.parameters, network.spec, self.groups, size)
+            self.source.load_weights(buckets, version)
         with self.monitor.phase("wake"):
             weights.park()
             self.monitor.peaks.note("sync_weights")
-            self.engine.wake()
-        self._engine_has_weights = True
+            if self.engine:
+                self.engine.wake()
         self.monitor.add({"perf/sync_bytes": self._model_bytes})
+
+    def close(self) -> None:
+        self.source.close()
+        if self.fleet:
+            self.fleet.close()
 
     def _introduce(self, backend: Backend) -> None:
         job, config, say, device = self.job, self.config, self.monitor.say, self.world.device

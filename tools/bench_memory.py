@@ -4,6 +4,7 @@
 
 Runs leave their records in DIR/runs, and the table has whatever is there, against today's plan.
 A phase must be planned within 10% of its peak and at most 3% under it, and the host within 15%.
+For a run that saves, the plan with all of its staging is only an upper limit.
 Replays have responses of full length, and validate briefly so that the engine takes part.
 """
 
@@ -24,12 +25,13 @@ from megarl.config.load import load_config
 from megarl.data.files import read_jsonl
 from megarl.data.sample import Key, Sample
 from megarl.data.sample_files import write_samples
-from megarl.memory.footprint import TOKEN_HOST, total
+from megarl.memory.footprint import TOKEN_HOST, save_staging, total
 from megarl.memory.hardware import GIB, Hardware, usual_card
 from megarl.memory.plan import choose
 from megarl.memory.workload import read_workload
 
 EAGER = "rollout.vllm={enforce_eager: true, disable_custom_all_reduce: true}"
+LIMITS = {"host": (0.85, 1.15), "host with staging": (1, float("inf"))}
 HOST_NOISE = 64 * 2**20  # allowed between two runs
 # Takes all of the card but 40 GB, with its own context, until its input closes.
 BALLAST = """import sys, torch
@@ -158,7 +160,12 @@ def compare(name: str, root: Path) -> dict[str, tuple[float, float]]:
         if peaks or phase != "checkpoint":
             found[phase] = total(parts) / GIB, max(peaks)
     host = json.loads((run / "host").read_text())
-    return found | {"host": (setting.ranks * total(plan.host) / GIB, host / GIB)}
+    planned, staging = (
+        setting.ranks * x / GIB for x in (total(plan.host), save_staging(plan.setup))
+    )
+    if "checkpoint" in found:  # how much of a save is staged depends on the disk
+        return found | {"host with staging": (planned + staging, host / GIB)}
+    return found | {"host": (planned, host / GIB)}
 
 
 def stays_flat(root: Path) -> bool:
@@ -197,7 +204,7 @@ def main() -> None:
     for name, found in results.items():
         cells = []
         for phase, (planned, measured) in found.items():
-            low, high = (0.85, 1.15) if phase == "host" else (0.97, 1.10)
+            low, high = LIMITS.get(phase, (0.97, 1.10))
             failed |= (missed := not low <= planned / measured <= high)
             error = f"{planned / measured - 1:+.1%}" + " MISS" * missed
             cells.append(f"{phase} {planned:.1f}/{measured:.1f} ({error})")

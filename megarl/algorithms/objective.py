@@ -12,9 +12,13 @@ from megarl.errors import RunError
 WEIGHTED = ("actor/loss", "actor/pg_loss", "actor/kl_loss")
 # Summed plainly, to be divided by the number of tokens.
 GAPS = ("training/rollout_logprob_gap", "training/rollout_probs_diff_mean")
+STALE = ("staleness/logprob_gap", "staleness/token_ratio")
 CLIPS = ("actor/pg_clipfrac", "actor/pg_clipfrac_lower")
 IMPORTANCE = ("rollout_corr/rollout_is_mean", "rollout_corr/rollout_is_ratio_fraction_high")
-PER_TOKEN = ("actor/entropy", "actor/kl_per_token", "actor/ppo_kl", *CLIPS, *GAPS, *IMPORTANCE)
+PER_TOKEN = (
+    *("actor/entropy", "actor/kl_per_token", "actor/ppo_kl"),
+    *(*CLIPS, *GAPS, *STALE, *IMPORTANCE),
+)
 
 
 class Objective:
@@ -60,7 +64,10 @@ class Objective:
             if settings.dual_clip and "dual_clip" in self._policy.wants:
                 lower = (advantages < 0) & ((logprobs - old).exp() > settings.dual_clip)
             weighted = [losses, weights * policy, weights * kl]
-            gaps = [(old - engine).abs(), (old.exp() - engine.exp()).abs()]
+            # A stale token's gap is the policy's own drift, and says nothing of the weight sync.
+            gap, stale = (old - engine).abs(), 1 - columns["fresh"] if "fresh" in columns else zero
+            gaps = [x * (1 - stale) for x in (gap, (old.exp() - engine.exp()).abs())]
+            gaps += [gap * stale, stale]
             plain = [entropy, kl, old - logprobs, clipped, lower, *gaps, importance, above]
             sums = torch.stack([x.float() for x in (*weighted, *plain)]).sum(1)
         return losses.sum(), sums

@@ -41,7 +41,8 @@ def eval(
 def _evaluate(config: Config, arguments: list[str], nproc: int | None, as_json: bool) -> None:
     from megarl.job import prepare
 
-    job = prepare(config.replace(parallel=Parallel().model_dump()), rank_count(nproc), train=False)
+    config = config.colocated(ranks := rank_count(nproc))
+    job = prepare(config.replace(parallel=Parallel().model_dump()), ranks, train=False)
     if nproc and nproc > 1:
         raise typer.Exit(run_ranks(nproc, ["-m", "megarl", *arguments]))
 

@@ -23,7 +23,8 @@ def verify(
     config = load_config(recipe, overrides or [])
     from megarl.job import prepare
 
-    job = prepare(config.replace(rollout={"replay": None}), rank_count(nproc))
+    config = config.colocated(ranks := rank_count(nproc))
+    job = prepare(config.replace(rollout={"replay": None}), ranks)
     if nproc and nproc > 1:
         flags = [*["--json"] * as_json, *([f"--layers={layers}"] if layers else [])]
         raise typer.Exit(

@@ -45,7 +45,9 @@ class KL(Section):
 
 class Importance(Section):
     level: Literal["none", "token", "sequence"] = Field(
-        "none", description="Weigh the policy loss by old over engine probability."
+        "none",
+        description="Weigh the policy loss by old over engine probability. With staleness, the "
+        "default is `token`.",
     )
     cap: Positive | None = Field(2.0, description="The largest weight. `null`: no limit.")
     above_cap: Literal["clamp", "drop"] = Field(

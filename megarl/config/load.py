@@ -17,12 +17,6 @@ from megarl.config.schema import Config, Stage
 from megarl.config.section import Section
 from megarl.errors import InputError, did_you_mean
 
-# Keys of the fixed interface whose feature is absent, and the values that ask for none of it.
-ABSENT: dict[str, tuple[str, tuple[Any, ...]]] = {
-    "rollout.gpus": ("engines on GPUs of their own", (0,)),
-    "rollout.max_staleness": ("asynchronous training", (0,)),
-}
-
 
 class Loader(yaml.SafeLoader):
     """YAML in which 1e-6 is a number and a repeated key is an error."""
@@ -69,7 +63,6 @@ def validate(values: dict[str, Any], overrides: Sequence[str] = ()) -> Config:
     values = copy.deepcopy(values)
     for override in overrides:
         values = _layer(values, parse_override(override))
-    _drop_absent(values)
     try:
         return Config.model_validate({"model": {}} | values)
     except ValidationError as error:
@@ -165,15 +158,6 @@ def parse_override(override: str) -> dict[str, Any]:
     for part in reversed(key.split(".")):
         value = {part: value}
     return value
-
-
-def _drop_absent(values: dict[str, Any]) -> None:
-    for key, (feature, harmless) in ABSENT.items():
-        section, name = key.split(".")
-        if isinstance(values.get(section), dict) and name in values[section]:
-            value = values[section].pop(name)
-            if value not in harmless:
-                raise InputError(f"{key}={value} needs {feature}, which megarl lacks. Remove it.")
 
 
 def _explain(error: ValidationError) -> str:

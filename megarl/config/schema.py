@@ -1,5 +1,7 @@
 """Every setting of a run. docs/config.md is generated from these classes."""
 
+import math
+from contextlib import suppress
 from itertools import pairwise
 from typing import Annotated, Any, Literal, Self
 
@@ -47,6 +49,22 @@ class Rollout(Section):
         "auto", description="What generates. `auto`: vllm on a GPU, else embedded."
     )
     tp: Count = Field(1, description="Ranks in one engine replica.")
+    gpus: int = Field(
+        0, ge=0, description="GPUs for engines alone, beside the trainer's. 0: they share its GPUs."
+    )
+    max_staleness: int = Field(
+        0, ge=0, description="Steps by which a sample's oldest token may lag. 0: synchronous."
+    )
+    samples_in_flight: Count | None = Field(
+        None,
+        description="With staleness, new groups start while fewer samples are unfinished. "
+        "`null`: those of two steps.",
+    )
+    keep_kv_cache: bool = Field(
+        False,
+        description="Unfinished responses keep the KV cache of the old weights, which saves "
+        "computing it again.",
+    )
     prompts_per_step: Count = Field(128, description="Prompts in one step, over all ranks.")
     samples_per_prompt: Count = Field(8, description="Responses drawn for each prompt.")
     max_response_tokens: Lengths = Field(
@@ -89,6 +107,14 @@ class Rollout(Section):
         for name in ("max_num_seqs", "max_num_batched_tokens"):
             if type(value := self.vllm.get(name, 1)) is not int or value < 1:
                 raise ValueError(f"rollout.vllm.{name} is {value}, but must be 1 or more.")
+        return self
+
+    @model_validator(mode="after")
+    def _whole_replicas(self) -> Self:
+        if self.gpus % self.tp:
+            raise ValueError(f"rollout.gpus is {self.gpus}, but must be a multiple of rollout.tp.")
+        if self.gpus and not self.sync_weights:
+            raise ValueError("rollout.sync_weights=false needs rollout.gpus=0.")
         return self
 
     @model_validator(mode="after")
@@ -149,8 +175,31 @@ class Config(Section):
         values = self.model_dump()
         return Config.model_validate(values | {k: values[k] | v for k, v in sections.items()})
 
+    def colocated(self, ranks: int) -> "Config":
+        """For the commands that check or evaluate a recipe: synchronous, with engines in the ranks."""
+        tp = math.gcd(self.rollout.tp, ranks) if self.rollout.gpus else self.rollout.tp
+        return self.replace(
+            rollout={"gpus": 0, "tp": tp, "max_staleness": 0, "keep_kv_cache": False}
+        )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _correct_for_lag(cls, given: Any) -> Any:
+        """Stale samples get importance weights, unless the user has chosen otherwise."""
+        with suppress(AttributeError, TypeError, KeyError):  # the sections will complain
+            algorithm = given.get("algorithm") or {}
+            if given["rollout"]["max_staleness"] and algorithm.get("old_logprobs") != "engine":
+                importance = {"level": "token"} | algorithm.get("importance", {})
+                return given | {"algorithm": algorithm | {"importance": importance}}
+        return given
+
     @model_validator(mode="after")
     def _consistent(self) -> Self:
+        if self.rollout.keep_kv_cache and self.memory.engine_sleep is True:
+            raise ValueError(
+                "rollout.keep_kv_cache=true needs memory.engine_sleep=false: "
+                "a sleeping engine drops its cache."
+            )
         if not self.rollout.sync_weights and self.memory.engine_sleep is True:
             raise ValueError(
                 "rollout.sync_weights=false needs memory.engine_sleep=false: "
@@ -165,8 +214,9 @@ class Config(Section):
             raise ValueError("parallel.vpp interleaves pipeline stages: set parallel.pp above 1.")
         if self.algorithm.importance.level != "none" and self.rollout.truncated:
             raise ValueError(
-                "algorithm.importance can't go with rollout.top_p or rollout.top_k, which "
-                "renormalise the engine's log-probs. Use algorithm.importance.level=none."
+                "algorithm.importance (the default with staleness) can't go with rollout.top_p or "
+                "rollout.top_k, which renormalise the engine's log-probs. Remove those, or use "
+                "algorithm.importance.level=none."
             )
         filtering, wanted = self.algorithm.dynamic_sampling, self.rollout.prompts_per_step
         most = (filtering.prompts_per_round or wanted) * (filtering.max_rounds or wanted)

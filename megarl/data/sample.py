@@ -47,13 +47,15 @@ class Summary:
     prompt_digest: bytes
     surprisal: float  # minus the sum of the engine's log-probs
     failed: bool = False
+    oldest: int = 0  # the version of its first token
 
     @classmethod
     def of(cls, s: Sample) -> "Summary":
         digest = hashlib.blake2b(s.prompt_ids.tobytes(), digest_size=16).digest()
         sizes = len(s.prompt_ids), len(s.response_ids)
         surprisal = -float(s.logprobs.sum())
-        return cls(s.key, *sizes, s.finish, s.reward, s.extras, digest, surprisal, s.failed)
+        rest = digest, surprisal, s.failed, int(s.versions[0])
+        return cls(s.key, *sizes, s.finish, s.reward, s.extras, *rest)
 
     @property
     def tokens(self) -> int:

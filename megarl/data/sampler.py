@@ -24,7 +24,7 @@ def _order(seed: int, epoch: int, count: int) -> np.ndarray:
 
 
 class Sampler:
-    """One stream of prompts that runs on across epochs. `position` is all of its state."""
+    """One stream of prompts that runs on across epochs."""
 
     def __init__(
         self, prompts: Sequence[Prompt], seed: int, shuffle: bool, total: int, per_epoch: int = 0
@@ -33,14 +33,20 @@ class Sampler:
         self._prompts, self._seed, self._shuffle, self._total = prompts, seed, shuffle, total
         self._per_epoch = per_epoch or len(prompts)
         self.position = 0
+        self.again: list[int] = []  # drawn before a resume, and never trained on
+
+    @property
+    def left(self) -> int:
+        return len(self.again) + max(self._total - self.position, 0)
 
     def take(self, count: int) -> list[Draw]:
         """The next `count` prompts, or fewer at the end of the stream."""
-        draws = []
-        for group in range(self.position, min(self.position + count, self._total)):
+        groups, self.again = self.again[: (count := max(count, 0))], self.again[count:]
+        new = range(self.position, min(self.position + count - len(groups), self._total))
+        self.position, draws = self.position + len(new), []
+        for group in (*groups, *new):
             epoch, index = divmod(group, self._per_epoch)
             if self._shuffle:
                 index = int(_order(self._seed, epoch, len(self._prompts))[index])
             draws.append(Draw(self._prompts[index], group, epoch))
-        self.position += len(draws)
         return draws

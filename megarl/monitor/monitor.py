@@ -15,6 +15,7 @@ from megarl.errors import RunError
 from megarl.job import Job
 from megarl.monitor import console
 from megarl.monitor.alarm import GapAlarm
+from megarl.monitor.flow import Flow
 from megarl.monitor.metrics import Metrics, batch_metrics, speed_metrics
 from megarl.monitor.peaks import Peaks, is_out_of_memory
 from megarl.monitor.progress import Advance, silent
@@ -96,6 +97,9 @@ class Monitor:
 
     def count(self, tag: str, number: int) -> None:
         self.metrics[tag] = self.metrics.get(tag, 0) + number
+
+    def flow(self, flow: Flow) -> None:
+        """Rank 0's counts. In a split run it is called from the scheduler's thread."""
 
     def histogram(self, name: str, values: ArrayLike) -> None:
         if self._files:

@@ -8,10 +8,12 @@ import socket
 import subprocess
 import sys
 import threading
+import time
 import traceback
 from collections import Counter
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from multiprocessing.connection import Connection
+from typing import Any, Protocol
 
 from megarl.config.reward import Reward
 from megarl.data.files import Row
@@ -23,6 +25,18 @@ __all__ = ["RewardPool", "Score", "check_failures", "count_failures"]
 
 _MOST_AUTO_WORKERS = 32
 _START = "import sys; sys.path[:] = sys.argv[2:]; from megarl.rewards.worker import main; main()"
+
+
+class Pool(Protocol):
+    size: int  # workers
+    seconds: float  # that they have spent so far
+
+    def submit(self, key: Any, row: Row, response: str) -> None: ...
+
+    def ready(self, seconds: float = 0) -> dict[Any, Score]:
+        """Hands over the scores so far. With none, it first waits up to so long for one."""
+
+    def close(self) -> None: ...
 
 
 class RewardPool:
@@ -39,7 +53,7 @@ class RewardPool:
         self._scores: dict[Hashable, Score] = {}
         self._threads: list[threading.Thread] = []
         self._workers: set[_Worker] = set()
-        self._closed = False
+        self._closed, self.seconds = False, 0.0
 
     def submit(self, key: Hashable, row: Row, response: str) -> None:
         """Never waits. `key` must differ from every other since the last `collect`."""
@@ -52,12 +66,16 @@ class RewardPool:
                 self._threads.append(threading.Thread(target=self._feed, daemon=True))
                 self._threads[-1].start()
 
-    def collect(self, advance: Callable[[], None] = lambda: None) -> dict[Hashable, Score]:
+    def ready(self, seconds: float = 0) -> dict[Any, Score]:
+        with self._changed:
+            self._changed.wait_for(lambda: self._scores, seconds)
+            scores, self._scores = self._scores, {}
+            return scores
+
+    def collect(self) -> dict[Hashable, Score]:
         """Waits for all that was submitted, and hands it over."""
         with self._changed:
-            while self._waiting and not self._closed:
-                self._changed.wait(1)
-                advance()  # each reward has a time limit of its own
+            self._changed.wait_for(lambda: self._closed or not self._waiting)
             if self._waiting:
                 raise RunError(f"Scoring was stopped with {len(self._waiting)} responses left.")
             scores, self._scores = self._scores, {}
@@ -80,9 +98,10 @@ class RewardPool:
         signal.pthread_sigmask(signal.SIG_BLOCK, JOB_SIGNALS)  # a starting worker inherits this
         worker = None
         while (task := self._tasks.get()) and not self._closed:
-            key, row, response = task
+            (key, row, response), began = task, time.monotonic()
             try:
                 worker = worker or self._start()
+                began = time.monotonic()
                 score = worker.score(row, response)
             except Exception:
                 lost = f"Its worker was lost:\n{traceback.format_exc()}"
@@ -93,8 +112,8 @@ class RewardPool:
                 if not self._closed:
                     self._scores[key] = score
                     self._waiting.remove(key)
-                if not self._waiting:
-                    self._changed.notify_all()
+                self.seconds += time.monotonic() - began
+                self._changed.notify_all()
         self._stop(worker)
 
     def _start(self) -> "_Worker":

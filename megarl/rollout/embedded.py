@@ -24,9 +24,11 @@ class _Running:
     request: Request
     ids: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
+    given: int = 0
 
     def output(self, finish: Finish | None) -> Output:
-        return Output(self.request.key, self.ids, self.logprobs, finish)
+        start, self.given = self.given, len(self.ids)
+        return Output(self.request.key, self.ids[start:], self.logprobs[start:], finish)
 
 
 def distribution(logits: Tensor, sampling: Sampling) -> Tensor:
@@ -63,7 +65,7 @@ class EmbeddedEngine:
 
     @torch.no_grad()
     def step(self) -> list[Output]:
-        if not self._batch and not self._waiting:
+        if self.idle():
             return []
         logits = self._decode() if self._batch else self._prefill()
         finishes = [self._draw(*row) for row in zip(self._batch, logits.cpu(), strict=True)]
@@ -76,6 +78,12 @@ class EmbeddedEngine:
         outputs += [r.output(None) for r in self._batch if r.request.key in keys]
         self._keep([i for i, r in enumerate(self._batch) if r.request.key not in keys])
         return outputs
+
+    def flush(self) -> list[Output]:
+        return [running.output(None) for running in self._batch]
+
+    def idle(self) -> bool:
+        return not self._batch and not self._waiting
 
     def sleep(self) -> None:
         for weight in self._weights.values():

@@ -33,7 +33,7 @@ class Output:
     key: Key
     ids: Sequence[int]  # the new tokens, with the stop id
     logprobs: Sequence[float]  # after temperature, top-k and top-p
-    finish: Finish | None  # None: aborted
+    finish: Finish | None  # None: aborted or flushed
 
 
 class Engine(Protocol):
@@ -47,6 +47,12 @@ class Engine(Protocol):
     def abort(self, keys: Collection[Key]) -> list[Output]:
         """Withdraws requests, and returns what they have generated. One may just have finished."""
 
+    def flush(self) -> list[Output]:
+        """Hands over all tokens so far. The requests stay, with their KV cache."""
+
+    def idle(self) -> bool:
+        """Whether it has no request left."""
+
     def sleep(self) -> None:
         """Frees the device's memory, weights included. No request may be unfinished."""
 
@@ -54,7 +60,10 @@ class Engine(Protocol):
         """How many of the freed bytes torch still counts as allocated."""
 
     def load_weights(self, buckets: Iterable[dict[str, Tensor]]) -> None:
-        """Replaces every weight, asleep or awake, and forgets what the old ones computed."""
+        """Replaces every weight, asleep or awake, and forgets what the old ones computed.
+
+        Only requests that were flushed just before keep their KV cache.
+        """
 
     def wake(self) -> None:
         """Makes a sleeping engine ready for requests, after `load_weights`."""

@@ -1,20 +1,28 @@
-"""Drives one engine on every rank, and owns the responses until they finish."""
+"""Takes groups through the engines and the rewards, in rounds.
 
+Engines inside the ranks work only while the ranks wait for them. Every rank then runs each round
+on the same news, and so makes the same decisions. For remote engines, a thread of rank 0 runs the
+rounds all the time.
+"""
+
+import threading
 from collections.abc import Callable, Sequence
-from dataclasses import replace
-from typing import NamedTuple
+from dataclasses import dataclass, field
+from typing import TypeVar
 
 import numpy as np
-import torch
-import torch.distributed as dist
 
 from megarl.cluster.world import World
-from megarl.data.sample import Key, Sample
+from megarl.data.sample import Ids, Key, Sample, Summary
 from megarl.data.sampler import Draw
-from megarl.monitor.progress import Advance, silent
-from megarl.rollout.engine import Engine, Output, Request, Sampling
+from megarl.monitor.flow import Flow
+from megarl.rewards.pool import Pool
+from megarl.rewards.scorer import Score
+from megarl.rollout.engine import Request, Sampling
+from megarl.rollout.fleet import Fleet
 
-TOKENS_PER_ROUND = 32
+T = TypeVar("T")
+IDLE_SECONDS = 0.01  # that a round waits for a reward when it has nothing else to do
 
 
 def request_seed(run_seed: int, epoch: int, key: Key) -> int:
@@ -23,90 +31,159 @@ def request_seed(run_seed: int, epoch: int, key: Key) -> int:
     return int(np.random.SeedSequence(entropy).generate_state(1, np.uint64)[0] >> np.uint64(1))
 
 
-class _Unfinished(NamedTuple):
-    sample: Sample
+@dataclass
+class Order:
+    """A group, from its admission until a step or a validation collects it."""
+
+    draw: Draw
+    size: int
     sampling: Sampling
-    seed: int
+    shape: Callable[[Sample], None] = lambda sample: None  # after its reward
+    finished: int = 0
+    scored: list[Summary] = field(default_factory=list)
+    failures: list[Score] = field(default_factory=list)
+    held: list[Sample] = field(default_factory=list)  # on this rank
+
+    @property
+    def name(self) -> int:
+        """Validation may run beside training, whose groups count from 0 too."""
+        return self.draw.group if self.draw.epoch >= 0 else -1 - self.draw.group
+
+    @property
+    def done(self) -> bool:
+        return len(self.scored) == self.size
+
+    def requests(self, run_seed: int) -> list[Request]:
+        draw = self.draw
+        seeds = (request_seed(run_seed, draw.epoch, Key(draw.group, i)) for i in range(self.size))
+        return [
+            Request(Key(self.name, i), draw.prompt.ids, self.sampling, seed)
+            for i, seed in enumerate(seeds)
+        ]
+
+
+def unscored(fleet: Fleet, orders: Sequence[Order], world: World, seed: int) -> list[Sample]:
+    """Generates with engines inside the ranks. Every rank gets every sample, by position."""
+    fleet.submit([order.requests(seed) for order in orders])
+    samples: list[Sample] = []
+    while len(samples) < sum(order.size for order in orders):
+        samples += [sample for part in world.gather(fleet.poll()) for sample in part]
+    return sorted(samples, key=lambda sample: sample.key)
 
 
 class Scheduler:
-    """Every rank makes the same calls. A replica's first rank gets its finished samples."""
-
-    def __init__(self, engine: Engine, world: World, replica_size: int, seed: int) -> None:
-        self._engine, self._world, self._seed = engine, world, seed
-        self._replica, self._replicas = world.rank // replica_size, world.size // replica_size
-        self._leads = world.rank % replica_size == 0
-        self._unfinished: dict[Key, _Unfinished] = {}
-        self._finished: list[Sample] = []
-
-    def admit(self, draws: Sequence[Draw], samples_per_prompt: int, sampling: Sampling) -> None:
-        """Replicas get equal runs of samples, so a group shares a prefix cache where it can."""
-        work = [(draw, member) for draw in draws for member in range(samples_per_prompt)]
-        first, last = (len(work) * (self._replica + i) // self._replicas for i in (0, 1))
-        for draw, member in work[first:last]:
-            key, none = Key(draw.group, member), np.empty(0, np.int32)
-            sample = Sample(key, draw.prompt.ids, none, np.empty(0, np.float32), none)
-            seed = request_seed(self._seed, draw.epoch, key)
-            self._unfinished[key] = _Unfinished(sample, sampling, seed)
-
-    def run(
-        self,
-        version: int,
-        advance: Advance = silent,
-        pause: Callable[[], bool] = lambda: False,
-        score: Callable[[Sample], None] = lambda sample: None,
-    ) -> bool:
-        """Generates with the weights of `version`. True once everything admitted has finished.
-
-        Only rank 0 asks `pause`, so it may read a clock. After a pause the engine is idle, and
-        the next call carries each response on from where it stopped. `score` gets each sample as it
-        finishes, while the GPU goes on with the rest.
-        """
-        for key, (sample, sampling, seed) in self._unfinished.items():
-            left = replace(sampling, max_tokens=sampling.max_tokens - len(sample.response_ids))
-            ids = np.concatenate([sample.prompt_ids, sample.response_ids])
-            self._engine.submit(Request(key, ids, left, seed))
-
-        # Each round's news is read a round later, so replicas rarely wait for each other.
-        news, work = self._announce(0, False)
-        while True:
-            before = len(self._unfinished)
-            for _ in range(-(-TOKENS_PER_ROUND // self._engine.tokens_per_step)):
-                if self._unfinished:
-                    self._record(self._engine.step(), version, score)
-            work.wait()
-            unfinished, finished, paused = news.tolist()
-            advance(finished)
-            if paused or not unfinished:
-                break
-            wanted = self._world.rank == 0 and pause()
-            news, work = self._announce(before - len(self._unfinished), wanted)
-        if paused:
-            self._record(self._engine.abort(dict.fromkeys(self._unfinished)), version, score)
-        return not unfinished
-
-    def collect(self) -> list[Sample]:
-        """The samples that finished since the last call, by position and not by finishing time."""
-        finished, self._finished = self._finished, []
-        return sorted(finished, key=lambda sample: sample.key)
-
-    def _announce(self, finished: int, pause: bool) -> tuple[torch.Tensor, dist.Work]:
-        news = torch.tensor([len(self._unfinished), finished, pause]) * self._leads
-        return news, dist.all_reduce(news, group=self._world.host, async_op=True)
-
-    def _record(
-        self, outputs: Sequence[Output], version: int, score: Callable[[Sample], None]
+    def __init__(
+        self, fleet: Fleet, pool: Pool, world: World, decode: Callable[[Ids], str], seed: int
     ) -> None:
-        for output in outputs:
-            sample = self._unfinished[output.key].sample
-            sample.response_ids = np.append(sample.response_ids, np.array(output.ids, np.int32))
-            sample.logprobs = np.append(sample.logprobs, np.array(output.logprobs, np.float32))
-            sample.versions = np.append(
-                sample.versions, np.full(len(output.ids), version, np.int32)
-            )
-            sample.finish = output.finish
-            if output.finish:
-                del self._unfinished[output.key]
-                if self._leads:
-                    score(sample)
-                    self._finished.append(sample)
+        self._fleet, self._pool, self._world = fleet, pool, world
+        self._decode, self._seed = decode, seed
+        # Each round calls these three with the lock held.
+        self.more: Callable[[], Sequence[Order]] = lambda: ()
+        self.on_done: Callable[[Order], None] = lambda order: None
+        self.on_flow: Callable[[Flow], None] = lambda flow: None
+        self.sync: Callable[[], None] = lambda: None  # sends the weights, on the main thread
+        self.lock = threading.Condition()
+        self.running = self.unscored = self._tokens = 0
+        self._orders: dict[int, Order] = {}
+        self._new: list[Order] = []
+        self._scoring: dict[Key, Sample] = {}
+        self._error: BaseException | None = None
+        self._closed, self._reward_seconds = False, 0.0
+        self._thread = threading.Thread(target=self._serve, name="scheduler", daemon=True)
+        if fleet.remote and world.rank == 0:
+            self._thread.start()
+
+    def add(self, orders: Sequence[Order]) -> None:
+        if self._world.rank == 0 or not self._fleet.remote:
+            with self.lock:
+                self._new += orders
+                self.running += sum(order.size for order in orders)
+
+    def wait(self, look: Callable[[], T | None]) -> T:
+        """Until `look` returns something, which all ranks then get. It runs under the lock."""
+        while not self._fleet.remote:
+            if (found := look()) is not None:
+                return found
+            self._round()
+        while True:
+            found = None
+            with self.lock:
+                if self._world.rank == 0 and (found := look()) is None and not self._error:
+                    self.lock.wait(1)
+            if self._error:
+                raise self._error
+            wants = found is None and self._world.rank == 0 and self._fleet.wants_weights()
+            found, wants = self._world.gather((found, wants))[0]
+            if found is not None:
+                return found
+            if wants:
+                self.sync()
+
+    def close(self) -> None:
+        self._closed = True
+        if self._thread.is_alive():
+            self._thread.join()
+
+    def _serve(self) -> None:
+        try:
+            while not self._closed:
+                self._round()
+        except BaseException as error:
+            with self.lock:
+                self._error = error
+                self.lock.notify_all()
+
+    def _round(self) -> None:
+        with self.lock:
+            self.add(self.more())
+            new, self._new = self._new, []
+            self._orders |= {order.name: order for order in new}
+        if new:
+            self._fleet.submit([order.requests(self._seed) for order in new])
+            with self.lock:
+                self._report(0)
+        finished = self._fleet.poll()
+        for sample in finished:
+            row = self._orders[sample.key.group].draw.prompt.row
+            self._pool.submit(sample.key, row, self._decode(sample.response_ids))
+            self._scoring[sample.key] = sample
+        idle = self._fleet.remote or not self.running
+        scored = [self._reward(*pair) for pair in self._pool.ready(IDLE_SECONDS * idle).items()]
+        if self._scoring:
+            self._world.pulse.tick()  # each reward has a time limit of its own
+        news = [(s.key.group, len(s.response_ids)) for s in finished], scored, self._pool.seconds
+        everyone = [news] if self._fleet.remote else self._world.gather(news)
+        with self.lock:
+            for lengths, rewards, _ in everyone:
+                self._count(lengths, rewards)
+            self._report(sum(seconds for *_, seconds in everyone))
+            if finished or scored:
+                self.lock.notify_all()
+
+    def _reward(self, key: Key, score: Score) -> tuple[int, Summary, Score | None]:
+        sample, order = self._scoring.pop(key), self._orders[key.group]
+        sample.key, sample.failed = Key(order.draw.group, key.member), score.status != "ok"
+        sample.reward, sample.extras = score.value, dict(score.extras)
+        order.shape(sample)
+        order.held.append(sample)
+        return key.group, Summary.of(sample), score if sample.failed else None
+
+    def _count(
+        self, lengths: list[tuple[int, int]], rewards: list[tuple[int, Summary, Score | None]]
+    ) -> None:
+        for name, tokens in lengths:
+            self._orders[name].finished += 1
+            self._tokens += tokens * (name >= 0)
+        self.running -= len(lengths)
+        self.unscored += len(lengths) - len(rewards)
+        for name, summary, failure in rewards:
+            (order := self._orders[name]).scored.append(summary)
+            order.failures += [failure] if failure else []
+            if order.done:
+                self.on_done(self._orders.pop(name))
+
+    def _report(self, reward_seconds: float) -> None:
+        self._reward_seconds = max(self._reward_seconds, reward_seconds)
+        pools = 1 if self._fleet.remote else self._fleet.replicas
+        totals = self._tokens, self._reward_seconds, self._fleet.replicas, pools * self._pool.size
+        self.on_flow(Flow(self.running, self.unscored, 0, *totals))

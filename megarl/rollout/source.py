@@ -1,26 +1,30 @@
 """Where a step's samples come from: the engine and the reward, or a folder to replay."""
 
-from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
-import numpy as np
+from torch import Tensor
 
 from megarl.algorithms.shaping import shaped
-from megarl.cluster.launch import local_ranks
 from megarl.cluster.world import World
 from megarl.config.schema import Stage
 from megarl.data.sample import Sample, Summary
 from megarl.data.sample_files import read_samples
 from megarl.data.sampler import Draw, Sampler
-from megarl.errors import RunError
 from megarl.job import Job
+from megarl.monitor.flow import Flow
 from megarl.monitor.monitor import Monitor
+from megarl.monitor.progress import Advance
 from megarl.monitor.validation import validation_metrics
-from megarl.rewards.pool import RewardPool, check_failures
-from megarl.rollout.engine import Engine, Sampling
-from megarl.rollout.scheduler import Scheduler
+from megarl.rewards.pool import check_failures
+from megarl.rollout.backlog import Backlog
+from megarl.rollout.dynamic import Filter
+from megarl.rollout.engine import Sampling
+from megarl.rollout.fleet import Fleet
+from megarl.rollout.scheduler import Order, Scheduler
+from megarl.rollout.start import start_rewards
 
 
 def summarise(held: Sequence[Sample], world: World) -> list[Summary]:
@@ -29,45 +33,58 @@ def summarise(held: Sequence[Sample], world: World) -> list[Summary]:
     return sorted((s for part in gathered for s in part), key=lambda s: s.key)
 
 
-def informative_groups(batch: Sequence[Summary], metric: str) -> list[int]:
-    """Those in which `metric` differs, and those of one sample."""
-    values = defaultdict(list)
-    for s in batch:
-        found = {"score": s.reward, **s.extras, "reward": s.reward}
-        if metric not in found and not s.failed:
-            raise RunError(
-                f"algorithm.dynamic_sampling.metric is {metric}, which the reward doesn't return. "
-                f"Use one of {', '.join(found)}."
-            )
-        values[s.key.group].append(found.get(metric, 0.0))
-    return [group for group, found in values.items() if len(found) == 1 or len(set(found)) > 1]
-
-
 class Source:
-    def __init__(self, job: Job, engine: Engine | None, world: World, monitor: Monitor) -> None:
-        """Only a replay without validation has no engine."""
-        self._job, self._world, self._monitor = job, world, monitor
-        config, replica = job.config, job.config.rollout.tp
-        self._scheduler = Scheduler(engine, world, replica, config.run.seed) if engine else None
-        self.sampler = Sampler(
+    def __init__(self, job: Job, fleet: Fleet | None, world: World, monitor: Monitor) -> None:
+        """Only a replay without validation has no engines."""
+        self._job, self._fleet, self._world, self._monitor = job, fleet, world, monitor
+        config, settings = job.config, job.config.rollout
+        self._sampler = Sampler(
             job.train, config.run.seed, config.data.shuffle, job.total_prompts, job.epoch_prompts
         )
-        pools = max(local_ranks() // replica, 1)
-        self._pool, self._seen_failures = RewardPool(config.reward, pools), set[str]()
+        self.trained = 0  # prompts that steps have used up
+        self._backlog = Backlog(
+            self._sampler, settings.prompts_per_step, settings.max_staleness, job.steps
+        )
+        self._stage: Stage | None = None  # of the groups that start ahead of their step
+        self._ahead: dict[int, Order] = {}
+        self._dropped: list[Order] = []
+        self._filter, self._seen_failures = self._new_filter(), set[str]()
+        self._flow: Flow | None = None
+        if fleet:
+            self._pool = start_rewards(config, world)
+            self.scheduler = Scheduler(
+                fleet, self._pool, world, job.tokenizer.decode, config.run.seed
+            )
+            self.scheduler.more, self.scheduler.on_done = self._admit, self._finish
+            self.scheduler.on_flow = self._show_flow
 
     def close(self) -> None:
-        self._pool.close()
+        if self._fleet:
+            self.scheduler.close()
+            self._pool.close()
 
     def state(self) -> dict[str, Any]:
-        return {"trained": self.sampler.position}
+        """Groups in flight are saved as their prompts, and start again."""
+        with self.scheduler.lock if self._fleet else nullcontext():
+            position, pending = self._sampler.position, self._backlog.pending + self._sampler.again
+        return {"trained": position - len(pending), "position": position, "pending": pending}
 
     def restore(self, state: dict[str, Any]) -> None:
-        self.sampler.position = state["trained"]
+        self._sampler.position, self._sampler.again = state["position"], sorted(state["pending"])
+        self.trained = state["trained"]
 
-    @property
-    def exhausted(self) -> bool:
-        """Dynamic sampling can use the prompts up before the planned last step."""
-        return not self._job.replay and self.sampler.position >= self._job.total_prompts
+    def pause(self) -> None:
+        if self._fleet and not self._fleet.remote:
+            self._fleet.pause()
+            if self._flow:
+                self._show_flow(self._flow._replace(running=0))
+
+    def load_weights(self, buckets: Iterable[dict[str, Tensor]] | None, version: int) -> None:
+        """With None, the engines keep their weights and only count them as this version."""
+        assert self._fleet is not None
+        self._fleet.load_weights(buckets, version)
+        with self.scheduler.lock:
+            self._backlog.set_version(version)
 
     def samples(self, step: int, stage: Stage) -> list[Sample]:
         """This rank's part of the step's scored samples."""
@@ -78,100 +95,152 @@ class Source:
                     job.replay[step - 1], job.spec.vocab, config.max_sequence_tokens
                 )
             return everything[self._world.rank :: self._world.size]
-        self._monitor.add({"training/epoch": self.sampler.position // job.epoch_prompts})
-        if config.algorithm.dynamic_sampling.metric:
-            return self._informative(step, stage)
-        return self._round(step, stage, config.rollout.prompts_per_step)
+        self._monitor.add({"training/epoch": self.trained // job.epoch_prompts})
+        if config.rollout.max_staleness:
+            orders = self._next_ready(stage)
+        elif config.algorithm.dynamic_sampling.metric:
+            orders = self._informative(stage)
+        else:
+            orders = self._round(stage, config.rollout.prompts_per_step)
+        with self.scheduler.lock:
+            used, self._filter = self._filter, self._new_filter()
+        shared = self._world.gather((self.state()["trained"], used.metrics()))
+        self.trained = shared[0][0]  # with remote engines, rank 0 alone knows
+        self._monitor.add(shared[0][1])
+        return _held(orders)
 
-    def validate(self, step: int, stage: Stage) -> None:
+    def validate(self, stage: Stage) -> None:
+        """No weights arrive meanwhile, so every token has one version."""
         job, settings = self._job, self._job.config.eval
-        draws = [Draw(prompt, i, epoch=-1) for i, prompt in enumerate(job.val)]
-        limit = settings.max_response_tokens or stage.tokens
+        limit, size = settings.max_response_tokens or stage.tokens, settings.samples_per_prompt
         sampling = Sampling(
             limit, job.tokenizer.stop_ids, settings.temperature, settings.top_p, settings.top_k
         )
-        held = self._generate("testing", draws, settings.samples_per_prompt, sampling, step)
-        batch = summarise(held, self._world)
-        scored = [(draws[s.key.group].prompt.row.data_source, s) for s in batch]
-        self._monitor.add(validation_metrics(scored, settings.samples_per_prompt))
+        orders = [Order(Draw(prompt, i, -1), size, sampling) for i, prompt in enumerate(job.val)]
+        self._complete(orders, "testing", "testing")
+        batch = summarise(held := _held(orders), self._world)
+        scored = [(orders[s.key.group].draw.prompt.row.data_source, s) for s in batch]
+        self._monitor.add(validation_metrics(scored, size))
         self._monitor.show_samples("samples/validation", held)
 
-    def _round(self, step: int, stage: Stage, prompts: int) -> list[Sample]:
-        settings, reward = self._job.config.rollout, self._job.config.reward
-        stops, size = self._job.tokenizer.stop_ids, stage.samples_per_prompt or 1
+    def _new_filter(self) -> Filter:
+        config = self._job.config
+        return Filter(config.algorithm.dynamic_sampling, config.rollout.prompts_per_step)
+
+    def _orders(self, draws: Sequence[Draw], stage: Stage) -> list[Order]:
+        settings, stops = self._job.config.rollout, self._job.tokenizer.stop_ids
         sampling = Sampling(
             stage.tokens, stops, settings.temperature, settings.top_p, settings.top_k
         )
-        held = self._generate("gen", self.sampler.take(prompts), size, sampling, step - 1)
-        for s in held if reward.shapes else ():
+        shape = partial(self._shape, stage.tokens)
+        return [Order(draw, stage.samples_per_prompt or 1, sampling, shape) for draw in draws]
+
+    def _shape(self, limit: int, s: Sample) -> None:
+        if (settings := self._job.config.reward).shapes:
             s.extras["score"] = s.reward
-            s.reward = shaped(s.reward, len(s.response_ids), stage.tokens, reward)
-        return held
+            s.reward = shaped(s.reward, len(s.response_ids), limit, settings)
 
-    def _informative(self, step: int, stage: Stage) -> list[Sample]:
-        """DAPO's dynamic sampling: new prompts, until enough groups can teach something."""
-        settings = self._job.config.algorithm.dynamic_sampling
-        wanted, rounds = self._job.config.rollout.prompts_per_step, 0
-        held, seen, groups = list[Sample](), list[Summary](), list[int]()
-        while len(groups) < wanted and not self.exhausted:
-            if rounds == settings.max_rounds:
-                raise RunError(
-                    f"After {rounds} rounds only {len(groups)} of {wanted} groups differ in "
-                    f"{settings.metric}: the prompts are too easy or too hard (mean reward "
-                    f"{np.mean([s.reward for s in seen]):.3g}). Change them, or raise "
-                    "algorithm.dynamic_sampling.max_rounds."
-                )
-            new = self._round(step, stage, settings.prompts_per_round or wanted)
-            batch = summarise(new, self._world)
-            groups += (found := informative_groups(batch, str(settings.metric)))
-            # If the prompts end with nothing found, the last step trains on what it has.
-            kept = set(found) if groups or not self.exhausted else {s.key.group for s in batch}
-            held += [s for s in new if s.key.group in kept]
-            seen, rounds = seen + batch, rounds + 1
-        self._monitor.add(
-            {
-                "train/num_gen_batches": rounds,
-                "train/informative_ratio": len(groups) / len({s.key.group for s in seen}),
-                "train/unfiltered_clip_ratio": np.mean([s.finish == "length" for s in seen]).item(),
-                "train/unfiltered_score": np.mean([s.reward for s in seen]).item(),
-            }
+    def _round(self, stage: Stage, prompts: int) -> list[Order]:
+        self._complete(orders := self._orders(self._sampler.take(prompts), stage), "gen", "reward")
+        return orders
+
+    def _informative(self, stage: Stage) -> list[Order]:
+        """Rounds of new prompts, until enough groups can teach something."""
+        wanted, kept, new = self._job.config.rollout.prompts_per_step, list[Order](), list[Order]()
+        while len(kept) < wanted and self._sampler.left:
+            self._filter.check()
+            new = self._round(stage, self._filter.round)
+            found = set(self._filter(summarise(_held(new), self._world)))
+            kept += [order for order in new if order.draw.group in found]
+        return kept[:wanted] or new  # if the prompts end, the last step trains on what it has
+
+    def _complete(self, orders: list[Order], generating: str, scoring: str) -> None:
+        self.scheduler.add(orders)
+        self._wait(
+            lambda: all(order.done for order in orders),
+            lambda: sum(order.finished for order in orders),
+            sum(order.size for order in orders),
+            (generating, scoring),
         )
-        surplus = set(groups[wanted:])
-        return [s for s in held if s.key.group not in surplus]
+        self._count_failures(orders, "reward" if generating == "gen" else "val-aux")
 
-    def _generate(
-        self, phase: str, draws: Sequence[Draw], count: int, sampling: Sampling, version: int
-    ) -> list[Sample]:
-        """The samples that finished on this rank, scored."""
+    def _next_ready(self, stage: Stage) -> list[Order]:
+        """The first groups to be ready, unless an older one would expire."""
+        wanted, taken = self._job.config.rollout.prompts_per_step, list[Order]()
 
-        def submit(sample: Sample) -> None:
-            row = draws[sample.key.group - draws[0].group].prompt.row
-            self._pool.submit(sample.key, row, self._job.tokenizer.decode(sample.response_ids))
+        def done() -> bool:
+            self._stage = stage
+            if not taken:
+                taken.extend(self._ahead.pop(group) for group in self._backlog.take() or ())
+            if not taken and self._sampler.left and len(self._backlog.ready) < wanted:
+                self._filter.check()
+            return bool(taken)
 
-        assert self._scheduler is not None
-        with self._monitor.phase(phase, len(draws) * count) as advance:
-            self._scheduler.admit(draws, count, sampling)
-            self._scheduler.run(version, advance, score=submit)
-        held = self._scheduler.collect()
-        with self._monitor.phase("reward") if phase == "gen" else nullcontext():
-            scores = self._pool.collect(self._world.pulse.tick)
-            own = [scores[s.key] for s in held if scores[s.key].status != "ok"]
-            failed = [score for part in self._world.gather(own) for score in part]
-        for s in held:
-            score = scores[s.key]
-            s.reward, s.extras, s.failed = score.value, dict(score.extras), score.status != "ok"
+        self._wait(done, lambda: min(len(self._backlog.ready), wanted), wanted, ("gen", "reward"))
+        with self.scheduler.lock:
+            dropped, self._dropped = self._dropped, []
+        self._count_failures(taken + dropped, "reward")
+        return taken
 
-        prefix = "reward" if phase == "gen" else "val-aux"
+    def _admit(self) -> list[Order]:
+        if not (stage := self._stage):
+            return []
+        settings, size = self._job.config.rollout, stage.samples_per_prompt or 1
+        wanted = settings.samples_in_flight or 2 * settings.prompts_per_step * size
+        draws = self._backlog.admit(-((self.scheduler.running - wanted) // size))
+        orders = self._orders(draws, stage)
+        self._ahead |= {order.name: order for order in orders}
+        return orders
+
+    def _finish(self, order: Order) -> None:
+        if order.name in self._ahead:
+            filters = self._job.config.algorithm.dynamic_sampling.metric
+            if not self._backlog.finish(
+                order.name, not filters or bool(self._filter(order.scored))
+            ):
+                self._dropped.append(self._ahead.pop(order.name))
+                order.held = []
+
+    def _wait(
+        self, done: Callable[[], bool], count: Callable[[], int], total: int, phases: Sequence[str]
+    ) -> None:
+        """The time goes to the second phase while only rewards are outstanding."""
+        shown, now = 0, 0
+
+        def look(advance: Advance) -> int | None:
+            nonlocal shown
+            if (found := count()) > shown:
+                advance(found - shown)
+                shown = found
+            scoring = bool(self.scheduler.unscored and not self.scheduler.running)
+            return -1 if done() else int(scoring) if scoring != now else None
+
+        while now >= 0:
+            with self._monitor.phase(phases[now], (total - shown) * (now == 0)) as advance:
+                now = self.scheduler.wait(partial(look, advance))
+        with self._monitor.timed(phases[1]):  # so that the tag is there at every step
+            pass
+
+    def _show_flow(self, flow: Flow) -> None:
+        self._flow = flow
+        self._monitor.flow(flow._replace(ready=len(self._backlog.ready)))
+
+    def _count_failures(self, orders: Sequence[Order], prefix: str) -> None:
+        failed = [score for order in orders for score in order.failures]
         for status in ("error", "timeout", "nan"):
             self._monitor.count(
                 f"{prefix}/failed/{status}", sum(s.status == status for s in failed)
             )
         if self._world.rank == 0:
-            check_failures(failed, len(draws) * count, self._job.config.reward)
+            check_failures(failed, sum(order.size for order in orders), self._job.config.reward)
         for score in failed:
             if score.status not in self._seen_failures:
                 self._seen_failures.add(score.status)
                 self._monitor.warn(
                     f"{score.detail}\nIt scored {score.value:g}; {prefix}/failed/* counts such."
                 )
-        return held
+
+
+def _held(orders: Sequence[Order]) -> list[Sample]:
+    """By position, and not by finishing time."""
+    return sorted((s for order in orders for s in order.held), key=lambda s: s.key)

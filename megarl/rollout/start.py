@@ -1,10 +1,13 @@
-"""The engine that a config names."""
+"""The engines and the reward workers that a config names."""
 
+from megarl.cluster.launch import local_ranks
 from megarl.cluster.world import World
 from megarl.config.schema import Config
 from megarl.models.backend import Backend
 from megarl.models.spec import ModelSpec
+from megarl.rewards.pool import Pool, RewardPool
 from megarl.rollout.engine import Engine
+from megarl.rollout.fleet import Colocated, Fleet
 
 
 def start_engine(config: Config, spec: ModelSpec, backend: Backend, world: World) -> Engine:
@@ -16,3 +19,16 @@ def start_engine(config: Config, spec: ModelSpec, backend: Backend, world: World
     from megarl.rollout.embedded import EmbeddedEngine
 
     return EmbeddedEngine(spec, backend.dtype, world.device)
+
+
+def start_fleet(
+    config: Config, spec: ModelSpec, backend: Backend, world: World
+) -> tuple[Fleet, Engine | None]:
+    """Also the engine inside this rank, if it has one."""
+    engine, settings = start_engine(config, spec, backend, world), config.rollout
+    return Colocated(engine, world, settings.tp, settings.keep_kv_cache), engine
+
+
+def start_rewards(config: Config, world: World) -> Pool:
+    pools = 1 if config.rollout.gpus else max(local_ranks() // config.rollout.tp, 1)
+    return RewardPool(config.reward, pools)

@@ -104,7 +104,11 @@ def engine_arguments(config: Config, spec: ModelSpec) -> dict[str, Any]:
 class _Running:
     theirs: Any  # vLLM's request, which has the tokens
     stops: frozenset[int]
-    logprobs: list[float] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)  # of the tokens not yet handed over
+
+    def output(self, key: Key, finish: Finish | None) -> Output:
+        ids, logprobs, self.logprobs = self.theirs.output_token_ids, self.logprobs, []
+        return Output(key, ids[len(ids) - len(logprobs) :], logprobs, finish)
 
 
 class VllmEngine:
@@ -125,12 +129,15 @@ class VllmEngine:
         self._burst: Burst | None = None
         self._finished: dict[Key, Output] = {}
         self._asleep: set[str] = set()
+        self._salt: str | None = None
 
     def submit(self, request: Request) -> None:
         name, stops = _name(request.key), request.sampling.stop_ids
         limits = SamplingParams(max_tokens=request.sampling.max_tokens, stop_token_ids=list(stops))
         hasher = self._core.request_block_hasher
-        theirs = VllmRequest(name, request.ids.tolist(), limits, None, block_hasher=hasher)
+        theirs = VllmRequest(
+            name, request.ids.tolist(), limits, None, cache_salt=self._salt, block_hasher=hasher
+        )
         self._core.add_request(theirs)
         self._requests[name], self._running[name] = request, _Running(theirs, frozenset(stops))
 
@@ -148,6 +155,15 @@ class VllmEngine:
         for name in names:
             self._finish(name, None)
         return [self._finished.pop(key) for key in keys]
+
+    def flush(self) -> list[Output]:
+        self._collect()
+        finished, self._finished = self._finished, {}
+        rest = [r.output(self._requests[name].key, None) for name, r in self._running.items()]
+        return [*finished.values(), *rest]
+
+    def idle(self) -> bool:
+        return not self._running and not self._finished
 
     def _collect(self) -> None:
         """Waits for the burst. vLLM gets each request's last token as if it were the only one."""
@@ -174,8 +190,7 @@ class VllmEngine:
 
     def _finish(self, name: str, finish: Finish | None) -> None:
         key, running = self._requests.pop(name).key, self._running.pop(name)
-        ids = running.theirs.output_token_ids[:]
-        self._finished[key] = Output(key, ids, running.logprobs, finish)
+        self._finished[key] = running.output(key, finish)
 
     def sleep(self) -> None:
         # vLLM asserts that the device's free memory grew, so nobody may allocate meanwhile.
@@ -196,7 +211,9 @@ class VllmEngine:
             missing -= self._model.load_weights(bucket.items())
         if missing:
             raise RunError(f"The weight sync left out {min(missing)}.")
-        if not self._llm.reset_prefix_cache():
+        if self._running:  # their blocks must stay, and no later request may find them
+            self._salt = str(int(self._salt or 0) + 1)
+        elif not self._llm.reset_prefix_cache():
             raise RunError("vLLM kept its prefix cache: requests ran during a weight sync.")
 
     def wake(self) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from megarl.algorithms.objective import CLIPS, GAPS, PER_TOKEN, WEIGHTED, Objective
+from megarl.algorithms.objective import CLIPS, GAPS, PER_TOKEN, STALE, WEIGHTED, Objective
 from megarl.config.algorithm import Algorithm, Optimizer
 from megarl.config.memory import Memory
 from megarl.data.packing import Pack
@@ -90,8 +90,13 @@ class Actor(Learner):
         for tag in (*CLIPS, "actor/entropy"):
             metrics[tag] *= update.computed_tokens / update.response_tokens
         metrics["actor/entropy"] += update.skipped_entropy / update.response_tokens
-        # With the engine as the old policy, the gap would compare it with itself.
-        for tag in (*self.objective.unmeasured(), *GAPS * (update.old == "engine")):
+        stale = metrics[STALE[1]]
+        for tag, share in (*((tag, 1 - stale) for tag in GAPS), (STALE[0], stale)):
+            # With the engine as the old policy, the gap would compare it with itself.
+            gap = metrics.pop(tag)
+            if share and update.old != "engine":
+                metrics[tag] = gap / share
+        for tag in (*self.objective.unmeasured(), *[STALE[1]] * (not stale)):
             del metrics[tag]
         return metrics
 

@@ -20,6 +20,17 @@ WITNESSES = 8
 Bundles = list[Indices]  # of one pack
 
 
+class Lag(NamedTuple):
+    """Of a run whose samples may be stale."""
+
+    version: int  # of the actor
+    kept_cache: bool  # then a token is fresh only if those before it are
+
+    def fresh(self, sample: Sample) -> np.ndarray:
+        own = sample.versions == self.version
+        return (own & own[0] if self.kept_cache else own).astype(np.float32)
+
+
 class _Plan(NamedTuple):
     ranks: list[list[Bundles]]  # each rank's packs
     flops: float
@@ -35,7 +46,11 @@ class Packer:
     critic_prompts: int | None = None  # in each of the critic's updates, if not as the actor's
 
     def __call__(
-        self, held: Sequence[Sample], summaries: Sequence[Summary], advantages: Array | None
+        self,
+        held: Sequence[Sample],
+        summaries: Sequence[Summary],
+        advantages: Array | None,
+        lag: Lag | None = None,
     ) -> Batch:
         """`held` are the samples on this rank; `summaries` describe all of them, in order.
 
@@ -66,18 +81,21 @@ class Packer:
                     k: v[order].astype("f4").repeat(lengths[order]) for k, v in known.items()
                 }
                 samples = [[mine[summaries[i].key] for i in members] for members in bundles]
-                packs.append(self._pack(samples, columns, old))
                 flat.append([sample for group in samples for sample in group])
+                if lag:
+                    columns["fresh"] = np.concatenate([weights[:0], *map(lag.fresh, flat[-1])])
+                packs.append(self._pack(samples, columns, old))
             tokens, computed = int(lengths[part].sum()), int(lengths[kept].sum())
             entropy = sum(summaries[i].surprisal for i in np.setdiff1d(part, kept))
             return Update(packs, orders, flat, old, tokens, computed, flops, entropy)
 
         updates: list[Update] = []
         for part, kept, plan in zip(parts, useful, plans, strict=True):
-            # The first update runs on the weights that sampled it, and is its own old policy.
+            # The first update is its own old policy, unless that is to be a stale engine's.
             # A KL in the reward needs the old log-probs sooner than that.
             first: Old = "trainer" if algorithm.kl_in_reward else "own"
-            old = algorithm.old_logprobs if updates else first
+            behind = lag and algorithm.old_logprobs == "engine"
+            old = algorithm.old_logprobs if updates or behind else first
             updates.append(update(part, kept, plan.ranks[dp_rank], old, plan.flops))
         critic_updates = updates if algorithm.has_critic else []
         if critic_updates and self.critic_prompts not in (None, algorithm.prompts_per_update):

@@ -19,7 +19,7 @@ from megarl.job import model_folder
 from megarl.models.table import Entry
 from megarl.reshard.stream import stream_weights
 from megarl.rollout.engine import Sampling
-from megarl.rollout.scheduler import Scheduler
+from megarl.rollout.scheduler import Order, unscored
 from megarl.rollout.source import summarise
 from megarl.trainer import Trainer
 from megarl.training.batch import Update
@@ -51,7 +51,7 @@ class Verifier:
 
     def run(self) -> list[Check]:
         t = self._t
-        t.sync_engine()
+        t.sync_engine(0)
         samples = self._generate()
         t.rest_engine()
         for _, parameter in self._network.parameters:
@@ -59,7 +59,7 @@ class Verifier:
 
         checks = [self._same_weights()]
         training, gap_limit = self._training(samples)
-        t.sync_engine()
+        t.sync_engine(0)
         checks += [*training, self._engine_weights()]
         samples = self._generate()
         gap = self._gap(self._network, samples, [s.logprobs for s in samples])
@@ -69,20 +69,16 @@ class Verifier:
     def _generate(self) -> list[Sample]:
         """Ragged responses to the recipe's prompts, with made-up rewards. Every rank gets all."""
         t, random = self._t, np.random.default_rng(0)
-        assert t.engine is not None
+        assert t.fleet is not None
         settings, prompts = t.config.rollout, t.job.train or t.job.val
-        scheduler = Scheduler(t.engine, self._world, settings.tp, t.config.run.seed)
         longest = min(RESPONSE_TOKENS, settings.stages[0].tokens)
         draws = []
         for group in range(settings.prompts_per_step):
             prompt = prompts[group % len(prompts)]
             draws.append(Draw(Prompt(prompt.row, prompt.ids[-PROMPT_TOKENS:]), group, 0))
-        scheduler.admit(
-            draws, settings.samples_per_prompt, Sampling(longest, (), settings.temperature)
-        )
-        scheduler.run(version=0)
-        parts = self._world.gather(scheduler.collect())
-        samples = sorted((s for part in parts for s in part), key=lambda s: s.key)
+        sampling = Sampling(longest, (), settings.temperature)
+        orders = [Order(draw, settings.samples_per_prompt, sampling) for draw in draws]
+        samples = unscored(t.fleet, orders, self._world, t.config.run.seed)
         for s in samples:
             keep, s.reward = random.integers(1, longest + 1), random.normal()
             s.response_ids, s.logprobs = s.response_ids[:keep], s.logprobs[:keep]

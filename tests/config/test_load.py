@@ -58,7 +58,7 @@ def test_a_path_stays_as_typed(tmp_path_factory, text):
         ("data.train=[a", "Check its brackets"),
         ("run.profile=[0]", "run.profile is 0"),
         ("parallel.vpp=2", "set parallel.pp above 1"),
-        ("rollout.max_staleness=1", "asynchronous training, which megarl lacks"),
+        ("rollout={gpus: 3, tp: 2}", "must be a multiple of rollout.tp"),
     ],
 )
 def test_a_bad_override_names_its_cause(override, message):

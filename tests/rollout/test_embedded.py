@@ -7,11 +7,21 @@ import pytest
 import torch
 
 from megarl.data.sample import Key
+from megarl.errors import RunError
 from megarl.models.spec import read_spec
 from megarl.rollout.embedded import EmbeddedEngine, distribution
 from megarl.rollout.engine import Sampling
-from megarl.rollout.scheduler import Scheduler, request_seed
-from tests.support.engines import PLAIN, check_engine, draws, generate, load, tokens
+from megarl.rollout.scheduler import request_seed
+from tests.support.engines import (
+    PLAIN,
+    check_engine,
+    draws,
+    generate,
+    load,
+    rest_of,
+    started,
+    tokens,
+)
 from tests.support.models import plain_model, plain_scores, write_model
 from tests.support.processes import on_ranks
 
@@ -59,14 +69,32 @@ def test_output_does_not_depend_on_the_ranks(world, folders, tmp_path):
             np.testing.assert_allclose(ours.logprobs, theirs.logprobs, atol=1e-4)
 
 
-def test_a_pause_changes_no_token(world, folders):
+@pytest.mark.parametrize("keep", [False, True])
+def test_a_pause_changes_no_token(keep, world, folders):
     engine, sampling = start(world, folders[0]), replace(PLAIN, max_tokens=150, stop_ids=(9,))
-    scheduler, pauses = Scheduler(engine, world, 1, 0), 0
-    scheduler.admit(draws(4, 9), 4, sampling)
-    while not scheduler.run(0, pause=lambda: True):
-        pauses += 1
-    assert pauses >= 2
-    assert tokens(scheduler.collect()) == tokens(generate(engine, world, draws(4, 9), 4, sampling))
+    runner, samples, version = started(engine, draws(4, 9), 4, sampling, keep), [], 0
+    while runner:
+        samples += runner.step()
+        runner.pause()
+        runner.resume(version := version + 1)
+    assert max(s.versions[-1] for s in samples) >= 2
+    samples.sort(key=lambda s: s.key)
+    assert tokens(samples) == tokens(generate(engine, world, draws(4, 9), 4, sampling))
+
+
+@pytest.mark.parametrize("losses", [1, 2])
+def test_a_lost_request_is_run_again_once(losses, world, folders, monkeypatch):
+    engine, lost = start(world, folders[0]), iter([True] * losses)
+    expected, submit = generate(engine, world, draws(4, 9), 8, PLAIN), engine.submit
+    monkeypatch.setattr(
+        engine, "submit", lambda r: (r.key == (1, 3) and next(lost, 0)) or submit(r)
+    )
+    runner = started(engine, draws(4, 9), 8, PLAIN)
+    if losses == 1:
+        assert tokens(rest_of(runner)) == tokens(expected)
+    else:
+        with pytest.raises(RunError, match="lost sample 3 of group 1 twice"):
+            rest_of(runner)
 
 
 def test_draws_follow_the_models_distribution(world, folders):

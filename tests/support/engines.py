@@ -1,6 +1,7 @@
 """What every engine must do, checked against transformers. Runs on any number of ranks."""
 
 from dataclasses import replace
+from inspect import signature
 
 import numpy as np
 import pytest
@@ -11,7 +12,9 @@ from megarl.data.sample import Key
 from megarl.data.sampler import Draw
 from megarl.errors import RunError
 from megarl.rollout.engine import Request, Sampling
-from megarl.rollout.scheduler import Scheduler
+from megarl.rollout.fleet import Colocated
+from megarl.rollout.runner import Runner
+from megarl.rollout.scheduler import Order, unscored
 from tests.support.models import plain_model, plain_scores
 
 PLAIN = Sampling(max_tokens=32, stop_ids=(), temperature=0.6)
@@ -30,12 +33,32 @@ def draws(*lengths):
 
 def generate(engine, world, prompts, count, sampling, tp=1, seed=0):
     """Every replica's samples, on every rank."""
-    scheduler = Scheduler(engine, world, tp, seed)
-    scheduler.admit(prompts, count, sampling)
-    assert scheduler.run(version=0)
-    return sorted(
-        (s for part in world.gather(scheduler.collect()) for s in part), key=lambda s: s.key
-    )
+    (fleet := Colocated(engine, world, tp, False)).load_weights(None, 0)
+    return unscored(fleet, [Order(draw, count, sampling) for draw in prompts], world, seed)
+
+
+def started(engine, prompts, count, sampling, keep=False):
+    (runner := Runner(engine, keep)).resume(0)
+    runner.add(r for draw in prompts for r in Order(draw, count, sampling).requests(0))
+    return runner
+
+
+def rest_of(runner):
+    samples = []
+    while runner:
+        samples += runner.step()
+    return sorted(samples, key=lambda s: s.key)
+
+
+def with_old_cache(first, second, sample, cut):
+    """The log-probs from `cut` on, where `first` computed the cache of all that it had read."""
+    ids = torch.tensor(np.append(sample.prompt_ids, sample.response_ids)).long()[None]
+    read = len(sample.prompt_ids) + cut - 1
+    with torch.no_grad():
+        cache = first(ids[:, :read], use_cache=True).past_key_values
+        name = "cache" if "cache" in signature(second.forward).parameters else "past_key_values"
+        logits = second(ids[:, read:-1], **{name: cache}).logits[0] / 0.6
+    return logits.log_softmax(1).gather(1, ids[0, read + 1 :, None])[:, 0].numpy()
 
 
 def gap(model, samples, temperature=0.6):
@@ -92,19 +115,33 @@ def check_engine(engine, world, folders, dtype, tolerance, tp=1):
         assert tokens(run(1, temperature=0.0, max_tokens=6)) == tokens(greedy)
 
     # A pause keeps the tokens so far, and the responses go on under the next weights.
-    scheduler = Scheduler(engine, world, tp, 0)
-    scheduler.admit(prompts, 4, replace(PLAIN, max_tokens=166))  # up to the model's last position
-    assert not scheduler.run(0, pause=iter([False, False, True]).__next__)
-    assert not scheduler.collect()
+    for keep in (False, True):
+        use(first)
+        # Up to the model's last position. A kept cache must have room, or it is computed again.
+        asked = (prompts[1:] if keep else prompts), 4 - 3 * keep, replace(PLAIN, max_tokens=166)
+        runner = started(engine, *asked, keep)
+        assert not runner.step() + runner.step()
+        runner.pause()
+        use(second)
+        runner.resume(1)
+        resumed = rest_of(runner)
+        assert any(0 in s.versions for s in resumed)
+        for s in resumed:
+            cut = int((s.versions == 0).sum())
+            assert s.versions.tolist() == [0] * cut + [1] * (166 - cut)
+            old, new = (plain_scores(m, s, 0.6)[0].detach().numpy() for m in (first, second))
+            new = with_old_cache(first, second, s, cut) if keep else new[cut:]
+            assert np.abs(np.append(old[:cut], new) - s.logprobs).mean() < 2 * tolerance
+
+    # Nor does a later request find the blocks that a kept one holds.
+    use(first)
+    runner = started(engine, prompts[:1], 1, replace(PLAIN, max_tokens=166), keep=True)
+    assert not runner.step() + runner.step()
+    runner.pause()
     use(second)
-    assert scheduler.run(1)
-    resumed = scheduler.collect()
-    assert not resumed or any(0 in s.versions for s in resumed)
-    for s in resumed:
-        cut = int((s.versions == 0).sum())
-        assert s.versions.tolist() == [0] * cut + [1] * (166 - cut)
-        old, new = (plain_scores(model, s, 0.6)[0].detach().numpy() for model in (first, second))
-        assert np.abs(np.append(old[:cut], new[cut:]) - s.logprobs).mean() < 2 * tolerance
+    runner.resume(1)
+    runner.add([Request(Key(5, 0), prompts[0].prompt.ids, PLAIN, 0)])
+    assert gap(second, rest_of(runner)[1:]) < tolerance
 
     engine.submit(Request(Key(0, 0), prompts[0].prompt.ids, PLAIN, 0))
     assert [(list(o.ids), o.finish) for o in engine.abort([Key(0, 0)])] == [([], None)]

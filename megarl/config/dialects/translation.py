@@ -99,28 +99,17 @@ def _translate(dialect: str, keys: Ledger, ranks: int | None) -> Translation:
         keys.traps.append("NO WEIGHTS ARE SAVED, as the command asks. To save, set run.save_every.")
     stated = frozenset([*keys.sources, *keys.given])
     translation = Translation(dialect, recipe, keys.close(), keys.traps, gpus, stated)
-    present = _without_absent(recipe, keys.traps)
     if not translation.refused:
-        load.validate(load.merge({"model": {"path": "unnamed"}}, present))
+        load.validate(load.merge({"model": {"path": "unnamed"}}, recipe))
     return translation
 
 
 def _own_settings(keys: Ledger) -> list[dict[str, Any]]:
     """megarl's own settings among them. The few names that verl has too mean the same."""
-    names = [name for name in (*dict(load.keys()), *load.ABSENT) if name not in _SHARED]
+    names = [name for name in dict(load.keys()) if name not in _SHARED]
     own = [k for k in keys.given if any(f"{k}.".startswith(f"{name}.") for name in names)]
     for key in own:
         keys.need(keys.given[key], key)
         keys.mapped(key, "megarl's own setting, which wins")
     given = (f"{key}={keys.given[key]}" for key in own if not gaps(keys.given[key]))
     return [load.parse_override(override) for override in given]
-
-
-def _without_absent(recipe: dict[str, Any], traps: list[str]) -> dict[str, Any]:
-    """The rest of the recipe, which can be checked. Each missing feature becomes a trap."""
-    rest = {section: dict(values) for section, values in recipe.items()}
-    for key, (feature, harmless) in load.ABSENT.items():
-        section, name = key.split(".")
-        if (value := rest.get(section, {}).pop(name, harmless[0])) not in harmless:
-            traps.append(f"{key}={value} needs {feature}, which megarl lacks: it won't train.")
-    return rest
