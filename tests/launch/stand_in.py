@@ -32,5 +32,9 @@ if part == "wait":
 if part == "save" and rank == "0":
     report(f"saved {start + 1}")
 if part == "input" and rank == "1":
+    report("input")
+    (run / "left").touch()
     sys.exit(2)
+while part == "input" and not (run / "left").exists():  # rank 0 fails because rank 1 has left
+    time.sleep(0.01)
 sys.exit(0 if part == "done" else 1)
