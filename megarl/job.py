@@ -69,6 +69,9 @@ def model_folder(path: str, weights: bool = False) -> Path:
 
 def prepare(config: Config, ranks: int, train: bool = True) -> Job:
     """Cheap checks come first, and the download of weights last."""
+    named = config.run.dir or os.environ.get("MEGARL_RUN_DIR")
+    if train and not named and os.environ.get("TORCHELASTIC_MAX_RESTARTS", "0") != "0":
+        raise InputError("torchrun's restarts can resume only in a fixed directory. Set run.dir.")
     config = _anchor(config)
     folder = model_folder(config.model.path)
     spec = read_spec(folder, config.max_sequence_tokens)

@@ -10,6 +10,7 @@ import sys
 import threading
 import time
 from dataclasses import dataclass, replace
+from pathlib import Path
 from statistics import fmean
 from typing import Any
 
@@ -19,7 +20,7 @@ from megarl.checkpoint.resume import identity
 from megarl.checkpoint.saver import Models, Saved, Saver
 from megarl.cluster.status import report
 from megarl.cluster.watch import Watch
-from megarl.errors import RunError, did_you_mean
+from megarl.errors import InputError, RunError, did_you_mean
 from megarl.job import model_folder
 from megarl.memory.hardware import GIB
 from megarl.trainer import Trainer
@@ -46,6 +47,8 @@ class Keeper:
         self._fixed["identity"] = world.from_first(lambda: identity(job))
         # As asked for, so that an `auto` compares equal on other hardware.
         self._fixed["config"] = job.config.model_dump(mode="json")
+        val = [Path(name).name for name in job.config.data.val]
+        self._fixed["measure"] = [self._settings.best_metric, val, self._fixed["config"]["eval"]]
         self.step, self.closed, self.metrics = 0, False, dict[str, float]()
         self._best: float | None = None
         if start:
@@ -65,7 +68,10 @@ class Keeper:
         if state["config"]["algorithm"]["kl"] != self._fixed["config"]["algorithm"]["kl"]:
             t.kl_coef = t.config.algorithm.kl.coef
         self.step, self.closed, self.metrics = start.step, state["closed"], state["metrics"]
-        self._best = state["best"] if own else None
+        if own and state["measure"] == self._fixed["measure"]:
+            self._best = state["best"]
+        elif own and state["best"] is not None:
+            t.monitor.warn("validation has changed, so the best checkpoint so far no longer counts")
         t.monitor.say(f"resuming after step {start.step}, from {start.path}")
         if own and t.world.rank == 0:
             report(f"saved {start.step}")
@@ -88,7 +94,7 @@ class Keeper:
         t.validate_if_due(step)
         self._tell()
         t.monitor.end()
-        score, every = self._score(t.monitor.metrics) if step else None, self._settings.save_every
+        score, every = self._score(step, t.monitor.metrics), self._settings.save_every
         self._due = bool(step and every and step % every == 0)
         if score is not None and (self._best is None or score > self._best):
             self._best, self._due = score, True
@@ -110,22 +116,31 @@ class Keeper:
         self._gate.enter(self._mark.turn + 1)  # from here on, a signal comes too late
         self._t.monitor.say(outcome)
 
+    def rescue(self) -> None:
+        """After an error on this rank. A save that is under way, or asked for, still ends."""
+        turn, signalled = self._gate.read()
+        if signalled and turn == self._mark.turn:
+            threading.Event().wait()  # the watch's thread saves, and ends the process
+        self._saver.finish()
+        self._collect()
+
     def _state(self, closed: bool) -> dict[str, Any]:
         metrics = {} if closed else json.loads(json.dumps(self._t.monitor.metrics, default=float))
         own = {"closed": closed, "metrics": metrics, "best": self._best}
         return self._fixed | own | {"trainer": self._t.state()}
 
-    def _score(self, metrics: dict[str, float]) -> float | None:
+    def _score(self, step: int, metrics: dict[str, float]) -> float | None:
         core = [value for tag, value in metrics.items() if _CORE.fullmatch(tag)]
-        if not core or not (wanted := self._settings.best_metric):
-            return fmean(core) if core else None
-        if wanted not in metrics:
+        if (wanted := self._settings.best_metric) and core and wanted not in metrics:
             tags = [tag for tag in metrics if tag.startswith("val-")]
-            raise RunError(
-                f"run.best_metric is {wanted}, and validation gives {', '.join(tags)}."
-                + did_you_mean(wanted, tags)
-            )
-        return float(metrics[wanted])
+            fact = f"run.best_metric is {wanted}, and validation gives {', '.join(tags)}."
+            if not step:
+                raise InputError(fact + did_you_mean(wanted, tags))
+            self._t.monitor.warn(fact)  # too late to stop for it
+            return None
+        if not (step and core):
+            return None
+        return float(metrics[wanted]) if wanted else fmean(core)
 
     def _before_change(self) -> None:
         self._gate.enter(self._mark.turn + 1)

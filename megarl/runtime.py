@@ -14,7 +14,7 @@ from megarl.checkpoint.resume import find_start, set_aside
 from megarl.cluster.launch import local_ranks, own_cores
 from megarl.cluster.preflight import check_agreement, check_gpus_connect, claim
 from megarl.cluster.watch import Watch
-from megarl.cluster.world import World, join_world
+from megarl.cluster.world import World, join_world, lost_a_rank
 from megarl.config.load import flatten
 from megarl.config.schema import Config
 from megarl.errors import InputError
@@ -66,7 +66,15 @@ def _train(job: Job, start: Checkpoint | None, world: World, watch: Watch) -> No
         from megarl import loop
         from megarl.keeper import Keeper
 
-        loop.train(t, Keeper(t, watch, start))
+        keeper = Keeper(t, watch, start)
+        try:
+            loop.train(t, keeper)
+        except Exception as error:
+            if not lost_a_rank(error):
+                keeper.rescue()
+            raise
+        world.pulse.enter("the end")
+        world.pulse.starting = True  # W&B may upload for long
     speak(f"done; for the curves: tensorboard --logdir {shlex.quote(str(job.run_dir))}")
 
 

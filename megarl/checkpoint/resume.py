@@ -3,6 +3,7 @@
 import hashlib
 import itertools
 import json
+import shutil
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -11,7 +12,9 @@ from typing import Any
 from safetensors import safe_open
 
 from megarl.checkpoint.folder import Checkpoint, choose, listed, newest_whole
+from megarl.cluster.status import restarted
 from megarl.cluster.world import World
+from megarl.config.functions import split_function
 from megarl.config.load import flatten
 from megarl.errors import InputError
 from megarl.job import Job
@@ -22,7 +25,7 @@ from megarl.monitor.run_dir import OUTPUTS
 _FREE = (
     *("memory.", "parallel.", "eval.", "run.", "data.val", "reward.workers"),
     *("model.path", "model.backend", "critic.path"),
-    *("rollout.engine", "rollout.tp", "rollout.gpus", "rollout.vllm"),
+    *("rollout.engine", "rollout.tp", "rollout.gpus", "rollout.samples_in_flight"),
 )
 _BOUND = ("run.steps", "run.epochs", "run.seed")
 _AFRESH = "name another run.dir, or start afresh with run.resume=false"
@@ -36,7 +39,10 @@ def identity(job: Job) -> dict[str, Any]:
             weights.update(file.get_slice(name)[:4].float().numpy().tobytes())
     for i in range(0, len(job.train), len(job.train) // 256 + 1):
         prompts.update(job.train[i].ids.tobytes() + str(job.train[i].row.ground_truth).encode())
+    code = (job.config.reward.function, job.config.algorithm.advantage, job.config.algorithm.loss)
+    files = [Path(split_function(name)[0]) for name in code if name and ".py" in name]
     return {
+        "code": {path.name: hashlib.blake2b(path.read_bytes()).hexdigest()[:16] for path in files},
         "model": json.loads(json.dumps(asdict(job.spec))) | {"weights": weights.hexdigest()},
         "prompts": f"{len(job.train)} prompts with digest {prompts.hexdigest()}",
     }
@@ -45,13 +51,13 @@ def identity(job: Job) -> dict[str, Any]:
 def find_start(job: Job, world: World) -> tuple[Job, Checkpoint | None]:
     """The job's notes gain what differs from the checkpoint's run. Nothing is moved yet."""
     wanted, found, damage = job.config.run.resume, None, list[str]()
-    if wanted:
+    if wanted or any(world.gather(restarted())):
         found, damage = newest_whole(
             job.run_dir / "checkpoints", world.rank, world.size, world.gather, world.pulse.tick
         )
-    # A named checkpoint only starts a run: after a requeue, the run's own later ones count.
-    if wanted and wanted != "auto" and not (found and _came_from(found) == wanted):
-        found, damage = world.from_first(lambda: choose(Path(wanted)))
+    # Other values say how a run starts. After a requeue, its own checkpoints count.
+    if wanted != "auto" and not (found and _came_from(found) == wanted):
+        found, damage = world.from_first(lambda: choose(Path(wanted))) if wanted else (None, [])
     for sentence in damage if world.rank == 0 else ():
         warn(f"{sentence}. It stays where it is, and is passed over.")
     if not found:
@@ -86,6 +92,9 @@ def _differences(job: Job, checkpoint: Checkpoint) -> Iterator[str]:
             f"this resume changes the experiment: it had {then['prompts']}, and has "
             f"{now['prompts']}. Its position in them stays, so some may be skipped or repeated"
         )
+    for name, digest in now["code"].items():
+        if then["code"].get(name, digest) != digest:
+            yield f"this resume may change the experiment: {name} has been edited"
     if changes := list(changed_settings(config, job.config.model_dump(mode="json"))):
         yield f"this resume changes the experiment: {'; '.join(changes)}"
 
@@ -113,4 +122,7 @@ def set_aside(job: Job, start: Checkpoint | None) -> Path | None:
     for path in old:
         (target := kept / path.relative_to(run_dir)).parent.mkdir(parents=True, exist_ok=True)
         path.rename(target)
+    for name in OUTPUTS[1:] if start and start.path.parent.resolve() == root.resolve() else ():
+        if (path := run_dir / name).exists():  # its later steps are about to be cut
+            (shutil.copytree if path.is_dir() else shutil.copy)(path, kept / name)
     return kept

@@ -44,7 +44,8 @@ class Shelf:
             return []
         whole = [checkpoint for _, path in found if (checkpoint := self.whole(path))]
         distinct = [next(same) for _, same in itertools.groupby(whole, lambda c: c.step)]
-        scored = [c for c in distinct if c.score is not None]
+        measure = distinct[0].state.get("measure") if distinct else None  # of the scores
+        scored = [c for c in distinct if c.score is not None and c.state.get("measure") == measure]
         best = max(scored, key=lambda c: c.score or 0, default=None)
         kept = {c.path for c in (*distinct[: self._keep], best) if c}
         surplus = [c.path for c in whole if c.path not in kept]

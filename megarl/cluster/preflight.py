@@ -16,10 +16,12 @@ import torch
 import torch.distributed as dist
 
 from megarl import __version__
+from megarl.cluster.status import restarted
 from megarl.cluster.world import World
 from megarl.errors import InputError, RunError
 
 LOCK_SECONDS = 10.0  # for the ranks of a killed attempt to go
+LEASE_SECONDS = 180.0  # after a restart: NFS keeps a dead node's lock for a while
 SHARE_SECONDS = 70.0  # NFS remembers for a minute that a file was absent
 _LIBRARIES = ("torch", "megatron-core", "vllm", "transformers", "transformer-engine", "triton")
 
@@ -93,7 +95,7 @@ def claim(world: World, folder: Path, shared: bool) -> Iterator[list[str]]:
 
 
 def _lock(descriptor: int, path: Path) -> Iterator[str]:
-    deadline = time.monotonic() + LOCK_SECONDS
+    deadline = time.monotonic() + (LEASE_SECONDS if restarted() else LOCK_SECONDS)
     while True:
         try:
             return fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -102,7 +104,7 @@ def _lock(descriptor: int, path: Path) -> Iterator[str]:
                 yield f"{path.parent} has no locks ({error.strerror}): never start two runs in it"
                 return None
         if time.monotonic() > deadline:
-            raise InputError(
+            raise (RunError if restarted() else InputError)(
                 f"run.dir: {path.parent} is in use by {path.read_text(errors='replace').strip()}. "
                 "Stop that run, or name another directory."
             )

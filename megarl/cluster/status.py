@@ -16,3 +16,9 @@ def report(line: str) -> None:
 
 def report_exit(status: int) -> None:
     report(_OUTCOMES.get(status, "failed"))
+
+
+def restarted() -> bool:
+    """Whether a launcher has started this job again by itself."""
+    launchers = ("SLURM", "TORCHELASTIC", "MEGARL")
+    return any(os.environ.get(f"{name}_RESTART_COUNT", "0") != "0" for name in launchers)

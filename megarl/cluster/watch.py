@@ -44,6 +44,7 @@ class Watch:
         for key in ("verdict", "lost"):
             self._store.compare_set(key, "", "null")
         world.barrier()
+        self._agent = os.getppid() if "TORCHELASTIC_RUN_ID" in os.environ else None
         self._beats = self._ticks = self._total = 0
         self._silent = self._still = 0.0
         self._stopping, self._closing = threading.Event(), threading.Event()
@@ -65,6 +66,8 @@ class Watch:
         rank, where = self._world.rank, self._world.pulse.where
         if error and lost_a_rank(error):
             self.await_verdict()
+        if not error:
+            self._world.barrier()  # heartbeats go on for as long as any rank listens
         self._closing.set()
         self._wakeup.send(b"\0")
         self._thread.join()
@@ -113,6 +116,8 @@ class Watch:
     def _hear_signals(self, numbers: bytes) -> None:
         for number in set(numbers) & set(STOP_SIGNALS):
             self.gate.close(number)
+        if self._agent and self._agent != os.getppid():  # SIGUSR1 kills torchrun, and not its ranks
+            self.gate.close(signal.SIGUSR1)
         turn, number = self.gate.read()
         if number and not self._stopping.is_set():
             self._stopping.set()

@@ -176,7 +176,7 @@ class Config(Section):
         return Config.model_validate(values | {k: values[k] | v for k, v in sections.items()})
 
     def colocated(self, ranks: int) -> "Config":
-        """For the commands that check or evaluate a recipe: synchronous, with engines in the ranks."""
+        """To check or evaluate a recipe: synchronous, with engines in the ranks."""
         tp = math.gcd(self.rollout.tp, ranks) if self.rollout.gpus else self.rollout.tp
         return self.replace(
             rollout={"gpus": 0, "tp": tp, "max_staleness": 0, "keep_kv_cache": False}

@@ -52,10 +52,10 @@ class Summary:
     @classmethod
     def of(cls, s: Sample) -> "Summary":
         digest = hashlib.blake2b(s.prompt_ids.tobytes(), digest_size=16).digest()
-        sizes = len(s.prompt_ids), len(s.response_ids)
-        surprisal = -float(s.logprobs.sum())
-        rest = digest, surprisal, s.failed, int(s.versions[0])
-        return cls(s.key, *sizes, s.finish, s.reward, s.extras, *rest)
+        return cls(
+            s.key, len(s.prompt_ids), len(s.response_ids), s.finish, s.reward, s.extras, digest,
+            -float(s.logprobs.sum()), s.failed, int(s.versions[0]),
+        )  # fmt: skip
 
     @property
     def tokens(self) -> int:

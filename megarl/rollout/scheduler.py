@@ -143,6 +143,7 @@ class Scheduler:
             with self.lock:
                 self._report(0)
         finished = self._fleet.poll()
+        lengths = [(sample.key.group, len(sample.response_ids)) for sample in finished]
         for sample in finished:
             row = self._orders[sample.key.group].draw.prompt.row
             self._pool.submit(sample.key, row, self._decode(sample.response_ids))
@@ -151,11 +152,11 @@ class Scheduler:
         scored = [self._reward(*pair) for pair in self._pool.ready(IDLE_SECONDS * idle).items()]
         if self._scoring:
             self._world.pulse.tick()  # each reward has a time limit of its own
-        news = [(s.key.group, len(s.response_ids)) for s in finished], scored, self._pool.seconds
+        news = lengths, scored, self._pool.seconds
         everyone = [news] if self._fleet.remote else self._world.gather(news)
         with self.lock:
-            for lengths, rewards, _ in everyone:
-                self._count(lengths, rewards)
+            for theirs in everyone:
+                self._count(*theirs[:2])
             self._report(sum(seconds for *_, seconds in everyone))
             if finished or scored:
                 self.lock.notify_all()

@@ -4,6 +4,7 @@ import fcntl
 import random
 import shutil
 import signal
+import time
 from collections import Counter
 from functools import partial
 
@@ -92,7 +93,42 @@ def test_a_named_checkpoint_starts_a_run_once(run):
     back = [*SMALL, "run.steps=2", f"run.resume={run}/checkpoints/step_1"]
     assert "resuming after step 1" in train(run, *back).stdout
     assert saved(run / "earlier/1") == ["step_2", "step_3"]
+    assert len(read_jsonl(run / "earlier/1/metrics.jsonl")) == 3
     assert "step_2 is the end of this run" in train(run, *back).stdout
+
+
+def test_a_requeue_does_not_start_afresh_again(run, monkeypatch):
+    afresh = [*SMALL, "run={steps: 1, resume: false}"]
+    monkeypatch.setenv("SLURM_RESTART_COUNT", "1")  # as if its first attempt had died at once
+    assert "held an earlier run" in train(run, *afresh).stdout
+    assert "step_1 is the end of this run" in train(run, *afresh).stdout
+
+
+def _fail_during_a_slow_save(number):
+    from megarl.checkpoint.writer import Writer
+
+    write = Writer.write
+    Writer.write = lambda *arguments: time.sleep(1.5) or write(*arguments)
+
+    def fail():
+        if number:
+            faults.send(number)
+            time.sleep(0.7)
+        raise ConnectionError("the judge is gone")
+
+    at("step 3 gen", fail)()
+
+
+@pytest.mark.parametrize(("number", "every", "status"), [(0, 2, 1), (signal.SIGTERM, 9, TERM)])
+def test_an_error_lets_a_save_end(number, every, status, tmp_path):
+    before = partial(_fail_during_a_slow_save, number)
+    train(tmp_path, *SMALL, f"run.save_every={every}", before=before, status=status)
+    assert saved(tmp_path) == ["step_2"]
+
+
+def test_a_wrong_best_metric_is_refused_before_training(tmp_path):
+    done = train(tmp_path, "run.best_metric=val-core/parity/acc/mean", status=2)
+    assert "Did you mean val-core/parity/acc/mean@1?" in done.stderr
 
 
 def test_what_can_not_be_resumed_is_refused_and_nothing_moves(run, tmp_path):
