@@ -84,6 +84,7 @@ await_round() {
 run_round() {
   local agent rank ranks deadline='' asked=''
   note joined
+  local -x MEGARL_RESTART_COUNT=$((rounds++))
   MEGARL_STATUS_FILE=$STATE/$round.$NODE_RANK "$PYTHON" "$LAUNCH_DIR/node.py" torchrun \
     "--nnodes=$NNODES" "--nproc-per-node=$NPROC_PER_NODE" --max-restarts=0 "--local-addr=$address" \
     "--rdzv-endpoint=$MASTER_ADDR:$MASTER_PORT" "--rdzv-id=megarl-$round" "${rendezvous[@]}" \
@@ -133,7 +134,7 @@ finish() {
   exit "$1"
 }
 
-round=0 saved=0 fruitless=0
+round=0 rounds=0 saved=0 fruitless=0
 while ((NODE_RANK > 0)); do
   await_round
   run_round "$@"

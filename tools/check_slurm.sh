@@ -5,8 +5,8 @@
 #
 # It needs megarl's `ray` extra, and Debian's slurm-wlm, munge, bubblewrap, iproute2 and procps.
 #
-# Ray has one node, because it refuses a second while it is told to keep to loopback. RAY_NODES=2
-# lifts that setting; the script's network namespace has nothing but loopback either way.
+# `ray start` refuses to add a node while Ray is told to keep to loopback. That setting stays on, so
+# the second node joins as in Ray's own tests; the rest of ray.sbatch runs as it is.
 # shellcheck source=tools/check_common.sh disable=SC2016,SC2317
 source "$(dirname "$0")/check_common.sh"
 need slurmctld slurmd munged bwrap
@@ -42,16 +42,33 @@ eventually nodes_idle
 
 # Ray stays on loopback, and with this file in HOME it looks for no cloud's metadata service.
 echo 'provider: {type: local}' >home/ray_bootstrap_config.yaml
-: "${RAY_NODES:=1}"
-export HOME=$WORK/home RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER=$((RAY_NODES > 1)) RAY_TEMP_DIR=$WORK/r
+export HOME=$WORK/home RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER=0 RAY_TEMP_DIR=$WORK/r
+cat >join.py <<'PY'
+import signal, sys
+from ray._private.node import Node
+from ray._private.parameter import RayParams
+
+given = dict(word.split("=", 1) for word in sys.argv if "=" in word)
+Node(RayParams(
+    gcs_address=given["--address"], node_ip_address=given["--node-ip-address"],
+    num_cpus=int(given["--num-cpus"]), object_store_memory=int(given["--object-store-memory"]),
+    min_worker_port=0, max_worker_port=0, dashboard_agent_listen_port=0,
+), head=False)
+signal.pause()
+PY
+cat >python <<SH
+#!/bin/bash
+[[ \$* == "-m ray.scripts.scripts start "*" --address="* ]] && set -- "$WORK/join.py" "\$@"
+exec "$(command -v "${PYTHON:-python3}")" "\$@"
+SH
+chmod +x python
 export NPROC=2
 export RAY_OPTIONS=--object-store-memory=100000000
 
 # submit TEMPLATE ARGUMENT...
 submit() {
-  local nodes=2
-  [[ $1 != ray ]] || nodes=$RAY_NODES
-  job=$(sbatch --parsable "--nodes=$nodes" --gpus-per-node=0 "$LAUNCH/$1.sbatch" "${@:2}")
+  [[ $1 != ray ]] || local -x PYTHON=$WORK/python
+  job=$(sbatch --parsable --nodes=2 --gpus-per-node=0 "$LAUNCH/$1.sbatch" "${@:2}")
   run=runs/slurm-$job log=slurm-$job.out
 }
 field() { scontrol show job "$job" | grep -oP "\b$1=\K\S+"; }
@@ -115,7 +132,7 @@ check_ray() {
   rm slow
   ends COMPLETED 2
   finished "$run" "$reference"
-  pass "ray.sbatch on $RAY_NODES node(s) requeues after a signal and a dead raylet; exact resume"
+  pass "ray.sbatch requeues after a signal and a dead raylet; exact resume"
 }
 
 check_overtime() {

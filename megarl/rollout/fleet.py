@@ -15,6 +15,7 @@ Group = Sequence[Request]  # of one prompt
 
 class Fleet(Protocol):
     replicas: int
+    restarts: int  # of replicas, so far
     # Engines that run by themselves. Rank 0 alone submits and polls, from a thread of its own.
     # Otherwise every rank makes the same calls, and `poll` does the generating.
     remote: bool
@@ -39,7 +40,7 @@ class Fleet(Protocol):
 class Colocated:
     """An engine in every rank. A replica's first rank gets its samples."""
 
-    remote = False
+    remote, restarts = False, 0
 
     def __init__(self, engine: Engine, world: World, tp: int, keep_kv_cache: bool) -> None:
         self._engine, self._world, self._tp = engine, world, tp

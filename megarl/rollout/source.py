@@ -107,6 +107,8 @@ class Source:
         shared = self._world.gather((self.state()["trained"], used.metrics()))
         self.trained = shared[0][0]  # with remote engines, rank 0 alone knows
         self._monitor.add(shared[0][1])
+        if self._fleet and self._fleet.remote:
+            self._monitor.add({"rollout/replica_restarts": self._fleet.restarts})
         return _held(orders)
 
     def validate(self, stage: Stage) -> None:

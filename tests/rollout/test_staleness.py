@@ -60,12 +60,20 @@ def test_across_a_kill_the_bound_holds_and_each_prompt_trains_once(
 
 def test_dynamic_sampling_replaces_dull_groups_ahead_of_their_step(tmp_path):
     settings = ["algorithm.name=dapo", "rollout={prompts_per_step: 4, max_staleness: 1}"]
-    settings += ["run={steps: null, epochs: 1, keep_samples: true}", "data.val=[]"]
+    settings += ["run={steps: 8, keep_samples: true}", "data.val=[]"]
     megarl("train", "tiny", f"run.dir={tmp_path}", *settings)
     lines = read_jsonl(tmp_path / "metrics.jsonl")
     steps = [read_jsonl(tmp_path / f"samples/step_{line['step']}.jsonl") for line in lines]
     assert min(line.get("train/informative_ratio", 1) for line in lines) < 1
-    for n, step in enumerate(steps[:-1]):
+    for n, step in enumerate(steps):
         groups = {s["group"] for s in step}
         assert len(groups) == 4 and all(n - s["versions"][0] <= 1 for s in step)
         assert all(len({s["reward"] for s in step if s["group"] == g}) > 1 for g in groups)
+
+
+def test_without_the_decoupled_loss_the_old_policy_is_the_one_that_sampled(tmp_path):
+    settings = ["rollout={prompts_per_step: 2, max_staleness: 1}", "run.steps=2", "data.val=[]"]
+    megarl("train", "tiny", f"run.dir={tmp_path}", *settings, "algorithm.old_logprobs=engine")
+    fresh, stale = read_jsonl(tmp_path / "metrics.jsonl")
+    assert stale["staleness/token_ratio"] == 1 and "rollout_corr/rollout_is_mean" not in stale
+    assert abs(fresh["actor/ppo_kl"]) < 1e-5 < 1e-3 < abs(stale["actor/ppo_kl"])

@@ -1,0 +1,66 @@
+"""Whether a recipe learns as much from stale samples as from fresh ones. Needs no GPU.
+
+    python tools/check_staleness.py DIR [--run tiny quickstart] [--seeds 3] [--staleness 0 1 4]
+
+All the groups that the bound allows are started at once, so samples are about as stale as they can
+be. Finished runs in DIR are not repeated. Exit status 1 if a mean held-out reward is more than 0.05
+under the first column's.
+"""
+
+import argparse
+import statistics
+import subprocess
+import sys
+from pathlib import Path
+
+from megarl.data.files import read_jsonl
+
+MARGIN = 0.05
+
+
+def train(run: Path, recipe: str, staleness: int, seed: int) -> tuple[float, float]:
+    """The last held-out reward, and the mean staleness."""
+    if not (run / "done").exists():
+        settings = [
+            f"rollout={{max_staleness: {staleness}, samples_in_flight: 100000}}",
+            f"run={{seed: {seed}, save_every: 0, eval_every: null, keep_samples: true}}",
+            "eval.before_training=false",
+        ]
+        command = [sys.executable, "-m", "megarl", "train", recipe, f"run.dir={run}", *settings]
+        subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
+        (run / "done").touch()
+    steps = [record for _, record in read_jsonl(run / "metrics.jsonl")]
+    lags = [
+        step["step"] - 1 - sample["versions"][0]
+        for step in steps
+        for _, sample in read_jsonl(run / f"samples/step_{step['step']}.jsonl")
+    ]
+    reward = next(x for tag, x in steps[-1].items() if tag.endswith("/reward/mean@1"))
+    return reward, statistics.fmean(lags)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--run", nargs="+", default=["tiny", "quickstart"])
+    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--staleness", type=int, nargs="+", default=[0, 1, 4])
+    args, failed = parser.parse_args(), False
+    for recipe in args.run:
+        means = []
+        for k in args.staleness:
+            folders = (args.folder / f"{Path(recipe).stem}-{k}-{n}" for n in range(args.seeds))
+            runs = [train(run, recipe, k, seed) for seed, run in enumerate(folders)]
+            rewards, lags = zip(*runs, strict=True)
+            means.append(statistics.fmean(rewards))
+            each = " ".join(f"{reward:.2f}" for reward in rewards)
+            facts = f"reward {means[-1]:.2f} ({each}), mean staleness {statistics.fmean(lags):.1f}"
+            print(f"{recipe}, bound {k}: {facts}", flush=True)
+        failed |= min(means) < means[0] - MARGIN
+    sys.exit(int(failed))
+
+
+if __name__ == "__main__":
+    main()
