@@ -44,4 +44,5 @@ def _start_on_ray(config: Config, nproc: int | None, arguments: list[str], addre
         from megarl.job import prepare
 
         job = prepare(config, count)
-        return run_on_ray(count, group, arguments, {"MEGARL_RUN_DIR": str(job.run_dir)})
+        extra = {"MEGARL_RUN_DIR": str(job.run_dir)}
+        return run_on_ray(count, group, arguments, extra, config.rollout)

@@ -1,11 +1,14 @@
-"""The Ray actor that holds a rank's GPU, and runs the rank as an ordinary process."""
+"""The Ray actors that hold a rank's GPU, and run the rank as an ordinary process."""
 
+import contextlib
 import ipaddress
 import os
 import select
 import subprocess
+import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
+from multiprocessing.connection import Pipe
 
 import psutil
 import ray
@@ -31,22 +34,30 @@ class RankActor:
         gpu = "".join(map(str, ray.get_gpu_ids()))
         return Seat(node, ip, gpu, free_port(), os.path.isdir(folder))
 
-    def start(self, arguments: Sequence[str], variables: dict[str, str], folder: str) -> None:
+    def start(
+        self, arguments: Sequence[str], variables: dict[str, str], folder: str, *kept: int
+    ) -> None:
         # Ray set the count of threads by the CPUs that this actor reserved.
         inherited = {k: v for k, v in os.environ.items() if k != "OMP_NUM_THREADS"}
         env = _network(ray.util.get_node_ip_address()) | inherited | variables
         pipes = [os.pipe(), os.pipe()]
         (_, out), (_, err) = pipes
         self.process = start_rank(
-            arguments, env, cwd=folder, stdin=subprocess.DEVNULL, stdout=out, stderr=err
+            arguments,
+            env,
+            cwd=folder,
+            stdin=subprocess.DEVNULL,
+            stdout=out,
+            stderr=err,
+            pass_fds=kept,
         )
         # The write ends stay open here, so a pipe is ready only when it holds something.
         self.unsent = {reader: b"" for reader, _ in pipes}
 
-    def poll(self) -> tuple[int | None, list[bytes]]:
+    def poll(self, seconds: float = _WAIT_SECONDS) -> tuple[int | None, list[bytes]]:
         """The exit status, and new output and errors. Whole lines, so that ranks don't mix."""
         code = self.process.poll()
-        ready, _, _ = select.select(list(self.unsent), [], [], _WAIT_SECONDS * (code is None))
+        ready, _, _ = select.select(list(self.unsent), [], [], seconds * (code is None))
         texts = []
         for pipe, text in self.unsent.items():
             text += os.read(pipe, _READ_BYTES) if pipe in ready else b""
@@ -57,6 +68,34 @@ class RankActor:
 
     def send(self, number: int) -> None:
         signal_rank(self.process, number)
+
+
+class ServerActor(RankActor):
+    """Its rank has a channel for messages, which pass through unread."""
+
+    def serve(
+        self, arguments: Sequence[str], variables: dict[str, str], folder: str, hello: bytes
+    ) -> None:
+        (self.channel, theirs), self.telling = Pipe(), threading.Lock()
+        with theirs:
+            self.start([*arguments, str(theirs.fileno())], variables, folder, theirs.fileno())
+        self.tell(hello)
+
+    def tell(self, message: bytes) -> None:
+        with self.telling, contextlib.suppress(OSError):  # `listen` reports its end
+            self.channel.send_bytes(message)
+
+    def listen(self) -> tuple[int | None, list[bytes], list[bytes]]:
+        """As `poll`, and then the messages."""
+        select.select([self.channel, *self.unsent], [], [], 5 * _WAIT_SECONDS)
+        (code, texts), messages = self.poll(0), []
+        try:
+            while self.channel.poll():
+                messages.append(self.channel.recv_bytes())
+        except (EOFError, OSError):
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self.process.wait(_WAIT_SECONDS)
+        return code, texts, messages
 
 
 def _network(ip: str) -> dict[str, str]:

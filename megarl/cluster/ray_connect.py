@@ -10,12 +10,13 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
 import psutil
 
+from megarl.cluster.launch import SAVE_SIGNALS
 from megarl.errors import InputError
 
 _ANY_ADDRESS = "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"  # despite the name, 0 means loopback on Linux
@@ -42,15 +43,22 @@ def connect(address: str | None, gpus: Sequence[int] | None = None) -> Iterator[
     with ExitStack() as stack:
         if address is None or address == "local":
             secret = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
-            stack.enter_context(_variables(QUIET | secret))  # other users share the loopback
+            stack.enter_context(variables(QUIET | secret))  # other users share the loopback
             joined = stack.enter_context(_private(gpus))
-            stack.enter_context(_variables({"RAY_ADDRESS": joined}))
+            stack.enter_context(variables({"RAY_ADDRESS": joined}))
         else:
             joined = _join(address)
         import ray
 
         stack.callback(ray.shutdown)
         yield joined
+
+
+def attach(gpus: Sequence[int] = ()) -> AbstractContextManager[object]:
+    """For a rank: the Ray that it has joined, or that of RAY_ADDRESS, or a private one."""
+    if (ray := sys.modules.get("ray")) and ray.is_initialized():
+        return nullcontext()
+    return connect(os.environ.get("RAY_ADDRESS") or None, gpus)
 
 
 def quiet_home(folder: str | Path) -> dict[str, str]:
@@ -75,16 +83,16 @@ def _start(folder: str, gpus: Sequence[int] | None) -> str:
     from ray._private import ray_constants
 
     ray_constants.ENABLE_RAY_CLUSTER = False  # in case Ray was imported before QUIET was set
-    variables, options = quiet_home(folder), {"include_dashboard": False, **_own_home()}
-    variables["RAY_worker_niceness"] = "0"  # at Ray's 15, any other process would starve actors
+    settings, options = quiet_home(folder), {"include_dashboard": False, **_own_home()}
+    settings["RAY_worker_niceness"] = "0"  # at Ray's 15, any other process would starve actors
     if gpus is not None:
         visible = os.environ.get("CUDA_VISIBLE_DEVICES")
         ids = [visible.split(",")[gpu] if visible else str(gpu) for gpu in gpus]
-        variables["CUDA_VISIBLE_DEVICES"], options["num_gpus"] = ",".join(ids), len(ids)
-    # Ray's processes inherit the mask, and so outlive a warning that is sent to the whole job.
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1])
+        settings["CUDA_VISIBLE_DEVICES"], options["num_gpus"] = ",".join(ids), len(ids)
+    # Ray's processes inherit the mask, and so outlive a signal that is sent to the whole job.
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, SAVE_SIGNALS)
     try:
-        with _variables(variables):
+        with variables(settings):
             return _init("local", options)
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
@@ -125,16 +133,19 @@ def _join(address: str) -> str:
 def _init(address: str, options: dict[str, Any]) -> str:
     import ray
 
-    handler = signal.getsignal(signal.SIGTERM)
+    # Ray's handlers of SIGTERM, one in Python and one in C++, would exit at once, with no save.
+    utils, constants = ray._private.utils, ray._private.ray_constants
+    install, utils.set_sigterm_handler = utils.set_sigterm_handler, lambda handler: None
+    constants.RAY_DISABLE_FAILURE_SIGNAL_HANDLER = True
     try:
         ray.init(address, log_to_driver=False, logging_level=logging.ERROR, **options)
     finally:
-        signal.signal(signal.SIGTERM, handler)  # Ray's would exit at once, with no save
+        utils.set_sigterm_handler = install
     return str(ray.get_runtime_context().gcs_address)
 
 
 @contextmanager
-def _variables(values: Mapping[str, str]) -> Iterator[None]:
+def variables(values: Mapping[str, str]) -> Iterator[None]:
     before = {name: os.environ[name] for name in values if name in os.environ}
     os.environ.update(values)
     try:

@@ -25,6 +25,10 @@ def start_fleet(
     config: Config, spec: ModelSpec, backend: Backend, world: World
 ) -> tuple[Fleet, Engine | None]:
     """Also the engine inside this rank, if it has one."""
+    if config.rollout.gpus:
+        from megarl.rollout.remote.fleet import Split
+
+        return Split(config, spec, backend, world), None
     engine, settings = start_engine(config, spec, backend, world), config.rollout
     return Colocated(engine, world, settings.tp, settings.keep_kv_cache), engine
 
