@@ -23,6 +23,7 @@ _COLUMNS = {
     "critic/vf_loss": "value loss {:.4f}",
     "actor/grad_norm": "grad {:.3g}",
     "training/rollout_logprob_gap": "gap {:.4f}",
+    "staleness/mean": "stale {:.1f}",
     "perf/response_tokens_per_s": "{:,.0f} tok/s",
     "timing_s/step": "{:.1f} s",
 }
@@ -49,7 +50,8 @@ def warn(text: str) -> None:
 
 def step_lines(step: int, steps: int, metrics: dict[str, float]) -> list[str]:
     label = f"step {step:>{len(str(steps))}}/{steps}"
-    cells = [form.format(metrics[tag]) for tag, form in _COLUMNS.items() if tag in metrics]
+    shown = metrics.keys() - ({"staleness/mean"} if not metrics.get("staleness/mean") else set())
+    cells = [form.format(metrics[tag]) for tag, form in _COLUMNS.items() if tag in shown]
     lines = ["  ".join(cells), *(f"validation on {line}" for line in validation_lines(metrics))]
     return [f"{label}  {line}" for line in lines if line]
 

@@ -30,8 +30,12 @@ def spread(tag: str, values: ArrayLike, weights: ArrayLike | None = None) -> Met
 
 
 def batch_metrics(batch: Sequence[Summary]) -> Metrics:
-    lengths = [s.response_tokens for s in batch]
+    lengths, groups = [s.response_tokens for s in batch], defaultdict(list)
+    for s in batch:
+        groups[s.key.group].append(s.reward)
+    equal = [len(set(rewards)) == 1 for rewards in groups.values() if len(rewards) > 1]
     return {
+        **({"training/equal_reward_ratio": float(np.mean(equal))} if equal else {}),
         **spread("critic/score", [s.reward for s in batch]),
         **spread("response_length", lengths),
         **spread("prompt_length", [s.prompt_tokens for s in batch]),

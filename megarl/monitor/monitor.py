@@ -16,10 +16,12 @@ from megarl.job import Job
 from megarl.monitor import console
 from megarl.monitor.alarm import GapAlarm
 from megarl.monitor.flow import Flow
+from megarl.monitor.journal import Journal
 from megarl.monitor.metrics import Metrics, batch_metrics, speed_metrics
 from megarl.monitor.peaks import Peaks, is_out_of_memory
 from megarl.monitor.progress import Advance, silent
 from megarl.monitor.run_dir import RunDirectory
+from megarl.monitor.timeline import Timeline
 
 SHOWN_SAMPLES = 4
 
@@ -37,6 +39,8 @@ class Monitor:
             for note in job.notes:
                 console.warn(note)
         self.alarm = GapAlarm(config.rollout.truncated)
+        self._timeline = Timeline(colocated=not config.rollout.gpus)
+        self._journal = Journal(config, world.size, job.steps)
         self.begin(0)
 
     def say(self, text: str) -> None:
@@ -55,6 +59,8 @@ class Monitor:
         self.metrics: Metrics = {}
         self._seconds: Metrics = {}
         self._batch: Sequence[Summary] = ()
+        self._staleness: list[int] = []
+        self._timeline.begin()
 
     @contextmanager
     def phase(self, name: str, total: int = 0) -> Iterator[Advance]:
@@ -88,7 +94,7 @@ class Monitor:
     def timed(self, name: str) -> Iterator[None]:
         """Adds to `timing_s/NAME`, and is named in a profile."""
         began = time.perf_counter()
-        with torch.profiler.record_function(name):
+        with torch.profiler.record_function(name), self._timeline.phase(name):
             yield
         self._seconds[name] = self._seconds.get(name, 0) + time.perf_counter() - began
 
@@ -100,6 +106,8 @@ class Monitor:
 
     def flow(self, flow: Flow) -> None:
         """Rank 0's counts. In a split run it is called from the scheduler's thread."""
+        if self._files:
+            self._timeline.flow(flow)
 
     def histogram(self, name: str, values: ArrayLike) -> None:
         if self._files:
@@ -108,7 +116,12 @@ class Monitor:
     def add_batch(self, held: Sequence[Sample], batch: Sequence[Summary]) -> None:
         self._batch = batch
         self.add(batch_metrics(batch) | {"training/global_step": self._step})
+        if not self._job.replay:  # whose versions are another run's
+            self._staleness = ages = [self._step - 1 - s.oldest for s in batch]
+            self.add({"staleness/mean": sum(ages) / len(ages), "staleness/max": max(ages)})
         self.show_samples("samples/train", held)
+        if self._files:
+            self._journal.choose_texts(self._step, held, self._job.tokenizer.decode)
         self.histogram("reward", [s.reward for s in batch])
         self.histogram("response_length", [s.response_tokens for s in batch])
         if self._job.config.run.keep_samples:
@@ -130,6 +143,7 @@ class Monitor:
             self._files.texts(self._step, tag, texts)
 
     def end(self) -> None:
+        flows, picture = self._timeline.end(len(self._batch))
         self._seconds["step"] = time.perf_counter() - self._began
         if self._profile:
             self._profile.stop()
@@ -142,9 +156,12 @@ class Monitor:
             metrics |= speed_metrics(
                 self._batch, self._seconds, metrics.get("perf/update_tflop"), self._world
             )
-            metrics |= self.peaks.take()
+            metrics |= self.peaks.take() | ({} if self._job.replay else flows)
         if not (self._files and metrics):
             return
+        if self._batch:
+            line = self._journal.line(self._batch, self._staleness, picture)
+            self._files.line("timeline.jsonl", self._step, line)
         self._files.scalars(self._step, metrics)
         for line in console.step_lines(self._step, self._job.steps, metrics):
             console.say(line)

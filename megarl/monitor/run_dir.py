@@ -28,7 +28,7 @@ from megarl.monitor.wandb_log import start_wandb
 
 # Checkpoints first: if a kill interrupts their move, what is left can't be resumed from.
 OUTPUTS = (
-    *("checkpoints", "config.yaml", "metrics.jsonl", "tensorboard"),
+    *("checkpoints", "config.yaml", "metrics.jsonl", "timeline.jsonl", "tensorboard"),
     *("samples", "profile", "wandb_id"),
 )
 
@@ -43,6 +43,7 @@ class RunDirectory:
         self._events = f"tensorboard/events.out.tfevents.{time.time():.6f}"
         self._event(0, file_version="brain.Event:2")
         _cut_lines(path / "metrics.jsonl", logged)
+        _cut_lines(path / "timeline.jsonl", logged)
         for events in path.glob("tensorboard/events.out.tfevents.*"):
             _cut_events(events, logged)
         for file in (*path.glob("samples/step_*"), *path.glob("profile/step_*")):
