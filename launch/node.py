@@ -77,7 +77,7 @@ def torchrun(*arguments: str) -> None:
 
 
 def ray_ranks(head: str, nodes: str, seconds: str) -> None:
-    """Waits until Ray has `nodes` nodes. Prints how many GPUs they have; with none, `nodes`."""
+    """Waits until Ray has `nodes` nodes. Prints the ranks: `nodes`, or `auto` with GPUs."""
     import ray
 
     deadline = time.monotonic() + int(seconds)
@@ -86,7 +86,7 @@ def ray_ranks(head: str, nodes: str, seconds: str) -> None:
         if time.monotonic() > deadline:
             fail(f"{len(up)} of {nodes} nodes joined Ray at {head} within {seconds} s.", 1)
         time.sleep(0.5)
-    print(int(sum(node["Resources"].get("GPU", 0) for node in up)) or nodes)
+    print("auto" if any(node["Resources"].get("GPU") for node in up) else nodes)
 
 
 if __name__ == "__main__":

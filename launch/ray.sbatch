@@ -16,7 +16,7 @@
 #SBATCH --open-mode=append
 
 # Load modules, activate the venv and export settings here, or before you submit.
-export NPROC=${NPROC:-}  # trainer ranks; by default, one for each GPU
+export NPROC=${NPROC:-}  # trainer ranks; by default, one for each GPU that rollout.gpus leaves
 # Ray runs code for whoever reaches its ports, so each start gets a secret of its own.
 export RAY_AUTH_MODE=${RAY_AUTH_MODE:-token}
 export RAY_AUTH_TOKEN=${RAY_AUTH_TOKEN:-$(od -An -N32 -tx1 /dev/urandom | tr -d ' \n')}

@@ -73,10 +73,11 @@ await "Ray's head" listening
 echo "head $head" >>"$STATE/node.0"
 background "$PYTHON" "$LAUNCH_DIR/node.py" ray_ranks "$head" "$NNODES" "$JOIN_SECONDS" >"$STATE/ranks"
 await "Ray's other nodes" ended "${children[1]}"
-wait "${children[1]}" && seen '[1-9]*' "$STATE/ranks" || exit 1
+wait "${children[1]}" && seen '@([1-9]*|auto)' "$STATE/ranks" || exit 1
 unset 'children[1]'
 
-"$PYTHON" -m megarl "$@" --ray "$head" --nproc "${NPROC:-$found}" &
+[[ $found == auto ]] || : "${NPROC:=$found}"  # with GPUs, megarl leaves some to rollout.gpus
+"$PYTHON" -m megarl "$@" --ray "$head" ${NPROC:+--nproc "$NPROC"} &
 driver=$! asked='' deadline=''
 while pause; alive $driver; do
   if stopping && [[ ! $asked ]]; then asked=yes && kill -TERM $driver; fi

@@ -87,7 +87,7 @@ class ServerActor(RankActor):
 
     def listen(self) -> tuple[int | None, list[bytes], list[bytes]]:
         """As `poll`, and then the messages."""
-        select.select([self.channel, *self.unsent], [], [], 5 * _WAIT_SECONDS)
+        select.select([self.channel.fileno(), *self.unsent], [], [], 5 * _WAIT_SECONDS)
         (code, texts), messages = self.poll(0), []
         try:
             while self.channel.poll():

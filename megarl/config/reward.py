@@ -1,6 +1,6 @@
 """The settings of scoring."""
 
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -27,7 +27,14 @@ class Reward(Section):
         0, ge=0, description="DAPO's penalty grows over this many tokens before the length limit."
     )
     overlong_penalty: Amount = Field(1.0, description="What that penalty takes at the limit.")
-    workers: Auto | Count = Field("auto", description="Scoring processes for each engine replica.")
+    workers: Auto | Count = Field(
+        "auto",
+        description="Scoring processes for each colocated replica, or in all beside split ones. "
+        "With `nodes`, on each node that they use.",
+    )
+    nodes: Literal["local", "all"] | Count = Field(
+        "local", description="Score on `all` nodes of the Ray cluster, or on this many."
+    )
     timeout_s: Auto | Positive = Field(
         "auto", description="Time to score one response. `auto`: 5 for math, 600 for the rest."
     )

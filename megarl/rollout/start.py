@@ -1,8 +1,13 @@
 """The engines and the reward workers that a config names."""
 
+import os
+from contextlib import ExitStack
+
 from megarl.cluster.launch import local_ranks
+from megarl.cluster.ray_connect import attach
 from megarl.cluster.world import World
 from megarl.config.schema import Config
+from megarl.errors import InputError
 from megarl.models.backend import Backend
 from megarl.models.spec import ModelSpec
 from megarl.rewards.pool import Pool, RewardPool
@@ -34,5 +39,20 @@ def start_fleet(
 
 
 def start_rewards(config: Config, world: World) -> Pool:
-    pools = 1 if config.rollout.gpus else max(local_ranks() // config.rollout.tp, 1)
-    return RewardPool(config.reward, pools)
+    """Rank 0 scores for split replicas, and its first rank for a colocated one."""
+    settings = config.reward
+    stride = world.size if config.rollout.gpus else config.rollout.tp
+    if settings.nodes == "local" or world.rank % stride:
+        return RewardPool(settings, max(local_ranks() // stride, 1))
+    if not os.environ.get("RAY_ADDRESS"):
+        raise InputError(
+            f"reward.nodes={settings.nodes} needs a Ray cluster. Add --ray auto, or set "
+            "RAY_ADDRESS, or use reward.nodes=local."
+        )
+    with ExitStack() as connection:
+        connection.enter_context(attach())
+        from megarl.rollout.remote.rewards import ClusterPool
+
+        pool = ClusterPool(settings, world.rank // stride, world.size // stride)
+        pool.connection = connection.pop_all()
+        return pool

@@ -31,6 +31,7 @@ class Split:
         """Returns while the replicas are still starting."""
         self._world, self._patience = world, 30 * config.run.stall_minutes
         self.replicas = config.rollout.gpus // config.rollout.tp
+        self.restarts = 0  # rank 0 alone knows
         self._senders: dict[int, Sender] = {}
         self._stack = ExitStack()
         atexit.register(self.close)  # for a trainer that fails to load
@@ -43,17 +44,15 @@ class Split:
         site = self._stack.enter_context(open_site(setup.config.rollout, self._world.device))
         from megarl.rollout.remote.replicas import Replicas  # Ray is imported once it is set up
 
-        self._server = server = _serve_store(host := trainer_host())
-        self._replicas: Replicas = Replicas(
-            site, setup, self._world.pulse, lambda name: server.set(f"dead/{name}", "")
-        )
+        server = _serve_store(host := trainer_host())
+
+        def on_death(name: str) -> None:
+            server.set(f"dead/{name}", "")
+            self.restarts += 1
+
+        self._replicas: Replicas = Replicas(site, setup, self._world.pulse, on_death)
         self._stack.enter_context(closing(self._replicas))
         return host, server.port
-
-    @property
-    def restarts(self) -> int:
-        """Rank 0 alone knows."""
-        return 0 if self._world.rank else self._replicas.restarts
 
     def submit(self, groups: Sequence[Group]) -> None:
         self._replicas.submit(groups)

@@ -11,7 +11,7 @@ from megarl.cluster.pulse import Pulse
 from megarl.cluster.ray_servers import LostError, Servers
 from megarl.data.sample import Key, Sample
 from megarl.errors import InputError, RunError
-from megarl.monitor.console import warn
+from megarl.monitor.console import say, warn
 from megarl.rollout.engine import Request
 from megarl.rollout.fleet import Group
 from megarl.rollout.remote.link import Address
@@ -47,7 +47,6 @@ class Replicas:
         self._error: Exception | None = None
         self._closed = self._started = False
         self._deaths = [0] * (site.settings.gpus // site.settings.tp)
-        self.restarts = 0
         self._threads = [
             threading.Thread(target=self._keep, args=(index,), name="replica", daemon=True)
             for index in range(len(self._deaths))
@@ -94,12 +93,16 @@ class Replicas:
 
     def end_load(self, version: int, failures: Mapping[str, str]) -> None:
         with self._changed:
-            for life in self._lives.values():
-                if life.loading and life.name in failures:
+            for index, life in self._lives.items():
+                if not life.loading:
+                    continue
+                life.heard, life.loading = time.monotonic(), False
+                if life.name in failures:
                     life.failure, life.up = failures[life.name], False
-                elif life.loading:
-                    life.version = version
-                life.loading, life.heard = False, time.monotonic() if life.loading else life.heard
+                    continue
+                if life.version is None and self._deaths[index]:
+                    say(f"replica {index} is back, with the weights of step {version}")
+                life.version = version
             self._dispatch()
 
     def close(self) -> None:
@@ -194,7 +197,6 @@ class Replicas:
                     f"replica {index} died {MOST_DEATHS} times in a row without finishing a "
                     f"sample. The last time, {cause}"
                 )
-            self.restarts += 1
             warn(
                 f"replica {index} starts again, and so do its {len(life.requests)} unfinished "
                 f"sample(s): {cause}"
