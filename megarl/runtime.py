@@ -123,15 +123,18 @@ def resolve(job: Job, world: World, train: bool = True) -> tuple[Config, Backend
     )
     critic, generate = job.critic[0] if job.critic else None, bool(job.val) or not job.replay
     work = Workload(config, job.spec, critic, train, generate)
-    plan = (plan_on_gpus if gpu else plan_on_cpus)(work, _hardware(world), job.layout)
+    plan = (plan_on_gpus if gpu else plan_on_cpus)(work, _hardware(world, config), job.layout)
     return config.replace(memory=plan.memory_settings()), backend, plan
 
 
-def _hardware(world: World) -> Hardware:
+def _hardware(world: World, config: Config) -> Hardware:
     """The least that any rank has, so that all make the same plan."""
     name = torch.cuda.get_device_name(world.device) if world.device.type == "cuda" else ""
     ranks = world.gather((world.gpu_bytes, host_limit(), own_cores(), name, local_ranks()))
     gpu, host, cores, name, local = (min(column) for column in zip(*ranks, strict=True))
+    if local == world.size:  # engines are counted on this node, as far as it shows GPUs for them
+        spare = torch.cuda.device_count() - local if name else config.rollout.gpus
+        local += min(config.rollout.gpus, max(spare, 0))
     return Hardware(world.size, gpu, find_card(name) or usual_card(gpu), local, host, cores)
 
 

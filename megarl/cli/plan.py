@@ -7,7 +7,6 @@ from typing import Annotated
 import typer
 
 from megarl.cli.arguments import AsJson, Overrides
-from megarl.cluster.layout import Layout
 from megarl.config.load import load_config
 from megarl.config.schema import Config
 from megarl.errors import InputError
@@ -18,7 +17,7 @@ def plan(
     recipe: Annotated[
         str, typer.Argument(metavar="CONFIG", help="A recipe, or a verl or AReaL script.")
     ],
-    gpus: Annotated[int, typer.Option(min=1, help="GPUs in all.")],
+    gpus: Annotated[int, typer.Option(min=1, help="GPUs in all: trainers and engines.")],
     gpu_memory: Annotated[float, typer.Option(min=1, metavar="GIB", help="Of one GPU.")],
     overrides: Overrides = None,
     host_memory: Annotated[
@@ -33,9 +32,8 @@ def plan(
     """Show the memory of each phase, and choose the fastest settings that fit. Needs no GPU."""
     from megarl.memory import advice, report
     from megarl.memory.hardware import CARDS, GIB, USABLE, Hardware, find_card, usual_card
-    from megarl.memory.plan import choose, open_layouts
+    from megarl.memory.placement import placements
     from megarl.memory.workload import read_workload
-    from megarl.models.splits import check_layout
 
     if not math.isfinite(gpu_memory + (host_memory or 0)):
         raise InputError("--gpu-memory and --host-memory take a number of GiB, such as 80.")
@@ -53,16 +51,21 @@ def plan(
     work = read_workload(config)
     fixed = {axis: getattr(config.parallel, axis) for axis in config.parallel.model_fields_set}
     fixed |= {"engine_tp": config.rollout.tp} if "tp" in config.rollout.model_fields_set else {}
-    if not (layouts := open_layouts(work, hardware, fixed)):
-        for spec in filter(None, (work.spec, work.critic)):
-            check_layout(Layout.of(config, gpus), spec)
 
-    found = choose(work, hardware, layouts)
-    verdict = f"It fits, with:\n  {report.overrides(report.settings(found))}"
+    found, *others = plans = placements(work, hardware, fixed)
+    ranks = f" on {found.setup.layout.ranks} trainer rank(s)" * found.setup.split
+    verdict = f"It fits{ranks}, with:\n  {report.overrides(report.settings(found))}"
+    if others:
+        verdict = f"{report.comparison(plans)}\n{verdict}"
     if not found.fits:
         verdict = f"Nothing fits; the leanest setting is above. {advice.refusal(found, fixed)}"
     if as_json:
-        say(json.dumps(report.as_json(found) | {"verdict": verdict}))
+        say(
+            json.dumps(
+                report.as_json(found)
+                | {"placements": report.placements_json(plans), "verdict": verdict}
+            )
+        )
     else:
         say(f"{report.as_text(found)}\n\n{verdict}")
     raise typer.Exit(0 if found.fits else 1)

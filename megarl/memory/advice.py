@@ -8,21 +8,26 @@ from typing import Any
 from megarl.config.memory import Memory
 from megarl.memory.footprint import total
 from megarl.memory.hardware import GIB, USABLE, Hardware
-from megarl.memory.plan import Plan, choose, leanest, open_layouts
+from megarl.memory.layouts import open_layouts
+from megarl.memory.plan import Plan, choose, leanest
 from megarl.memory.report import layout_settings, overrides
 from megarl.memory.setup import Workload
 
 
 def diagnose(plan: Plan) -> str:
     (phase, parts), room = plan.peak, plan.setup.room
-    place = f"The {phase} phase needs {total(parts) / GIB:.1f} GiB of a GPU"
+    who = "An engine" if phase == "engine" else f"The {phase} phase"
+    place = f"{who} needs {total(parts) / GIB:.1f} GiB of a GPU"
     if plan.gpu_load <= 1:
         parts, room = plan.host, plan.setup.hardware.host_bytes or 0
         place = f"With enough offloaded to fit the GPUs, a host needs {total(parts) / GIB:.1f} GiB"
     largest = max(parts, key=lambda part: parts[part])
+    awake = plan.setup.work.config.rollout.keep_kv_cache and not plan.setup.split
     return (
         f"{place}, and may use {room / GIB:.1f}. "
         f"Its largest part is {largest}, at {parts[largest] / GIB:.1f} GiB."
+        + " With rollout.keep_kv_cache, the engine can't sleep while the actor trains."
+        * awake
     )
 
 
@@ -50,17 +55,19 @@ def remedies(plan: Plan, fixed: dict[str, int]) -> tuple[list[str], list[str]]:
     alone = [{key: "auto"} for key in given if attempt(changed(memory={key: "auto"}))]
     for keys in alone or [given] * bool(given and attempt(changed(memory=given))):
         same.append(overrides({f"memory.{key}": value for key, value in keys.items()}))
-    if config.rollout.keep_kv_cache and attempt(changed(rollout={"keep_kv_cache": False})):
-        same.append("rollout.keep_kv_cache=false, which lets the engine sleep")
     if fixed and attempt(fixed={}):
         best = choose(work, hardware, open_layouts(work, hardware, {}))
         same.append(overrides(layout_settings(best.setup.layout)))
+    engines = config.rollout.gpus
+    everything = replace(hardware, gpus=hardware.gpus + engines)
+    if engines and attempt(changed(rollout={"gpus": 0}), everything):
+        same.append(f"rollout.gpus=0, with all {everything.gpus} GPUs as trainer ranks")
     for more in (replace(hardware, gpus=hardware.gpus * 2**n) for n in range(1, 5)):
         if attempt(hardware=more, fixed={}):
-            relaid = (
-                f", in the layout that `megarl plan --gpus {more.gpus}` chooses when none is set"
-            )
-            same.append(f"{more.gpus} GPUs" + relaid * (not attempt(hardware=more)))
+            count = more.gpus + engines
+            relaid = f", in the layout that `megarl plan --gpus {count}` chooses when none is set"
+            share = f", {more.gpus} of them training" * bool(engines)
+            same.append(f"{count} GPUs{share}" + relaid * (not attempt(hardware=more)))
             break
     sizes = (24, 40, 48, 80, 96, 141, 180)
     cards = (n for n in sizes if n * GIB * USABLE > 1.05 * hardware.gpu_bytes)
@@ -82,6 +89,8 @@ def remedies(plan: Plan, fixed: dict[str, int]) -> tuple[list[str], list[str]]:
         )
 
     other = []
+    if config.rollout.keep_kv_cache and attempt(changed(rollout={"keep_kv_cache": False})):
+        other.append("rollout.keep_kv_cache=false, which computes the cache again at each step")
     if work.reference and attempt(changed(algorithm={"kl": {}})):
         target = " algorithm.kl.target=null" * bool(config.algorithm.kl.target)
         other.append(f"algorithm.kl.coef=0{target}, which drops the reference")

@@ -42,22 +42,43 @@ def _ring(ranks: int) -> float:
     return (ranks - 1) / ranks
 
 
-def generation(setup: Setup, stage: Stage) -> Cost:
+def generation(setup: Setup, stage: Stage, alone: bool = False) -> Cost:
+    """`alone`: of one step's samples from start to end, as in a synchronous run."""
     work, tp, card = setup.work, setup.layout.engine_tp, setup.hardware.card
     if not work.generate:
         return Cost(0)
     spec, prompt, response = work.spec, work.config.data.max_prompt_tokens / 2, stage.tokens / 2
-    samples, kv = math.ceil(work.samples(stage) * tp / setup.layout.engine_ranks), work.kv_token(tp)
-    at_once = min(samples, work.engine_sequences, setup.kv_bytes / (kv * (prompt + response)))
+    replicas, kv = setup.layout.engine_ranks // tp, work.kv_token(tp)
+    samples, lag = math.ceil(work.samples(stage) / replicas), work.staleness * (not alone)
+    given = math.ceil(work.in_flight(stage) / replicas) if lag else samples
+    at_once = min(given, work.engine_sequences, setup.kv_bytes / (kv * (prompt + response)))
     # The longest response sets the pace once nothing waits for room in the cache.
     steps = stage.tokens + (samples - at_once) * response / at_once
+    if lag:  # the engine stays full, unless the longest would expire
+        steps = max(samples * response / at_once, stage.tokens / (lag + 1))
     weights, bandwidth = parameters(spec) * work.size / tp, MEMORY_SHARE * card.bandwidth * 1e9
     each = weights / bandwidth + spec.layers * (LAYER_LATENCY + TP_LATENCY * (tp > 1))
     tokens = samples * response
     reading = tokens * (prompt + 2 / 3 * response) * kv / bandwidth
     products = tokens * weights / work.size / (card.tflops * 1e12)  # half hides behind the reading
     sent = 4 * _ring(tp) * spec.layers * tokens * spec.hidden * work.size
-    return Cost(steps * each + reading + 2 * products).plus(_send(sent, tp, setup.hardware))
+    seconds = steps * each + reading + 2 * products
+    if lag and not work.config.rollout.keep_kv_cache:  # what was running is read in again
+        flops = tokens / steps * spec.flops(int(prompt + 2 / 3 * response), 0) / tp
+        seconds += flops / (TRAIN_SHARE * card.tflops * 1e12)
+    return Cost(seconds).plus(_send(sent, tp, setup.hardware))
+
+
+def step(setup: Setup, stage: Stage, training: Cost) -> Cost:
+    """From one update to the next. `training` is the passes."""
+    generating, between = generation(setup, stage), hand_over(setup)
+    if not setup.split:
+        return generating.plus(between, training)
+    # A step's samples must be generated and trained on within the staleness bound.
+    both = generation(setup, stage, alone=True).seconds + training.seconds
+    seconds = max(generating.seconds, training.seconds, both / (setup.work.staleness + 1))
+    _, *traffic = map(max, generating, training.plus(between))
+    return Cost(seconds + between.seconds, *traffic)
 
 
 @lru_cache(maxsize=8192)
@@ -138,4 +159,5 @@ def hand_over(setup: Setup) -> Cost:
         seconds += SLEEP + (whole / layout.engine_tp + setup.kv_bytes) / MAP_RATE
     span = layout.ranks if layout.pp > 1 else layout.tp
     synced = 2 * whole * _ring(layout.tp * layout.pp) * work.generate
-    return Cost(seconds).plus(_send(synced, span, setup.hardware))
+    sent = _send(whole * setup.split, layout.ranks + layout.engine_gpus, setup.hardware)
+    return Cost(seconds).plus(_send(synced, span, setup.hardware), sent)

@@ -36,6 +36,7 @@ COMMUNICATOR, THIN_COMMUNICATOR = 0.475 * GIB, 0.03 * GIB
 RANK_HOST, ENGINE_HOST, WORKER_HOST = 2.2 * GIB, 0.9 * GIB, 0.1 * GIB
 SAVE_HOST = 0.25 * GIB  # pinned, for the writers
 TOKEN_HOST = 80  # a sampled token as a sample, and in its packs with their columns
+WAITING_HOST = 16  # and while it waits for its step: id, log-prob, version and text
 
 
 class _Work(NamedTuple):
@@ -155,7 +156,7 @@ def _communicators(setup: Setup) -> float:
     engines = 1 + layout.engine_gpus if setup.split else layout.engine_tp
     others = [layout.tp, layout.cp, engines, layout.tp * layout.pp, *[layout.pp] * 3]
     shared = sum(size > 1 for size in always + others)
-    each = THIN_COMMUNICATOR if setup.hardware.local == 1 else COMMUNICATOR
+    each = THIN_COMMUNICATOR if setup.hardware.local + setup.engines_beside == 1 else COMMUNICATOR
     return COMMUNICATOR * always.count(1) + each * shared
 
 
@@ -232,24 +233,35 @@ def _rank_phases(setup: Setup, stage: int, packing: Packing, longest: int) -> di
 
 
 def host_parts(setup: Setup, stage: Stage) -> Parts:
-    """Of the fullest node."""
+    """Of the first trainer's node."""
     work, layout, ranks = setup.work, setup.layout, setup.hardware.local
     own = max(parameters(work.spec, layout, end) for end in (0, layout.pp - 1)) * work.train
     counts = {"actor": own, "reference": own * work.reference}
     counts["critic"] = parameters(work.critic, layout) if work.critic else 0
     state = 12 * (own + counts["critic"]) / (layout.dp * layout.cp)
     staging = 6 * ADAM_CHUNK * ADAM_SLOTS * setup.host_step
-    workers = work.config.reward.workers
+    # A pool of reward workers serves an engine replica, or a whole split run.
+    workers, served = work.config.reward.workers, ranks if setup.split else layout.engine_tp
     if workers == "auto":
-        workers = min(max(setup.hardware.cores * layout.engine_tp - 1, 1), 32)
+        workers = min(max(setup.hardware.cores * served - 1, 1), 32)
+    engine, tokens = ENGINE_HOST * work.generate, work.samples(stage) * work.longest(stage)
+    # Rank 0 holds all of a split run's samples. Otherwise each rank holds its replica's.
+    steps = work.staleness + 1 if setup.split else work.staleness * ranks * served / layout.ranks
     return {
-        "processes": ranks * (RANK_HOST + ENGINE_HOST * work.generate),
-        "reward workers": ranks / layout.engine_tp * workers * WORKER_HOST * work.generate,
+        "processes": ranks * (RANK_HOST + engine * (not setup.split)),
+        **({"engines": setup.engines_beside * (RANK_HOST + engine)} if setup.split else {}),
+        "reward workers": ranks / served * workers * WORKER_HOST * work.generate,
         "weights": ranks * work.size * sum(n for who, n in counts.items() if who in setup.offload),
         "optimizer": ranks * (state + staging) * ("optimizer" in setup.offload),
         "save buffers": ranks * SAVE_HOST * (work.train and work.config.run.saves),
-        "samples": ranks * TOKEN_HOST * work.samples(stage) * work.longest(stage) / layout.dp,
+        "samples": tokens * (ranks * TOKEN_HOST / layout.dp + steps * WAITING_HOST),
     }
+
+
+def engine_host(setup: Setup) -> Parts:
+    """Of a node with engines alone, if there is one."""
+    others = setup.layout.engine_gpus * setup.split - setup.engines_beside
+    return {"engines": min(others, setup.hardware.per_node) * (RANK_HOST + ENGINE_HOST)}
 
 
 def checkpoint_bytes(work: Workload) -> float:

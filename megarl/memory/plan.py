@@ -12,10 +12,17 @@ from megarl.config.memory import OFFLOADABLE
 from megarl.config.schema import Stage
 from megarl.errors import InputError
 from megarl.memory import cost
-from megarl.memory.footprint import Parts, gpu_phases, host_parts, parameters, total
+from megarl.memory.footprint import (
+    Parts,
+    engine_gpu,
+    engine_host,
+    gpu_phases,
+    host_parts,
+    parameters,
+    total,
+)
 from megarl.memory.hardware import GIB, Hardware
 from megarl.memory.setup import EMBEDDED_CACHE, Packing, Setup, Workload
-from megarl.models.splits import layout_works
 
 RANK_TOKENS = (16384, 12288, 8192, 4096, 2048)  # in a pack, for each CP rank
 RECOMPUTE = ("none", "selective", "full")
@@ -35,20 +42,32 @@ class Plan:
 
     @cached_property
     def host(self) -> Parts:
-        return max((host_parts(self.setup, stage) for stage in self.setup.work.stages), key=total)
+        trainers = (host_parts(self.setup, stage) for stage in self.setup.work.stages)
+        return max(*trainers, engine_host(self.setup), key=total)
+
+    @cached_property
+    def training(self) -> list[cost.Cost]:
+        """The passes of a step in each stage."""
+        pairs = zip(self.setup.work.stages, self.packings, strict=True)
+        return [_passes(self.setup, stage, packing) for stage, packing in pairs]
 
     @cached_property
     def costs(self) -> list[cost.Cost]:
         """Of a step in each stage."""
-        setup, costs = self.setup, []
-        for stage, packing in zip(setup.work.stages, self.packings, strict=True):
-            parts = [cost.hand_over(setup), _passes(setup, stage, packing)] * setup.work.train
-            costs.append(cost.generation(setup, stage).plus(*parts))
-        return costs
+        pairs = zip(self.setup.work.stages, self.training, strict=True)
+        return [cost.step(self.setup, stage, training) for stage, training in pairs]
+
+    @property
+    def elapsed(self) -> float:
+        return sum(each.seconds for each in self.costs)
 
     @cached_property
     def seconds(self) -> float:
-        return sum(each.seconds for each in self.costs)
+        """Of work, as if none overlapped: so in a split run each side is as fast as it can be."""
+        setup = self.setup
+        generating = sum(cost.generation(setup, stage).seconds for stage in setup.work.stages)
+        training = sum(each.seconds for each in self.training) if setup.work.train else 0
+        return generating + _hand_overs(setup) + training
 
     @property
     def peak(self) -> tuple[str, Parts]:
@@ -83,32 +102,6 @@ class Plan:
             "engine_sleep": setup.sleep,
         }
         return settings | ({"kv_cache_gib": setup.kv_bytes / GIB} if setup.kv_bytes else {})
-
-
-def open_layouts(work: Workload, hardware: Hardware, fixed: dict[str, int]) -> list[Layout]:
-    """All that have the `fixed` sizes. Unless they are fixed, both kinds of TP stay in a node."""
-    gpus, split = hardware.gpus, work.config.parallel.sequence_parallel is not False
-    sizes = [n for n in range(1, gpus + 1) if gpus % n == 0]
-    in_node = [n for n in sizes if hardware.local % n == 0]
-
-    def options(axis: str, default: list[int]) -> list[int]:
-        return [fixed[axis]] if axis in fixed else default
-
-    def works(layout: Layout) -> bool:
-        return all(layout_works(layout, spec) for spec in filter(None, (work.spec, work.critic)))
-
-    engines = [
-        e
-        for e in options("engine_tp", [1] if work.embedded else in_node)
-        if works(Layout(gpus, engine_tp=e))
-    ]
-    axes = product(
-        options("tp", in_node), options("pp", sizes), options("vpp", [1]), options("cp", sizes)
-    )
-    trainers = (
-        Layout(gpus, *a, split and a[0] > 1) for a in axes if gpus % (a[0] * a[1] * a[3]) == 0
-    )
-    return [replace(layout, engine_tp=e) for layout in filter(works, trainers) for e in engines]
 
 
 def choose(work: Workload, hardware: Hardware, layouts: Sequence[Layout]) -> Plan:
@@ -157,6 +150,15 @@ def leanest(work: Workload, hardware: Hardware, layouts: Sequence[Layout]) -> Pl
             return found
         misses += plans
     return min(misses, key=lambda plan: (max(plan.gpu_load, 1), plan.host_load))
+
+
+def engine_alone(work: Workload, hardware: Hardware, tp: int) -> Setup | None:
+    """A split run's engine with all the KV cache that fits, or None if too little does."""
+    layout = Layout(hardware.gpus, engine_tp=tp, engine_gpus=work.config.rollout.gpus)
+    setup = Setup(work, hardware, layout, frozenset(), False, False, 0)
+    smallest, largest = _cache_range(work, layout)
+    free = setup.room - total(engine_gpu(setup))
+    return setup._replace(kv_bytes=min(largest, free)) if free >= smallest else None
 
 
 def _hand_overs(setup: Setup) -> float:
@@ -228,8 +230,10 @@ def _lean_plan(setup: Setup) -> Plan:
 
 
 def _bound(setup: Setup) -> float:
-    """No setting of this layout is faster, whatever its hand-over costs."""
-    roomy = setup._replace(kv_bytes=min(_cache_range(setup.work, setup.layout)[1], setup.room))
+    """The layout's time with the largest cache and packs, and a free hand-over."""
+    room = setup.room - (total(engine_gpu(setup)) - setup.kv_bytes if setup.split else 0)
+    largest = min(_cache_range(setup.work, setup.layout)[1], room)
+    roomy = setup._replace(kv_bytes=max(largest, setup.kv_bytes))
     return sum(
         cost.generation(roomy, stage).seconds
         + setup.work.train * _passes(setup, stage, _packings(setup, stage)[0]).seconds
@@ -252,10 +256,9 @@ def _fill(setup: Setup) -> Plan:
     peak = total(_lean_plan(setup._replace(kv_bytes=largest)).peak[1])
     most = _rounded(largest - max(peak - setup.room, 0) + 1)  # a byte for float rounding
     plans = []
-    # An engine that stays awake takes its cache from the packs.
-    for size in {
-        max(_rounded(most * share), smallest) for share in (1, 0.5, 0.25)[: 1 if setup.sleep else 3]
-    }:
+    # An engine that stays awake beside the trainer takes its cache from the packs.
+    shares = (1,) if setup.sleep or setup.split else (1, 0.5, 0.25)
+    for size in {max(_rounded(most * share), smallest) for share in shares}:
         sized = setup._replace(kv_bytes=size)
         plans.append(Plan(sized, [_fastest_packing(sized, stage) for stage in stages]))
     return min(plans, key=lambda plan: (plan.seconds, -plan.setup.kv_bytes))

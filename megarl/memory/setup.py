@@ -51,10 +51,19 @@ class Workload:
         return self.config.rollout.engine == "embedded"
 
     @cached_property
+    def staleness(self) -> int:
+        settings = self.config.rollout
+        return settings.max_staleness if self.train and not settings.replay else 0
+
+    @cached_property
     def updates(self) -> int:
         """Of the actor, in one epoch of a step."""
         prompts = self.config.rollout.prompts_per_step
         return math.ceil(prompts / (self.config.algorithm.prompts_per_update or prompts))
+
+    @cached_property
+    def _sequence_tokens(self) -> int:
+        return self.config.max_sequence_tokens
 
     def samples(self, stage: Stage) -> int:
         return self.config.rollout.prompts_per_step * (stage.samples_per_prompt or 1)
@@ -62,10 +71,10 @@ class Workload:
     def in_flight(self, stage: Stage, prompts: int = 0) -> int:
         """The most unfinished samples. Dynamic sampling may draw other `prompts` at a time."""
         settings, step = self.config.rollout, self.samples(stage)
-        if not settings.max_staleness:
+        if not self.staleness:
             return prompts * (stage.samples_per_prompt or 1) or step
         wanted = settings.samples_in_flight or 2 * step
-        return min(max(wanted, step), (settings.max_staleness + 1) * step)
+        return min(max(wanted, step), (self.staleness + 1) * step)
 
     def largest_update(self, stage: Stage) -> float:
         """Tokens in an update of either learner. A replay's files may hold any number."""
@@ -99,7 +108,7 @@ class Workload:
     def kv_sequence(self, engine_tp: int) -> int:
         """For the longest sequence, with a burst's lookahead and vLLM's spare blocks."""
         spare = BURST_TOKENS + 2 * KV_BLOCK
-        return self.kv_token(engine_tp) * (self.config.max_sequence_tokens + spare)
+        return self.kv_token(engine_tp) * (self._sequence_tokens + spare)
 
 
 class Packing(NamedTuple):
@@ -124,6 +133,12 @@ class Setup(NamedTuple):
     def split(self) -> bool:
         """Whether engines generate on GPUs of their own."""
         return bool(self.layout.engine_gpus) and self.work.train and self.work.generate
+
+    @property
+    def engines_beside(self) -> int:
+        """The engines' GPUs that are on the first trainer's node."""
+        spare = self.hardware.per_node - self.hardware.local
+        return min(self.layout.engine_gpus, spare) * self.split
 
     @property
     def room(self) -> float:

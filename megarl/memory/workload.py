@@ -7,7 +7,7 @@ from megarl.config.schema import Config
 from megarl.errors import InputError
 from megarl.examples import tiny_model
 from megarl.memory.advice import refusal
-from megarl.memory.footprint import total
+from megarl.memory.footprint import parameters, total
 from megarl.memory.hardware import GIB, Hardware
 from megarl.memory.plan import Plan, choose
 from megarl.memory.setup import Packing, Setup, Workload
@@ -49,8 +49,9 @@ def plan_on_cpus(work: Workload, hardware: Hardware, layout: Layout) -> Plan:
     sleep = given.engine_sleep is True and not layout.engine_gpus
     setup = Setup(work, hardware, layout, given.offloaded, on_host, sleep, 0)
     plan = Plan(setup, [packing] * len(work.stages))
-    parts = plan.peak[1]
+    parts = max((v for phases in plan.gpu for k, v in phases.items() if k != "engine"), key=total)
     need = hardware.local * total({k: parts[k] for k in ("weights", "gradients", "optimizer")})
+    need += setup.engines_beside * parameters(work.spec) * work.size
     if given.check and hardware.host_bytes and need > hardware.host_bytes:
         raise InputError(
             f"Without a GPU, this run's weights, gradients and optimizer take {need / GIB:.1f} GiB "

@@ -15,7 +15,8 @@ from megarl.config.load import load_config
 from megarl.errors import InputError
 from megarl.memory import footprint
 from megarl.memory.hardware import GIB, USABLE, Hardware, find_card, host_limit, usual_card
-from megarl.memory.plan import Plan, choose, leanest, open_layouts
+from megarl.memory.layouts import open_layouts
+from megarl.memory.plan import Plan, choose, leanest
 from megarl.memory.setup import Packing, Setup, Workload
 from megarl.memory.workload import plan_on_gpus
 from megarl.models.spec import read_spec

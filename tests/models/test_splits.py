@@ -22,6 +22,7 @@ SIZES = st.sampled_from([1, 2, 3, 4, 8, 16, 32])
         (Layout(1, tp=2), "must be a multiple of 2", "parallel.tp=1"),
         (Layout(8, engine_tp=8), "rollout.tp=8 can't split", "Set rollout.tp to 1 or 2 or 4."),
         (Layout(6, engine_tp=4), "must divide the number of ranks", "Set rollout.tp to 1 or 2."),
+        (Layout(1, engine_tp=8, engine_gpus=8), "rollout.tp=8 can't split", "to 1 or 2 or 4."),
     ],
 )
 def test_an_impossible_layout_is_refused_with_the_nearest(layout, cause, fix):
@@ -29,6 +30,12 @@ def test_an_impossible_layout_is_refused_with_the_nearest(layout, cause, fix):
         check_layout(layout, QWEN_1_5B)
     assert cause in str(error.value)
     assert fix in str(error.value)
+
+
+def test_engines_on_their_own_gpus_need_not_divide_the_trainers():
+    check_layout(Layout(3, engine_tp=2, engine_gpus=2), QWEN_1_5B)
+    with pytest.raises(InputError, match="must divide"):
+        check_layout(Layout(3, engine_tp=2), QWEN_1_5B)
 
 
 @given(SIZES, SIZES, SIZES, SIZES)
