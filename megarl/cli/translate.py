@@ -27,8 +27,9 @@ def translate(
         fields = {"config": result.recipe, "keys": keys, "traps": result.traps}
         say(json.dumps(fields | {"gpus": asdict(result.gpus)}, indent=1))
     else:
+        engines = f", and {result.engine_gpus} GPU(s) for engines" * bool(result.engine_gpus)
         notes = [
-            f"{result.summary}. It had {result.gpus.trainers} trainer rank(s).",
+            f"{result.summary}. It had {result.gpus.trainers} trainer rank(s){engines}.",
             *(f"{v.verdict:8}{v.key}: {v.note}" for v in result.verdicts),
             *(f"warning {trap}" for trap in result.traps),
         ]

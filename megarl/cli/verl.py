@@ -30,17 +30,22 @@ def train_dialect(
     ranks = rank_count(nproc) if launched or nproc else None
     result = translate_arguments(dialect, keys, ranks)
     gpus = result.gpus
+    engines = result.engine_gpus
     if not quiet and os.environ.get("RANK", "0") == "0":
         say(f"{result.summary}; `megarl translate` lists them")
         for trap in result.traps:
             warn(trap)
         if ranks and ranks != gpus.trainers:
-            warn(f"The command has {gpus.trainers} trainer GPU(s), but {ranks} rank(s) will train.")
+            warn(
+                f"The command has {gpus.trainers} trainer GPU(s), but {ranks} rank(s) will train."
+                + f" The engines take {engines} GPU(s) beside those." * bool(engines)
+            )
     config = result.config()
     if not ranks and ray is None and gpus.nodes > 1:
+        torchrun = f"torchrun --nnodes {gpus.nodes} ... -m megarl {dialect}"
+        other = "and a smaller rollout.gpus" if engines else f"or start `{torchrun}` on each node"
         raise InputError(
-            f"the command spans {gpus.nodes} nodes. Start it on each with `torchrun --nnodes "
-            f"{gpus.nodes} ... -m megarl {dialect}`, add --ray auto on a Ray cluster, or train on "
-            "this machine with --nproc."
+            f"the command spans {gpus.nodes} nodes. Add --ray auto on a Ray cluster, or train on "
+            f"this machine with --nproc{',' * (not engines)} {other}."
         )
     start(config, None if launched else ranks or gpus.trainers, [dialect, "--quiet", *keys], ray)

@@ -28,6 +28,10 @@ def translate(line):
          {"algorithm.importance.cap": 5, "algorithm.dual_clip": 3}),
         ("ppo.use_decoupled_loss=False ppo.recompute_logprob=False",
          {"algorithm.old_logprobs": "engine"}),
+        ("dataset.train_bs_n_seqs=8 group_size=4", {"rollout.samples_in_flight": 32}),
+        ("max_concurrent_rollouts=600 group_size=4",
+         {"rollout.samples_in_flight": 2400, "rollout.keep_kv_cache": False}),
+        ("max_concurrent_rollouts=9 max_head_offpolicyness=0", {"rollout.samples_in_flight": None}),
         ("ppo.kl_ctl=0.1 ref.path=m",
          {"algorithm.kl": {"coef": 0.1, "estimator": "k1", "placement": "reward"}}),
         ("n_nodes=2 allocation_mode=sglang.m2d4p1+p2m4d1",
@@ -53,6 +57,20 @@ def test_settings(line, expected):
 )
 def test_what_would_change_the_maths_is_refused(line):
     assert [v.key for v in translate(line).refused] == [line.split()[-1].partition("=")[0]]
+
+
+@pytest.mark.parametrize(
+    ("line", "level", "old"),
+    [
+        ("", "token", "trainer"),
+        ("ppo.use_decoupled_loss=False", "none", "trainer"),
+        ("ppo.use_decoupled_loss=False ppo.gen.top_p=0.9", "none", "trainer"),
+        ("ppo.use_decoupled_loss=False ppo.recompute_logprob=False", "none", "engine"),
+    ],
+)
+def test_stale_samples_are_corrected_only_if_areal_would(line, level, old):
+    algorithm = translate(line).config().algorithm
+    assert (algorithm.importance.level, algorithm.old_logprobs) == (level, old)
 
 
 def test_traps():

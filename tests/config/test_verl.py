@@ -193,6 +193,29 @@ def test_generation_gpus_come_out_of_the_total_or_on_top_of_it():
         assert (result.gpus.trainers, rollout["gpus"], rollout["max_staleness"]) == (6, 2, 1)
 
 
+@pytest.mark.parametrize(
+    ("keys", "level", "warned"),
+    [
+        (["rollout.n_gpus_per_node=2"], "none", True),
+        (["rollout.nnodes=1", "algorithm.rollout_correction.rollout_is=token"], "token", False),
+        (["rollout.nnodes=1", "algorithm.importance.level=sequence"], "sequence", False),
+        (["rollout.max_staleness=2"], "token", False),  # megarl's own setting, and its default
+    ],
+)
+def test_stale_samples_are_corrected_only_if_verl_would(keys, level, warned):
+    result = translate_arguments("verl", ["model.path=m", *keys])
+    assert result.config().algorithm.importance.level == level
+    assert ("as if they were fresh" in "".join(result.traps)) == warned
+
+
+@pytest.mark.parametrize(("engines", "trainers", "tp"), [(0, 8, 2), (3, 5, 1)])
+def test_megarls_own_engine_count_divides_the_same_total(engines, trainers, tp):
+    keys = ["model.path=m", "actor_rollout_ref.rollout.n_gpus=2", f"rollout.gpus={engines}"]
+    result = translate_arguments("verl", keys)
+    assert (result.gpus.trainers, result.engine_gpus) == (trainers, engines)
+    assert result.config().rollout.tp == tp
+
+
 def test_only_the_default_engine_size_gives_way_to_the_ranks():
     assert translate("", ranks=1).config().rollout.tp == 1
     assert translate("rollout.tensor_model_parallel_size=2", ranks=1).config().rollout.tp == 2

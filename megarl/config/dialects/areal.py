@@ -34,9 +34,10 @@ _LACKING: dict[str, tuple[str, tuple[Any, ...]]] = {
 _IGNORED = {
     r"\w+\.type\._class": "megarl reads the family from the model's config.json",
     r"\w+\.mb_spec\.\w+": "megarl sizes its own passes, and divides by the whole update's counts",
-    r"actor\.(sglang|vllm)\.\w+|new_tokens_per_chunk|flush_request_timeout": "megarl sets up the "
-    "engine itself, and samples from the same distribution",
-    "max_concurrent_rollouts": "it only limits speed: the bound on staleness holds either way",
+    r"actor\.(sglang|vllm)\.\w+": "megarl sets up the engine itself, and samples from the same "
+    "distribution",
+    "new_tokens_per_chunk|flush_request_timeout": "new weights interrupt a response at once, "
+    "and it goes on under them",
     r"(mem|cpus)_per_\w+|n_rollout_workers|mode|cluster\.\w+|\w*cache_\w+": "it "
     "only concerns how AReaL schedules its workers",
     r"ppo\.fuse_rew_ref|\w+\.(gradient_checkpointing|offload)": "it only trades memory for time, "
@@ -65,6 +66,7 @@ def translate(keys: Ledger, ranks: int | None) -> Gpus:
     for key, (name, default) in _OPTIMIZER.items():
         keys.copy(f"actor.optimizer.{key}", f"optimizer.{name}", default)
     keys.choose("actor.optimizer.lr_scheduler_type", "optimizer.schedule", "constant", SCHEDULES)
+    _staleness(keys)
     gpus = _gpus(keys)
     _run(keys)
     _checkpoints(keys)
@@ -121,6 +123,7 @@ def _loss(keys: Ledger, model: str | None) -> None:
     else:
         source = "trainer" if keys.get(recompute, True) else "engine"
         keys.put("algorithm.old_logprobs", source, decoupled, recompute)
+        keys.put("algorithm.importance.level", "none", decoupled)
         keys.ignore("ppo.behav_imp_weight_cap", "only the decoupled loss uses it")
 
     if keys.copy("ppo.kl_ctl", "algorithm.kl.coef", 0.0):
@@ -131,10 +134,20 @@ def _loss(keys: Ledger, model: str | None) -> None:
         keys.ignore_all({r"ref\..*": "with ppo.kl_ctl=0 there is no reference"})
 
 
+def _staleness(keys: Ledger) -> None:
+    key, step = "max_concurrent_rollouts", keys.settings["rollout.prompts_per_step"]
+    if not keys.copy("max_head_offpolicyness", "rollout.max_staleness", 4):
+        return keys.ignore(key, "a synchronous step starts all its prompts at once")
+    prompts = keys.count(key, step)
+    why = "a step's prompts start together all the same" * (prompts < step)
+    samples = prompts * keys.settings["rollout.samples_per_prompt"]
+    keys.put("rollout.samples_in_flight", samples, key, why=why)
+    keys.put("rollout.keep_kv_cache", False)  # AReaL computes it again under the new weights
+
+
 def _gpus(keys: Ledger) -> Gpus:
     nodes, per_node = keys.count("n_nodes", 1), keys.count("n_gpus_per_node", 8)
     trainers, key = nodes * per_node, "allocation_mode"
-    keys.copy("max_head_offpolicyness", "rollout.max_staleness", 4)
     sizes = r"((?:[dpm][1-9]\d*){3})"
     mode = keys.get(key, "")
     if match := re.fullmatch(rf"(?:(?:vllm|sglang)\.{sizes}\+)?{sizes}", mode):

@@ -34,6 +34,12 @@ class Translation:
         return [verdict for verdict in self.verdicts if verdict.verdict == "refused"]
 
     @property
+    def engine_gpus(self) -> int:
+        """Beside the trainers'."""
+        count = self.recipe["rollout"].get("gpus")
+        return count if isinstance(count, int) else 0
+
+    @property
     def summary(self) -> str:
         counts = Counter[str](verdict.verdict for verdict in self.verdicts)
         cells = ", ".join(f"{counts[name]} {name}" for name in ("mapped", "ignored", "refused"))
@@ -43,7 +49,7 @@ class Translation:
         return load.dump_values(self.recipe)
 
     def config(self) -> Config:
-        """Raises if a key was refused, or the recipe needs what megarl lacks."""
+        """Raises if a key was refused."""
         if self.refused:
             lines = "".join(f"\n  {verdict.key}: {verdict.note}" for verdict in self.refused)
             raise InputError(f"these keys are refused. Change or remove them:{lines}")

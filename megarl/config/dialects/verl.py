@@ -173,20 +173,20 @@ def _gpus(keys: Ledger, ranks: int | None) -> Gpus:
     trainers, engines, within = nodes * per_node, 0, ROLLOUT + "n_gpus"
     if keys.get(within, 0):
         engines, sources = keys.count(within, 1), [within]
-        trainers -= engines
+        trainers -= keys.get("rollout.gpus", engines)  # megarl's own setting wins
         if trainers < 1:
             keys.refuse(within, f"it leaves none of the {nodes * per_node} GPUs to train on")
     elif sources := keys.open(r"rollout\.(nnodes|n_gpus_per_node)"):
         engines = keys.count("rollout.nnodes", 1) * keys.count("rollout.n_gpus_per_node", 8)
     if engines:
         keys.put("rollout.gpus", engines, *sources)
-        keys.put("rollout.max_staleness", 1, *sources)
+        _one_step_off(keys, sources)
     keys.ignore(within, "no GPU is set aside for generation")
     for key in ("trainer.nnodes", "trainer.n_gpus_per_node"):
         keys.mapped(key, f"{trainers} trainer rank(s), on {nodes} node(s)")
 
     # The default of 2 changes no result, so it gives way where it can't divide the GPUs.
-    default = 1 if (engines or ranks or trainers) % 2 else 2
+    default = 1 if (keys.get("rollout.gpus", engines) or ranks or trainers) % 2 else 2
     keys.copy(ROLLOUT + "tensor_model_parallel_size", "rollout.tp", default)
     megatron = ACTOR + "megatron."
     cp = keys.spelling(megatron + "context_parallel_size", ACTOR + "ulysses_sequence_parallel_size")
@@ -200,6 +200,17 @@ def _gpus(keys: Ledger, ranks: int | None) -> Gpus:
     if (key := megatron + "sequence_parallel") in keys.given:
         keys.copy(key, "parallel.sequence_parallel", True)
     return Gpus(nodes, per_node, trainers)
+
+
+def _one_step_off(keys: Ledger, sources: list[str]) -> None:
+    keys.put("rollout.max_staleness", 1, *sources)
+    if (level := "algorithm.importance.level") not in keys.settings:
+        keys.put(level, "none", *sources)
+        if level not in keys.given:
+            keys.traps.append(
+                "verl trains on stale samples as if they were fresh, and so will this run. "
+                f"To correct for the lag, add {level}=token."
+            )
 
 
 def _run(keys: Ledger) -> None:
