@@ -63,7 +63,7 @@ exec "$(command -v "${PYTHON:-python3}")" "\$@"
 SH
 chmod +x python
 export NPROC=2
-export RAY_OPTIONS=--object-store-memory=100000000
+export RAY_OPTIONS="--object-store-memory=100000000 --num-cpus=1"  # a rank on each node
 
 # submit TEMPLATE ARGUMENT...
 submit() {
@@ -128,7 +128,9 @@ check_ray() {
   eventually logged requeueing "$log"
   has_saved "$run" || fail "the signal saved nothing"
   training 2
+  echo 0.2 >slow  # or the run ends before Ray misses the node
   pkill -KILL -n -x raylet
+  eventually logged "start 3," "$log"
   rm slow
   ends COMPLETED 2
   finished "$run" "$reference"
