@@ -12,6 +12,7 @@ from megarl.cli.eval import eval
 from megarl.cli.export import export
 from megarl.cli.launchers import launchers
 from megarl.cli.plan import plan
+from megarl.cli.report import report
 from megarl.cli.score import score
 from megarl.cli.train import train
 from megarl.cli.translate import translate
@@ -22,7 +23,7 @@ from megarl.errors import InputError, RunError
 from megarl.monitor.console import say
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
-for _command in (train, plan, verify, eval, export, data, score, translate, launchers):
+for _command in (train, plan, report, verify, eval, export, data, score, translate, launchers):
     app.command()(_command)
 for _dialect in (verl, areal):  # Hydra's flags get verdicts too
     app.command(context_settings={"ignore_unknown_options": True})(_dialect)

@@ -46,7 +46,7 @@ class Journal:
             self._hour, self._written = now, 0
         lengths = np.percentile([s.response_tokens for s in batch], PERCENTILES, method="nearest")
         line = {"ended": round(now, 2), **self._launch, "lengths": lengths.tolist()}
-        line |= {"staleness": np.bincount(staleness).tolist()} if any(staleness) else {}
+        line |= {"staleness": np.bincount(staleness).tolist()} if staleness else {}
         line |= picture if self._written < DETAILED_STEPS else {}
         line |= {"texts": self._texts} if self._texts else {}
         self._launch, self._written = {}, self._written + 1

@@ -1,0 +1,1 @@
+"""`megarl report`: where a run's time went, what to change, and why two runs differ."""

@@ -1,0 +1,86 @@
+"""The mean steady step, in seconds: the trainer's time by cause, and how busy the rest was."""
+
+from dataclasses import dataclass
+
+from megarl.report.run import Run
+
+UPDATES = ("update_actor", "update_critic")
+TRAINING = (*UPDATES, "ref", "old_log_prob", "values")
+HANDOVER = ("sync_weights", "wake", "sleep", "offload")
+
+
+@dataclass(frozen=True)
+class Step:
+    first: int
+    last: int
+    count: int
+    warm: bool
+    split: bool
+    total: float
+    engine_wait: float
+    reward_wait: float
+    training: float
+    handover: float
+    actor: float  # this and the next are parts of `training`
+    old_logprobs: float
+    saving: float
+    engine_busy: float
+    tail: float  # what the engines would save if they were always full
+    reward_load: float  # each worker's
+    queued: float  # with no reward worker free
+    queued_wait: float  # the same, while the trainer waited for rewards alone
+    workers: int
+
+    @property
+    def other(self) -> float:
+        return max(self.trainer_busy - self.training - self.handover, 0)
+
+    @property
+    def trainer_busy(self) -> float:
+        return self.total - self.engine_wait - self.reward_wait
+
+    @property
+    def engine_work(self) -> float:
+        return max((self.engine_busy if self.split else self.engine_wait) - self.tail, 0)
+
+    def parts(self) -> dict[str, float]:
+        return {
+            "waiting for engines": self.engine_wait,
+            "waiting for rewards": self.reward_wait,
+            "training": self.training,
+            "hand-over": self.handover,
+            "other": self.other,
+        }
+
+
+def mean_step(run: Run) -> Step:
+    steady, warm = run.steady()
+    steps, settings = run.steps[steady], run.config.rollout
+
+    def seconds(*phases: str) -> float:
+        return float(run.seconds(*phases)[steady].mean())
+
+    def perf(name: str) -> float:
+        return float(run.column(f"perf/{name}")[steady].mean())
+
+    workers = max(round(perf("reward_workers")), 1)
+    load = perf("reward_work_s") / workers
+    return Step(
+        *(int(steps[0]), int(steps[-1]), len(steps), warm),
+        split=bool(settings.gpus and not settings.replay),
+        total=max(seconds("step") - seconds("testing"), 1e-9),
+        engine_wait=0 if settings.replay else seconds("gen"),  # a replay only reads files then
+        reward_wait=seconds("reward"),
+        training=seconds(*TRAINING),
+        handover=seconds(*HANDOVER),
+        actor=seconds("update_actor"),
+        old_logprobs=seconds("old_log_prob"),
+        saving=seconds("save_checkpoint"),
+        engine_busy=perf("engine_busy_s"),
+        tail=perf("engine_tail_s"),
+        reward_load=load,
+        # Colocated ranks don't see the queue drain while they train.
+        queued=min(perf("reward_queued_s"), load),
+        queued_wait=perf("reward_queued_wait_s"),
+        workers=workers,
+    )

@@ -1,0 +1,141 @@
+"""A report's findings, as sentences and as JSON."""
+
+import json
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from megarl.report.advice import Change, bottleneck, changes
+from megarl.report.compare import Comparison, Part, total_seconds
+from megarl.report.health import FEWEST_STEPS, Flag, flags
+from megarl.report.run import Run
+from megarl.report.step import Step, mean_step
+
+KINDS = {"work": "work done", "speed": "speed", "other": "other"}
+
+
+@dataclass(frozen=True)
+class Findings:
+    run: Run
+    step: Step
+    cause: str
+    evidence: str
+    changes: list[Change]
+    flags: list[Flag]
+
+    @classmethod
+    def of(cls, run: Run) -> "Findings":
+        step = mean_step(run)
+        return cls(run, step, *bottleneck(step), changes(run, step), flags(run))
+
+    @property
+    def advice(self) -> Change | None:
+        return next((change for change in self.changes if self.cause in change.helps), None)
+
+    def about(self) -> str:
+        run, rollout, ranks = self.run, self.run.config.rollout, self.run.launch.ranks
+        engines = f"{rollout.gpus} more for engines" if rollout.gpus else "colocated engines"
+        mode = (
+            f"staleness up to {rollout.max_staleness}" if rollout.max_staleness else "synchronous"
+        )
+        restarts = int(run.column("rollout/replica_restarts").sum())
+        facts = [
+            f"step {run.steps[-1]:,.0f} of {run.launch.steps:,} in {duration(total_seconds(run))}",
+            f"{ranks} rank{'s' * (ranks > 1)}",
+            *(["a replay"] if rollout.replay else [engines, mode]),
+            *[f"resumed {len(run.launches) - 1} time(s)"] * (len(run.launches) > 1),
+            *[f"{restarts} replica restart(s)"] * bool(restarts),
+        ]
+        return ", ".join(facts)
+
+    def basis(self) -> str:
+        s = self.step
+        steps = (
+            f"mean of {s.count} in {s.first}-{s.last}" if s.count > 1 else f"step {s.last} alone"
+        )
+        return f"A step takes {duration(s.total)} ({steps}{'' if s.warm else ', still warming up'})"
+
+    def gain(self, change: Change) -> str:
+        saved, speed = 1 - change.seconds / self.step.total, self.step.total / change.seconds
+        return f"{duration(change.seconds)} a step, {saved:.0%} less ({speed:.2f}× as fast)"
+
+    def advice_lines(self) -> list[str]:
+        if not (change := self.advice):
+            return ["No one setting is expected to help with that."]
+        needs = f"It needs {change.needs}. " * bool(change.needs)
+        learning = f"It changes learning: {change.learning}." if change.learning else ""
+        return [f"Expect {self.gain(change)}.", needs + (learning or "Learning stays the same.")]
+
+    def all_clear(self) -> str:
+        if len(self.run.steps) < FEWEST_STEPS:
+            return f"No flag, but trends take {FEWEST_STEPS} steps to judge."
+        return "No flag on clipping, entropy, KL, the log-prob gap or equal rewards."
+
+    def as_text(self) -> str:
+        s, advice = self.step, self.advice
+        parts = (f"{name} {x / s.total:.0%}" for name, x in s.parts().items() if x > s.total / 200)
+        lines = [f"{self.run.path}: {self.about()}", f"{self.basis()}:", f"  {', '.join(parts)}"]
+        lines += [f"Bottleneck: {self.cause}. {self.evidence}"]
+        lines += [f"Change: {advice.setting}"] if advice else []
+        lines += [f"  {line}" for line in self.advice_lines()]
+        flagged = [f"Flag, {flag.name}: {flag.text}" for flag in self.flags]
+        return "\n".join(lines + (flagged or [self.all_clear()]))
+
+    def as_json(self) -> dict[str, Any]:
+        s = self.step
+        options = [
+            {"setting": c.setting, "step_s": c.seconds, "gain": 1 - c.seconds / s.total}
+            | {"needs": c.needs or None, "changes_learning": c.learning or None}
+            for c in self.changes
+        ]
+        return {
+            "path": str(self.run.path),
+            "steps": len(self.run.steps),
+            "seconds": total_seconds(self.run),
+            "steady": {"first": s.first, "last": s.last, "count": s.count, "warm": s.warm},
+            "step_s": s.total,
+            "parts": s.parts(),
+            "bottleneck": self.cause,
+            "advice": options.pop(0) if self.advice else None,
+            "other_changes": options,
+            "flags": [asdict(flag) for flag in self.flags],
+        }
+
+
+def duration(seconds: float, sign: str = "") -> str:
+    for size, unit, least in ((3600, "h", 3), (1, "s", 0.1), (1e-3, "ms", 0.1), (1e-6, "us", 0.01)):
+        if abs(value := seconds / size) >= least:
+            return f"{value:{sign}{',.0f' if abs(value) >= 100 else '.3g'}} {unit}"
+    return "0 s"
+
+
+def verdict(c: Comparison) -> str:
+    first, second = c.seconds
+    kinds = [f"{duration(c.total(k), '+')} from {name}" for k, name in KINDS.items() if c.total(k)]
+    text = f"B took {duration(second)} and A {duration(first)}"
+    if not kinds:
+        return f"{text}."
+    most = max(c.parts, key=lambda part: abs(part.seconds))
+    difference = duration(second - first, "+")
+    return f"{text}. Of the {difference}: {', '.join(kinds)}. The largest part: {most.name}."
+
+
+def part_row(part: Part) -> list[str]:
+    cells = (
+        f"{x:,.0f}" if part.unit == "count" else duration(x) for x in (part.first, part.second)
+    )
+    return [KINDS[part.kind], part.name, *cells, duration(part.seconds, "+")]
+
+
+def setting_rows(c: Comparison) -> list[list[str]]:
+    return [
+        [key, *(x if isinstance(x, str) else json.dumps(x, ensure_ascii=False) for x in pair)]
+        for key, pair in c.settings.items()
+    ]
+
+
+def comparison_text(c: Comparison) -> str:
+    rows = [["", "", "A", "B", "B - A"], *map(part_row, c.parts)]
+    lines = ["  {:<10} {:<34} {:>12} {:>12} {:>10}".format(*row) for row in rows]
+    settings = ["  {}: {} -> {}".format(*row) for row in setting_rows(c)]
+    title = "Settings that differ:" if settings else "No setting differs."
+    return "\n".join([verdict(c), *lines, *c.notes, title, *settings])

@@ -1,0 +1,201 @@
+"""The diagnosis, the flags and the comparison, on runs whose answers are worked out by hand."""
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from megarl.config.load import load_config
+from megarl.report.compare import compare
+from megarl.report.health import CLIPPED, CUT, ENTROPY, EQUAL, GAP, KLS, flags
+from megarl.report.summary import Findings
+from tests.report.written import step, write_run
+
+SPLIT, AHEAD = "rollout.gpus=2", "rollout.max_staleness=1"
+# Of a 100 s step: its times, its settings, the cause, the advice, and the step after that.
+CASES = {
+    # Four workers need 20 s for the queue of 80, of which generation hides 10.
+    "reward": (
+        step(gen=20, reward=70, train=10, work=80, queued=80, queued_wait=70),
+        *([], "reward", "reward.workers=4", 40),
+    ),
+    # Two workers already keep up with generation.
+    "reward, nearly hidden": (
+        step(gen=35, reward=36, train=29, work=70, queued=70, queued_wait=36),
+        *([], "reward", "reward.workers=2", 65),
+    ),
+    # No queue, so no use for workers. Going on meanwhile leaves the 60 s of scoring.
+    "one slow reward": (
+        step(gen=20, reward=60, train=20, work=60),
+        *([], "reward", "rollout.max_staleness=2", 60),
+    ),
+    "engines": (step(gen=70, tail=10, train=20, sync=10), [], "engines", "--nproc=2", 60),
+    "tail": (
+        step(gen=80, tail=50, train=20),
+        *([], "longest response", "rollout.max_staleness=2", 50),
+    ),
+    # The longest response needs 90 s of engine time, over three steps.
+    "all tail": (
+        step(gen=90, tail=85, train=10),
+        *([], "longest response", "rollout.max_staleness=2", 40),
+    ),
+    "trainer": (step(gen=20, train=70, sync=10), [], "trainer", "--nproc=2", 55),
+    "recompute": (
+        step(gen=20, train=80),
+        *(["memory.recompute=full"], "trainer", "memory.recompute=none", 80),
+    ),
+    "old log-probs": (
+        step(gen=20, train=60, old=20),
+        *([], "trainer", "algorithm.old_logprobs=engine", 80),
+    ),
+    "saves": (
+        step(gen=10, train=10, save_checkpoint=80),
+        *(["run.save_every=1"], "overhead", "run.save_every=4", 40),
+    ),
+    "replay": (step(gen=60, train=40), ["rollout.replay=x"], "overhead", None, None),
+    # Side by side, the step is the engines' 55 s and the hand-over.
+    "taking turns": (
+        step(gen=55, busy=55, train=40, sync=5),
+        *([SPLIT], "staleness bound", "rollout.max_staleness=1", 60),
+    ),
+    "bound": (
+        step(gen=70, busy=100, tail=65, train=30),
+        *([SPLIT, AHEAD], "staleness bound", "rollout.max_staleness=3", 50),
+    ),
+    "too few in flight": (
+        step(gen=70, busy=100, tail=65, train=30),
+        [SPLIT, AHEAD, "rollout.samples_in_flight=8"],
+        *("staleness bound", "rollout.samples_in_flight=256", 50),
+    ),
+    # Halved engines would take 50 s, but then the trainer is the limit.
+    "split engines": (
+        step(gen=40, busy=100, train=60),
+        *([SPLIT, AHEAD], "engines", "rollout.gpus=4", 60),
+    ),
+    "split trainer": (step(busy=70, train=100), [SPLIT, AHEAD], "trainer", "--nproc=2", 70),
+    "split reward": (
+        step(gen=30, reward=40, busy=20, train=30, work=100, queued=100, queued_wait=40),
+        *([SPLIT, AHEAD], "reward", "reward.workers=4", 30),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_the_cause_the_setting_and_the_gain(name, tmp_path):
+    times, overrides, cause, setting, seconds = CASES[name]
+    found = Findings.of(write_run(tmp_path, [times] * 4, *overrides))
+    assert (found.step.total, found.cause) == (100, cause)
+    advice = found.advice
+    assert (advice and advice.setting, advice and round(advice.seconds, 9)) == (setting, seconds)
+    learns = any(word in str(setting) for word in ("staleness", "old_logprobs"))
+    assert ("It changes learning" in found.as_text()) == learns
+    for change in found.changes:  # each is a setting that a run accepts
+        assert "--nproc" in change.setting or load_config("tiny", [*overrides, change.setting])
+
+
+@pytest.mark.parametrize(
+    ("seconds", "overrides", "options", "expected"),
+    [
+        ([9, 2, 4], [], {}, 3),
+        ([9], [], {}, 9),
+        ([9, 2, 9, 4], [], {"launches": {1: "a", 3: "a"}}, 3),
+        ([9, 2, 9, 4], [], {"launches": {1: "a", 3: "other settings"}}, 4),
+        ([9, 9, 2, 4, 1], [AHEAD], {"planned": 5}, 3),
+        ([9, 2, 9], ["run.profile=[3]"], {}, 2),
+        ([9] * 100 + [2] * 200, [], {}, 2),
+    ],
+)
+def test_only_steady_steps_count(seconds, overrides, options, expected, tmp_path):
+    run = write_run(tmp_path, [step(train=x) for x in seconds], *overrides, **options)
+    assert Findings.of(run).step.total == expected
+
+
+def test_validation_is_left_out_with_the_head_start_that_it_gives(tmp_path):
+    steps = [*[step(gen=4, train=1)] * 3, step(gen=4, train=1, testing=50), step(gen=0, train=1)]
+    assert Findings.of(write_run(tmp_path, steps[:4])).step.total == 5
+    assert Findings.of(write_run(tmp_path, steps, AHEAD)).step.total == 5
+
+
+HEALTHY = {
+    CUT: lambda t: 0.3 - 0.2 * t,
+    CLIPPED: lambda t: 0.01,
+    ENTROPY: lambda t: 1 - 0.5 * t,
+    KLS[0]: lambda t: 0.8 * t,
+    GAP: lambda t: 0.02 + 0.3 * (t == 1),  # one spike is no trend
+    EQUAL: lambda t: 0.4,
+    "critic/score/mean": lambda t: 0.2 + 0.4 * t,
+    "critic/score/min": lambda t: 0,
+    "critic/score/max": lambda t: 1,
+}
+
+
+@pytest.mark.parametrize(
+    ("planted", "expected"),
+    [
+        ({}, []),
+        ({CUT: lambda t: 0.05 + 0.3 * t}, ["rising clipped share"]),
+        ({CUT: lambda t: abs(t - 0.5)}, ["rising clipped share"]),
+        ({CUT: lambda t: 0.6 * min(t, 0.5), "response_length/limit": lambda t: 4 + (t > 0.5)}, []),
+        ({CLIPPED: lambda t: 0.2 * t}, ["rising clipped share"]),
+        ({ENTROPY: lambda t: 0.01**t}, ["collapsing entropy"]),
+        ({ENTROPY: lambda t: 0.01**t, "critic/score/mean": lambda t: min(2 * t, 1)}, []),
+        ({KLS[0]: lambda t: 0.001 * 1000**t}, ["runaway KL"]),
+        ({KLS[0]: lambda t: None if t > 0.8 else 0.01}, ["runaway KL"]),
+        ({GAP: lambda t: 0.02 + 0.06 * t}, ["growing log-prob gap"]),
+        ({EQUAL: lambda t: 0.4 + 0.5 * t}, ["equal rewards"]),
+        ({"train/informative_ratio": lambda t: 0.2}, ["equal rewards"]),
+    ],
+)
+def test_flags_fire_on_planted_curves_alone(planted, expected, tmp_path):
+    curves = HEALTHY | planted
+    steps = [step(train=1, **{tag: f(n / 50) for tag, f in curves.items()}) for n in range(1, 51)]
+    assert [flag.name for flag in flags(write_run(tmp_path, steps))] == expected
+
+
+def test_a_difference_by_hand(tmp_path):
+    """B generates twice the tokens at 3 ms for 2, and hides a third of that behind training.
+
+    Training costs 1 ms a token and 0.5 s an update in both, and B takes 8 updates for A's 2.
+    """
+
+    def run(name, times, updates, cost, waited, *overrides):
+        steps = [
+            step(gen=waited * n, busy=cost * n, train=n / 1000 + updates / 2, sync=1, trained=n)
+            | {"perf/generated_tokens": n, "training/updates": updates}
+            for n in (times * n for n in (1000, 500, 1500, 800, 1200, 1000))
+        ]
+        return write_run(tmp_path / name, steps, *overrides)
+
+    a = run("a", 1, 2, 0.002, 0.002)
+    found = compare(a, run("b", 2, 8, 0.003, 0.002, SPLIT, "model.path=base", "run.dir=b"))
+    assert found.seconds == pytest.approx((30, 66))
+    parts = {part.name: part.seconds for part in found.parts if abs(part.seconds) > 1e-9}
+    assert parts == pytest.approx(
+        {
+            "tokens generated": 6000 * 0.0025,
+            "tokens trained": 6,
+            "updates": 18,
+            "time to generate a token": 9000 * 0.001,
+            "generation hidden behind training": -12,
+        }
+    )
+    assert found.settings == {"model.path": ("builtin:tiny", "base"), "rollout.gpus": (0, 2)}
+    assert not found.notes
+
+
+_TIMES = dict.fromkeys(("gen", "busy", "reward", "old", "testing", "log"), st.integers(0, 99))
+_TIMES |= dict.fromkeys(("generated", "trained", "training/updates"), st.integers(0, 9))
+_STEPS = st.lists(st.fixed_dictionaries(_TIMES | {"train": st.floats(0.01, 99)}), min_size=1)
+_RUNS = st.tuples(_STEPS, st.sampled_from([SPLIT, AHEAD, "rollout.replay=x"]))
+
+
+@settings(max_examples=10)
+@given(_RUNS, _RUNS)
+def test_the_parts_sum_to_the_difference_either_way_round(tmp_path_factory, first, second):
+    a, b = (
+        write_run(tmp_path_factory.mktemp("run"), [step(**s) for s in steps], override)
+        for steps, override in (first, second)
+    )
+    totals = [sum(step(**s)["timing_s/step"] for s in steps) for steps, _ in (first, second)]
+    there, back = compare(a, b), compare(b, a)
+    assert sum(p.seconds for p in there.parts) == pytest.approx(totals[1] - totals[0], abs=1e-6)
+    assert there.total("work") == pytest.approx(-back.total("work"), abs=1e-6)
