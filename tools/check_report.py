@@ -1,10 +1,11 @@
 """Plants a slow part in real `tiny` runs, and follows the advice that `megarl report` gives.
 
-    python tools/check_report.py DIR [--case reward engine trainer ...] [--steps 7]
+    python tools/check_report.py DIR [--case reward engine trainer ...] [--steps 6]
 
 The report must name the planted cause. The time that it expects the change to save, and the
 speed-up, must each be within 20% of what a second run then measures. A plant sleeps in proportion
-to its work, so that it scales on a few shared cores as GPUs would. The split cases need Ray. It
+to its work, so that it scales on a few shared cores as GPUs would, and for about 20 s a step, so
+that their noise is small beside it. The split cases need Ray. It
 needs no GPU. Exit status 1 if a case fails.
 """
 
@@ -19,11 +20,11 @@ PLANTS = """
 import time
 
 def score(data_source, solution_str, ground_truth, extra_info):
-    time.sleep(0.04)
+    time.sleep(0.15)
     return float(solution_str.startswith(ground_truth))
 
 def loss(logprobs, old_logprobs, advantages):
-    time.sleep(0.012 * len(logprobs))
+    time.sleep(0.04 * len(logprobs))
     return -advantages * (logprobs - old_logprobs).exp()
 """
 # Python imports this in every process, so it reaches ranks and replicas alike.
@@ -42,7 +43,7 @@ class Finder:
             forward = module.EmbeddedEngine._forward
 
             def slow(self, ids):
-                time.sleep(0.012 * len(self._batch))
+                time.sleep(0.04 * len(self._batch))
                 return forward(self, ids)
 
             module.EmbeddedEngine._forward = slow
@@ -104,7 +105,7 @@ def main() -> None:
     )
     parser.add_argument("folder", type=Path, help="a new one")
     parser.add_argument("--case", nargs="+", choices=CASES, default=CASES)
-    parser.add_argument("--steps", type=int, default=7)
+    parser.add_argument("--steps", type=int, default=6)
     args = parser.parse_args()
     (folder := args.folder.resolve()).joinpath("slow_engine").mkdir(parents=True)
     (folder / "plants.py").write_text(PLANTS)

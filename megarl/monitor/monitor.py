@@ -160,8 +160,8 @@ class Monitor:
         if not (self._files and metrics):
             return
         if self._batch:
-            line = self._journal.line(self._batch, self._staleness, picture)
-            self._files.line("timeline.jsonl", self._step, line)
+            record = self._journal.line(self._batch, self._staleness, picture)
+            self._files.line("timeline.jsonl", self._step, record)
         self._files.scalars(self._step, metrics)
         for line in console.step_lines(self._step, self._job.steps, metrics):
             console.say(line)

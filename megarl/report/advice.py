@@ -16,6 +16,7 @@ class Change:
     setting: str
     helps: tuple[str, ...]  # with these bottlenecks
     seconds: float  # of a step after it
+    limit: str  # the part that then works all the time, if that costs some of the gain
     needs: str = ""
     learning: str = ""  # how it changes what is learned, if it does
     more_gpus: bool = False
@@ -40,7 +41,8 @@ def bottleneck(s: Step) -> tuple[str, str]:
                 f"The trainer waits for {waits}, yet the engines lack work for {idle}."
             )
         subject = {"trainer": "It is", "engines": "They are", "reward": "Its workers are"}[name]
-        return name, f"{subject} busy for {share(loads[name])}. The trainer waits for {waits}."
+        waiting = f" The trainer waits for {waits}." * (name != "trainer")
+        return name, f"{subject} busy for {share(loads[name])}.{waiting}"
     costs = {
         "trainer": (s.training, "Its forward and backward passes take {}."),
         "engines": (s.engine_work, "Generating takes {}, even with full engines."),
@@ -64,11 +66,13 @@ def changes(run: Run, s: Step) -> list[Change]:
     return sorted((c for c in found if c.seconds <= (1 - WORTHWHILE) * s.total), key=rank)
 
 
-def _after(s: Step, saved: float, **new: float) -> float:
+def _after(s: Step, saved: float, **new: float) -> tuple[float, str]:
     """A step is shorter by `saved`, but never than the work of its busiest part."""
     parts = {"trainer": s.trainer_busy, "engines": s.engine_work, "reward": s.reward_load} | new
     parts["engines"] += s.handover if s.split else parts["trainer"]
-    return min(max(s.total - saved, *parts.values()), s.total)
+    busiest = max(parts, key=parts.__getitem__)
+    binds = parts[busiest] > s.total - saved + WORTHWHILE * s.total
+    return min(max(s.total - saved, parts[busiest]), s.total), busiest * binds
 
 
 def _trainer(run: Run, s: Step) -> Iterator[Change]:
@@ -76,21 +80,22 @@ def _trainer(run: Run, s: Step) -> Iterator[Change]:
 
     def saving(setting: str, helps: str, seconds: float, **notes: str) -> Change:
         after = _after(s, seconds, trainer=s.trainer_busy - seconds)
-        return Change(setting, (helps,), after, notes.get("needs", ""), notes.get("learning", ""))
+        return Change(setting, (helps,), *after, notes.get("needs", ""), notes.get("learning", ""))
 
     ranks = saving(f"--nproc={2 * run.launch.ranks}", "trainer", s.training / 2)
     ranks = replace(ranks, needs="twice the ranks, each with a GPU or free cores", more_gpus=True)
     if not s.split:  # each new rank brings an engine
         trainer, engines = s.trainer_busy - s.training / 2, s.engine_work / 2
         after = _after(s, s.training / 2 + engines, trainer=trainer, engines=engines)
-        ranks = replace(ranks, helps=("trainer", "engines"), seconds=after)
+        ranks = replace(ranks, helps=("trainer", "engines"), seconds=after[0], limit=after[1])
     yield ranks
     if config.memory.recompute == "full":  # one pass of four
         needs = "GPU memory: ask megarl plan"
         yield saving("memory.recompute=none", "trainer", s.actor / 4, needs=needs)
     algorithm, rollout = config.algorithm, config.rollout
     if algorithm.importance.level == "none" and not rollout.truncated:
-        note = "the old policy's log-probs are the engine's, with its rounding"
+        lag = " and its older weights" * bool(rollout.max_staleness)
+        note = f"the old policy's log-probs are the engine's, with its rounding{lag}"
         yield saving("algorithm.old_logprobs=engine", "trainer", s.old_logprobs, learning=note)
     if every := config.run.save_every:
         yield saving(f"run.save_every={4 * every}", "overhead", s.saving * 3 / 4)
@@ -104,20 +109,20 @@ def _rollout(run: Run, s: Step) -> Iterator[Change]:
     rollout, workers, nodes = run.config.rollout, run.config.reward.workers, run.config.reward.nodes
     bound = rollout.max_staleness
 
-    def scoring(times: int) -> float:
+    def scoring(times: int) -> tuple[float, str]:
         saved = s.queued * (1 - 1 / times)
         saved = saved if s.split and bound else min(saved, s.queued_wait)
         return _after(s, saved, reward=s.reward_load / times)
 
-    times = 2 if scoring(2) - scoring(4) < WORTHWHILE * s.total else 4
+    times = 2 if scoring(2)[0] - scoring(4)[0] < WORTHWHILE * s.total else 4
     if workers == "auto" and nodes == "local":
         workers = max(s.workers // (1 if s.split else max(run.launch.ranks // rollout.tp, 1)), 1)
     if isinstance(workers, int):
         needs = "a free core for each, unless the reward mostly waits"
-        yield Change(f"reward.workers={times * workers}", ("reward",), scoring(times), needs)
+        yield Change(f"reward.workers={times * workers}", ("reward",), *scoring(times), needs)
     elif isinstance(nodes, int):
         needs = "so many nodes in the Ray cluster"
-        yield Change(f"reward.nodes={times * nodes}", ("reward",), scoring(times), needs)
+        yield Change(f"reward.nodes={times * nodes}", ("reward",), *scoring(times), needs)
 
     # A response has as many steps to finish as the bound allows, and one more.
     new = 2 * bound + 1 if bound or s.split else 2
@@ -128,11 +133,11 @@ def _rollout(run: Run, s: Step) -> Iterator[Change]:
     flight = rollout.samples_in_flight or 0
     batch = rollout.prompts_per_step * rollout.samples_per_prompt
     if bound and 0 < flight < batch:
-        yield Change(f"rollout.samples_in_flight={2 * batch}", helps, after)
+        yield Change(f"rollout.samples_in_flight={2 * batch}", helps, *after)
     elif bound or not (rollout.truncated or run.config.algorithm.old_logprobs == "engine"):
-        yield Change(f"rollout.max_staleness={new}", helps, after, learning=_STALE.format(new))
+        yield Change(f"rollout.max_staleness={new}", helps, *after, learning=_STALE.format(new))
 
     if s.split:
         after = _after(s, s.engine_work / 2, engines=s.engine_work / 2)
         setting, needs = f"rollout.gpus={2 * rollout.gpus}", "twice the engines' GPUs"
-        yield Change(setting, ("engines",), after, needs, more_gpus=True)
+        yield Change(setting, ("engines",), *after, needs, more_gpus=True)

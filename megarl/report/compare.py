@@ -1,31 +1,23 @@
 """Why one run took longer than another: more work, or slower work."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from megarl.config.load import flatten
-from megarl.report.run import Run
-from megarl.report.step import HANDOVER, TRAINING, UPDATES
+from megarl.report.run import Column, Run
+from megarl.report.step import TRAINING
 
-_SPEEDS = {
-    "tokens generated": "time to generate a token",
-    "tokens trained": "time to train on a token",
-    "updates": "fixed time of an update",
-    "steps": "hand-over and the rest of a step",
-}
-_UNFITTED = (
-    "The steps are too few or too alike to tell an update's fixed time from that of its tokens, "
-    "so all of it counts under tokens trained."
-)
+_FITTED = "An update's fixed time counts as {:,.0f} tokens trained, by a fit through the steps."
+_UNFITTED = "The steps are too few or too alike to show an update's fixed time: it counts as 0."
 
 
 @dataclass(frozen=True)
 class Part:
     kind: str  # work, speed or other
     name: str
-    unit: str  # of `first` and `second`: a count, or seconds
+    unit: str  # of `first` and `second`: count, share, or s for seconds
     first: float
     second: float
     seconds: float  # that it adds to the second run
@@ -36,31 +28,59 @@ class Comparison:
     seconds: tuple[float, float]
     parts: list[Part]  # they sum to the difference
     settings: dict[str, tuple[Any, Any]]
-    notes: list[str]
+    note: str
 
     def total(self, kind: str) -> float:
         return sum(part.seconds for part in self.parts if part.kind == kind)
 
 
+class _Totals(NamedTuple):
+    """Each field has both runs' figures."""
+
+    generated: Column
+    trained: Column
+    updates: Column
+    steps: Column
+    engines: Column  # from here on, seconds
+    waited: Column  # for the engines
+    training: Column
+    rewards: Column
+    validation: Column
+    rest: Column
+
+
 def compare(a: Run, b: Run) -> Comparison:
-    """Time is amount times cost. A change in either is priced at the mean of the other."""
-    fits = [_update_cost(a), _update_cost(b)]
-    known = next((fit for fit in fits if fit is not None), 0.0)
-    (work_a, rest_a), (work_b, rest_b) = (
-        _account(run, known if fit is None else fit) for run, fit in zip((a, b), fits, strict=True)
-    )
-    work, speed = [], []
-    for name, label in _SPEEDS.items():
-        (m, s), (n, t) = work_a[name], work_b[name]
-        c, d = s / m if m else t / n if n else 0, t / n if n else s / m if m else 0
-        work.append(Part("work", name, "count", m, n, more := (n - m) * (c + d) / 2))
-        speed.append(Part("speed", label, "s", c, d, t - s - more))
-    for name, s in rest_a.items():
-        kind = "other" if name == "validation" else "speed"
-        speed.append(Part(kind, name, "s", s, rest_b[name], rest_b[name] - s))
-    parts = [part for part in work + speed if part.first or part.second or part.seconds]
-    notes = [_UNFITTED] * (fits == [None, None])
-    return Comparison((total_seconds(a), total_seconds(b)), parts, _settings(a, b), notes)
+    """Each time is a product. A change in one factor is priced at the others' means."""
+    t, fits = _Totals(*np.array([_totals(a), _totals(b)]).T), [*_fit(a), *_fit(b)]
+    fixed, per_token = np.mean(fits, axis=0) if fits else (0, 1)
+    worth = fixed / max(per_token, fixed / 1e6, 1e-12)  # of an update, in tokens
+    token, exposed = _ratio(t.engines, t.generated), _ratio(t.waited, t.engines)
+    unit, step = _ratio(t.training, t.trained + worth * t.updates), _ratio(t.rest, t.steps)
+
+    def part(kind: str, name: str, form: str, pair: Column, seconds: float) -> Part:
+        return Part(kind, name, form, float(pair[0]), float(pair[1]), float(seconds))
+
+    generated = _change(t.generated) * token.mean() * exposed.mean()
+    engines = _change(t.engines) * exposed.mean()
+    trained, updates = (_change(x) * unit.mean() for x in (t.trained, worth * t.updates))
+    steps, training = _change(t.steps) * step.mean(), _change(t.training) - trained - updates
+    parts = [
+        part("work", "tokens generated", "count", t.generated, generated),
+        part("work", "tokens trained", "count", t.trained, trained),
+        part("work", "updates", "count", t.updates, updates),
+        part("work", "steps", "count", t.steps, steps),
+        part("speed", "time to generate a token", "s", token, engines - generated),
+        part(
+            "speed", "generation that is waited for", "share", exposed, _change(t.waited) - engines
+        ),
+        part("speed", "time to train on a token", "s", unit, training),
+        part("speed", "hand-over and the rest of a step", "s", step, _change(t.rest) - steps),
+        part("speed", "waiting for rewards", "s", t.rewards, _change(t.rewards)),
+        part("other", "validation", "s", t.validation, _change(t.validation)),
+    ]
+    parts = [p for p in parts if p.first or p.second or p.seconds]
+    note = _FITTED.format(worth) if fits else _UNFITTED
+    return Comparison((total_seconds(a), total_seconds(b)), parts, _settings(a, b), note)
 
 
 def total_seconds(run: Run) -> float:
@@ -68,46 +88,40 @@ def total_seconds(run: Run) -> float:
     return float(run.seconds("step").sum())
 
 
-def _trained(run: Run) -> np.ndarray:
+def _change(pair: Column) -> float:
+    return float(pair[1] - pair[0])
+
+
+def _ratio(above: Column, below: Column) -> Column:
+    """A run that did none of the work takes the other's."""
+    ratio = above / np.where(below > 0, below, np.inf)
+    return np.where(below > 0, ratio, ratio[::-1])
+
+
+def _trained(run: Run) -> Column:
     tokens = run.column("perf/total_num_tokens") * (1 - run.column("perf/skipped_token_ratio"))
-    return tokens * run.config.algorithm.epochs
+    return np.round(tokens * run.config.algorithm.epochs)
 
 
-def _account(
-    run: Run, per_update: float
-) -> tuple[dict[str, tuple[float, float]], dict[str, float]]:
-    """Each kind of work with its amount and seconds, and the seconds that have no amount."""
-
-    def seconds(*phases: str) -> float:
-        return float(run.seconds(*phases).sum())
-
-    settings, updates = run.config.rollout, float(run.column("training/updates").sum())
-    waited = 0 if settings.replay else seconds("gen")
-    engines = float(run.column("perf/engine_busy_s").sum()) if settings.gpus else waited
-    fixed = min(per_update * updates, seconds(*UPDATES))
-    rest = total_seconds(run) - waited - seconds("reward", "testing", *TRAINING, *HANDOVER)
-    work = {
-        "tokens generated": (float(run.column("perf/generated_tokens").sum()), engines),
-        "tokens trained": (round(_trained(run).sum()), seconds(*TRAINING) - fixed),
-        "updates": (updates, fixed),
-        "steps": (len(run.steps), seconds(*HANDOVER) + rest),
-    }
-    return work, {
-        "generation hidden behind training": waited - engines,
-        "waiting for rewards": seconds("reward"),
-        "validation": seconds("testing"),
-    }
+def _totals(run: Run) -> Column:
+    settings = run.config.rollout
+    work = [run.column("perf/generated_tokens"), _trained(run), run.column("training/updates")]
+    waited = run.seconds("gen") * (not settings.replay)
+    engines = run.column("perf/engine_busy_s") if settings.gpus else waited
+    times = [waited, run.seconds(*TRAINING), run.seconds("reward"), run.seconds("testing")]
+    rest = run.seconds("step") - sum(times)
+    return np.sum([*work, np.ones_like(rest), engines, *times, rest], axis=1)
 
 
-def _update_cost(run: Run) -> float | None:
-    """Where a line through the steps' update times meets 0 tokens. Medians resist slow steps."""
+def _fit(run: Run) -> list[tuple[float, float]]:
+    """Seconds for an update and for a token, if the steps can tell. Medians resist slow steps."""
     chosen = run.steady()[0] & ((updates := run.column("training/updates")) > 0)
-    x, y = (column[chosen] / updates[chosen] for column in (_trained(run), run.seconds(*UPDATES)))
+    x, y = (column[chosen] / updates[chosen] for column in (_trained(run), run.seconds(*TRAINING)))
     if len(x) < 5 or x.std() <= 0.03 * x.mean():
-        return None
+        return []
     dx, dy = x[:, None] - x, y[:, None] - y
-    slope = max(np.median(dy[dx > 0] / dx[dx > 0]), 0)
-    return max(float(np.median(y - slope * x)), 0)
+    slope = max(float(np.median(dy[dx > 0] / dx[dx > 0])), 0)
+    return [(max(float(np.median(y - slope * x)), 0), slope)]
 
 
 def _settings(a: Run, b: Run) -> dict[str, tuple[Any, Any]]:

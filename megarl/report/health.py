@@ -9,6 +9,7 @@ from megarl.monitor.alarm import GapAlarm
 from megarl.report.run import Column, Run
 
 FEWEST_STEPS, WINDOW = 10, 50  # for a trend; the most steps in a median
+SOLVED = 0.9  # of the reward's range
 CUT, CLIPPED = "response_length/clip_ratio", "actor/pg_clipfrac"
 ENTROPY, GAP = "actor/entropy", "training/rollout_logprob_gap"
 EQUAL, KLS = "training/equal_reward_ratio", ("actor/kl_per_token", "actor/reward_kl_penalty")
@@ -39,12 +40,12 @@ def _medians(values: Column) -> list[float]:
     return np.median(values[len(values) % size :].reshape(-1, size), axis=1).tolist()
 
 
-def _solved(run: Run) -> bool:
-    """The mean reward is within a tenth of the range of the best."""
+def _progress(run: Run) -> list[float]:
+    """The reward's medians, from 0 at the lowest reward of the run to 1 at the highest."""
     low, high = _curve(run, "critic/score/min"), _curve(run, "critic/score/max")
-    if not (len(low) and len(high) and (means := _medians(_curve(run, "critic/score/mean")))):
-        return False
-    return bool(means[-1] > high.max() - 0.1 * (high.max() - low.min()))
+    if not (len(low) and len(high) and 0 < (span := float(high.max() - low.min())) < np.inf):
+        return [0, 0]
+    return [(x - low.min()) / span for x in _medians(_curve(run, "critic/score/mean"))] or [0, 0]
 
 
 def _clipping(run: Run) -> Iterator[Flag]:
@@ -63,8 +64,11 @@ def _clipping(run: Run) -> Iterator[Flag]:
 
 
 def _entropy(run: Run) -> Iterator[Flag]:
-    if (m := _medians(_curve(run, ENTROPY))) and m[-1] < m[0] / 4 and not _solved(run):
-        text = f"Entropy fell from {m[0]:.3g} to {m[-1]:.3g} before the task was learned."
+    """It also falls when all is well, as the reward climbs."""
+    *_, before, now = _progress(run)
+    stalled = now < min(SOLVED, before + 0.05)
+    if (m := _medians(_curve(run, ENTROPY))) and m[-1] < m[0] / 4 and stalled:
+        text = f"Entropy fell from {m[0]:.3g} to {m[-1]:.3g}, and the reward has stalled."
         advice = "Raise algorithm.clip_high or algorithm.entropy_coef, or lower optimizer.lr."
         yield Flag("collapsing entropy", ENTROPY, f"{text} {advice}")
 
@@ -89,14 +93,13 @@ def _gap(run: Run) -> Iterator[Flag]:
 
 def _equal(run: Run) -> Iterator[Flag]:
     tag = "train/informative_ratio" if "train/informative_ratio" in run.tags else EQUAL
-    if not len(values := _curve(run, tag)) or run.config.algorithm.has_critic:
+    if not (m := _medians(_curve(run, tag))) or run.config.algorithm.has_critic:
         return
-    late = (_medians(values) or [float(np.median(values))])[-1]
-    if (share := late if tag == EQUAL else 1 - late) > 2 / 3:
+    if (share := m[-1] if tag == EQUAL else 1 - m[-1]) > 2 / 3:
         advice = (
             "Check the reward and the prompts' difficulty, or raise rollout.samples_per_prompt."
         )
-        if _solved(run):
+        if _progress(run)[-1] >= SOLVED:
             advice = "The model has learned these prompts: stop, or bring harder ones."
         text = f"{share:.0%} of groups have equal rewards, and teach nothing. {advice}"
         yield Flag("equal rewards", tag, text)

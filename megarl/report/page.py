@@ -71,14 +71,14 @@ def _names(found: Sequence[Findings]) -> Element:
 
 def _comparison(found: Sequence[Findings], c: Comparison) -> Iterator[Element]:
     yield from (el("h1", "Why the runs differ"), _names(found))
-    yield el("div", el("p", verdict(c)), *(el("p", x, kind="faint") for x in c.notes), kind="card")
-    most, rows = max(abs(part.seconds) for part in c.parts) or 1, []
+    yield el("div", el("p", verdict(c)), el("p", c.note, kind="faint"), kind="card")
+    most, rows = max(abs(part.seconds) for part in c.parts) or 1, list[list[Element | str]]()
     for part in c.parts:
         width, more = 50 * abs(part.seconds) / most, part.seconds > 0
         style = f"width:{width:.1f}%;margin-left:{50 if more else 50 - width:.1f}%"
         rows.append([*part_row(part), el("div", style=style, kind="b" if more else "a")])
     yield el("h2", "The difference in time")
-    yield _table(["", "", "A", "B", "B − A", "A takes longer | B takes longer"], rows, "parts")
+    yield _table(["", "", "A", "B", "B − A", "A longer | B longer"], rows, "parts")
     yield el("h2", "Settings that differ")
     cells = [[el("code", cell) for cell in row] for row in setting_rows(c)]
     yield _table(["setting", "A", "B"], cells, "settings") if cells else el("p", "None.")
@@ -98,7 +98,7 @@ def _run(label: str, f: Findings) -> Iterator[Element]:
     yield el("div", *_pace(f.run), kind="grid")
     if others := [c for c in f.changes if c is not f.advice]:
         yield el("h2", "Other changes, each by itself")
-        rows = ([el("code", c.setting), f.gain(c), c.needs, c.learning or "no"] for c in others)
+        rows = ((el("code", c.setting), f.gain(c), c.needs, c.learning or "no") for c in others)
         yield _table(["setting", "expect", "needs", "changes learning"], rows, "changes")
 
 
@@ -136,7 +136,7 @@ def _pace(run: Run) -> Iterator[Element]:
     tops = np.cumsum([0 * total, *waits, run.seconds(*TRAINING), run.seconds(*HANDOVER)], axis=0)
     # A cold first step would dwarf the rest.
     tops = np.minimum([*tops, np.maximum(total, tops[-1])], 3 * np.median(total))
-    bands = [(kind, steps, *tops[i : i + 2]) for i, kind in enumerate(_PARTS)]
+    bands = [(kind, steps, tops[i], tops[i + 1]) for i, kind in enumerate(_PARTS)]
     note = "coloured as above, and cut at 3 times the median"
     yield _figure("Seconds a step", note, curves([("other", steps, tops[-1])], bands))
     low, p10, median, p90, high = run.lengths.T
@@ -158,7 +158,7 @@ def _pace(run: Run) -> Iterator[Element]:
 
 
 def _learning(found: Sequence[Findings]) -> Iterator[Element]:
-    flagged, figures = {flag.tag for f in found for flag in f.flags}, []
+    flagged, figures = {flag.tag for f in found for flag in f.flags}, list[Element]()
     validation = sorted({tag for f in found for tag in f.run.tags if tag.startswith("val-core/")})
     titles = {"critic/score/mean": ""} | {
         tag: "Validation" for tag in validation if "/mean@" in tag
@@ -181,8 +181,8 @@ def _texts(run: Run) -> Iterator[Element]:
         el(
             "div",
             el("p", f"step {line.step}: reward {t.reward:g}, finish {t.finish}", kind="faint"),
-            el("pre", t.prompt, kind="faint"),
-            el("pre", t.response),
+            *(el("small", "prompt"), el("pre", t.prompt)),
+            *(el("small", "response"), el("pre", t.response)),
             kind="card",
         )
         for line in run.texts

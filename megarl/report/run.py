@@ -155,8 +155,10 @@ def _records(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
                         return
                     raise InputError(f"{place} is not JSON. Restore or remove it.") from None
                 step = record.get("step") if isinstance(record, dict) else None
-                if type(step) is not int or not last < step < 2**53:
-                    raise InputError(f"{place} must have a step above {last}. Is it one run's?")
+                if type(step) is not int or not 0 <= step < 2**53:
+                    raise InputError(f"{place}: step is {step!r:.40}, but must be a whole number.")
+                if step <= last:
+                    raise InputError(f"{place}: step {step} follows {last}. Keep one run's lines.")
                 last = step
                 yield place, record
     except OSError as error:

@@ -4,8 +4,7 @@ from dataclasses import dataclass
 
 from megarl.report.run import Run
 
-UPDATES = ("update_actor", "update_critic")
-TRAINING = (*UPDATES, "ref", "old_log_prob", "values")
+TRAINING = ("update_actor", "update_critic", "ref", "old_log_prob", "values")
 HANDOVER = ("sync_weights", "wake", "sleep", "offload")
 
 

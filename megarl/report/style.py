@@ -29,6 +29,7 @@ table { border-collapse: collapse; width: 100%; font-size: 14px; min-width: 560p
 td, th { text-align: left; padding: 4px 14px 4px 0; border-bottom: 1px solid var(--rule);
   vertical-align: top; overflow-wrap: break-word }
 .parts :is(td, th):nth-child(n+3) { text-align: right; white-space: nowrap }
+.parts tr th:last-child:nth-child(n) { text-align: center }
 .parts td:last-child { width: 26% } .parts td div { height: 14px; margin-top: 4px;
   background: var(--c) }
 .settings { table-layout: fixed } .settings td { overflow-wrap: anywhere }

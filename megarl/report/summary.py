@@ -63,7 +63,11 @@ class Findings:
             return ["No one setting is expected to help with that."]
         needs = f"It needs {change.needs}. " * bool(change.needs)
         learning = f"It changes learning: {change.learning}." if change.learning else ""
-        return [f"Expect {self.gain(change)}.", needs + (learning or "Learning stays the same.")]
+        then = f" Then the limit is the {change.limit}." * bool(change.limit)
+        return [
+            f"Expect {self.gain(change)}.{then}",
+            needs + (learning or "Learning stays the same."),
+        ]
 
     def all_clear(self) -> str:
         if len(self.run.steps) < FEWEST_STEPS:
@@ -120,9 +124,8 @@ def verdict(c: Comparison) -> str:
 
 
 def part_row(part: Part) -> list[str]:
-    cells = (
-        f"{x:,.0f}" if part.unit == "count" else duration(x) for x in (part.first, part.second)
-    )
+    form = {"count": "{:,.0f}", "share": "{:.0%}"}.get(part.unit)
+    cells = (form.format(x) if form else duration(x) for x in (part.first, part.second))
     return [KINDS[part.kind], part.name, *cells, duration(part.seconds, "+")]
 
 
@@ -138,4 +141,4 @@ def comparison_text(c: Comparison) -> str:
     lines = ["  {:<10} {:<34} {:>12} {:>12} {:>10}".format(*row) for row in rows]
     settings = ["  {}: {} -> {}".format(*row) for row in setting_rows(c)]
     title = "Settings that differ:" if settings else "No setting differs."
-    return "\n".join([verdict(c), *lines, *c.notes, title, *settings])
+    return "\n".join([verdict(c), *lines, c.note, title, *settings])

@@ -77,7 +77,7 @@ def test_a_step_that_is_being_written_is_passed_over(tmp_path):
         ("timeline.jsonl", '{"step": 1, "lengths": [1, 1, 1, 1, 1]}\n', "lacks `launch`"),
         ("metrics.jsonl", '{"step": 0}\n', "no finished step"),
         ("metrics.jsonl", "step,reward\n", "line 1 is not JSON"),
-        ("metrics.jsonl", '{"step": 1}\n{"step": 1}\n', "line 2 must have a step above 1"),
+        ("metrics.jsonl", '{"step": 1}\n{"step": 1}\n', "line 2: step 1 follows 1"),
         ("metrics.jsonl", '{"step": 1, "timing_s/step": "2"}\n', "not a number"),
     ],
 )

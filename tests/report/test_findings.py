@@ -86,6 +86,7 @@ def test_the_cause_the_setting_and_the_gain(name, tmp_path):
     assert (found.step.total, found.cause) == (100, cause)
     advice = found.advice
     assert (advice and advice.setting, advice and round(advice.seconds, 9)) == (setting, seconds)
+    assert name != "split engines" or "the limit is the trainer" in found.as_text()
     learns = any(word in str(setting) for word in ("staleness", "old_logprobs"))
     assert ("It changes learning" in found.as_text()) == learns
     for change in found.changes:  # each is a setting that a run accepts
@@ -136,7 +137,8 @@ HEALTHY = {
         ({CUT: lambda t: abs(t - 0.5)}, ["rising clipped share"]),
         ({CUT: lambda t: 0.6 * min(t, 0.5), "response_length/limit": lambda t: 4 + (t > 0.5)}, []),
         ({CLIPPED: lambda t: 0.2 * t}, ["rising clipped share"]),
-        ({ENTROPY: lambda t: 0.01**t}, ["collapsing entropy"]),
+        ({ENTROPY: lambda t: 0.01**t}, []),  # the reward still climbs
+        ({ENTROPY: lambda t: 0.01**t, "critic/score/mean": lambda t: 0.3}, ["collapsing entropy"]),
         ({ENTROPY: lambda t: 0.01**t, "critic/score/mean": lambda t: min(2 * t, 1)}, []),
         ({KLS[0]: lambda t: 0.001 * 1000**t}, ["runaway KL"]),
         ({KLS[0]: lambda t: None if t > 0.8 else 0.01}, ["runaway KL"]),
@@ -152,7 +154,8 @@ def test_flags_fire_on_planted_curves_alone(planted, expected, tmp_path):
 
 
 def test_a_difference_by_hand(tmp_path):
-    """B generates twice the tokens at 3 ms for 2, and hides a third of that behind training.
+    """B generates twice the tokens at 3 ms for 2, and hides a third of that behind training:
+    on average the engines take 24 s, and 5/6 of their time is waited for.
 
     Training costs 1 ms a token and 0.5 s an update in both, and B takes 8 updates for A's 2.
     """
@@ -171,15 +174,15 @@ def test_a_difference_by_hand(tmp_path):
     parts = {part.name: part.seconds for part in found.parts if abs(part.seconds) > 1e-9}
     assert parts == pytest.approx(
         {
-            "tokens generated": 6000 * 0.0025,
+            "tokens generated": 6000 * 0.0025 * 5 / 6,
             "tokens trained": 6,
             "updates": 18,
-            "time to generate a token": 9000 * 0.001,
-            "generation hidden behind training": -12,
+            "time to generate a token": 9000 * 0.001 * 5 / 6,
+            "generation that is waited for": -24 / 3,
         }
     )
     assert found.settings == {"model.path": ("builtin:tiny", "base"), "rollout.gpus": (0, 2)}
-    assert not found.notes
+    assert "counts as 500 tokens" in found.note
 
 
 _TIMES = dict.fromkeys(("gen", "busy", "reward", "old", "testing", "log"), st.integers(0, 99))
