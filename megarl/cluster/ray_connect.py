@@ -74,8 +74,10 @@ def _private(gpus: Sequence[int] | None) -> Iterator[str]:
         address = _start(home, gpus)
         started = set(psutil.Process().children()) - before
         pids = [str(p.pid) for child in started for p in (child, *child.children(recursive=True))]
-        reaper = [sys.executable, "-m", "megarl.cluster.ray_reaper", home, *pids]
-        with subprocess.Popen(reaper, stdin=subprocess.PIPE, start_new_session=True):
+        command = [sys.executable, "-m", "megarl.cluster.ray_reaper", home, *pids]
+        with _deaf():
+            reaper = subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True)
+        with reaper:
             yield address
 
 
@@ -89,11 +91,16 @@ def _start(folder: str, gpus: Sequence[int] | None) -> str:
         visible = os.environ.get("CUDA_VISIBLE_DEVICES")
         ids = [visible.split(",")[gpu] if visible else str(gpu) for gpu in gpus]
         settings["CUDA_VISIBLE_DEVICES"], options["num_gpus"] = ",".join(ids), len(ids)
-    # Ray's processes inherit the mask, and so outlive a signal that is sent to the whole job.
+    with variables(settings), _deaf():
+        return _init("local", options)
+
+
+@contextmanager
+def _deaf() -> Iterator[None]:
+    """Processes started meanwhile inherit the mask, and outlive a signal to the whole job."""
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, SAVE_SIGNALS)
     try:
-        with variables(settings):
-            return _init("local", options)
+        yield
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 

@@ -36,9 +36,10 @@ def beside_replicas(sizes: Sequence[int], settings: Rollout) -> list[int]:
         left.append(size - taken)
         wanted -= taken
     if wanted:
+        together = f", with each {settings.tp} on one node" * (settings.tp > 1)
         raise InputError(
             f"the Ray cluster's nodes have {' + '.join(map(str, sizes)) or 'no'} GPU(s): too few "
-            f"for rollout.gpus={settings.gpus}, with each {settings.tp} on one node. "
+            f"for rollout.gpus={settings.gpus}{together}. "
             "Add nodes, or lower rollout.gpus or rollout.tp."
         )
     return left

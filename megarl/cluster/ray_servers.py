@@ -11,7 +11,7 @@ from ray.exceptions import RayError
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from megarl.cluster.ray_actor import Seat, ServerActor
-from megarl.cluster.ray_place import check_folder, passed_variables, seat_variables
+from megarl.cluster.ray_place import check_folder, seat_variables
 
 _WAIT_SECONDS = 0.2
 _ACTOR = ray.remote(num_cpus=0, max_concurrency=2)(ServerActor)  # one thread listens, one tells
@@ -45,7 +45,7 @@ class Servers:
         """Runs `python ARGUMENTS CHANNEL` on each, with `hello` as its first message."""
         starts = []
         for rank, actor in enumerate(self._actors):
-            env = passed_variables() | seat_variables(self.seats, rank) | extra(rank)
+            env = seat_variables(self.seats, rank) | extra(rank)
             starts.append(actor.serve.remote(arguments, env, self._folder, pickle.dumps(hello)))
         _get(starts)
         self._calls = {actor.listen.remote(): rank for rank, actor in enumerate(self._actors)}

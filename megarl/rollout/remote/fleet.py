@@ -67,6 +67,7 @@ class Split:
         return self._replicas.wants_weights()
 
     def load_weights(self, buckets: Iterable[Bucket] | None, version: int) -> None:
+        """A replica that is lost meanwhile drops out, and the stream runs to its end."""
         world, weights = self._world, buckets is not None
         due = world.from_first(lambda: self._replicas.begin_load(self._meeting, version, weights))
         senders = [self._sender(i, at) for i, at in due.items() if i % world.size == world.rank]

@@ -19,6 +19,7 @@ from megarl.rollout.remote.messages import Load, Report, Setup
 from megarl.rollout.remote.site import Site
 
 MOST_DEATHS = 3  # of one replica in a row, with no sample finished in between
+SEAT_SECONDS = 300  # for Ray to start its actors, on another node if need be
 
 
 @dataclass
@@ -150,7 +151,7 @@ class Replicas:
     def _live(self, index: int, life: _Life) -> None:
         run = self._setup.config.run
         while not life.servers.seated():
-            self._check(life, 60 * run.start_minutes, "Ray found no place for it")
+            self._check(life, SEAT_SECONDS, "Ray found no place for it")
         self._site.start(life.servers, life.name, self._setup)
         while True:
             for report in life.servers.listen():

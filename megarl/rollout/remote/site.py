@@ -41,6 +41,7 @@ class Site:
     placement: Any  # a bundle for each replica
     settings: Rollout
     gpu: bool
+    passed: dict[str, str]  # the trainer's variables
 
     def start(self, servers: "Servers", name: str, hello: object) -> None:
         own = {a.address for addresses in psutil.net_if_addrs().values() for a in addresses}
@@ -50,7 +51,7 @@ class Site:
                 f"Ray placed a replica on {ip}, and the ranks on {socket.gethostname()} use "
                 "loopback alone. Start them with --ray auto, or unset RAY_ADDRESS."
             )
-        servers.start(_SERVER, lambda rank: self._variables(f"{name}.{rank}"), hello)
+        servers.start(_SERVER, lambda rank: self.passed | self._variables(f"{name}.{rank}"), hello)
 
     def _variables(self, name: str) -> dict[str, str]:
         if not self.gpu:
@@ -80,8 +81,8 @@ def open_site(settings: Rollout, device: torch.device) -> Iterator[Site]:
             f"this node shows {count}. Lower --nproc or rollout.gpus, or use a cluster with --ray."
         )
     with attach(range(first, first + needed)):
-        from megarl.cluster.ray_place import cluster_size, reserve_replicas
+        from megarl.cluster.ray_place import cluster_size, passed_variables, reserve_replicas
 
         has_gpus = cluster_size()[0] == "GPU"
         with reserve_replicas(settings, (gpu or has_gpus) and not shares_gpu()) as placement:
-            yield Site(placement, settings, gpu)
+            yield Site(placement, settings, gpu, passed_variables())
