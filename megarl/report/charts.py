@@ -32,7 +32,7 @@ def el(tag: str, *children: Element | str, **attributes: object) -> Element:
 
 def ticks(low: float, high: float, whole: bool = False) -> list[float]:
     """Round numbers, from at most `low` to at least `high`."""
-    rough = max((high - low) / 4, abs(high) * 1e-3, float(whole)) or 0.25
+    rough = max((high - low) / (7 if whole else 4), abs(high) * 1e-3, float(whole)) or 0.25
     unit = 10 ** math.floor(math.log10(rough))
     size = next(unit * n for n in (1, 2, 5, 10) if unit * n >= rough)
     first = math.floor(low / size)

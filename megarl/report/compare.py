@@ -7,7 +7,7 @@ import numpy as np
 
 from megarl.config.load import flatten
 from megarl.report.run import Column, Run
-from megarl.report.step import TRAINING
+from megarl.report.step import TRAINING, engine_waits
 
 _FITTED = "An update's fixed time counts as {:,.0f} tokens trained, by a fit through the steps."
 _UNFITTED = "The steps are too few or too alike to show an update's fixed time: it counts as 0."
@@ -104,10 +104,9 @@ def _trained(run: Run) -> Column:
 
 
 def _totals(run: Run) -> Column:
-    settings = run.config.rollout
     work = [run.column("perf/generated_tokens"), _trained(run), run.column("training/updates")]
-    waited = run.seconds("gen") * (not settings.replay)
-    engines = run.column("perf/engine_busy_s") if settings.gpus else waited
+    waited = engine_waits(run)[0]
+    engines = run.column("perf/engine_busy_s") if run.config.rollout.gpus else waited
     times = [waited, run.seconds(*TRAINING), run.seconds("reward"), run.seconds("testing")]
     rest = run.seconds("step") - sum(times)
     return np.sum([*work, np.ones_like(rest), engines, *times, rest], axis=1)

@@ -9,7 +9,7 @@ from megarl.report import health
 from megarl.report.charts import curves, el, shares, timeline
 from megarl.report.compare import Comparison
 from megarl.report.run import Run
-from megarl.report.step import HANDOVER, TRAINING
+from megarl.report.step import TRAINING, engine_waits
 from megarl.report.style import STYLE
 from megarl.report.summary import Findings, part_row, setting_rows, verdict
 
@@ -132,8 +132,8 @@ def _waits(f: Findings) -> Iterator[Element]:
 
 def _pace(run: Run) -> Iterator[Element]:
     steps, total = run.steps, run.seconds("step") - run.seconds("testing")
-    waits = run.seconds("gen") * (not run.config.rollout.replay), run.seconds("reward")
-    tops = np.cumsum([0 * total, *waits, run.seconds(*TRAINING), run.seconds(*HANDOVER)], axis=0)
+    wait, handover = engine_waits(run)
+    tops = np.cumsum([0 * total, wait, run.seconds("reward"), run.seconds(*TRAINING), handover], 0)
     # A cold first step would dwarf the rest.
     tops = np.minimum([*tops, np.maximum(total, tops[-1])], 3 * np.median(total))
     bands = [(kind, steps, tops[i], tops[i + 1]) for i, kind in enumerate(_PARTS)]

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from megarl.report.run import Run
+from megarl.report.run import Column, Run
 
 TRAINING = ("update_actor", "update_critic", "ref", "old_log_prob", "values")
 HANDOVER = ("sync_weights", "wake", "sleep", "offload")
@@ -40,7 +40,8 @@ class Step:
 
     @property
     def engine_work(self) -> float:
-        return max((self.engine_busy if self.split else self.engine_wait) - self.tail, 0)
+        busy = min(self.engine_busy, self.total - self.handover) if self.split else self.engine_wait
+        return max(busy - self.tail, 0)
 
     def parts(self) -> dict[str, float]:
         return {
@@ -50,6 +51,19 @@ class Step:
             "hand-over": self.handover,
             "other": self.other,
         }
+
+
+def engine_waits(run: Run) -> tuple[Column, Column]:
+    """The trainer's wait for engines at each step, and its hand-over.
+
+    A replica that is generating takes weights only at the end of its round. What a sync takes
+    beyond the run's quickest is therefore a wait for engines.
+    """
+    settings, sync = run.config.rollout, run.seconds("sync_weights")
+    if settings.replay:  # its `gen` only reads files
+        return 0 * sync, run.seconds(*HANDOVER)
+    late = (sync - sync.min()) * bool(settings.gpus and settings.max_staleness)
+    return run.seconds("gen") + late, run.seconds(*HANDOVER) - late
 
 
 def mean_step(run: Run) -> Step:
@@ -62,16 +76,17 @@ def mean_step(run: Run) -> Step:
     def perf(name: str) -> float:
         return float(run.column(f"perf/{name}")[steady].mean())
 
+    wait, handover = (float(column[steady].mean()) for column in engine_waits(run))
     workers = max(round(perf("reward_workers")), 1)
     load = perf("reward_work_s") / workers
     return Step(
         *(int(steps[0]), int(steps[-1]), len(steps), warm),
         split=bool(settings.gpus and not settings.replay),
         total=max(seconds("step") - seconds("testing"), 1e-9),
-        engine_wait=0 if settings.replay else seconds("gen"),  # a replay only reads files then
+        engine_wait=wait,
         reward_wait=seconds("reward"),
         training=seconds(*TRAINING),
-        handover=seconds(*HANDOVER),
+        handover=handover,
         actor=seconds("update_actor"),
         old_logprobs=seconds("old_log_prob"),
         saving=seconds("save_checkpoint"),

@@ -33,7 +33,7 @@ td, th { text-align: left; padding: 4px 14px 4px 0; border-bottom: 1px solid var
 .parts td:last-child { width: 26% } .parts td div { height: 14px; margin-top: 4px;
   background: var(--c) }
 .settings { table-layout: fixed } .settings td { overflow-wrap: anywhere }
-.changes td:nth-child(-n+2) { white-space: nowrap }
+.changes td:first-child { white-space: nowrap }
 svg { width: 100%; display: block } text { font-size: 11px; fill: var(--faint) }
 text.lane { font-size: 13px; fill: var(--text) } line { stroke: var(--rule) }
 rect, polygon, circle { fill: var(--c) } polygon.band { opacity: .2 }

@@ -4,7 +4,7 @@ import json
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from megarl.report.advice import Change, bottleneck, changes
+from megarl.report.advice import BUSY, Change, bottleneck, changes
 from megarl.report.compare import Comparison, Part, total_seconds
 from megarl.report.health import FEWEST_STEPS, Flag, flags
 from megarl.report.run import Run
@@ -60,7 +60,10 @@ class Findings:
 
     def advice_lines(self) -> list[str]:
         if not (change := self.advice):
-            return ["No one setting is expected to help with that."]
+            s = self.step
+            even = s.split and min(s.trainer_busy, s.engine_work + s.handover) > BUSY * s.total
+            reason = " The trainer and the engines are in balance: they must grow together." * even
+            return [f"No one setting is expected to help with that.{reason}"]
         needs = f"It needs {change.needs}. " * bool(change.needs)
         learning = f"It changes learning: {change.learning}." if change.learning else ""
         then = f" Then the limit is the {change.limit}." * bool(change.limit)

@@ -93,6 +93,14 @@ def test_the_cause_the_setting_and_the_gain(name, tmp_path):
         assert "--nproc" in change.setting or load_config("tiny", [*overrides, change.setting])
 
 
+def test_a_sync_that_waits_for_a_replicas_round_is_a_wait_for_engines(tmp_path):
+    """The sync itself takes 2 s, so the engines have 98 s of work to halve."""
+    steps = [step(gen=200, train=10, sync=2), *[step(busy=100, train=10, sync=90)] * 3]
+    found = Findings.of(write_run(tmp_path, steps, SPLIT, AHEAD))
+    assert (found.step.engine_wait, found.step.handover) == (88, 2)
+    assert (found.advice.setting, found.advice.seconds) == ("rollout.gpus=4", 51)
+
+
 @pytest.mark.parametrize(
     ("seconds", "overrides", "options", "expected"),
     [
