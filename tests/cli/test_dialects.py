@@ -9,6 +9,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from megarl.cluster.ray_connect import QUIET, quiet_home
 from megarl.config import load
 from megarl.config.dialects import translate_file
 from megarl.config.dialects.script import read_script
@@ -37,11 +38,14 @@ REAL = {
         "algorithm.prompts_per_update": None, "critic.prompts_per_update": 4}),
     "one_step_off.txt": ({}, 2, ["groups of one"], {
         "algorithm.advantage": "reward", "rollout.prompts_per_step": 16, "algorithm.kl.coef": 0,
-        "algorithm.prompts_per_update": 2, "rollout.gpus": 2, "rollout.max_staleness": 1}),
+        "algorithm.prompts_per_update": 2, "rollout.gpus": 2, "rollout.max_staleness": 1,
+        "algorithm.importance.level": "none"}),
     "areal.txt": ({}, 2, ["given twice: 4, then 8", "does nothing without"], {
         "rollout.prompts_per_step": 16, "algorithm.prompts_per_update": 4, "rollout.gpus": 2,
         "rollout.max_staleness": 8, "algorithm.advantage": "reward", "optimizer.lr": 2e-5,
-        "reward": {"scale": 10, "shift": -5}, "data.template": "none"}),
+        "reward": {"scale": 10, "shift": -5}, "data.template": "none",
+        "rollout.samples_in_flight": 32,
+        "algorithm.importance": {"level": "token", "cap": None, "above_cap": "drop"}}),
 }  # fmt: skip
 
 
@@ -56,6 +60,12 @@ def set_environment(values):
     for name in ("MODEL_PATH", "EXPERIMENT_NAME", "GPUS_PER_NODE"):  # the scripts read these
         os.environ.pop(name, None)
     os.environ.update(values)
+
+
+def write_prompts(path, count, source, truth):
+    row = {"data_source": source, "reward_model": {"style": "rule", "ground_truth": truth}}
+    rows = [row | {"prompt": [{"role": "user", "content": str(i)}]} for i in range(count)]
+    pq.write_table(pa.Table.from_pylist(rows), path)
 
 
 @pytest.mark.parametrize("name", REAL)
@@ -89,10 +99,8 @@ def test_a_synchronous_command_trains_once_made_small(
 ):
     """The file holds one batch, and the only other change is that one epoch is enough."""
     prompts = REAL[name][3]["rollout.prompts_per_step"]
-    row = {"data_source": source, "reward_model": {"style": "rule", "ground_truth": truth}}
-    rows = [row | {"prompt": [{"role": "user", "content": str(i)}]} for i in range(prompts)]
-    pq.write_table(pa.Table.from_pylist(rows), tmp_path / "train.parquet")
-    pq.write_table(pa.Table.from_pylist(rows[:2]), tmp_path / "val.parquet")
+    write_prompts(tmp_path / "train.parquet", prompts, source, truth)
+    write_prompts(tmp_path / "val.parquet", 2, source, truth)
     script = read_script((commands / name).read_text(), {"GPUS_PER_NODE": "1"})
     small = {
         "actor_rollout_ref.model.path": "builtin:tiny",
@@ -115,12 +123,38 @@ def test_a_synchronous_command_trains_once_made_small(
     assert len(read_jsonl(tmp_path / "run/samples/step_1.jsonl")) == responses
 
 
-@pytest.mark.skipif("rollout.gpus" not in load.ABSENT, reason="they train now")
-@pytest.mark.parametrize("name", ["one_step_off.txt", "areal.txt"])
-def test_an_asynchronous_command_says_what_it_lacks(name, commands):
+def made_small(name, folder, prompts):
+    """The keys that change the model, the files, the GPU counts and the lengths."""
+    if name == "areal.txt":
+        rows = (
+            {"query_id": str(i), "prompt": str(i), "task": "math", "solutions": ["\\boxed{4}"]}
+            for i in range(prompts)
+        )
+        (folder / "train.jsonl").write_text("".join(f"{json.dumps(row)}\n" for row in rows))
+        return f"""actor.path=builtin:tiny dataset.path={folder}/train.jsonl
+            cluster.fileroot={folder} n_gpus_per_node=2 allocation_mode=vllm.d1p1m1+d1p1m1
+            dataset.max_prompt_len=16 ppo.gen.max_new_tokens=8""".split()
+    write_prompts(folder / "train.parquet", prompts, "openai/gsm8k", "4")
+    return f"""actor_rollout_ref.model.path=builtin:tiny data.train_files={folder}/train.parquet
+        data.val_files={folder}/train.parquet trainer.default_local_dir={folder}/run
+        trainer.n_gpus_per_node=2 actor_rollout_ref.rollout.n_gpus=1
+        data.max_prompt_length=16 data.max_response_length=8""".split()
+
+
+@pytest.mark.parametrize(("name", "bound"), [("one_step_off.txt", 1), ("areal.txt", 8)])
+def test_an_asynchronous_command_trains_once_made_small(name, bound, commands, tmp_path):
     script = read_script((commands / name).read_text(), {})
-    done = megarl(script.dialect, *script.arguments, status=2)
-    assert "error: rollout.gpus=2 needs" in done.stderr
+    keys = [*script.arguments, *made_small(name, tmp_path, 64), "run.keep_samples=true"]
+    before = partial(set_environment, QUIET | quiet_home(tmp_path) | {"WANDB_MODE": "disabled"})
+    done = megarl(script.dialect, *keys, before=before)
+    assert " 0 refused" in done.stdout and "rank(s) will train" not in done.stderr
+    (run,) = (path.parent for path in tmp_path.glob("*/metrics.jsonl"))
+    steps = [m for m in read_jsonl(run / "metrics.jsonl") if m["step"]]
+    assert {"rollout_corr/rollout_is_mean" in m for m in steps} == {name == "areal.txt"}
+    samples = [read_jsonl(run / f"samples/step_{n}.jsonl") for n in (1, 2, 3, 4)]
+    assert sorted(s["group"] for step in samples for s in step) == list(range(64))
+    lags = [n - min(s["versions"]) for n, step in enumerate(samples) for s in step]
+    assert 0 < max(lags) <= bound
 
 
 def test_the_printed_recipe_loads_and_text_stays_text(tmp_path):
@@ -160,6 +194,8 @@ def test_the_commands_gpus_become_local_ranks(tmp_path):
 def test_several_nodes_need_a_launcher():
     done = python("-m", "megarl", "verl", *SMALL, "trainer.nnodes=2")
     assert done.returncode == 2 and "torchrun --nnodes 2" in done.stderr and "--ray" in done.stderr
+    split = python("-m", "megarl", "verl", *SMALL, "trainer.nnodes=2", "rollout.nnodes=1")
+    assert split.returncode == 2 and "--nproc and a smaller rollout.gpus" in split.stderr
 
 
 def test_areal_trains_on_a_launchers_ranks_and_says_that_they_differ(tmp_path):
