@@ -23,7 +23,7 @@ from megarl.monitor.run_dir import OUTPUTS
 
 # What may change between attempts without a word, because nothing learned depends on it.
 _FREE = (
-    *("memory.", "parallel.", "eval.", "run.", "data.val", "reward.workers"),
+    *("memory.", "parallel.", "eval.", "run.", "data.val", "reward.workers", "reward.nodes"),
     *("model.path", "model.backend", "critic.path"),
     *("rollout.engine", "rollout.tp", "rollout.gpus", "rollout.samples_in_flight"),
 )
