@@ -2,6 +2,10 @@ import os
 from pathlib import Path
 
 import pytest
+
+if "PYTEST_XDIST_WORKER" in os.environ:  # the workers share the cores
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
+
 import torch
 
 # Before triton is imported. Ranks that a test starts inherit all of these.

@@ -24,6 +24,7 @@ import torch.distributed as dist
 from megarl.cluster.gate import Gate
 from megarl.cluster.pulse import Beat, gone, stalled
 from megarl.cluster.status import STOP_SIGNALS, report_exit
+from megarl.cluster.store import serve_store
 from megarl.cluster.world import World, lost_a_rank
 from megarl.config.run import Run
 from megarl.errors import InputError, RunError
@@ -188,14 +189,7 @@ def _open_store(world: World, settings: Run) -> dist.Store:
     host, patience = os.environ["MASTER_ADDR"], timedelta(minutes=settings.start_minutes)
     if world.rank:
         return dist.TCPStore(host, world.gather(0)[0], timeout=patience)
-    if host in ("127.0.0.1", "localhost"):
-        listener = socket.create_server(("127.0.0.1", 0), backlog=world.size)
-        port, descriptor = listener.getsockname()[1], listener.detach()
-    else:
-        port, descriptor = 0, None
-    store = dist.TCPStore(
-        host, port, None, True, patience, wait_for_workers=False, master_listen_fd=descriptor
-    )
+    store = serve_store(host, patience)
     world.gather(store.port)
     return store
 

@@ -37,7 +37,7 @@ def board_steps(run, tag):
 def test_a_killed_run_ends_as_an_unbroken_one_does(name, tmp_path):
     whole, broken, settings = tmp_path / "whole", tmp_path / "broken", [*RUNS[name], "run.steps=9"]
     train(whole, *settings)
-    in_save = at("step 3 save_checkpoint", faults.kill_in_save, broken)
+    in_save = at("step 3 save_checkpoint", faults.kill_in_save, broken, 2)
     train(broken, *settings, before=in_save, status=KILLED)
     assert saved(broken) == ["step_1"]  # though only one is kept
     soon = at("step 6 pack", faults.send_later, signal.SIGKILL, random.Random(name).random() / 5)

@@ -91,6 +91,7 @@ def test_dynamic_sampling_trains_on_unequal_groups_until_the_prompts_end(tmp_pat
     assert series(steps, "train/informative_ratio") == pytest.approx([3 / 7, 2 / 7, 2 / 6])
 
     strict = ["rollout.prompts_per_step=4", "algorithm.dynamic_sampling.max_rounds=1"]
+    strict += ["run.resume=false"]
     assert "only 3 of 4 groups differ" in train(tmp_path, *settings, *strict, status=1)[1]
 
 

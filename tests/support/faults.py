@@ -43,9 +43,9 @@ def send_later(number, seconds):
     threading.Timer(seconds, send, [number]).start()
 
 
-def kill_in_save(run):
+def kill_in_save(run, step):
     def lurk():
-        while not any(Path(run).glob("checkpoints/.*.partial/*")):
+        while not any(Path(run).glob(f"checkpoints/.step_{step}.partial/*")):
             time.sleep(0.0005)
         send(signal.SIGKILL)
 

@@ -1,13 +1,12 @@
 """Split placement: engines that generate on GPUs of their own while the trainer trains."""
 
 import atexit
-import socket
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack, closing
-from typing import TYPE_CHECKING
 
 import torch.distributed as dist
 
+from megarl.cluster.store import serve_store
 from megarl.cluster.world import World
 from megarl.config.schema import Config
 from megarl.data.sample import Sample
@@ -17,9 +16,6 @@ from megarl.rollout.fleet import Group
 from megarl.rollout.remote.link import Address, Bucket, Link, Sender
 from megarl.rollout.remote.messages import Setup
 from megarl.rollout.remote.site import card_name, open_site, shares_gpu, trainer_host
-
-if TYPE_CHECKING:
-    pass
 
 
 class Split:
@@ -44,7 +40,7 @@ class Split:
         site = self._stack.enter_context(open_site(setup.config.rollout, self._world.device))
         from megarl.rollout.remote.replicas import Replicas  # Ray is imported once it is set up
 
-        server = _serve_store(host := trainer_host())
+        server = serve_store(host := trainer_host())
 
         def on_death(name: str) -> None:
             server.set(f"dead/{name}", "")
@@ -104,14 +100,3 @@ class Split:
         while self._senders:
             self._senders.popitem()[1].close()
         self._stack.close()
-
-
-def _serve_store(host: str) -> dist.TCPStore:
-    """Left to itself, the store would listen on every interface."""
-    if not host.startswith("127."):
-        return dist.TCPStore(host, 0, is_master=True, wait_for_workers=False)
-    listener = socket.create_server((host, 0), backlog=socket.SOMAXCONN)
-    port, descriptor = listener.getsockname()[1], listener.detach()
-    return dist.TCPStore(
-        host, port, None, True, wait_for_workers=False, master_listen_fd=descriptor
-    )
