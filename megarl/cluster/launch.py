@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import math
 import os
+import random
 import signal
 import socket
 import subprocess
@@ -14,7 +15,7 @@ from typing import Any
 
 import psutil
 
-from megarl.errors import InputError
+from megarl.errors import InputError, RunError
 
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "VLLM_HOST_IP": "127.0.0.1"}
 SAVE_SIGNALS = (signal.SIGTERM, signal.SIGUSR1)  # ranks save, and exit with 128 + the signal
@@ -44,8 +45,12 @@ def own_cores() -> int:
 
 
 def free_port() -> str:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return str(probe.getsockname()[1])
+    """Below the kernel's own range, where any new socket could take it before rank 0 listens."""
+    for port in random.SystemRandom().sample(range(20000, 32768), 200):
+        with contextlib.suppress(OSError), socket.socket() as probe:
+            probe.bind(("", port))  # as torch's store will; it never listens
+            return str(port)
+    raise RunError("No free port between 20000 and 32767. Close what holds them.")
 
 
 def rank_variables(rank: int, count: int, local_rank: int, local_count: int) -> dict[str, str]:
