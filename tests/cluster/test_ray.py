@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import sys
+from contextlib import suppress
 
 import psutil
 import pytest
@@ -140,10 +141,12 @@ def test_a_private_ray_listens_on_loopback_and_dies_with_its_starter(quiet):
     with subprocess.Popen([sys.executable, "-c", PRIVATE], env=env, **pipes) as starter:
         address, own, (home, gpus) = json.loads(starter.stdout.readline())
         family = psutil.Process(starter.pid).children(recursive=True)
-        sockets = [
-            s for process in family if process.is_running() for s in process.net_connections()
-        ]
-        (reporter,) = [p.environ() for p in family if "dashboard.py" in " ".join(p.cmdline())]
+        sockets, reporters = [], []
+        for process in family:
+            with suppress(psutil.NoSuchProcess):  # Ray also starts some that end at once
+                sockets += process.net_connections()
+                reporters += [process.environ()] * ("dashboard.py" in " ".join(process.cmdline()))
+        (reporter,) = reporters
         assert os.listdir(reporter["HOME"]) == ["ray_bootstrap_config.yaml"]
         starter.kill()
     assert address.startswith("127.0.0.1:") and own == [quiet["HOME"], "97,98,99"]
