@@ -15,10 +15,10 @@ from typing import Any
 
 import psutil
 
+from megarl.cluster.status import STOP_SIGNALS
 from megarl.errors import InputError, RunError
 
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "VLLM_HOST_IP": "127.0.0.1"}
-SAVE_SIGNALS = (signal.SIGTERM, signal.SIGUSR1)  # ranks save, and exit with 128 + the signal
 LAST_WORDS_SECONDS = 5.0  # after one rank fails, for the others to print what they know
 INTERRUPT_SECONDS = 2.0  # after Ctrl-C, for the ranks to tidy up
 POLL_SECONDS = 0.05
@@ -114,7 +114,7 @@ def supervise(poll: Callable[[], Codes], send: Callable[[int], None]) -> int:
     received: list[int] = []
     previous = {
         number: signal.signal(number, lambda number, _: received.append(number))
-        for number in (*SAVE_SIGNALS, signal.SIGINT)
+        for number in (*STOP_SIGNALS, signal.SIGINT)
         if number != signal.SIGINT or signal.getsignal(number) != signal.SIG_IGN
     }
     deadline, handled = math.inf, 0
@@ -135,7 +135,7 @@ def supervise(poll: Callable[[], Codes], send: Callable[[int], None]) -> int:
 
 
 def _failed(code: int | None) -> bool:
-    return code not in (None, 0, *(128 + number for number in SAVE_SIGNALS))
+    return code not in (None, 0, *(128 + number for number in STOP_SIGNALS))
 
 
 def _status(codes: Codes, received: Sequence[int]) -> int:

@@ -4,7 +4,7 @@ import contextlib
 import os
 import signal
 
-STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1)
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1)  # ranks save, and exit with 128 + the signal
 _OUTCOMES = {0: "done", 2: "input"} | {128 + number: "stopped" for number in STOP_SIGNALS}
 
 
