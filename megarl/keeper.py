@@ -52,21 +52,21 @@ class Keeper:
         self.step, self.closed, self.metrics = 0, False, dict[str, float]()
         self._best: float | None = None
         if start:
-            self._resume(start, own=start.path.parent.resolve() == root.resolve())
+            self._resume(start, own=start.lies_in(root))
         self._changed = threading.Condition()  # guards the next two lines
         self._mark, self._saved_turn, self._started = _Mark(0, self.step, {}), 0, 0
         self._ended: list[Saved] = []
         self._told, self._due, self._saved_at = 0, False, time.monotonic()
-        trainer.before_change, watch.on_stop = self._before_change, self._stop
+        trainer.roles.before_change, watch.on_stop = self._before_change, self._stop
 
     def _resume(self, start: Checkpoint, own: bool) -> None:
         t, state = self._t, start.state
-        t.reference_was_reset = bool(t.reference) and "reference" in start.roles
+        t.roles.reference_was_reset = bool(t.roles.reference) and "reference" in start.roles
         with t.monitor.phase("load"):
             load(start, self._models(), t.world.pulse.tick)
         t.restore(state["trainer"])
         if state["config"]["algorithm"]["kl"] != self._fixed["config"]["algorithm"]["kl"]:
-            t.kl_coef = t.config.algorithm.kl.coef
+            t.roles.kl_coef = t.config.algorithm.kl.coef
         self.step, self.closed, self.metrics = start.step, state["closed"], state["metrics"]
         if own and state["measure"] == self._fixed["measure"]:
             self._best = state["best"]
@@ -77,9 +77,9 @@ class Keeper:
             report(f"saved {start.step}")
 
     def _models(self) -> Models:
-        t = self._t
-        reference = (t.reference, t.frozen) if t.reference and t.reference_was_reset else None
-        return Models(t.actor, t.critic or None, reference, self._folder)
+        r = self._t.roles
+        reference = (r.reference, r.frozen) if r.reference and r.reference_was_reset else None
+        return Models(r.actor, r.critic or None, reference, self._folder)
 
     def mark(self, step: int) -> None:
         """The step's updates are done."""

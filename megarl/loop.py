@@ -23,9 +23,9 @@ def train(t: Trainer, keeper: Keeper) -> None:
         t.rest_engine()
 
         batch = t.pack(held)  # lengths and rewards to every rank, tokens to those that train
-        t.score(batch)  # the reference's and the old policy's log-probs, the critic's values
-        t.estimate(batch)  # advantages
-        t.update(batch, step)
+        t.roles.score(batch)  # the reference's and the old policy's log-probs, the critic's values
+        t.roles.estimate(batch)  # advantages
+        t.roles.update(batch, step)
         keeper.mark(step)
 
         t.sync_engine(step)

@@ -32,6 +32,9 @@ class Checkpoint:
     score: float | None
     roles: tuple[str, ...]
 
+    def lies_in(self, root: Path) -> bool:
+        return self.path.parent.resolve() == root.resolve()
+
 
 class Team(NamedTuple):
     """The ranks that share the reading. All of them make the same calls."""

@@ -110,7 +110,7 @@ def changed_settings(then: Mapping[str, Any], now: Mapping[str, Any]) -> Iterato
 def set_aside(job: Job, start: Checkpoint | None) -> Path | None:
     """Moves another run's files, or the checkpoints past a named one, into `earlier/N`."""
     run_dir, root = job.run_dir, job.run_dir / "checkpoints"
-    if start is None or start.path.parent.resolve() != root.resolve():
+    if start is None or not start.lies_in(root):
         old = [path for name in OUTPUTS if (path := run_dir / name).exists()]
     elif job.config.run.resume not in ("auto", _came_from(start)):
         old = [path for step, path in listed(root) if step > start.step]
@@ -122,7 +122,7 @@ def set_aside(job: Job, start: Checkpoint | None) -> Path | None:
     for path in old:
         (target := kept / path.relative_to(run_dir)).parent.mkdir(parents=True, exist_ok=True)
         path.rename(target)
-    for name in OUTPUTS[1:] if start and start.path.parent.resolve() == root.resolve() else ():
+    for name in OUTPUTS[1:] if start and start.lies_in(root) else ():
         if (path := run_dir / name).exists():  # its later steps are about to be cut
             (shutil.copytree if path.is_dir() else shutil.copy)(path, kept / name)
     return kept

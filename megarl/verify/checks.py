@@ -36,7 +36,7 @@ FLOORS = {torch.float32: 1e-4, torch.bfloat16: 1e-2}
 
 class Verifier:
     def __init__(self, trainer: Trainer) -> None:
-        self._t, self._world, self._network = trainer, trainer.world, trainer.actor.network
+        self._t, self._world, self._network = trainer, trainer.world, trainer.roles.actor.network
         self._floor = FLOORS[self._network.dtype]
         self._plain = None
         if self._world.rank == 0:
@@ -87,7 +87,7 @@ class Verifier:
     def _training(self, samples: list[Sample]) -> tuple[list[Check], float]:
         """The checks of an update, and the limit on a gap in log-probs."""
         t, exact, rounded = self._t, None, None
-        assert t.reference is not None
+        assert t.roles.reference is not None
         if self._plain:
             arguments = (samples, _advantages(samples).tolist(), t.config.algorithm)
             exact = rounded = self._plain.expect(*arguments, torch.float32)
@@ -96,13 +96,13 @@ class Verifier:
         own = (exact.reference, exact.logprobs) if exact else ([], [])
         reference, logprobs = self._world.gather(own)[0]
         gaps = {
-            "reference": self._gap(t.reference, samples, reference),
+            "reference": self._gap(t.roles.reference, samples, reference),
             "actor": self._gap(self._network, samples, logprobs),
         }
         update = self._pack(samples)
-        t.reference.score(update.packs, "reference")
-        loss = t.actor.compute_gradients(update)["actor/loss"]
-        norm, shards = t.actor.gradient_norm(), t.actor.gradient_shards()
+        t.roles.reference.score(update.packs, "reference")
+        loss = t.roles.actor.compute_gradients(update)["actor/loss"]
+        norm, shards = t.roles.actor.gradient_norm(), t.roles.actor.gradient_shards()
         gradients = self._gradients(shards, exact, rounded)
         copies = self._copies_agree(shards)
         if not (exact and rounded):
