@@ -115,11 +115,20 @@ def _read(path: Path, children: tuple[Path, ...]) -> dict[str, Any]:
         raise InputError(f"{path} must hold sections such as `model:` and `data:`.")
     parent = values.pop("extends", None)
     values = {name: section for name, section in values.items() if section is not None}
+    _forget_importance(values)
     if parent is None:
         return values
     if not isinstance(parent, str):
         raise InputError(f"{path}: `extends` takes one file or bundled recipe.")
     return _layer(_read(_find(parent, path.parent), (*children, path)), values)
+
+
+def _forget_importance(values: dict[str, Any]) -> None:
+    """A saved synchronous config spells out `none`, which must not outlast added staleness."""
+    spelled = flatten(values)
+    defaults = {"rollout.max_staleness": 0, "algorithm.importance.level": "none"}
+    if all(spelled.get(key) == value for key, value in defaults.items()):
+        values["algorithm"]["importance"].pop("level")
 
 
 def _layer(base: dict[str, Any], new: dict[str, Any]) -> dict[str, Any]:

@@ -27,7 +27,9 @@ class Memory(Section):
         "auto", description="Where an offloaded optimizer computes. `host` offloads it."
     )
     engine_sleep: Auto | bool = Field(
-        "auto", description="Free vLLM's weights and KV cache while the actor trains."
+        "auto",
+        description="Free vLLM's weights and KV cache while the actor trains. "
+        "Engines on GPUs of their own never sleep.",
     )
     kv_cache_gib: Auto | Positive = Field("auto", description="vLLM's KV cache on each GPU.")
     gpu_fraction: float = Field(

@@ -96,6 +96,20 @@ def test_a_new_algorithm_over_a_saved_config_brings_its_own_defaults(tmp_path):
 
 
 @pytest.mark.parametrize(
+    ("saved", "added", "level"),
+    [
+        ([], ["rollout.max_staleness=2"], "token"),
+        ([], ["algorithm.importance.level=none", "rollout.max_staleness=2"], "none"),
+        (["algorithm.importance.level=sequence"], ["rollout.max_staleness=2"], "sequence"),
+        (["rollout.max_staleness=1", "algorithm.importance.level=none"], [], "none"),
+    ],
+)
+def test_staleness_over_a_saved_config_is_corrected_unless_refused(tmp_path, saved, added, level):
+    (path := tmp_path / "config.yaml").write_text(dump_config(load_config("tiny", saved)))
+    assert load_config(str(path), added).algorithm.importance.level == level
+
+
+@pytest.mark.parametrize(
     ("override", "message"),
     [
         ("algorithm={name: dapo, dynamic_sampling: {prompts_per_round: 1}}", "draw 10 prompts"),
