@@ -11,7 +11,7 @@ import torch
 
 from megarl.checkpoint.folder import Checkpoint
 from megarl.checkpoint.resume import find_start, set_aside
-from megarl.cluster.launch import local_ranks, own_cores
+from megarl.cluster.local import local_ranks, own_cores
 from megarl.cluster.preflight import check_agreement, check_gpus_connect, claim
 from megarl.cluster.watch import Watch
 from megarl.cluster.world import World, join_world, lost_a_rank

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from megarl.cluster.launch import own_cores
+from megarl.cluster.local import own_cores
 from megarl.errors import InputError
 
 FORMAT = 1

@@ -15,7 +15,7 @@ from megarl.checkpoint.boxes import BOX_ELEMENTS
 from megarl.checkpoint.folder import Files, io_threads, write_file
 from megarl.checkpoint.models import Part
 from megarl.checkpoint.tensors import Stored, as_bytes, header, tensor_key
-from megarl.cluster.launch import local_ranks
+from megarl.cluster.local import local_ranks
 from megarl.memory.hardware import host_limit
 from megarl.reshard.buckets import plan_buckets
 from megarl.training.offload import Lane, host_buffer

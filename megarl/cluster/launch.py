@@ -4,9 +4,7 @@ import contextlib
 import ctypes
 import math
 import os
-import random
 import signal
-import socket
 import subprocess
 import sys
 import time
@@ -15,10 +13,10 @@ from typing import Any
 
 import psutil
 
+from megarl.cluster.local import LOOPBACK, free_port
 from megarl.cluster.status import STOP_SIGNALS
-from megarl.errors import InputError, RunError
+from megarl.errors import InputError
 
-LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "VLLM_HOST_IP": "127.0.0.1"}
 LAST_WORDS_SECONDS = 5.0  # after one rank fails, for the others to print what they know
 INTERRUPT_SECONDS = 2.0  # after Ctrl-C, for the ranks to tidy up
 POLL_SECONDS = 0.05
@@ -34,23 +32,6 @@ def rank_count(nproc: int | None) -> int:
     if nproc is not None:
         raise InputError("--nproc starts ranks itself. Under torchrun, leave it out.")
     return int(os.environ["WORLD_SIZE"])
-
-
-def local_ranks() -> int:
-    return int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-
-
-def own_cores() -> int:
-    return max(len(os.sched_getaffinity(0)) // local_ranks(), 1)
-
-
-def free_port() -> str:
-    """Below the kernel's own range, where any new socket could take it before rank 0 listens."""
-    for port in random.SystemRandom().sample(range(20000, 32768), 200):
-        with contextlib.suppress(OSError), socket.socket() as probe:
-            probe.bind(("", port))  # as torch's store will; it never listens
-            return str(port)
-    raise RunError("No free port between 20000 and 32767. Close what holds them.")
 
 
 def rank_variables(rank: int, count: int, local_rank: int, local_count: int) -> dict[str, str]:

@@ -13,7 +13,8 @@ from multiprocessing.connection import Pipe
 import psutil
 import ray
 
-from megarl.cluster.launch import LOOPBACK, free_port, signal_rank, start_rank
+from megarl.cluster.launch import signal_rank, start_rank
+from megarl.cluster.local import LOOPBACK, free_port
 
 _WAIT_SECONDS = 0.2
 _READ_BYTES = 1 << 20  # more than a pipe holds

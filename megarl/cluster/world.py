@@ -13,7 +13,7 @@ from typing import TypeVar, cast
 import torch
 import torch.distributed as dist
 
-from megarl.cluster.launch import LOOPBACK, local_ranks
+from megarl.cluster.local import LOOPBACK, local_ranks
 from megarl.cluster.pulse import Pulse
 from megarl.config.run import Run
 from megarl.errors import InputError, RunError

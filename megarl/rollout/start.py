@@ -3,7 +3,7 @@
 import os
 from contextlib import ExitStack
 
-from megarl.cluster.launch import local_ranks
+from megarl.cluster.local import local_ranks
 from megarl.cluster.ray_connect import attach
 from megarl.cluster.world import World
 from megarl.config.schema import Config

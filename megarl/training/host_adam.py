@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from megarl.cluster.launch import own_cores
+from megarl.cluster.local import own_cores
 from megarl.config.algorithm import Optimizer
 from megarl.memory.footprint import ADAM_CHUNK, ADAM_SLOTS
 from megarl.training.offload import Lane, host_buffer

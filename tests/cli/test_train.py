@@ -11,7 +11,7 @@ from functools import partial
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from megarl.cluster.launch import LOOPBACK, free_port
+from megarl.cluster.local import LOOPBACK, free_port
 from tests.support.processes import environment, megarl, python, read_jsonl
 
 pytestmark = pytest.mark.usefixtures("world")

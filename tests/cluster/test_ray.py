@@ -10,7 +10,7 @@ from contextlib import suppress
 import psutil
 import pytest
 
-from megarl.cluster.launch import free_port
+from megarl.cluster.local import free_port
 from megarl.cluster.ray_connect import QUIET, quiet_home
 from tests.support.launchers import launched, outcome, survivors
 from tests.support.processes import environment, megarl, python, read_jsonl

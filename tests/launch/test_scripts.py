@@ -13,7 +13,7 @@ import psutil
 import pytest
 
 from megarl.cli.launchers import launchers
-from megarl.cluster.launch import LOOPBACK, free_port
+from megarl.cluster.local import LOOPBACK, free_port
 from megarl.errors import InputError
 
 ARGUMENTS = ["verl", "a b", "x=[1, 'y']", 'z="$$ ${local_rank} `id`"', "", "*", "--", "--n", "\\\n"]

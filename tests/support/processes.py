@@ -16,7 +16,7 @@ from pathlib import Path
 
 import torch
 
-from megarl.cluster.launch import LOOPBACK, free_port
+from megarl.cluster.local import LOOPBACK, free_port
 
 ROOT = Path(__file__).parents[2]
 _FORKS = multiprocessing.get_context("forkserver")

@@ -9,7 +9,7 @@ import sys
 import time
 from pathlib import Path
 
-from megarl.cluster.launch import LOOPBACK
+from megarl.cluster.local import LOOPBACK
 from megarl.config.load import load_config
 from megarl.job import prepare
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import psutil
 import torch
 
-from megarl.cluster.launch import local_ranks
+from megarl.cluster.local import local_ranks
 from megarl.cluster.ray_connect import attach
 from megarl.config.schema import Rollout
 from megarl.errors import InputError

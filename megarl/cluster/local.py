@@ -1,0 +1,27 @@
+"""This node, as its processes share it: ranks, cores, ports and loopback."""
+
+import contextlib
+import os
+import random
+import socket
+
+from megarl.errors import RunError
+
+LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "VLLM_HOST_IP": "127.0.0.1"}
+
+
+def local_ranks() -> int:
+    return int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+
+
+def own_cores() -> int:
+    return max(len(os.sched_getaffinity(0)) // local_ranks(), 1)
+
+
+def free_port() -> str:
+    """Below the kernel's own range, where any new socket could take it before rank 0 listens."""
+    for port in random.SystemRandom().sample(range(20000, 32768), 200):
+        with contextlib.suppress(OSError), socket.socket() as probe:
+            probe.bind(("", port))  # as torch's store will; it never listens
+            return str(port)
+    raise RunError("No free port between 20000 and 32767. Close what holds them.")
