@@ -14,7 +14,7 @@ from typing import Any
 import psutil
 
 from megarl.cluster.local import LOOPBACK, free_port
-from megarl.cluster.status import STOP_SIGNALS
+from megarl.cluster.signals import JOB_SIGNALS, STOP_SIGNALS
 from megarl.errors import InputError
 
 LAST_WORDS_SECONDS = 5.0  # after one rank fails, for the others to print what they know
@@ -95,7 +95,7 @@ def supervise(poll: Callable[[], Codes], send: Callable[[int], None]) -> int:
     received: list[int] = []
     previous = {
         number: signal.signal(number, lambda number, _: received.append(number))
-        for number in (*STOP_SIGNALS, signal.SIGINT)
+        for number in JOB_SIGNALS
         if number != signal.SIGINT or signal.getsignal(number) != signal.SIG_IGN
     }
     deadline, handled = math.inf, 0

@@ -16,7 +16,7 @@ from typing import Any
 
 import psutil
 
-from megarl.cluster.status import STOP_SIGNALS
+from megarl.cluster.signals import STOP_SIGNALS
 from megarl.errors import InputError
 
 _ANY_ADDRESS = "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"  # despite the name, 0 means loopback on Linux

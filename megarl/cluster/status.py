@@ -2,9 +2,9 @@
 
 import contextlib
 import os
-import signal
 
-STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1)  # ranks save, and exit with 128 + the signal
+from megarl.cluster.signals import STOP_SIGNALS
+
 _OUTCOMES = {0: "done", 2: "input"} | {128 + number: "stopped" for number in STOP_SIGNALS}
 
 

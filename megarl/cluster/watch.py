@@ -23,7 +23,8 @@ import torch.distributed as dist
 
 from megarl.cluster.gate import Gate
 from megarl.cluster.pulse import Beat, gone, stalled
-from megarl.cluster.status import STOP_SIGNALS, report_exit
+from megarl.cluster.signals import JOB_SIGNALS, STOP_SIGNALS
+from megarl.cluster.status import report_exit
 from megarl.cluster.store import serve_store
 from megarl.cluster.world import World, lost_a_rank
 from megarl.config.run import Run
@@ -56,7 +57,7 @@ class Watch:
         self._signals, self._wakeup = socket.socketpair()
         self._wakeup.setblocking(False)
         signal.set_wakeup_fd(self._wakeup.fileno())
-        for number in (*STOP_SIGNALS, signal.SIGINT):
+        for number in JOB_SIGNALS:
             signal.signal(number, lambda *_: None)
             signal.siginterrupt(number, False)
         faulthandler.enable(2)

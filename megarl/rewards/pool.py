@@ -15,11 +15,11 @@ from collections.abc import Hashable, Sequence
 from multiprocessing.connection import Connection
 from typing import Any, Protocol
 
+from megarl.cluster.signals import JOB_SIGNALS
 from megarl.config.reward import Reward
 from megarl.data.files import Row
 from megarl.errors import RunError
 from megarl.rewards.scorer import Score
-from megarl.rewards.worker import JOB_SIGNALS
 
 __all__ = ["RewardPool", "Score", "check_failures", "count_failures"]
 

@@ -17,13 +17,12 @@ from typing import Any, NoReturn
 
 import psutil
 
+from megarl.cluster.signals import JOB_SIGNALS
 from megarl.config.reward import Reward
 from megarl.data.files import Row
 from megarl.rewards.sandbox import kernel
 from megarl.rewards.scorer import Score, Scorer, Status, is_math, time_limit, unscorable
 
-# A terminal or SLURM sends these to the whole job, which may still want its step scored.
-JOB_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
 _ALGEBRA = "megarl.rewards.algebra"
 _IMPORT_SECONDS = 600.0  # for a user's file
 

@@ -10,9 +10,9 @@ import traceback
 from multiprocessing.connection import Connection
 from typing import NoReturn
 
+from megarl.cluster.signals import JOB_SIGNALS
 from megarl.cluster.world import World, join_world, lost_a_rank
 from megarl.errors import InputError, RunError
-from megarl.rewards.worker import JOB_SIGNALS
 from megarl.rollout.remote.link import Link
 from megarl.rollout.remote.messages import Command, Load, Report, Setup
 from megarl.rollout.remote.site import card_name
