@@ -4,12 +4,12 @@ import math
 from functools import lru_cache
 from typing import NamedTuple
 
-from megarl.cluster.heads import head_shares
 from megarl.cluster.layout import Layout
 from megarl.config.schema import Stage
 from megarl.kernels.chunks import chunk_rows
 from megarl.memory.hardware import GIB
 from megarl.memory.setup import ENGINE_TOKENS, Packing, Setup, Workload
+from megarl.models.heads import head_shares
 from megarl.models.spec import ModelSpec
 
 Parts = dict[str, float]

@@ -8,7 +8,7 @@ from megatron.core.tensor_parallel import all_to_all
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from megarl.cluster.heads import head_shares
+from megarl.models.heads import head_shares
 
 
 class Ulysses:
