@@ -21,8 +21,8 @@ from megarl.errors import InputError
 from megarl.job import Job
 from megarl.memory.hardware import Hardware, find_card, host_limit, usual_card
 from megarl.memory.plan import Plan
-from megarl.memory.setup import Workload
-from megarl.memory.workload import plan_on_cpus, plan_on_gpus
+from megarl.memory.startup import plan_on_cpus, plan_on_gpus
+from megarl.memory.workload import Workload
 from megarl.models.backend import Backend, choose_backend
 from megarl.monitor.console import say, warn
 from megarl.monitor.monitor import Monitor

@@ -11,7 +11,7 @@ from megarl.memory.hardware import GIB, USABLE, Hardware
 from megarl.memory.layouts import open_layouts
 from megarl.memory.plan import Plan, choose, leanest
 from megarl.memory.report import layout_settings, overrides
-from megarl.memory.setup import Workload
+from megarl.memory.workload import Workload
 
 
 def diagnose(plan: Plan) -> str:

@@ -12,7 +12,8 @@ from megarl.cluster.layout import Layout
 from megarl.config.schema import Stage
 from megarl.memory.footprint import parameters
 from megarl.memory.hardware import Hardware
-from megarl.memory.setup import Packing, Setup, Workload
+from megarl.memory.setup import Packing, Setup
+from megarl.memory.workload import Workload
 
 NETWORK, PCIE = 25e9, 20e9  # bytes a second for each GPU, one way
 HOST_ADAM = 4e7  # parameters a second on one core

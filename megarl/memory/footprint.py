@@ -8,7 +8,8 @@ from megarl.cluster.layout import Layout
 from megarl.config.schema import Stage
 from megarl.kernels.chunks import chunk_rows
 from megarl.memory.hardware import GIB
-from megarl.memory.setup import ENGINE_TOKENS, Packing, Setup, Workload
+from megarl.memory.setup import Packing, Setup
+from megarl.memory.workload import ENGINE_TOKENS, Workload
 from megarl.models.heads import head_shares
 from megarl.models.spec import ModelSpec
 

@@ -6,7 +6,7 @@ from itertools import product
 
 from megarl.cluster.layout import Layout
 from megarl.memory.hardware import Hardware
-from megarl.memory.setup import Workload
+from megarl.memory.workload import Workload
 from megarl.models.splits import layout_works
 
 

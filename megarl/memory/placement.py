@@ -10,7 +10,8 @@ from megarl.memory import cost
 from megarl.memory.hardware import Hardware
 from megarl.memory.layouts import engine_sizes, open_layouts
 from megarl.memory.plan import Plan, choose, engine_alone
-from megarl.memory.setup import Packing, Workload
+from megarl.memory.setup import Packing
+from megarl.memory.workload import Workload
 from megarl.models.splits import check_layout
 
 SHARES = 16  # of many GPUs, the engines get about sixteenths

@@ -22,7 +22,8 @@ from megarl.memory.footprint import (
     total,
 )
 from megarl.memory.hardware import GIB, Hardware
-from megarl.memory.setup import EMBEDDED_CACHE, Packing, Setup, Workload
+from megarl.memory.setup import Packing, Setup
+from megarl.memory.workload import EMBEDDED_CACHE, Workload
 
 RANK_TOKENS = (16384, 12288, 8192, 4096, 2048)  # in a pack, for each CP rank
 RECOMPUTE = ("none", "selective", "full")

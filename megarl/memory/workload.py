@@ -1,21 +1,114 @@
-"""A plan's inputs: from a config alone, or from the machine that a run has started on."""
+"""What a run asks of the machines, before any layout or memory setting is chosen."""
 
+import math
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
-from megarl.cluster.layout import Layout
-from megarl.config.schema import Config
-from megarl.errors import InputError
+from megarl.config.schema import Config, Stage
 from megarl.examples import tiny_model
-from megarl.memory.advice import refusal
-from megarl.memory.footprint import parameters, total
-from megarl.memory.hardware import GIB, Hardware
-from megarl.memory.plan import Plan, choose
-from megarl.memory.setup import Packing, Setup, Workload
 from megarl.models.folder import find_config
 from megarl.models.spec import ModelSpec, read_spec
 
-CPU_TOKENS = 4096
-_OVERRIDE = "`megarl plan` shows every part. memory.check=false starts the run anyway."
+ENGINE_SEQUENCES, ENGINE_TOKENS = 512, 8192  # vLLM's batch limits, unless rollout.vllm sets them
+KV_BLOCK, BURST_TOKENS = 32, 64
+EMBEDDED_CACHE = 2 * 2**30  # the embedded engine's, unless one sequence needs more
+VALIDATION_PROMPTS = 64  # a guess, for each engine replica: the plan reads no data
+
+
+@dataclass(frozen=True, eq=False)
+class Workload:
+    config: Config
+    spec: ModelSpec
+    critic: ModelSpec | None = None
+    train: bool = True  # False: an engine alone
+    generate: bool = True  # False: a replay without validation
+
+    @cached_property
+    def size(self) -> int:
+        """Bytes in a weight or an activation."""
+        return 4 if self.config.model.dtype == "float32" else 2
+
+    @cached_property
+    def stages(self) -> list[Stage]:
+        return self.config.rollout.stages
+
+    @cached_property
+    def reference(self) -> bool:
+        return self.config.algorithm.kl.coef > 0
+
+    @cached_property
+    def exact_kl(self) -> bool:
+        return self.reference and self.config.algorithm.kl.estimator == "exact"
+
+    @cached_property
+    def engine_sequences(self) -> int:
+        return self.config.rollout.vllm.get("max_num_seqs", ENGINE_SEQUENCES)
+
+    @cached_property
+    def embedded(self) -> bool:
+        """That engine has the whole model on every rank."""
+        return self.config.rollout.engine == "embedded"
+
+    @cached_property
+    def staleness(self) -> int:
+        settings = self.config.rollout
+        return settings.max_staleness if self.train and not settings.replay else 0
+
+    @cached_property
+    def updates(self) -> int:
+        """Of the actor, in one epoch of a step."""
+        prompts = self.config.rollout.prompts_per_step
+        return math.ceil(prompts / (self.config.algorithm.prompts_per_update or prompts))
+
+    @cached_property
+    def _sequence_tokens(self) -> int:
+        return self.config.max_sequence_tokens
+
+    def samples(self, stage: Stage) -> int:
+        return self.config.rollout.prompts_per_step * (stage.samples_per_prompt or 1)
+
+    def in_flight(self, stage: Stage, prompts: int = 0) -> int:
+        """The most unfinished samples. Dynamic sampling may draw other `prompts` at a time."""
+        settings, step = self.config.rollout, self.samples(stage)
+        if not self.staleness:
+            return prompts * (stage.samples_per_prompt or 1) or step
+        wanted = settings.samples_in_flight or 2 * step
+        return min(max(wanted, step), (self.staleness + 1) * step)
+
+    def largest_update(self, stage: Stage) -> float:
+        """Tokens in an update of either learner. A replay's files may hold any number."""
+        config, step = self.config, self.config.rollout.prompts_per_step
+        actor = config.algorithm.prompts_per_update or step
+        prompts = min(max(actor, bool(self.critic) * (config.critic.prompts_per_update or 0)), step)
+        tokens = prompts * (stage.samples_per_prompt or 1) * self.longest(stage)
+        return math.inf if config.rollout.replay else tokens
+
+    def at_once(self, replicas: int) -> int:
+        """The most requests that one engine replica is given, in training or in validation."""
+        config = self.config
+        if not self.train:
+            return self.engine_sequences
+        filtering = config.algorithm.dynamic_sampling
+        prompts = (
+            filtering.metric and filtering.prompts_per_round
+        ) or config.rollout.prompts_per_step
+        training = max(self.in_flight(stage, prompts) for stage in self.stages) / replicas
+        validation = VALIDATION_PROMPTS * config.eval.samples_per_prompt * bool(config.data.val)
+        return min(math.ceil(max(training, validation)), self.engine_sequences)
+
+    def longest(self, stage: Stage) -> int:
+        return self.config.data.max_prompt_tokens + stage.tokens
+
+    def kv_token(self, engine_tp: int) -> int:
+        """Bytes of KV cache for one token, on one GPU."""
+        spec = self.spec
+        return 2 * spec.layers * max(spec.kv_heads // engine_tp, 1) * spec.head_dim * self.size
+
+    def kv_sequence(self, engine_tp: int) -> int:
+        """For the longest sequence, with a burst's lookahead and vLLM's spare blocks."""
+        spare = BURST_TOKENS + 2 * KV_BLOCK
+        return self.kv_token(engine_tp) * (self._sequence_tokens + spare)
 
 
 def read_workload(config: Config) -> Workload:
@@ -30,31 +123,3 @@ def read_workload(config: Config) -> Workload:
         critic = spec(config.critic.path or config.model.path).as_critic()
     generate = not config.rollout.replay or bool(config.data.val)
     return Workload(config, spec(config.model.path), critic, generate=generate)
-
-
-def plan_on_gpus(work: Workload, hardware: Hardware, layout: Layout) -> Plan:
-    plan = choose(work, hardware, [layout])
-    if not plan.fits and work.config.memory.check:
-        fixed = {axis: getattr(layout, axis) for axis in ("tp", "pp", "vpp", "cp", "engine_tp")}
-        raise InputError(f"This run would not fit in memory. {refusal(plan, fixed)}\n{_OVERRIDE}")
-    return plan
-
-
-def plan_on_cpus(work: Workload, hardware: Hardware, layout: Layout) -> Plan:
-    """There is only one memory, so `auto` offloads nothing."""
-    given = work.config.memory
-    tokens = CPU_TOKENS if given.tokens_per_microbatch == "auto" else given.tokens_per_microbatch
-    packing = Packing(tokens, "none" if given.recompute == "auto" else given.recompute)
-    on_host = given.optimizer_step == "host"
-    sleep = given.engine_sleep is True and not layout.engine_gpus
-    setup = Setup(work, hardware, layout, given.offloaded, on_host, sleep, 0)
-    plan = Plan(setup, [packing] * len(work.stages))
-    parts = max((v for phases in plan.gpu for k, v in phases.items() if k != "engine"), key=total)
-    need = hardware.local * total({k: parts[k] for k in ("weights", "gradients", "optimizer")})
-    need += setup.engines_beside * parameters(work.spec) * work.size
-    if given.check and hardware.host_bytes and need > hardware.host_bytes:
-        raise InputError(
-            f"Without a GPU, this run's weights, gradients and optimizer take {need / GIB:.1f} GiB "
-            f"of a host that has {hardware.host_bytes / GIB:.1f}. Use a smaller model. {_OVERRIDE}"
-        )
-    return plan

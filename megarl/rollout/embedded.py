@@ -12,7 +12,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, DynamicCache
 
 from megarl.data.sample import Finish, Key
 from megarl.errors import RunError
-from megarl.memory.setup import EMBEDDED_CACHE
+from megarl.memory.workload import EMBEDDED_CACHE
 from megarl.models.spec import ModelSpec
 from megarl.rollout.engine import Output, Request, Sampling
 

@@ -20,7 +20,7 @@ from vllm.v1.worker.gpu.attn_utils import build_slot_mappings_by_layer
 from vllm.v1.worker.gpu.input_batch import prepare_pos_seq_lens
 
 from megarl.kernels.sampling_triton import draw
-from megarl.memory.setup import BURST_TOKENS
+from megarl.memory.workload import BURST_TOKENS
 from megarl.rollout.engine import Request
 
 

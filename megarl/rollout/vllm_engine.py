@@ -15,7 +15,7 @@ from megarl.cluster.world import World
 from megarl.config.schema import Config
 from megarl.data.sample import Finish, Key
 from megarl.errors import InputError, RunError, did_you_mean
-from megarl.memory.setup import ENGINE_SEQUENCES, ENGINE_TOKENS, KV_BLOCK
+from megarl.memory.workload import ENGINE_SEQUENCES, ENGINE_TOKENS, KV_BLOCK
 from megarl.models.rope import yarn_amplitude
 from megarl.models.spec import ModelSpec
 from megarl.monitor.console import warn

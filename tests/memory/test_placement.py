@@ -16,7 +16,7 @@ from megarl.memory.footprint import parameters, total
 from megarl.memory.hardware import GIB
 from megarl.memory.placement import placements
 from megarl.memory.plan import choose
-from megarl.memory.workload import plan_on_gpus
+from megarl.memory.startup import plan_on_gpus
 from tests.memory.test_plan import QWEN_7B, cards, workload
 from tests.support.models import QWEN_1_5B
 from tests.support.processes import megarl, python

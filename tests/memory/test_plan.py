@@ -17,8 +17,9 @@ from megarl.memory import footprint
 from megarl.memory.hardware import GIB, USABLE, Hardware, find_card, host_limit, usual_card
 from megarl.memory.layouts import open_layouts
 from megarl.memory.plan import Plan, choose, leanest
-from megarl.memory.setup import Packing, Setup, Workload
-from megarl.memory.workload import plan_on_gpus
+from megarl.memory.setup import Packing, Setup
+from megarl.memory.startup import plan_on_gpus
+from megarl.memory.workload import Workload
 from megarl.models.spec import read_spec
 from tests.support.models import QWEN_1_5B, plain_model, write_model
 from tests.support.processes import megarl, on_ranks, python
