@@ -16,8 +16,9 @@ from typing import Any
 
 from megarl.checkpoint.folder import Checkpoint
 from megarl.checkpoint.load import load
+from megarl.checkpoint.models import Models
 from megarl.checkpoint.resume import identity
-from megarl.checkpoint.saver import Models, Saved, Saver
+from megarl.checkpoint.saver import Saved, Saver
 from megarl.cluster.status import report
 from megarl.cluster.watch import Watch
 from megarl.errors import InputError, RunError, did_you_mean

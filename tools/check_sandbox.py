@@ -4,15 +4,13 @@ The file is data/HumanEval.jsonl.gz of github.com/openai/human-eval (MIT licence
 """
 
 import argparse
-import gzip
-import json
 import statistics
 import sys
 import time
 from pathlib import Path
 
 from megarl.config.sandbox import Sandbox
-from megarl.data.files import Row
+from megarl.data.files import Row, read_jsonl
 from megarl.errors import InputError
 from megarl.rewards import code
 
@@ -59,8 +57,7 @@ if __name__ == "__main__":
     parser.add_argument("--kind", default="auto", choices=("auto", "bubblewrap", "landlock"))
     arguments = parser.parse_args()
     try:
-        with (gzip.open if arguments.humaneval.suffix == ".gz" else open)(arguments.humaneval) as f:
-            problems = [json.loads(line) for line in f]
+        problems = [problem for _, problem in read_jsonl(arguments.humaneval)]
         sys.exit(not check(problems, Sandbox(kind=arguments.kind)))
     except (InputError, OSError) as error:
         parser.error(str(error))

@@ -17,7 +17,6 @@ FORMAT = 1
 MANIFEST, STATE, INDEX, MODEL = "manifest.json", "state.json", "tensors.json", "model"
 _FLUSH_BYTES = 2**28
 Files = dict[str, dict[str, int]]  # the bytes and crc32 of each
-Gather = Callable[[Any], list[Any]]
 
 
 class DamagedError(Exception):
@@ -41,7 +40,7 @@ class Team(NamedTuple):
 
     rank: int = 0
     size: int = 1
-    gather: Gather = lambda value: [value]
+    gather: Callable[[Any], list[Any]] = lambda value: [value]
     advance: Callable[[], None] = lambda: None
 
 
@@ -59,16 +58,10 @@ def listed(root: Path) -> list[tuple[int, Path]]:
     return sorted(((int(m[1]), root / m[0]) for m in found), key=lambda pair: -pair[0])
 
 
-def newest_whole(
-    root: Path,
-    rank: int = 0,
-    size: int = 1,
-    gather: Gather = ALONE.gather,
-    advance: Callable[[], None] = ALONE.advance,
-) -> tuple[Checkpoint | None, list[str]]:
+def newest_whole(root: Path, team: Team = ALONE) -> tuple[Checkpoint | None, list[str]]:
     """Also a sentence on each damaged one that it passed over. Every rank gets the same."""
-    paths = gather([path for _, path in listed(root)] if rank == 0 else None)[0]
-    return _first_whole(paths, Team(rank, size, gather, advance))
+    paths = team.gather([path for _, path in listed(root)] if team.rank == 0 else None)[0]
+    return _first_whole(paths, team)
 
 
 def holds_checkpoints(path: Path) -> bool:

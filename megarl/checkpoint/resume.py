@@ -11,7 +11,7 @@ from typing import Any
 
 from safetensors import safe_open
 
-from megarl.checkpoint.folder import Checkpoint, choose, listed, newest_whole
+from megarl.checkpoint.folder import Checkpoint, Team, choose, listed, newest_whole
 from megarl.cluster.status import restarted
 from megarl.cluster.world import World
 from megarl.config.functions import split_function
@@ -52,9 +52,8 @@ def find_start(job: Job, world: World) -> tuple[Job, Checkpoint | None]:
     """The job's notes gain what differs from the checkpoint's run. Nothing is moved yet."""
     wanted, found, damage = job.config.run.resume, None, list[str]()
     if wanted or any(world.gather(restarted())):
-        found, damage = newest_whole(
-            job.run_dir / "checkpoints", world.rank, world.size, world.gather, world.pulse.tick
-        )
+        team = Team(world.rank, world.size, world.gather, world.pulse.tick)
+        found, damage = newest_whole(job.run_dir / "checkpoints", team)
     # Other values say how a run starts. After a requeue, its own checkpoints count.
     if wanted != "auto" and not (found and _came_from(found) == wanted):
         found, damage = world.from_first(lambda: choose(Path(wanted))) if wanted else (None, [])

@@ -8,7 +8,6 @@ import threading
 import time
 from collections.abc import Callable
 from dataclasses import replace
-from datetime import timedelta
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
@@ -21,11 +20,10 @@ from megarl.checkpoint.models import Models
 from megarl.checkpoint.retention import Shelf
 from megarl.checkpoint.tensors import Role, Stored, describe
 from megarl.checkpoint.writer import Buffers, Writer
-from megarl.cluster.world import World
+from megarl.cluster.world import WATCHED, World
 from megarl.errors import RunError
 from megarl.monitor.console import warn
 
-__all__ = ["Models", "Saved", "Saver"]
 T = TypeVar("T")
 _MODEL_FILES = (
     *("config.json", "generation_config.json", "tokenizer*", "chat_template*"),
@@ -57,8 +55,8 @@ class _Save(NamedTuple):
 class Saver:
     def __init__(self, root: Path, world: World, keep: int, advance: Callable[[], None]) -> None:
         """All ranks, on the main thread. `advance` is called from any thread as bytes move."""
-        # A slow disk is no fault; a stall is for the watchdog. 24 days fit 31 bits of milliseconds.
-        group = dist.new_group(backend="gloo", timeout=timedelta(days=24))
+        # A slow disk is no fault; a stall is for the watch to find.
+        group = dist.new_group(backend="gloo", timeout=WATCHED)
         self._root, self._world, self._advance = root, replace(world, host=group), advance
         self._shelf = Shelf(root, keep, Team(world.rank, world.size, self._world.gather, advance))
         self._buffers, self._starting = Buffers(world.device), threading.Lock()
@@ -142,7 +140,7 @@ class Saver:
             if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
                 problem = (
                     f"the disk of {self._root} is full ({error.strerror}), "  # type: ignore[attr-defined]
-                    f"and a checkpoint needs {size_text(save.bytes)} beside the earlier ones"
+                    f"and a checkpoint needs {_size_text(save.bytes)} beside the earlier ones"
                 )
         if problem := next(filter(None, self._world.gather(problem)), None):
             raise RunError(problem)
@@ -154,7 +152,7 @@ class Saver:
         sync_folder(self._root.parent)
         # Filling the disk to find that out would make the run's other writes fail.
         if (disk := shutil.disk_usage(self._root)).total and disk.free < save.bytes:
-            raise OSError(errno.ENOSPC, f"{size_text(disk.free)} free")
+            raise OSError(errno.ENOSPC, f"{_size_text(disk.free)} free")
         if not self._model_files:  # once, since a cache may be cleared in the course of a week
             paths = [
                 p for pattern in _MODEL_FILES for p in save.source.glob(pattern) if p.is_file()
@@ -176,5 +174,5 @@ class Saver:
         return True
 
 
-def size_text(size: float) -> str:
+def _size_text(size: float) -> str:
     return f"{size / 2**30:.1f} GiB" if size >= 2**30 else f"{size / 2**20:.1f} MiB"

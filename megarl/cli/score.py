@@ -15,7 +15,7 @@ from megarl.errors import InputError
 from megarl.monitor.console import say, warn
 
 if TYPE_CHECKING:
-    from megarl.rewards.pool import Score
+    from megarl.rewards.scorer import Score
 
 _BATCH = 4096  # responses between one output and the next
 _TRAINING_ONLY = ("reward.scale", "reward.shift", "reward.overlong_")

@@ -19,7 +19,8 @@ from megarl.config.run import Run
 from megarl.errors import InputError, RunError
 
 T = TypeVar("T")
-# How long a collective waits. In training the watch tells a stall, and none must ever time out.
+# How long a collective waits. In training the watch tells a stall, and none must ever time out:
+# 24 days fit 31 bits of milliseconds.
 UNWATCHED, WATCHED = timedelta(hours=1), timedelta(days=24)
 BARE_CONTEXT = 530 * 2**20  # what a process takes of a card just by asking about it
 

@@ -25,7 +25,7 @@ _PRELUDE += "".join(
 _PRELUDE += "del pow"  # math's takes no modulus
 
 
-def check(row: Row, settings: Sandbox) -> None:
+def check(row: Row) -> None:
     try:
         tests = read_tests(row.ground_truth)
         if tests.form in ("functional", "pytest"):

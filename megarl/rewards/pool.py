@@ -21,8 +21,6 @@ from megarl.data.files import Row
 from megarl.errors import RunError
 from megarl.rewards.scorer import Score
 
-__all__ = ["RewardPool", "Score", "check_failures", "count_failures"]
-
 _MOST_AUTO_WORKERS = 32
 _START = "import sys; sys.path[:] = sys.argv[2:]; from megarl.rewards.worker import main; main()"
 
@@ -56,7 +54,7 @@ class RewardPool:
         self._closed, self.seconds = False, 0.0
 
     def submit(self, key: Hashable, row: Row, response: str) -> None:
-        """Never waits. `key` must differ from every other since the last `collect`."""
+        """Never waits. `key` must differ from every other that is not yet handed over."""
         with self._changed:
             if self._closed or key in self._waiting or key in self._scores:
                 raise ValueError("the pool is closed" if self._closed else f"{key} came twice")

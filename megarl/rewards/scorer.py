@@ -50,7 +50,7 @@ def time_limit(settings: Reward, row: Row) -> float:
 
 
 class Scorer:
-    """Scores in this process, with no limits. A run scores through `RewardPool`."""
+    """Scores in this process, with no limits. A run scores through a `Pool`."""
 
     def __init__(self, settings: Reward, before_algebra: Callable[[], None] = lambda: None) -> None:
         self.notes: list[str] = []  # for the user, after `check`
@@ -77,7 +77,7 @@ class Scorer:
             if answers.rule_for(source):
                 self._check_math(row)
             elif source not in tasks.REWARDS:
-                code.check(row, self._settings.sandbox)
+                code.check(row)
                 if not self._probed:
                     self.notes += code.probe(self._settings.sandbox)
                     self._probed = True

@@ -16,7 +16,7 @@ from safetensors.torch import load_file
 
 from megarl.checkpoint.boxes import cut
 from megarl.checkpoint.export import export
-from megarl.checkpoint.folder import newest_whole, verify
+from megarl.checkpoint.folder import Team, newest_whole, verify
 from megarl.errors import RunError
 from megarl.models.table import weight_table
 from tests.support.checkpoints import SAMPLES, assert_equal, save, training
@@ -99,7 +99,7 @@ def one_rank_finds_damage(world, root):
         file = shutil.copytree(root / "step_3", root / "step_4") / "__2_0.distcp"
         file.write_bytes(file.read_bytes()[::-1])
     world.barrier()
-    found, damage = newest_whole(root, world.rank, world.size, world.gather)
+    found, damage = newest_whole(root, Team(world.rank, world.size, world.gather))
     return found.step, damage
 
 

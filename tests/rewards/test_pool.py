@@ -13,7 +13,8 @@ import pytest
 from megarl.config.reward import Reward
 from megarl.data.files import Row
 from megarl.errors import RunError
-from megarl.rewards.pool import RewardPool, Score, check_failures
+from megarl.rewards.pool import RewardPool, check_failures
+from megarl.rewards.scorer import Score
 
 ROW = Row("?", "default", "4", {}, "a.jsonl, line 9")
 TOWER = r"\boxed{9^{9^{9^9}}}"

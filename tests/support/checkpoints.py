@@ -6,9 +6,10 @@ from types import SimpleNamespace
 import numpy as np
 import torch
 
-from megarl.checkpoint.folder import newest_whole
+from megarl.checkpoint.folder import Team, newest_whole
 from megarl.checkpoint.load import load
-from megarl.checkpoint.saver import Models, Saver
+from megarl.checkpoint.models import Models
+from megarl.checkpoint.saver import Saver
 from megarl.config import algorithm
 from megarl.config.memory import Memory
 from megarl.models.folder import weight_files
@@ -71,7 +72,7 @@ def training(world, folder, memory=None, frozen=None, **axes):
             return made
 
         def resume(root):
-            checkpoint, damage = newest_whole(root, world.rank, world.size, world.gather)
+            checkpoint, damage = newest_whole(root, Team(world.rank, world.size, world.gather))
             assert not damage
             load(checkpoint, models, lambda: None)
 
