@@ -36,7 +36,7 @@ class Objective:
     ) -> tuple[Tensor, Tensor]:
         """These tokens' share of the update's loss, and their sums for WEIGHTED and PER_TOKEN.
 
-        Without an `old` column, the weights are still those that sampled the tokens.
+        Without an `old` column, this pass is the old policy.
         """
         settings, old = self.settings, columns.get("old", logprobs.detach())
         weights, engine, advantages = (columns[k] for k in ("weight", "engine", "advantage"))

@@ -1,1 +1,1 @@
-"""Devices, ranks and process groups."""
+"""Ranks: their devices and process groups, their launchers, and the watch over them."""

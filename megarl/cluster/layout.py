@@ -19,8 +19,8 @@ class Layout:
     @classmethod
     def of(cls, config: Config, ranks: int) -> "Layout":
         p = config.parallel
-        split = p.tp > 1 and p.sequence_parallel is not False
-        return cls(ranks, p.tp, p.pp, p.vpp, p.cp, split, config.rollout.tp, config.rollout.gpus)
+        sp = p.tp > 1 and p.sequence_parallel is not False
+        return cls(ranks, p.tp, p.pp, p.vpp, p.cp, sp, config.rollout.tp, config.rollout.gpus)
 
     @property
     def dp(self) -> int:

@@ -12,12 +12,12 @@ from megarl.models.splits import layout_works
 
 def open_layouts(work: Workload, hardware: Hardware, fixed: dict[str, int]) -> list[Layout]:
     """All that have the `fixed` sizes. Unless they are fixed, both kinds of TP stay in a node."""
-    gpus, split = hardware.gpus, work.config.parallel.sequence_parallel is not False
+    gpus, sp = hardware.gpus, work.config.parallel.sequence_parallel is not False
     sizes = _divisors(gpus)
     usual = {"tp": _divisors(math.gcd(gpus, hardware.local)), "pp": sizes, "vpp": [1], "cp": sizes}
     axes = product(*([fixed[axis]] if axis in fixed else usual[axis] for axis in usual))
     trainers = (
-        Layout(gpus, tp, pp, vpp, cp, split and tp > 1)
+        Layout(gpus, tp, pp, vpp, cp, sp and tp > 1)
         for tp, pp, vpp, cp in axes
         if gpus % (tp * pp * cp) == 0
     )

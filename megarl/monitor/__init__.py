@@ -1,1 +1,1 @@
-"""What a run shows: the console, the metrics file and TensorBoard."""
+"""What a run shows: the console, TensorBoard, and the records that `megarl report` reads."""

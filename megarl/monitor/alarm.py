@@ -13,7 +13,7 @@ class GapAlarm:
         self.healthy: list[float] = []
 
     def check(self, gap: float) -> str | None:
-        """Compares with the first steps, because a stale engine drifts away slowly."""
+        """Compares with the first steps, because an engine that misses its syncs drifts slowly."""
         advice = (
             "The engine may not have the trainer's weights: run `megarl verify` on this recipe."
         )
