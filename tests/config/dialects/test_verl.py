@@ -235,7 +235,7 @@ def test_any_value_gets_a_verdict_or_an_error_that_names_it(key, value):
 
 
 def test_every_key_on_the_page_about_verl_is_verls_or_megarls():
-    page = (Path(__file__).parents[2] / "docs/from_verl.md").read_text()
+    page = (Path(__file__).parents[3] / "docs/from_verl.md").read_text()
     named = re.findall(r"(?<![\w.])[a-z_]+(?:\.\w+)+=[\w:/.-]+", page)
     assert len(named) > 10
     assert translate_arguments("verl", named).config().rollout.samples_per_prompt == 8

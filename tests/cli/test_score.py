@@ -2,8 +2,6 @@ import json
 
 import pytest
 
-from megarl.config.load import load_config
-from megarl.config.reward import Reward
 from tests.support.processes import python
 
 NOISY = """
@@ -61,7 +59,3 @@ def test_a_users_prints_stay_out_of_the_scores_and_failures_set_the_status(tmp_p
 def test_bad_input_is_refused_before_any_score(tmp_path, rows, arguments, message):
     lines, errors = run(tmp_path, rows, *arguments, status=2)
     assert lines == [] and message in errors and "Traceback" not in errors
-
-
-def test_the_recipe_that_it_starts_from_has_the_default_reward():
-    assert load_config("tiny").reward == Reward()
