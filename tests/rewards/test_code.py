@@ -48,7 +48,7 @@ def row(truth, source="code"):
 
 
 def score(program, truth, settings, source="code"):
-    code.check(row(truth, source), settings)
+    code.check(row(truth, source))
     response = f"<think>Easy.</think>\n<answer>\n```python\n{program}\n```\n</answer>\n"
     return code.score(row(truth, source), response, settings)["score"]
 
@@ -194,7 +194,7 @@ def test_only_decimals_are_compared_loosely():
 )
 def test_a_malformed_ground_truth_is_named(truth, cause):
     with pytest.raises(InputError, match=f"^here: .*{cause}"):
-        code.check(Row("", "code", truth, {}, "here"), Sandbox())
+        code.check(Row("", "code", truth, {}, "here"))
 
 
 _JSON = st.recursive(
@@ -205,7 +205,7 @@ _JSON = st.recursive(
 @given(st.fixed_dictionaries({"inputs": _JSON, "outputs": _JSON}, optional={"fn_name": _JSON}))
 def test_any_ground_truth_is_refused_or_has_cases(truth):
     try:
-        code.check(row(truth), Sandbox())
+        code.check(row(truth))
     except InputError:
         return
     assert len(read_tests(truth).cases) == len(truth["outputs"]) > 0
