@@ -1,5 +1,6 @@
 # Asynchronous GRPO on 8 x 80 GB: five GPUs generate while three train, on samples that are at most
-# four steps old. It is planned, and has never run. For the data, see deepscaler.yaml. Then:
+# four steps old. It is planned, and has never run. It needs the extra `ray`, and the data of
+# deepscaler.yaml. Then:
 #   megarl train async_split --nproc 3
 # With rollout.gpus removed, `megarl plan` weighs the splits against a colocated run.
 model:
@@ -20,7 +21,7 @@ eval:
 algorithm:
   name: grpo
   prompts_per_update: 32
-  importance: {level: token, cap: 2}  # the decoupled objective
+  importance: {level: token, cap: 2}  # corrects for stale samples; the default with staleness
 optimizer:
   lr: 1e-6
 run:

@@ -1,7 +1,7 @@
 # GRPO with 64 responses a prompt, for a 7B model on 4 GPUs: add --nproc 4. First:
 #   python tools/prepare_math.py MATH_TRAIN --out data/math/train.jsonl
 #   python tools/prepare_math.py MATH_500 --out data/math/test.jsonl
-# A pass holds a budget of tokens, so the group's size doesn't add to the peak memory.
+# A micro-batch holds a budget of tokens, so the group's size doesn't add to the trainer's peak.
 model:
   path: Qwen/Qwen2.5-7B-Instruct
 data:

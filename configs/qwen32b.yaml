@@ -1,6 +1,6 @@
 # GRPO for Qwen2.5-32B with responses of 16K tokens, on 8 nodes of 8 x 80 GB. The layout is what
 #   megarl plan qwen32b --gpus 64 --gpu-memory 80
-# chooses when it is left open. It is planned, and has never run. For the data, see dapo.yaml.
+# chooses when it is left unset. It is planned, and has never run. For the data, see dapo.yaml.
 model:
   path: Qwen/Qwen2.5-32B
 data:

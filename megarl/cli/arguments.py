@@ -16,12 +16,18 @@ Overrides = Annotated[
     list[str] | None,
     typer.Argument(metavar="[SECTION.KEY=VALUE]...", help="Settings that override the recipe's."),
 ]
-Nproc = Annotated[int | None, typer.Option(min=1, help="Start this many ranks on this machine.")]
+Nproc = Annotated[
+    int | None,
+    typer.Option(
+        min=1, help="Start this many ranks, one for each GPU. In training, rollout.gpus adds more."
+    ),
+]
 Ray = Annotated[
     str | None,
     typer.Option(
         metavar="ADDRESS",
-        help="Place the ranks on a Ray cluster: its HOST:PORT, auto, or local for a private one.",
+        help="Place the ranks on a Ray cluster instead of this machine: its HOST:PORT, auto for "
+        "the running one, or local for a private one.",
     ),
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON alone.")]

@@ -25,10 +25,14 @@ def data(
     model: Annotated[
         str | None, typer.Option(metavar="PATH", help="Use this model's tokens and chat template.")
     ] = None,
-    prompt_key: Annotated[str | None, typer.Option(help="As data.prompt_key.")] = None,
-    answer_key: Annotated[str | None, typer.Option(help="As data.answer_key.")] = None,
-    source_key: Annotated[str, typer.Option(help="As data.source_key.")] = "data_source",
-    template: Annotated[Literal["auto", "none"], typer.Option(help="As data.template.")] = "auto",
+    prompt_key: Annotated[str | None, typer.Option(help="The prompt's field.")] = None,
+    answer_key: Annotated[str | None, typer.Option(help="The answer's field.")] = None,
+    source_key: Annotated[
+        str, typer.Option(help="The field that chooses the reward.")
+    ] = "data_source",
+    template: Annotated[
+        Literal["auto", "none"], typer.Option(help="none: text prompts get no chat template.")
+    ] = "auto",
 ) -> None:
     """Check prompt files, and show their rows, lengths, sources and first prompt."""
     from megarl.config.data import Data

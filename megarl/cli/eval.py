@@ -19,7 +19,7 @@ from megarl.monitor.console import say, validation_lines, warn
 def eval(
     recipe: Recipe, overrides: Overrides = None, nproc: Nproc = None, as_json: AsJson = False
 ) -> None:
-    """Measure avg@k and pass@k on data.val of model.path: a model, a run or a checkpoint."""
+    """Measure avg@k and pass@k on data.val. model.path may be a model, a run or a checkpoint."""
     config = load_config(recipe, overrides or [])
     if not config.data.val:
         raise InputError("data.val is empty. Name the prompts: data.val=test.jsonl")

@@ -12,7 +12,7 @@ def launchers(
     folder: Annotated[Path, typer.Argument(metavar="DIR", help="A folder that all nodes share.")],
     force: Annotated[bool, typer.Option("--force", help="Replace files that differ.")] = False,
 ) -> None:
-    """Write out the torchrun script and the sbatch templates."""
+    """Write the scripts for several nodes: one for torchrun, and two for SLURM."""
     package = Path(__file__).parents[1]
     in_wheel, in_checkout = package / "launch", package.parent / "launch"
     source = in_wheel if in_wheel.is_dir() else in_checkout

@@ -23,13 +23,14 @@ def plan(
     host_memory: Annotated[
         float | None, typer.Option(min=1, metavar="GIB", help="Of one node. Default: enough.")
     ] = None,
-    gpus_per_node: Annotated[int, typer.Option(min=1)] = 8,
+    gpus_per_node: Annotated[int, typer.Option(min=1, help="TP stays within a node.")] = 8,
     gpu: Annotated[
-        str | None, typer.Option(help="The card, for times. Default: H100 or A100, by size.")
+        str | None,
+        typer.Option(help="The card, for time estimates. Default: H100 or A100, by --gpu-memory."),
     ] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Show the memory of each phase, and choose the fastest settings that fit. Needs no GPU."""
+    """Choose the fastest layout and settings that fit, and show their memory. Needs no GPU."""
     from megarl.memory import advice, report
     from megarl.memory.hardware import CARDS, GIB, USABLE, Hardware, find_card, usual_card
     from megarl.memory.placement import placements

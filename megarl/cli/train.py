@@ -12,7 +12,7 @@ from megarl.errors import InputError
 def train(
     recipe: Recipe, overrides: Overrides = None, nproc: Nproc = None, ray: Ray = None
 ) -> None:
-    """Train a model. Also runs as `torchrun ... -m megarl train`."""
+    """Train a model, or resume the run in run.dir. Also runs as `torchrun ... -m megarl train`."""
     start(load_config(recipe, overrides or []), nproc, ["train", recipe, *(overrides or [])], ray)
 
 

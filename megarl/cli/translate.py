@@ -18,7 +18,7 @@ def translate(
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON, not YAML.")] = False,
 ) -> None:
-    """Print a verl or AReaL script as a recipe, with a verdict for each key. It is never run."""
+    """Print a verl or AReaL script as a recipe, with a verdict for each key, and run nothing."""
     from megarl.config.dialects import translate_file
 
     result = translate_file(file, os.environ, overrides or [])
