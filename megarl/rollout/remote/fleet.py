@@ -64,8 +64,9 @@ class Split:
 
     def load_weights(self, buckets: Iterable[Bucket] | None, version: int) -> None:
         """A replica that is lost meanwhile drops out, and the stream runs to its end."""
-        world, weights = self._world, buckets is not None
-        due = world.from_first(lambda: self._replicas.begin_load(self._meeting, version, weights))
+        assert buckets is not None
+        world = self._world
+        due = world.from_first(lambda: self._replicas.begin_load(self._meeting, version))
         senders = [self._sender(i, at) for i, at in due.items() if i % world.size == world.rank]
 
         def together(call: Callable[..., None], *arguments: object) -> None:
@@ -75,10 +76,9 @@ class Split:
                 sender.finish()
             world.pulse.tick()
 
-        for bucket in buckets or ():
+        for bucket in buckets:
             together(Link.send, bucket)
-        if weights:
-            together(Link.send, {})
+        together(Link.send, {})
         together(Link.meet)  # they have resumed
         failures = world.gather([(s.name, s.failure) for s in senders if s.failure])
         if world.rank == 0:

@@ -24,7 +24,6 @@ class Setup:
 class Load:
     address: Address
     version: int
-    weights: bool  # otherwise the old ones count as this version
 
 
 Command = list[Request] | Load

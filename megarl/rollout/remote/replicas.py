@@ -71,7 +71,7 @@ class Replicas:
         with self._changed:
             return any(life.up and life.version is None for life in self._lives.values())
 
-    def begin_load(self, store: tuple[str, int], version: int, weights: bool) -> dict[int, Address]:
+    def begin_load(self, store: tuple[str, int], version: int) -> dict[int, Address]:
         """Tells those that lack this version to take it. The first time, it waits for all."""
         with self._changed:
             while not self._started and not self._error:
@@ -81,15 +81,10 @@ class Replicas:
                 raise self._error
             due = {}
             for index, life in self._lives.items():
-                if life.up and life.version is None and not weights:
-                    raise RunError(
-                        f"replica {index} started again, and rollout.sync_weights=false leaves it "
-                        "without weights. Remove that setting."
-                    )
                 if life.up and life.version != version:
                     due[index] = Address(*store, life.name, 1 + self._site.settings.tp)
                     life.loading = True
-                    life.servers.tell(Load(due[index], version, weights))
+                    life.servers.tell(Load(due[index], version))
             return due
 
     def end_load(self, version: int, failures: Mapping[str, str]) -> None:

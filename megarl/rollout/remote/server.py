@@ -73,8 +73,7 @@ class Server:
         if self._link is None:
             self._link = Link(load.address, 1 + self._world.rank, self._world.device)
             self._link.connect()
-        if load.weights:
-            self._engine.load_weights(self._link.receive())
+        self._engine.load_weights(self._link.receive())
         self._runner.resume(load.version)
         self._link.meet()
 
