@@ -20,6 +20,11 @@ class Backlog:
     def pending(self) -> list[int]:
         return sorted(self._due)
 
+    @property
+    def left(self) -> int:
+        """Prompts that have yet to start."""
+        return self._sampler.left
+
     def set_version(self, version: int) -> None:
         self.version, self._taken = version, max(self._taken, version)
 
@@ -33,7 +38,7 @@ class Backlog:
 
     def finish(self, group: int, wanted: bool = True) -> bool:
         """Whether it stays. The very last one does, or the last step would have nothing."""
-        if wanted or (len(self._due) == 1 and not self._sampler.left):
+        if wanted or (len(self._due) == 1 and not self.left):
             self.ready.add(group)
         else:
             del self._due[group]
@@ -41,7 +46,7 @@ class Backlog:
 
     def take(self) -> list[int] | None:
         """The next step's groups, or None while it must wait."""
-        step, size = self._taken + 1, min(self._per_step, len(self._due) + self._sampler.left)
+        step, size = self._taken + 1, min(self._per_step, len(self._due) + self.left)
         chosen = set(sorted(self.ready, key=lambda group: (self._due[group], group))[:size])
         rest = sorted(due for group, due in self._due.items() if group not in chosen)
         expires = any(n > (due - step) * self._per_step for n, due in enumerate(rest, 1))

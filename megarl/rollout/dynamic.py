@@ -52,12 +52,15 @@ class Filter:
                 "algorithm.dynamic_sampling.max_rounds."
             )
 
-    def metrics(self) -> Metrics:
-        if not (seen := self._seen):
+    def end_step(self) -> Metrics:
+        """The step's figures. The next step starts from nothing."""
+        seen, groups, kept = self._seen, self._groups, self._kept
+        self._seen, self._groups, self._kept = [], 0, 0
+        if not seen:
             return {}
         return {
-            "train/num_gen_batches": -(-self._groups // self.round),
-            "train/informative_ratio": self._kept / self._groups,
+            "train/num_gen_batches": -(-groups // self.round),
+            "train/informative_ratio": kept / groups,
             "train/unfiltered_clip_ratio": np.mean([s.finish == "length" for s in seen]).item(),
             "train/unfiltered_score": np.mean([s.reward for s in seen]).item(),
         }

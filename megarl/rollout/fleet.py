@@ -29,7 +29,10 @@ class Fleet(Protocol):
         """Gives the trainer its GPUs, if the engines share them."""
 
     def load_weights(self, buckets: Iterable[dict[str, Tensor]] | None, version: int) -> None:
-        """All ranks. Every token sampled after it has this version. None keeps the old weights."""
+        """All ranks. Every token sampled after it has this version.
+
+        None keeps the old weights, and is for engines inside the ranks alone.
+        """
 
     def wants_weights(self) -> bool:
         """On rank 0: a replica has started again, and waits for `load_weights`."""

@@ -8,14 +8,16 @@ rounds all the time.
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import TypeVar
+from typing import Protocol, TypeVar
 
 import numpy as np
 
 from megarl.cluster.world import World
-from megarl.data.sample import Ids, Key, Sample, Summary
+from megarl.data.sample import Key, Sample, Summary
 from megarl.data.sampler import Draw
+from megarl.job import Job
 from megarl.monitor.flow import Flow
+from megarl.monitor.monitor import Monitor
 from megarl.rewards.pool import Pool
 from megarl.rewards.scorer import Score
 from megarl.rollout.engine import Request, Sampling
@@ -23,6 +25,7 @@ from megarl.rollout.fleet import Fleet
 
 T = TypeVar("T")
 IDLE_SECONDS = 0.01  # that a round waits for a reward when it has nothing else to do
+LOOK_SECONDS = 1.0  # between a waiting trainer's looks for a replica that needs weights
 
 
 def request_seed(run_seed: int, epoch: int, key: Key) -> int:
@@ -71,19 +74,30 @@ def unscored(fleet: Fleet, orders: Sequence[Order], world: World, seed: int) -> 
     return sorted(samples, key=lambda sample: sample.key)
 
 
+class Feed(Protocol):
+    """Groups that start of their own accord. It is called with the scheduler's lock held."""
+
+    @property
+    def ready(self) -> int:
+        """Whole groups that wait for the trainer."""
+
+    def admit(self, running: int) -> Sequence[Order]:
+        """Those that start now, beside so many unfinished samples."""
+
+    def finish(self, order: Order) -> None:
+        """Hears of every group that is whole and scored, whoever added it."""
+
+
 class Scheduler:
     def __init__(
-        self, fleet: Fleet, pool: Pool, world: World, decode: Callable[[Ids], str], seed: int
+        self, job: Job, fleet: Fleet, pool: Pool, world: World, monitor: Monitor, feed: Feed
     ) -> None:
         self._fleet, self._pool, self._world = fleet, pool, world
-        self._decode, self._seed = decode, seed
-        # Each round calls these three with the lock held.
-        self.more: Callable[[], Sequence[Order]] = lambda: ()
-        self.on_done: Callable[[Order], None] = lambda order: None
-        self.on_flow: Callable[[Flow], None] = lambda flow: None
-        self.sync: Callable[[], None] = lambda: None  # sends the weights, on the main thread
+        self._monitor, self._feed = monitor, feed
+        self._decode, self._seed = job.tokenizer.decode, job.config.run.seed
+        self.sync: Callable[[], None] = lambda: None  # sends the weights again, on the main thread
         self.lock = threading.Condition()
-        self.running = self.unscored = self._tokens = 0
+        self._running = self._unscored = self._tokens = 0
         self._orders: dict[int, Order] = {}
         self._new: list[Order] = []
         self._scoring: dict[Key, Sample] = {}
@@ -97,19 +111,25 @@ class Scheduler:
         if self._world.rank == 0 or not self._fleet.remote:
             with self.lock:
                 self._new += orders
-                self.running += sum(order.size for order in orders)
+                self._running += sum(order.size for order in orders)
+
+    def only_scoring(self) -> bool:
+        """For a `look`. It starts what may start, so that after a yes no token is generated."""
+        self.add(self._feed.admit(self._running))
+        return bool(self._unscored and not self._running)
 
     def wait(self, look: Callable[[], T | None]) -> T:
         """Until `look` returns something, which all ranks then get. It runs under the lock."""
         while not self._fleet.remote:
             if (found := look()) is not None:
+                self._report()
                 return found
             self._round()
         while True:
             found = None
             with self.lock:
                 if self._world.rank == 0 and (found := look()) is None and not self._error:
-                    self.lock.wait(1)
+                    self.lock.wait(LOOK_SECONDS)
             if self._error:
                 raise self._error
             wants = found is None and self._world.rank == 0 and self._fleet.wants_weights()
@@ -135,20 +155,20 @@ class Scheduler:
 
     def _round(self) -> None:
         with self.lock:
-            self.add(self.more())
+            self.add(self._feed.admit(self._running))
             new, self._new = self._new, []
             self._orders |= {order.name: order for order in new}
         if new:
             self._fleet.submit([order.requests(self._seed) for order in new])
             with self.lock:
-                self._report(0)
+                self._report()
         finished = self._fleet.poll()
         lengths = [(sample.key.group, len(sample.response_ids)) for sample in finished]
         for sample in finished:
             row = self._orders[sample.key.group].draw.prompt.row
             self._pool.submit(sample.key, row, self._decode(sample.response_ids))
             self._scoring[sample.key] = sample
-        idle = self._fleet.remote or not self.running
+        idle = self._fleet.remote or not self._running
         scored = [self._reward(*pair) for pair in self._pool.ready(IDLE_SECONDS * idle).items()]
         if self._scoring:
             self._world.pulse.tick()  # each reward has a time limit of its own
@@ -157,7 +177,8 @@ class Scheduler:
         with self.lock:
             for theirs in everyone:
                 self._count(*theirs[:2])
-            self._report(sum(seconds for *_, seconds in everyone))
+            self._reward_seconds = sum(seconds for *_, seconds in everyone)
+            self._report()
             if finished or scored:
                 self.lock.notify_all()
 
@@ -175,16 +196,15 @@ class Scheduler:
         for name, tokens in lengths:
             self._orders[name].finished += 1
             self._tokens += tokens * (name >= 0)
-        self.running -= len(lengths)
-        self.unscored += len(lengths) - len(rewards)
+        self._running -= len(lengths)
+        self._unscored += len(lengths) - len(rewards)
         for name, summary, failure in rewards:
             (order := self._orders[name]).scored.append(summary)
             order.failures += [failure] if failure else []
             if order.done:
-                self.on_done(self._orders.pop(name))
+                self._feed.finish(self._orders.pop(name))
 
-    def _report(self, reward_seconds: float) -> None:
-        self._reward_seconds = max(self._reward_seconds, reward_seconds)
+    def _report(self) -> None:
         pools = 1 if self._fleet.remote else self._fleet.replicas
         totals = self._tokens, self._reward_seconds, self._fleet.replicas, pools * self._pool.size
-        self.on_flow(Flow(self.running, self.unscored, 0, *totals))
+        self._monitor.flow(Flow(self._running, self._unscored, self._feed.ready, *totals))

@@ -14,11 +14,11 @@ from megarl.data.sample import Sample, Summary
 from megarl.data.sample_files import read_samples
 from megarl.data.sampler import Draw, Sampler
 from megarl.job import Job
-from megarl.monitor.flow import Flow
 from megarl.monitor.monitor import Monitor
 from megarl.monitor.progress import Advance
 from megarl.monitor.validation import validation_metrics
 from megarl.rewards.pool import check_failures
+from megarl.rollout.ahead import Ahead
 from megarl.rollout.backlog import Backlog
 from megarl.rollout.dynamic import Filter
 from megarl.rollout.engine import Sampling
@@ -45,18 +45,12 @@ class Source:
         self._backlog = Backlog(
             self._sampler, settings.prompts_per_step, settings.max_staleness, job.steps
         )
-        self._stage: Stage | None = None  # of the groups that start ahead of their step
-        self._ahead: dict[int, Order] = {}
-        self._dropped: list[Order] = []
-        self._filter, self._seen_failures = self._new_filter(), set[str]()
-        self._flow: Flow | None = None
+        self._filter = Filter(config.algorithm.dynamic_sampling, settings.prompts_per_step)
+        self._ahead = Ahead(config, self._backlog, self._filter, self._orders)
+        self._seen_failures = set[str]()
         if fleet:
             self._pool = start_rewards(config, world)
-            self.scheduler = Scheduler(
-                fleet, self._pool, world, job.tokenizer.decode, config.run.seed
-            )
-            self.scheduler.more, self.scheduler.on_done = self._admit, self._finish
-            self.scheduler.on_flow = self._show_flow
+            self.scheduler = Scheduler(job, fleet, self._pool, world, monitor, self._ahead)
 
     def close(self) -> None:
         if self._fleet:
@@ -74,10 +68,8 @@ class Source:
         self.trained = state["trained"]
 
     def pause(self) -> None:
-        if self._fleet and not self._fleet.remote:
+        if self._fleet:
             self._fleet.pause()
-            if self._flow:
-                self._show_flow(self._flow._replace(running=0))
 
     def load_weights(self, buckets: Iterable[dict[str, Tensor]] | None, version: int) -> None:
         """With None, the engines keep their weights and only count them as this version."""
@@ -103,10 +95,9 @@ class Source:
         else:
             orders = self._round(stage, config.rollout.prompts_per_step)
         with self.scheduler.lock:
-            used, self._filter = self._filter, self._new_filter()
-        shared = self._world.gather((self.state()["trained"], used.metrics()))
-        self.trained = shared[0][0]  # with remote engines, rank 0 alone knows
-        self._monitor.add(shared[0][1])
+            own = self.state()["trained"], self._filter.end_step()
+        self.trained, metrics = self._world.gather(own)[0]  # with remote engines, rank 0 knows
+        self._monitor.add(metrics)
         if self._fleet and self._fleet.remote:
             self._monitor.add({"rollout/replica_restarts": self._fleet.restarts})
         return _held(orders)
@@ -124,10 +115,6 @@ class Source:
         scored = [(orders[s.key.group].draw.prompt.row.data_source, s) for s in batch]
         self._monitor.add(validation_metrics(scored, size))
         self._monitor.show_samples("samples/validation", held)
-
-    def _new_filter(self) -> Filter:
-        config = self._job.config
-        return Filter(config.algorithm.dynamic_sampling, config.rollout.prompts_per_step)
 
     def _orders(self, draws: Sequence[Draw], stage: Stage) -> list[Order]:
         settings, stops = self._job.config.rollout, self._job.tokenizer.stop_ids
@@ -168,40 +155,18 @@ class Source:
 
     def _next_ready(self, stage: Stage) -> list[Order]:
         """The first groups to be ready, unless an older one would expire."""
-        wanted, taken = self._job.config.rollout.prompts_per_step, list[Order]()
+        wanted = self._job.config.rollout.prompts_per_step
+        taken, dropped = list[Order](), list[Order]()
 
         def done() -> bool:
-            self._stage = stage
-            if not taken:
-                taken.extend(self._ahead.pop(group) for group in self._backlog.take() or ())
-            if not taken and self._sampler.left and len(self._backlog.ready) < wanted:
-                self._filter.check()
+            nonlocal taken, dropped
+            self._ahead.stage = stage
+            taken, dropped = self._ahead.take() or ([], [])
             return bool(taken)
 
-        self._wait(done, lambda: min(len(self._backlog.ready), wanted), wanted, ("gen", "reward"))
-        with self.scheduler.lock:
-            dropped, self._dropped = self._dropped, []
+        self._wait(done, lambda: min(self._ahead.ready, wanted), wanted, ("gen", "reward"))
         self._count_failures(taken + dropped, "reward")
         return taken
-
-    def _admit(self) -> list[Order]:
-        if not (stage := self._stage):
-            return []
-        settings, size = self._job.config.rollout, stage.samples_per_prompt or 1
-        wanted = settings.samples_in_flight or 2 * settings.prompts_per_step * size
-        draws = self._backlog.admit(-((self.scheduler.running - wanted) // size))
-        orders = self._orders(draws, stage)
-        self._ahead |= {order.name: order for order in orders}
-        return orders
-
-    def _finish(self, order: Order) -> None:
-        if order.name in self._ahead:
-            filters = self._job.config.algorithm.dynamic_sampling.metric
-            if not self._backlog.finish(
-                order.name, not filters or bool(self._filter(order.scored))
-            ):
-                self._dropped.append(self._ahead.pop(order.name))
-                order.held = []
 
     def _wait(
         self, done: Callable[[], bool], count: Callable[[], int], total: int, phases: Sequence[str]
@@ -214,18 +179,15 @@ class Source:
             if (found := count()) > shown:
                 advance(found - shown)
                 shown = found
-            scoring = bool(self.scheduler.unscored and not self.scheduler.running)
-            return -1 if done() else int(scoring) if scoring != now else None
+            if done():
+                return -1
+            return int(scoring) if (scoring := self.scheduler.only_scoring()) != now else None
 
         while now >= 0:
             with self._monitor.phase(phases[now], (total - shown) * (now == 0)) as advance:
                 now = self.scheduler.wait(partial(look, advance))
         with self._monitor.timed(phases[1]):  # so that the tag is there at every step
             pass
-
-    def _show_flow(self, flow: Flow) -> None:
-        self._flow = flow
-        self._monitor.flow(flow._replace(ready=len(self._backlog.ready)))
 
     def _count_failures(self, orders: Sequence[Order], prefix: str) -> None:
         failed = [score for order in orders for score in order.failures]
