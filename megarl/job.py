@@ -17,7 +17,7 @@ from megarl.data.tokenizer import Tokenizer
 from megarl.errors import InputError
 from megarl.examples import tasks, tiny_model
 from megarl.inputs import load_prompts
-from megarl.models.folder import find_model, weight_files
+from megarl.models.folder import about_the_critic, find_model, weight_files
 from megarl.models.spec import ModelSpec, read_spec
 from megarl.models.splits import check_layout
 from megarl.rewards.scorer import Scorer
@@ -35,7 +35,8 @@ class Job:
     replay: list[Path]
     notes: list[str]  # what the user should hear at start-up
     critic: tuple[ModelSpec, dict[str, Path]] | None = None  # with its weights
-    origin: tuple[int, ...] = (0, 0)  # the step and prompt at which a resume changed a step's size
+    origin: tuple[int, ...] = (0, 0)  # the step and prompt since which steps have had this size
+    kept_epoch: int = 0  # an epoch's prompts before a resume, which must not shift the epochs
 
     @property
     def run_dir(self) -> Path:
@@ -44,7 +45,7 @@ class Job:
     @property
     def epoch_prompts(self) -> int:
         spare = len(self.train) % self.config.rollout.prompts_per_step
-        return len(self.train) - spare * self.config.data.drop_last
+        return self.kept_epoch or len(self.train) - spare * self.config.data.drop_last
 
     @property
     def total_prompts(self) -> int:
@@ -111,7 +112,8 @@ def prepare(config: Config, ranks: int, train: bool = True) -> Job:
             notes.append("critic.warmup_steps covers the whole run: the actor will never learn")
     files = weights = weight_files(model_folder(config.model.path, weights=True), spec)
     if critic and config.critic.path:
-        files = weight_files(model_folder(config.critic.path, weights=True), critic)
+        with about_the_critic():
+            files = weight_files(model_folder(config.critic.path, weights=True), critic)
     return replace(job, weights=weights, critic=(critic.as_critic(), files) if critic else None)
 
 
@@ -133,11 +135,9 @@ def _check_critic(config: Config, actor: ModelSpec, layout: Layout) -> ModelSpec
     """The language model under the value head."""
     if not config.algorithm.has_critic:
         return None
-    try:
+    with about_the_critic():
         folder = model_folder(config.critic.path or config.model.path)
         check_layout(layout, spec := read_spec(folder, config.max_sequence_tokens))
-    except InputError as error:
-        raise InputError(f"critic.path: {str(error).removeprefix('model.path: ')}") from None
     if spec.vocab < actor.vocab:
         raise InputError(
             f"critic.path has {spec.vocab} token ids, and the actor {actor.vocab}. "

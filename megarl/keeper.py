@@ -44,10 +44,11 @@ class Keeper:
         root, keep = job.run_dir / "checkpoints", self._settings.keep_checkpoints or sys.maxsize
         self._saver = Saver(root, world, keep, world.pulse.tick)
         self._folder = model_folder(job.config.model.path)
-        self._fixed: dict[str, Any] = {"origin": job.origin}
+        self._fixed: dict[str, Any] = {"origin": job.origin, "epoch": job.epoch_prompts}
         self._fixed["identity"] = world.from_first(lambda: identity(job))
         # As asked for, so that an `auto` compares equal on other hardware.
         self._fixed["config"] = job.config.model_dump(mode="json")
+        self._fixed["dtype"] = trainer.config.model.dtype
         val = [Path(name).name for name in job.config.data.val]
         self._fixed["measure"] = [self._settings.best_metric, val, self._fixed["config"]["eval"]]
         self.step, self.closed, self.metrics = 0, False, dict[str, float]()

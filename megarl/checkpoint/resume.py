@@ -15,7 +15,7 @@ from megarl.checkpoint.folder import Checkpoint, Team, choose, listed, newest_wh
 from megarl.cluster.status import restarted
 from megarl.cluster.world import World
 from megarl.config.functions import split_function
-from megarl.config.load import flatten
+from megarl.config.load import flatten, merge
 from megarl.errors import InputError
 from megarl.job import Job
 from megarl.monitor.console import warn
@@ -64,10 +64,20 @@ def find_start(job: Job, world: World) -> tuple[Job, Checkpoint | None]:
             raise InputError(f"No checkpoint in {job.run_dir} is whole. Restore one, {_AFRESH}.")
         return job, None
     notes = world.from_first(lambda: list(_differences(job, found)))
-    state, origin = found.state, tuple(found.state["origin"])
-    if state["config"]["rollout"]["prompts_per_step"] != job.config.rollout.prompts_per_step:
-        origin = (found.step, state["trainer"]["prompts"]["trained"])
-    return replace(job, notes=[*job.notes, *notes], origin=origin), found
+    return _continued(replace(job, notes=[*job.notes, *notes]), found), found
+
+
+def _continued(job: Job, checkpoint: Checkpoint) -> Job:
+    """Counts steps and epochs so that no prompt is lost or repeated."""
+    state, size = checkpoint.state, job.config.rollout.prompts_per_step
+    then, origin = state["config"], tuple(state["origin"])
+    trained = state["trainer"]["prompts"]["trained"]
+    short = trained < origin[1] + (checkpoint.step - origin[0]) * size  # as a run's last step is
+    if short or then["rollout"]["prompts_per_step"] != size:
+        origin = (checkpoint.step, trained)
+    drops = then["data"]["drop_last"] and job.config.data.drop_last
+    same = state["identity"]["prompts"].startswith(f"{len(job.train)} ")
+    return replace(job, origin=origin, kept_epoch=state["epoch"] if drops and same else 0)
 
 
 def _came_from(checkpoint: Checkpoint) -> object:
@@ -94,6 +104,8 @@ def _differences(job: Job, checkpoint: Checkpoint) -> Iterator[str]:
     for name, digest in now["code"].items():
         if then["code"].get(name, digest) != digest:
             yield f"this resume may change the experiment: {name} has been edited"
+    if job.config.model.dtype == checkpoint.state["dtype"]:  # config.yaml spells `auto` out
+        config = merge(config, {"model": {"dtype": job.config.model.dtype}})
     if changes := list(changed_settings(config, job.config.model_dump(mode="json"))):
         yield f"this resume changes the experiment: {'; '.join(changes)}"
 

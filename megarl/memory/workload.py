@@ -7,7 +7,7 @@ from pathlib import Path
 
 from megarl.config.schema import Config, Stage
 from megarl.examples import tiny_model
-from megarl.models.folder import find_config
+from megarl.models.folder import about_the_critic, find_config
 from megarl.models.spec import ModelSpec, read_spec
 
 ENGINE_SEQUENCES, ENGINE_TOKENS = 512, 8192  # vLLM's batch limits, unless rollout.vllm sets them
@@ -118,8 +118,9 @@ def read_workload(config: Config) -> Workload:
         folder: Path = tiny_model.tiny_model() if path == tiny_model.NAME else find_config(path)
         return read_spec(folder, config.max_sequence_tokens)
 
-    critic = None
+    actor, critic = spec(config.model.path), None
     if config.algorithm.has_critic:
-        critic = spec(config.critic.path or config.model.path).as_critic()
+        with about_the_critic():
+            critic = spec(config.critic.path or config.model.path).as_critic()
     generate = not config.rollout.replay or bool(config.data.val)
-    return Workload(config, spec(config.model.path), critic, generate=generate)
+    return Workload(config, actor, critic, generate=generate)

@@ -1,7 +1,8 @@
 """Finding a model's files, and checking them without reading a weight."""
 
 import re
-from contextlib import nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
@@ -22,6 +23,15 @@ def find_config(path: str) -> Path:
         if file.name == "config.json" and file.is_file()
         else _find(path, ["config.json"])
     )
+
+
+@contextmanager
+def about_the_critic() -> Iterator[None]:
+    """Errors about a model name `model.path`, unless they are raised in here."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"critic.path: {str(error).removeprefix('model.path: ')}") from None
 
 
 def find_model(path: str, weights: bool = False) -> Path:

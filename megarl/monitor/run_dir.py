@@ -29,7 +29,7 @@ from megarl.monitor.wandb_log import start_wandb
 # Checkpoints first: if a kill interrupts their move, what is left can't be resumed from.
 OUTPUTS = (
     *("checkpoints", "config.yaml", "metrics.jsonl", "timeline.jsonl", "tensorboard"),
-    *("samples", "profile", "wandb_id"),
+    *("samples", "profile", "wandb_id", "report.html", "comparison.html"),
 )
 
 

@@ -1,6 +1,7 @@
 """Whole runs, interrupted."""
 
 import fcntl
+import json
 import random
 import shutil
 import signal
@@ -89,6 +90,36 @@ def test_a_damaged_checkpoint_is_named_and_a_changed_setting_is_told(run):
     assert [line["step"] for line in read_jsonl(run / "metrics.jsonl")] == [1, 2, 3, 4]
 
 
+def test_the_saved_config_is_the_same_experiment(_finished):
+    done = megarl("train", _finished / "config.yaml")
+    assert "step_3 is the end of this run" in done.stdout
+    assert "experiment" not in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("first", "then", "groups"),
+    [
+        (["run.epochs=1"], ["run.epochs=2"], 20),  # after a step of two
+        (
+            ["data.drop_last=true", "run.steps=3"],
+            ["rollout.prompts_per_step=3", "run={steps: null, epochs: 2}"],
+            16,
+        ),
+    ],
+)
+def test_a_longer_run_has_each_prompt_once_an_epoch(first, then, groups, tmp_path):
+    rows = (json.dumps({"prompt": f"{n} + 1", "answer": "1"}) for n in range(10))
+    (file := tmp_path / "ten.jsonl").write_text("\n".join(rows))
+    settings = [*SMALL, f"data.train={file}", "reward.function=null", "rollout.prompts_per_step=4"]
+    settings += ["run={steps: null, keep_samples: true}", "data.shuffle=false", *first]
+    train(tmp_path, *settings)
+    train(tmp_path, *settings, *then)
+    samples = [s for path in tmp_path.glob("samples/step_*") for s in read_jsonl(path)]
+    prompts = {s["group"]: tuple(s["prompt_ids"]) for s in samples}
+    assert sorted(prompts) == list(range(groups)) and len(samples) == 4 * groups
+    assert set(Counter(prompts.values()).values()) == {2}
+
+
 def test_a_named_checkpoint_starts_a_run_once(run):
     back = [*SMALL, "run.steps=2", f"run.resume={run}/checkpoints/step_1"]
     assert "resuming after step 1" in train(run, *back).stdout
@@ -100,7 +131,9 @@ def test_a_named_checkpoint_starts_a_run_once(run):
 def test_a_requeue_does_not_start_afresh_again(run, monkeypatch):
     afresh = [*SMALL, "run={steps: 1, resume: false}"]
     monkeypatch.setenv("SLURM_RESTART_COUNT", "1")  # as if its first attempt had died at once
+    (run / "report.html").write_text("of the earlier run")
     assert "held an earlier run" in train(run, *afresh).stdout
+    assert list(run.rglob("report.html")) == [run / "earlier/1/report.html"]
     assert "step_1 is the end of this run" in train(run, *afresh).stdout
 
 

@@ -19,7 +19,7 @@ from megarl.memory.layouts import open_layouts
 from megarl.memory.plan import Plan, choose, leanest
 from megarl.memory.setup import Packing, Setup
 from megarl.memory.startup import plan_on_gpus
-from megarl.memory.workload import Workload
+from megarl.memory.workload import Workload, read_workload
 from megarl.models.spec import read_spec
 from tests.support.models import QWEN_1_5B, plain_model, write_model
 from tests.support.processes import megarl, on_ranks, python
@@ -290,3 +290,9 @@ def test_the_commands_that_ran_out_of_memory_fit(shared_data, script, model, gpu
     sizes = [f"--gpus={gpus}", f"--gpu-memory={gib}", "--host-memory=512", "--json"]
     found = megarl("plan", path if "." in script else script, *sizes, *models, *keys.split())
     assert json.loads(found.stdout)["gpu_peak_gib"] < gib
+
+
+def test_a_missing_critic_is_named_as_the_critic(tmp_path):
+    config = load_config("tiny", ["algorithm.name=ppo", f"critic.path={tmp_path}"])
+    with pytest.raises(InputError, match=r"^critic\.path: /.* has no config\.json"):
+        read_workload(config)
