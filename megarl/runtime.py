@@ -41,7 +41,9 @@ def run(job: Job) -> None:
         check_agreement(world, flatten(job.config.model_dump()) | {"the prompts": len(job.train)})
         check_gpus_connect(world)
         with claim(world, job.run_dir, settings.saves) as notes:
-            _train(*find_start(replace(job, notes=job.notes + notes), world), world, watch)
+            # Nodes can differ, as in their sandboxes, and only rank 0 speaks.
+            heard = dict.fromkeys(note for own in world.gather(job.notes + notes) for note in own)
+            _train(*find_start(replace(job, notes=list(heard)), world), world, watch)
 
 
 def _train(job: Job, start: Checkpoint | None, world: World, watch: Watch) -> None:

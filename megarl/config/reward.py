@@ -8,6 +8,7 @@ from megarl.config.sandbox import Sandbox
 from megarl.config.section import Amount, Auto, Count, Positive, Section
 
 ARGUMENTS = ("data_source", "solution_str", "ground_truth", "extra_info")  # verl's signature
+_MOST_AUTO_WORKERS = 32
 
 
 class Reward(Section):
@@ -47,6 +48,11 @@ class Reward(Section):
     @property
     def shapes(self) -> bool:
         return (self.scale, self.shift, self.overlong_tokens) != (1, 0, 0)
+
+    def workers_on(self, cores: int) -> int:
+        """`auto` leaves a core to the pool's caller."""
+        spare = min(max(cores - 1, 1), _MOST_AUTO_WORKERS)
+        return spare if self.workers == "auto" else self.workers
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:

@@ -242,9 +242,8 @@ def host_parts(setup: Setup, stage: Stage) -> Parts:
     state = 12 * (own + counts["critic"]) / (layout.dp * layout.cp)
     staging = 6 * ADAM_CHUNK * ADAM_SLOTS * setup.host_step
     # A pool of reward workers serves an engine replica, or a whole split run.
-    workers, served = work.config.reward.workers, ranks if setup.split else layout.engine_tp
-    if workers == "auto":
-        workers = min(max(setup.hardware.cores * served - 1, 1), 32)
+    served = ranks if setup.split else layout.engine_tp
+    workers = work.config.reward.workers_on(setup.hardware.cores * served)
     engine, tokens = ENGINE_HOST * work.generate, work.samples(stage) * work.longest(stage)
     # Rank 0 holds all of a split run's samples. Otherwise each rank holds its replica's.
     steps = work.staleness + 1 if setup.split else work.staleness * ranks * served / layout.ranks

@@ -45,13 +45,14 @@ def batch_metrics(batch: Sequence[Summary]) -> Metrics:
 
 
 def speed_metrics(
-    batch: Sequence[Summary], seconds: Metrics, tflop: float | None, world: World
+    batch: Sequence[Summary], seconds: Metrics, tflop: float | None, world: World, engines: int
 ) -> Metrics:
+    """`engines` counts the GPUs that only generate."""
     tokens = sum(s.tokens for s in batch)
     metrics = {
         "perf/total_num_tokens": tokens,
         "perf/time_per_step": seconds["step"],
-        "perf/throughput": tokens / seconds["step"] / world.size,
+        "perf/throughput": tokens / seconds["step"] / (world.size + engines),
         "perf/response_tokens_per_s": sum(s.response_tokens for s in batch) / seconds["step"],
     }
     if tflop is not None:  # the actor may wait for its critic

@@ -154,7 +154,11 @@ class Monitor:
         metrics = self.metrics
         if self._batch:
             metrics |= speed_metrics(
-                self._batch, self._seconds, metrics.get("perf/update_tflop"), self._world
+                self._batch,
+                self._seconds,
+                metrics.get("perf/update_tflop"),
+                self._world,
+                self._job.config.rollout.gpus,
             )
             metrics |= self.peaks.take() | ({} if self._job.replay else flows)
         if not (self._files and metrics):

@@ -21,7 +21,6 @@ from megarl.data.files import Row
 from megarl.errors import RunError
 from megarl.rewards.scorer import Score
 
-_MOST_AUTO_WORKERS = 32
 _START = "import sys; sys.path[:] = sys.argv[2:]; from megarl.rewards.worker import main; main()"
 
 
@@ -41,9 +40,8 @@ class RewardPool:
     """Any thread may call it. Workers start when there is work for them."""
 
     def __init__(self, settings: Reward, share: int = 1) -> None:
-        """`share` is the number of pools on this node. Each leaves a core to its caller."""
-        spare = min(max(len(os.sched_getaffinity(0)) // share - 1, 1), _MOST_AUTO_WORKERS)
-        self.size = spare if settings.workers == "auto" else settings.workers
+        """`share` is the number of pools on this node."""
+        self.size = settings.workers_on(len(os.sched_getaffinity(0)) // share)
         self._settings = settings
         self._tasks = queue.SimpleQueue[tuple[Hashable, Row, str] | None]()
         self._changed = threading.Condition()  # guards all below

@@ -8,7 +8,7 @@ from megarl.errors import InputError
 from megarl.models.folder import find_model, weight_files
 from megarl.models.spec import read_spec
 from megarl.models.table import tensor_shapes
-from tests.support.models import BASE, write_model
+from tests.support.models import BASE, make_spec, write_model
 
 WINDOW = {"use_sliding_window": True, "sliding_window": 64, "max_window_layers": 0}
 CHUNKS = {"dual_chunk_attention_config": {"chunk_size": 80, "local_size": 16}}
@@ -111,3 +111,10 @@ def test_a_wrong_folder(tmp_path):
         find_model(str(tmp_path))
     with pytest.raises(InputError, match="neither a folder nor a name"):
         find_model(str(tmp_path / "absent"))
+
+
+def test_flops_by_hand():
+    spec = make_spec(layers=2, hidden=10, ffn=20, heads=4, kv_heads=2, head_dim=5, vocab=100)
+    matrices = 10 * 20 + 2 * 10 * 10 + 20 * 10 + 3 * 10 * 20
+    attention = 2 * 2 * 20 * 8 * 8 / 2  # two products, of which the causal mask leaves half
+    assert spec.flops(8, 3) == 2 * (2 * matrices * 8 + attention) + 2 * 10 * 100 * 3

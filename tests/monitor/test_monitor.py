@@ -1,5 +1,6 @@
 from dataclasses import replace
 from itertools import combinations
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -10,10 +11,9 @@ from tensorboard.plugin_util import markdown_to_safe_html
 from megarl.data.sample import Key, Summary
 from megarl.monitor import console
 from megarl.monitor.alarm import GapAlarm
-from megarl.monitor.metrics import batch_metrics
+from megarl.monitor.metrics import batch_metrics, speed_metrics
 from megarl.monitor.run_dir import as_code_block
 from megarl.monitor.validation import best_of, validation_metrics
-from tests.support.models import make_spec
 
 BATCH = [
     Summary(Key(0, 0), 5, 1, "stop", 1.0, {"acc": 1.0}, b"", 0.0),
@@ -69,11 +69,9 @@ def test_the_best_of_three_is_the_mean_over_all_triples(values):
     assert best_of(np.array([values]), 3) == pytest.approx([expected], abs=1e-9)
 
 
-def test_flops_by_hand():
-    spec = make_spec(layers=2, hidden=10, ffn=20, heads=4, kv_heads=2, head_dim=5, vocab=100)
-    matrices = 10 * 20 + 2 * 10 * 10 + 20 * 10 + 3 * 10 * 20
-    attention = 2 * 2 * 20 * 8 * 8 / 2  # two products, of which the causal mask leaves half
-    assert spec.flops(8, 3) == 2 * (2 * matrices * 8 + attention) + 2 * 10 * 100 * 3
+def test_throughput_is_for_each_gpu_of_trainer_and_engines():
+    world = SimpleNamespace(size=2)
+    assert speed_metrics(BATCH, {"step": 2.0}, None, world, 5)["perf/throughput"] == 14 / 2 / 7
 
 
 def test_text_cannot_drive_the_terminal(capsys):
