@@ -5,8 +5,8 @@
 The report must name the planted cause. The time that it expects the change to save, and the
 speed-up, must each be within 20% of what a second run then measures. A plant sleeps in proportion
 to its work, so that it scales on a few shared cores as GPUs would, and for about 20 s a step, so
-that their noise is small beside it. The split cases need Ray. It
-needs no GPU. Exit status 1 if a case fails.
+that their noise is small beside it. It needs no GPU, but the split cases need Ray.
+Exit status 1 if a case fails.
 """
 
 import argparse
@@ -86,7 +86,7 @@ def check(folder: Path, name: str, steps: int) -> bool:
     if before["bottleneck"] != cause or not (advice := before["advice"]):
         print(f"{name}: FAILED: the report names {before['bottleneck']}, and {before['advice']}")
         return False
-    after = measure(folder, f"{name}-advised", slow_engine, [*settings, advice["setting"]])
+    after = measure(folder, f"{name}-advised", slow_engine, settings + advice["setting"].split())
     old, predicted, measured = before["step_s"], advice["step_s"], after["step_s"]
     errors = (old - predicted) / (old - measured) - 1, measured / predicted - 1
     holds = max(map(abs, errors)) <= 0.2

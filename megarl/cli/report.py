@@ -8,7 +8,7 @@ import typer
 
 from megarl.cli.arguments import AsJson
 from megarl.errors import InputError
-from megarl.monitor.console import say
+from megarl.monitor.console import say, warn
 
 
 def report(
@@ -26,19 +26,22 @@ def report(
     as_json: AsJson = False,
 ) -> None:
     """Show where a run's time went and what to change, or why two runs differ."""
+    from megarl.monitor.journal import digest
     from megarl.report.compare import compare
     from megarl.report.page import page
     from megarl.report.run import read_run
     from megarl.report.summary import Findings, comparison_text
 
     runs = [read_run(Path(os.path.expanduser(path))) for path in (run_dir, other_dir) if path]
+    for run in (run for run in runs if digest(run.config) != run.launch.settings):
+        warn(f"no step has ended under {run.path / 'config.yaml'}, so the advice may be wrong")
     found = [Findings.of(run) for run in runs]
     comparison = compare(*runs) if other_dir else None
     default = runs[-1].path / ("comparison.html" if comparison else "report.html")
     target = Path(os.path.expanduser(output or default))
-    if target.suffix.lower() not in (".html", ".htm") and target.is_file():
-        raise InputError(f"The page would replace {target}. Give -o a name that ends in .html.")
     try:
+        if target.suffix.lower() not in (".html", ".htm") and target.is_file():
+            raise InputError(f"The page would replace {target}. Give -o a name that ends in .html.")
         target.write_text(page(found, comparison), "utf-8")
     except OSError as error:
         raise InputError(f"{target} can't be written: {error.strerror}. Use -o FILE.") from None

@@ -40,8 +40,12 @@ def placements(work: Workload, everything: Hardware, fixed: dict[str, int]) -> l
         with suppress(InputError):  # what the user fixed doesn't suit this placement
             if (plan := _plan(work, everything, fixed, engines)).fits:
                 plans = sorted([*plans, plan], key=lambda plan: plan.elapsed)
-    best = [plan for n, plan in enumerate(plans) if n < 2 or not plan.setup.split]
-    return best or [_plan(work, everything, fixed, 0)]
+    if plans:
+        return [plan for n, plan in enumerate(plans) if n < 2 or not plan.setup.split]
+    for engines in (0, *counts):  # one that is refused for its memory, and not for its layout
+        with suppress(InputError):
+            return [_plan(work, everything, fixed, engines)]
+    return [_plan(work, everything, fixed, 0)]
 
 
 def _divided(work: Workload, everything: Hardware, engines: int) -> tuple[Workload, Hardware]:

@@ -16,12 +16,17 @@ TEXTS_EVERY, TEXT_CHARACTERS = 8, 600
 PERCENTILES = (0, 10, 50, 90, 100)
 
 
+def digest(config: Config) -> str:
+    """Of the settings that bear on a step's time. A resume may bring others."""
+    values = config.model_dump(mode="json", exclude={"run"}, exclude_defaults=True)
+    text = json.dumps([values, config.run.save_every, config.run.save_minutes], sort_keys=True)
+    return hashlib.blake2b(text.encode(), digest_size=6).hexdigest()
+
+
 class Journal:
     def __init__(self, config: Config, ranks: int, steps: int) -> None:
-        settings = json.dumps(config.model_dump(mode="json", exclude={"run"}), sort_keys=True)
-        digest = hashlib.blake2b(settings.encode(), digest_size=6).hexdigest()
-        # In the first line of each process. A resume may bring other settings.
-        self._launch = {"launch": {"ranks": ranks, "steps": steps, "settings": digest}}
+        # In the first line of each process.
+        self._launch = {"launch": {"ranks": ranks, "steps": steps, "settings": digest(config)}}
         self._steps, self._hour, self._written = steps, 0.0, 0
         self._texts: list[dict[str, Any]] = []
 

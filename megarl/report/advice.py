@@ -3,17 +3,18 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
+from megarl.config.load import validate
+from megarl.errors import InputError
 from megarl.report.run import Run
-from megarl.report.step import Step
+from megarl.report.step import Step, saved_by_doubling
 
 BUSY = 0.8  # in a split run, a part that works for this share of the step is the limit
 WORTHWHILE, FREE_ENOUGH = 0.03, 0.15  # shares of a step
-_STALE = "samples may be {} step(s) old; algorithm.importance.level=token corrects for that"
 
 
 @dataclass(frozen=True)
 class Change:
-    setting: str
+    setting: str  # words for the command line
     helps: tuple[str, ...]  # with these bottlenecks
     seconds: float  # of a step after it
     limit: str  # the part that then works all the time, if that costs some of the gain
@@ -28,6 +29,7 @@ def bottleneck(s: Step) -> tuple[str, str]:
     def share(seconds: float) -> str:
         return f"{min(seconds / s.total, 1):.0%} of a step"
 
+    overhead = "Hand-over, packing, logs and saves take {}."
     if s.split:
         loads = {
             "trainer": s.trainer_busy,
@@ -40,6 +42,8 @@ def bottleneck(s: Step) -> tuple[str, str]:
             return "staleness bound", (
                 f"The trainer waits for {waits}, yet the engines lack work for {idle}."
             )
+        if s.overhead > (loads | {"trainer": s.training, "engines": s.engine_work})[name]:
+            return "overhead", overhead.format(share(s.overhead))
         subject = {"trainer": "It is", "engines": "They are", "reward": "Its workers are"}[name]
         waiting = f" The trainer waits for {waits}." * (name != "trainer")
         return name, f"{subject} busy for {share(loads[name])}.{waiting}"
@@ -48,7 +52,7 @@ def bottleneck(s: Step) -> tuple[str, str]:
         "engines": (s.engine_work, "Generating takes {}, even with full engines."),
         "reward": (s.reward_wait, "The trainer waits for rewards alone for {}."),
         "longest response": (s.tail, "Nearly empty engines lose {} to the last responses."),
-        "overhead": (s.handover + s.other, "Hand-over, packing, logs and saves take {}."),
+        "overhead": (s.overhead, overhead),
     }
     name = max(costs, key=lambda name: costs[name][0])
     return name, costs[name][1].format(share(costs[name][0]))
@@ -63,46 +67,62 @@ def changes(run: Run, s: Step) -> list[Change]:
         return name not in c.helps, not free, c.seconds
 
     found = [*_trainer(run, s), *([] if run.config.rollout.replay else _rollout(run, s))]
-    return sorted((c for c in found if c.seconds <= (1 - WORTHWHILE) * s.total), key=rank)
+    found = [c for c in found if c.seconds <= (1 - WORTHWHILE) * s.total and _accepted(run, c)]
+    return sorted(found, key=rank)
+
+
+def _accepted(run: Run, change: Change) -> bool:
+    try:
+        validate(run.config.model_dump(), [x for x in change.setting.split() if x[0] != "-"])
+    except InputError:
+        return False
+    return True
 
 
 def _after(s: Step, saved: float, **new: float) -> tuple[float, str]:
     """A step is shorter by `saved`, but never than the work of its busiest part."""
     parts = {"trainer": s.trainer_busy, "engines": s.engine_work, "reward": s.reward_load} | new
-    parts["engines"] += s.handover if s.split else parts["trainer"]
+    handover = parts.pop("handover", s.handover)
+    parts["engines"] += handover if s.split else parts["trainer"]
     busiest = max(parts, key=parts.__getitem__)
     binds = parts[busiest] > s.total - saved + WORTHWHILE * s.total
     return min(max(s.total - saved, parts[busiest]), s.total), busiest * binds
 
 
 def _trainer(run: Run, s: Step) -> Iterator[Change]:
-    config = run.config
+    config, algorithm, rollout = run.config, run.config.algorithm, run.config.rollout
 
-    def saving(setting: str, helps: str, seconds: float, **notes: str) -> Change:
-        after = _after(s, seconds, trainer=s.trainer_busy - seconds)
-        return Change(setting, (helps,), *after, notes.get("needs", ""), notes.get("learning", ""))
+    def saving(setting: str, helps: str, seconds: float, note: str = "", **new: float) -> Change:
+        after = _after(s, seconds, trainer=s.trainer_busy - seconds, **new)
+        return Change(setting, (helps,), *after, learning=note)
 
-    ranks = saving(f"--nproc={2 * run.launch.ranks}", "trainer", s.training / 2)
-    ranks = replace(ranks, needs="twice the ranks, each with a GPU or free cores", more_gpus=True)
-    if not s.split:  # each new rank brings an engine
-        trainer, engines = s.trainer_busy - s.training / 2, s.engine_work / 2
-        after = _after(s, s.training / 2 + engines, trainer=trainer, engines=engines)
-        ranks = replace(ranks, helps=("trainer", "engines"), seconds=after[0], limit=after[1])
-    yield ranks
-    if config.memory.recompute == "full":  # one pass of four
-        needs = "GPU memory: ask megarl plan"
-        yield saving("memory.recompute=none", "trainer", s.actor / 4, needs=needs)
-    algorithm, rollout = config.algorithm, config.rollout
-    if algorithm.importance.level == "none" and not rollout.truncated:
-        lag = " and its older weights" * bool(rollout.max_staleness)
-        note = f"the old policy's log-probs are the engine's, with its rounding{lag}"
-        yield saving("algorithm.old_logprobs=engine", "trainer", s.old_logprobs, learning=note)
-    if every := config.run.save_every:
-        yield saving(f"run.save_every={4 * every}", "overhead", s.saving * 3 / 4)
+    ranks, half = 2 * run.launch.ranks, s.training / 2
+    engines = 0 if s.split else saved_by_doubling(run, s)  # each new rank brings an engine
+    after = _after(
+        s, half + engines, trainer=s.trainer_busy - half, engines=s.engine_work - engines
+    )
+    helps = ("trainer",) if s.split else ("trainer", "engines")
+    needs = f"{ranks} ranks over all nodes, each with a GPU or free cores"
+    yield Change(f"--nproc={ranks}", helps, *after, needs, more_gpus=True)
+    if config.memory.recompute == "full":  # one pass of four; `auto` takes it only to fit
+        change = saving("memory.recompute=none", "trainer", s.actor / 4)
+        yield replace(change, needs="GPU memory to spare: ask megarl plan", more_gpus=True)
+    # A KL in the reward keeps the first update's pass, unless its samples are stale.
+    updates = -(-rollout.prompts_per_step // (algorithm.prompts_per_update or 2**53))
+    kept = 1 / updates if algorithm.kl_in_reward and not rollout.max_staleness else 0
+    lag = " and its older weights" * bool(rollout.max_staleness)
+    note = f"the old policy's log-probs are the engine's, with its rounding{lag}"
+    yield saving("algorithm.old_logprobs=engine", "trainer", s.old_logprobs * (1 - kept), note)
+    every, minutes = config.run.save_every, config.run.save_minutes
+    saves = [f"run.save_every={4 * every}"] if every else []
+    if minutes and (not every or 60 * minutes < 4 * every * s.total):  # the clock would come first
+        saves.append(f"run.save_minutes={4 * minutes:g}")
+    if saves:
+        yield saving(" ".join(saves), "overhead", s.saving * 3 / 4)
     if not rollout.replay:
         note = "half as many steps, each twice as large; the time is for today's number of prompts"
         setting = f"rollout.prompts_per_step={2 * rollout.prompts_per_step}"
-        yield saving(setting, "overhead", s.handover / 2, learning=note)
+        yield saving(setting, "overhead", s.handover / 2, note, handover=s.handover / 2)
 
 
 def _rollout(run: Run, s: Step) -> Iterator[Change]:
@@ -127,17 +147,31 @@ def _rollout(run: Run, s: Step) -> Iterator[Change]:
     # A response has as many steps to finish as the bound allows, and one more.
     new = 2 * bound + 1 if bound or s.split else 2
     shorter = 1 - (bound + 1) / (new + 1)
-    waits = min(s.tail, s.engine_wait * shorter) + s.reward_wait
-    after = _after(s, s.total * shorter if s.split else waits)
+    waits = s.total if s.split else min(s.tail, s.engine_wait * shorter) + s.reward_wait
+    after = _after(s, min(waits, s.total * shorter))
     helps = ("staleness bound", "longest response", "reward", *["trainer", "engines"] * s.split)
-    flight = rollout.samples_in_flight or 0
     batch = rollout.prompts_per_step * rollout.samples_per_prompt
-    if bound and 0 < flight < batch:
-        yield Change(f"rollout.samples_in_flight={2 * batch}", helps, *after)
-    elif bound or not (rollout.truncated or run.config.algorithm.old_logprobs == "engine"):
-        yield Change(f"rollout.max_staleness={new}", helps, *after, learning=_STALE.format(new))
+    if bound and (rollout.samples_in_flight or batch) < batch:
+        note = "samples get older, within the same bound"
+        yield Change(f"rollout.samples_in_flight={2 * batch}", helps, *after, learning=note)
+    else:
+        setting, note = _staler(run, new)
+        yield Change(setting, helps, *after, learning=note)
 
     if s.split:
-        after = _after(s, s.engine_work / 2, engines=s.engine_work / 2)
+        saved = saved_by_doubling(run, s)
+        after = _after(s, saved, engines=s.engine_work - saved)
         setting, needs = f"rollout.gpus={2 * rollout.gpus}", "twice the engines' GPUs"
         yield Change(setting, ("engines",), *after, needs, more_gpus=True)
+
+
+def _staler(run: Run, bound: int) -> tuple[str, str]:
+    """The level is spelled out, because a recipe and its resolved config.yaml default apart."""
+    algorithm, rollout = run.config.algorithm, run.config.rollout
+    setting = f"rollout.max_staleness={bound}"
+    corrected = algorithm.importance.level != "none" or algorithm.old_logprobs == "engine"
+    if not (corrected or rollout.max_staleness):
+        corrected = not rollout.truncated
+        setting += f" algorithm.importance.level={'token' if corrected else 'none'}"
+    subject = "the loss" if corrected else "nothing"
+    return setting, f"samples may be {bound} step(s) old, and {subject} corrects for that"

@@ -33,7 +33,7 @@ def el(tag: str, *children: Element | str, **attributes: object) -> Element:
 def ticks(low: float, high: float, whole: bool = False) -> list[float]:
     """Round numbers, from at most `low` to at least `high`."""
     rough = max((high - low) / (7 if whole else 4), abs(high) * 1e-3, float(whole)) or 0.25
-    unit = 10 ** math.floor(math.log10(rough))
+    unit = 10.0 ** math.floor(math.log10(rough))
     size = next(unit * n for n in (1, 2, 5, 10) if unit * n >= rough)
     first = math.floor(low / size)
     return [size * n for n in range(first, max(math.ceil(high / size), first + 1) + 1)]
@@ -54,13 +54,12 @@ def _thinned(steps: Column, values: Column) -> tuple[Column, Column]:
 def curves(
     series: Sequence[tuple[str, Column, Column]],
     bands: Sequence[tuple[str, Column, Column, Column]] = (),
-    from_zero: bool = True,
 ) -> Element:
     """A series is its colour, steps and values. A band has its lower and upper values."""
     lines = [(kind, *_thinned(*xy)) for kind, *xy in series]
     areas = [(kind, *_thinned(x, low), _thinned(x, high)[1]) for kind, x, low, high in bands]
     xs = np.concatenate([shape[1] for shape in (*lines, *areas)])
-    ys = np.concatenate([y for shape in (*lines, *areas) for y in shape[2:]] + [[0]] * from_zero)
+    ys = np.concatenate([y for shape in (*lines, *areas) for y in shape[2:]] + [[0]])
     first, last, levels = xs.min(), max(xs.max(), xs.min() + 1), ticks(ys.min(), ys.max())
 
     def place(x: Column, y: Column) -> list[tuple[float, float]]:

@@ -10,7 +10,9 @@ from megarl.report.run import Column, Run
 from megarl.report.step import TRAINING, engine_waits
 
 _FITTED = "An update's fixed time counts as {:,.0f} tokens trained, by a fit through the steps."
-_UNFITTED = "The steps are too few or too alike to show an update's fixed time: it counts as 0."
+_UNFITTED = (
+    "The steps are too few, too alike or too noisy to show an update's fixed time: it counts as 0."
+)
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,7 @@ class _Totals(NamedTuple):
     generated: Column
     trained: Column
     updates: Column
+    responses: Column
     steps: Column
     engines: Column  # from here on, seconds
     waited: Column  # for the engines
@@ -64,10 +67,13 @@ def compare(a: Run, b: Run) -> Comparison:
     engines = _change(t.engines) * exposed.mean()
     trained, updates = (_change(x) * unit.mean() for x in (t.trained, worth * t.updates))
     steps, training = _change(t.steps) * step.mean(), _change(t.training) - trained - updates
+    reward = _ratio(t.rewards, t.responses)
+    scored = _change(t.responses) * reward.mean()
     parts = [
         part("work", "tokens generated", "count", t.generated, generated),
         part("work", "tokens trained", "count", t.trained, trained),
         part("work", "updates", "count", t.updates, updates),
+        part("work", "responses scored", "count", t.responses, scored),
         part("work", "steps", "count", t.steps, steps),
         part("speed", "time to generate a token", "s", token, engines - generated),
         part(
@@ -75,7 +81,7 @@ def compare(a: Run, b: Run) -> Comparison:
         ),
         part("speed", "time to train on a token", "s", unit, training),
         part("speed", "hand-over and the rest of a step", "s", step, _change(t.rest) - steps),
-        part("speed", "waiting for rewards", "s", t.rewards, _change(t.rewards)),
+        part("speed", "wait for a response's reward", "s", reward, _change(t.rewards) - scored),
         part("other", "validation", "s", t.validation, _change(t.validation)),
     ]
     parts = [p for p in parts if p.first or p.second or p.seconds]
@@ -105,6 +111,8 @@ def _trained(run: Run) -> Column:
 
 def _totals(run: Run) -> Column:
     work = [run.column("perf/generated_tokens"), _trained(run), run.column("training/updates")]
+    length = run.column("prompt_length/mean", "response_length/mean")
+    work.append(np.round(run.column("perf/total_num_tokens") / np.where(length, length, np.inf)))
     waited = engine_waits(run)[0]
     engines = run.column("perf/engine_busy_s") if run.config.rollout.gpus else waited
     times = [waited, run.seconds(*TRAINING), run.seconds("reward"), run.seconds("testing")]
@@ -120,7 +128,9 @@ def _fit(run: Run) -> list[tuple[float, float]]:
         return []
     dx, dy = x[:, None] - x, y[:, None] - y
     slope = max(float(np.median(dy[dx > 0] / dx[dx > 0])), 0)
-    return [(max(float(np.median(y - slope * x)), 0), slope)]
+    fixed = float(np.median(rest := y - slope * x))
+    error = 1.5 * np.median(abs(rest - fixed)) * x.mean() / x.std() / len(x) ** 0.5  # of `fixed`
+    return [(max(fixed, 0), slope)] if error <= y.mean() / 2 else []
 
 
 def _settings(a: Run, b: Run) -> dict[str, tuple[Any, Any]]:

@@ -17,16 +17,19 @@ TIMELINE_STEPS = 6
 _PARTS = ("engines wait", "reward wait", "training", "handover", "other")  # as in Step.parts
 _LEARNING = {
     "critic/score/mean": "Reward",
-    "actor/entropy": "Entropy",
+    health.ALL_SCORE: "Reward, before the filter",
+    health.ENTROPY: "Entropy",
     **dict.fromkeys(health.KLS, "KL to the reference"),
     health.CUT: "Responses cut at the limit",
-    "train/unfiltered_clip_ratio": "Responses cut, before the filter",
+    health.ALL_CUT: "Responses cut, before the filter",
     health.CLIPPED: "Tokens clipped by the loss",
     health.EQUAL: "Groups with equal rewards",
-    "train/informative_ratio": "Groups that the filter kept",
+    health.KEPT: "Groups that the filter kept",
     health.GAP: "Log-prob gap to the engine",
-    "staleness/logprob_gap": "Log-prob gap of stale tokens",
+    health.STALE_GAP: "Log-prob gap of stale tokens",
     "actor/grad_norm": "Gradient norm",
+    "critic/vf_loss": "Value loss",
+    "critic/vf_explained_var": "Variance that the critic explains",
 }
 
 
@@ -89,7 +92,7 @@ def _run(label: str, f: Findings) -> Iterator[Element]:
     yield from (el("h1", f"{label}{f.run.path}"), el("p", f.about(), kind="faint"))
     change = [el("p", el("b", "Change ", el("code", f.advice.setting)))] if f.advice else []
     speed = [el("p", el("b", f"Bottleneck: {f.cause}")), el("p", f.evidence), *change]
-    speed += [el("p", line) for line in f.advice_lines()]
+    speed += [el("p", line) for line in f.advice_lines() + f.validation_lines()]
     flags = [el("p", el("b", f"Flag: {x.name}. "), x.text, kind="flag") for x in f.flags]
     cards = speed, [el("p", el("b", "Health")), *(flags or [el("p", f.all_clear())])]
     yield el("div", *(el("div", *card, kind="card") for card in cards), kind="cards")

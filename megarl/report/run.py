@@ -19,12 +19,14 @@ from megarl.config.load import load_config
 from megarl.config.schema import Config
 from megarl.config.section import Amount, Count
 from megarl.errors import InputError
+from megarl.monitor.journal import DETAILED_STEPS
 
 Column = NDArray[np.float64]
-DETAILED_STEPS, STEADY_STEPS = 64, 200
+STEADY_STEPS = 200
 # A week of short steps is a gigabyte of tags, of which the report needs a third.
 _KEPT = re.compile(
-    r"timing_s/|staleness/|val-core/|critic/score/|response_length/|train(ing)?/|rollout/"
+    r"timing_s/|staleness/|val-core/|critic/(score/|vf_)|train(ing)?/|rollout/"
+    r"|response_length/|prompt_length/mean"
     r"|perf/(engine|reward|generated|total|skipped)|actor/(entropy|kl_per|reward_kl|grad|pg_clip)"
 )
 
@@ -80,6 +82,12 @@ class Run:
     def seconds(self, *phases: str) -> Column:
         return self.column(*(f"timing_s/{phase}" for phase in phases))
 
+    def under_way(self) -> tuple[NDArray[np.bool_], NDArray[np.bool_]]:
+        """The steps after those that fill the pipeline, and those before it drains."""
+        firsts, ahead = np.array(sorted(self.launches)), self.config.rollout.max_staleness
+        own = firsts[np.searchsorted(firsts, self.steps, "right") - 1]
+        return self.steps > own + ahead, self.steps <= self.launch.steps - ahead
+
     def steady(self) -> tuple[NDArray[np.bool_], bool]:
         """The newest steps that show the present settings at work, and whether any is warm.
 
@@ -91,12 +99,12 @@ class Run:
         now = self.launch.ranks, self.launch.settings
         same = [(self.launches[s].ranks, self.launches[s].settings) == now for s in firsts]
         limit, chosen = self.column("response_length/limit"), np.array(same)[own]
-        warm = steps > np.array(firsts)[own] + ahead
+        warm, fed = self.under_way()
         is_warm, validated = bool((chosen & warm).any()), steps[self.seconds("testing") > 0]
         for condition in (
             warm,
             limit == limit[-1],
-            steps <= self.launch.steps - ahead,  # in the last ones, nothing new starts
+            fed,
             ~np.isin(steps, self.config.run.profile),
             # Groups that run ahead go on during validation, and the next step finds them done.
             ~np.isin(steps, [*validated, *validated + 1] if ahead else []),
@@ -151,7 +159,7 @@ def _records(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
                 try:
                     record = json.loads(text)
                 except (ValueError, RecursionError):
-                    if number > 1 and not text.endswith(b"\n"):
+                    if (number > 1 or text.startswith(b'{"')) and not text.endswith(b"\n"):
                         return
                     raise InputError(f"{place} is not JSON. Restore or remove it.") from None
                 step = record.get("step") if isinstance(record, dict) else None

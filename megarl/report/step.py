@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from megarl.monitor.timeline import FULL_REPLICA
 from megarl.report.run import Column, Run
 
 TRAINING = ("update_actor", "update_critic", "ref", "old_log_prob", "values")
@@ -35,6 +36,10 @@ class Step:
         return max(self.trainer_busy - self.training - self.handover, 0)
 
     @property
+    def overhead(self) -> float:
+        return self.handover + self.other
+
+    @property
     def trainer_busy(self) -> float:
         return self.total - self.engine_wait - self.reward_wait
 
@@ -64,6 +69,22 @@ def engine_waits(run: Run) -> tuple[Column, Column]:
         return 0 * sync, run.seconds(*HANDOVER)
     late = (sync - sync.min()) * bool(settings.gpus and settings.max_staleness)
     return run.seconds("gen") + late, run.seconds(*HANDOVER) - late
+
+
+def saved_by_doubling(run: Run, s: Step) -> float:
+    """The engines' seconds that twice the replicas would save.
+
+    On a GPU, a token step has a fixed cost, about that of a full replica's samples.
+    """
+    rollout = run.config.rollout
+    fixed = FULL_REPLICA * max((rollout.gpus or run.launch.ranks) // rollout.tp, 1)
+    lines = [line for line in run.detail if all(name != "testing" for name, *_ in line.spans)]
+    lines = [line for line in lines if s.first <= line.step <= s.last] or lines
+    levels = [(seconds, n) for line in lines for seconds, n, *_ in line.flow if seconds * n]
+    if rollout.engine != "vllm" or not levels:
+        return s.engine_work / 2
+    share = sum(x * n / (n + fixed) for x, n in levels) / sum(x for x, _ in levels)
+    return min(share * (s.engine_work + s.tail), s.engine_work) / 2
 
 
 def mean_step(run: Run) -> Step:

@@ -25,15 +25,15 @@ figcaption small { display: block; min-height: 18px }
 .legend span { margin-right: 18px; display: inline-block; font-size: 13px }
 i { display: inline-block; width: 11px; height: 11px; margin-right: 6px }
 .wait { opacity: .4 } .scroll { overflow-x: auto } .wide { min-width: 860px }
-table { border-collapse: collapse; width: 100%; font-size: 14px; min-width: 560px }
+table { border-collapse: collapse; width: 100%; font-size: 14px }
 td, th { text-align: left; padding: 4px 14px 4px 0; border-bottom: 1px solid var(--rule);
   vertical-align: top; overflow-wrap: break-word }
 .parts :is(td, th):nth-child(n+3) { text-align: right; white-space: nowrap }
 .parts tr th:last-child:nth-child(n) { text-align: center }
 .parts td:last-child { width: 26% } .parts td div { height: 14px; margin-top: 4px;
   background: var(--c) }
-.settings { table-layout: fixed } .settings td { overflow-wrap: anywhere }
-.changes td:first-child { white-space: nowrap }
+.settings { table-layout: fixed } .settings td, td code { overflow-wrap: anywhere }
+@media (max-width: 700px) { .parts :is(td, th):last-child { display: none } }
 svg { width: 100%; display: block } text { font-size: 11px; fill: var(--faint) }
 text.lane { font-size: 13px; fill: var(--text) } line { stroke: var(--rule) }
 rect, polygon, circle { fill: var(--c) } polygon.band { opacity: .2 }

@@ -4,9 +4,9 @@ import json
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from megarl.report.advice import BUSY, Change, bottleneck, changes
+from megarl.report.advice import BUSY, FREE_ENOUGH, Change, bottleneck, changes
 from megarl.report.compare import Comparison, Part, total_seconds
-from megarl.report.health import FEWEST_STEPS, Flag, flags
+from megarl.report.health import FEWEST_STEPS, SIGNS, Flag, flags, judged
 from megarl.report.run import Run
 from megarl.report.step import Step, mean_step
 
@@ -38,11 +38,13 @@ class Findings:
             f"staleness up to {rollout.max_staleness}" if rollout.max_staleness else "synchronous"
         )
         restarts = int(run.column("rollout/replica_restarts").sum())
+        changed = len({(x.ranks, x.settings) for x in run.launches.values()}) > 1
+        resumed = f"resumed {len(run.launches) - 1} time(s)" + " with other settings" * changed
         facts = [
             f"step {run.steps[-1]:,.0f} of {run.launch.steps:,} in {duration(total_seconds(run))}",
             f"{ranks} rank{'s' * (ranks > 1)}",
             *(["a replay"] if rollout.replay else [engines, mode]),
-            *[f"resumed {len(run.launches) - 1} time(s)"] * (len(run.launches) > 1),
+            *[resumed] * (len(run.launches) > 1),
             *[f"{restarts} replica restart(s)"] * bool(restarts),
         ]
         return ", ".join(facts)
@@ -72,10 +74,19 @@ class Findings:
             needs + (learning or "Learning stays the same."),
         ]
 
+    def validation_lines(self) -> list[str]:
+        """It is no part of a steady step, but may be most of a run."""
+        testing, every = self.run.seconds("testing"), self.run.config.run.eval_every
+        if (share := testing.sum() / total_seconds(self.run)) < FREE_ENOUGH:
+            return []
+        fewer = f" run.eval_every={4 * every} would save {share * 3 / 4:.0%}." if every else ""
+        return [f"Validation took {share:.0%} of the run.{fewer}"]
+
     def all_clear(self) -> str:
-        if len(self.run.steps) < FEWEST_STEPS:
+        if not (seen := judged(self.run)):
             return f"No flag, but trends take {FEWEST_STEPS} steps to judge."
-        return "No flag on clipping, entropy, KL, the log-prob gap or equal rewards."
+        rest = ", ".join(name for name in SIGNS if name not in seen)
+        return f"No flag on {', '.join(seen)}." + f" Not measured: {rest}." * bool(rest)
 
     def as_text(self) -> str:
         s, advice = self.step, self.advice
@@ -83,7 +94,7 @@ class Findings:
         lines = [f"{self.run.path}: {self.about()}", f"{self.basis()}:", f"  {', '.join(parts)}"]
         lines += [f"Bottleneck: {self.cause}. {self.evidence}"]
         lines += [f"Change: {advice.setting}"] if advice else []
-        lines += [f"  {line}" for line in self.advice_lines()]
+        lines += [f"  {line}" for line in self.advice_lines()] + self.validation_lines()
         flagged = [f"Flag, {flag.name}: {flag.text}" for flag in self.flags]
         return "\n".join(lines + (flagged or [self.all_clear()]))
 
@@ -101,6 +112,7 @@ class Findings:
             "steady": {"first": s.first, "last": s.last, "count": s.count, "warm": s.warm},
             "step_s": s.total,
             "parts": s.parts(),
+            "validation_s": float(self.run.seconds("testing").sum()),
             "bottleneck": self.cause,
             "advice": options.pop(0) if self.advice else None,
             "other_changes": options,
@@ -117,11 +129,12 @@ def duration(seconds: float, sign: str = "") -> str:
 
 def verdict(c: Comparison) -> str:
     first, second = c.seconds
-    kinds = [f"{duration(c.total(k), '+')} from {name}" for k, name in KINDS.items() if c.total(k)]
+    names = KINDS | {"other": "validation"}
+    kinds = [f"{duration(c.total(k), '+')} from {name}" for k, name in names.items() if c.total(k)]
     text = f"B took {duration(second)} and A {duration(first)}"
     if not kinds:
         return f"{text}."
-    most = max(c.parts, key=lambda part: abs(part.seconds))
+    most = max(c.parts, key=lambda part: part.seconds * (second - first))
     difference = duration(second - first, "+")
     return f"{text}. Of the {difference}: {', '.join(kinds)}. The largest part: {most.name}."
 
@@ -133,10 +146,12 @@ def part_row(part: Part) -> list[str]:
 
 
 def setting_rows(c: Comparison) -> list[list[str]]:
-    return [
-        [key, *(x if isinstance(x, str) else json.dumps(x, ensure_ascii=False) for x in pair)]
-        for key, pair in c.settings.items()
-    ]
+    def cell(value: Any) -> str:
+        """On one line, so that it can't pass for a finding."""
+        text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+        return text if text.isprintable() else json.dumps(value)
+
+    return [[cell(x) for x in (key, *pair)] for key, pair in c.settings.items()]
 
 
 def comparison_text(c: Comparison) -> str:

@@ -118,6 +118,14 @@ def test_the_suggestion_is_the_best_of_every_split(spec, gpus, gib, k, tokens, f
         assert {p.setup.layout.ranks + p.setup.layout.engine_gpus for p in found} == {gpus}
 
 
+def test_a_layout_that_only_suits_a_split_is_not_blamed_for_a_lack_of_memory():
+    work = workload(*BATCH, "rollout.max_staleness=2", "parallel.tp=4", spec=QWEN_7B)
+    (plan,) = placements(work, cards(5, 12), {"tp": 4})
+    assert (plan.fits, plan.setup.layout.engine_gpus) == (False, 1)
+    with pytest.raises(InputError, match="multiple of 4"):
+        placements(work, cards(3, 80), {"tp": 4})
+
+
 def test_an_engine_that_is_too_large_is_named():
     work = workload("rollout.gpus=1", spec=QWEN_7B)
     hardware = replace(cards(8, 18), per_node=16)

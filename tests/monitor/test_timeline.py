@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from megarl.config.load import load_config
 from megarl.data.sample import Key, Summary
 from megarl.monitor.flow import Flow
-from megarl.monitor.journal import Journal
+from megarl.monitor.journal import Journal, digest
 from megarl.monitor.metrics import batch_metrics
 from megarl.monitor.timeline import MOST_LEVELS, MOST_SPANS, Timeline
 
@@ -77,6 +77,14 @@ def test_only_the_first_steps_of_an_hour_have_detail():
     lines = [journal.line([SAMPLE], [0, 2, 2], {"spans": [["gen", 0, 1]]}) for _ in range(100)]
     assert ["spans" in line for line in lines] == [True] * 64 + [False] * 36
     assert lines[-1]["staleness"] == [1, 0, 2] and len(json.dumps(lines[-1])) < 100
+
+
+def test_settings_count_as_new_if_they_change_a_steps_time():
+    def of(*overrides):
+        return digest(load_config("tiny", overrides))
+
+    assert of() == of("run.steps=99", "run.dir=moved")
+    assert len({of(), of("run.save_every=4"), of("run.save_minutes=4"), of("rollout.gpus=1")}) == 4
 
 
 def test_the_share_of_groups_with_equal_rewards_leaves_out_lone_samples():

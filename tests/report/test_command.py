@@ -43,6 +43,7 @@ def test_a_real_run_that_is_resumed_with_staleness(tmp_path):
 
     done = python("-X", "importtime", "-m", "megarl", "report", tmp_path, tmp_path, "--json")
     assert not re.search(r"\| +torch$", done.stderr, re.MULTILINE)
+    assert "warning" not in done.stderr.replace("warnings", "")
     result = json.loads(done.stdout)
     assert result["runs"][0]["steady"] == {"first": 5, "last": 6, "count": 2, "warm": True}
     assert {part["seconds"] for part in result["comparison"]["parts"]} == {0}
@@ -54,6 +55,7 @@ def test_a_real_run_that_is_resumed_with_staleness(tmp_path):
 def test_the_page_is_small_and_self_contained_and_text_stays_text(steps, tmp_path):
     texts = [{"prompt": MARKUP, "response": MARKUP, "reward": 1, "finish": "stop"}]
     record = step(gen=1, train=1, **{f"val-core/{MARKUP}/acc/mean@1": 0.5, "actor/entropy": None})
+    record["critic/score/mean"] = -3e38  # as in a run that diverges
     run = write_run(tmp_path / "<img>", [record] * steps, texts=texts, spans=[[MARKUP, 0, 1]])
     parsed = Parsed(html := page([Findings.of(run)], None))
     assert not parsed.names & {"script", "img", "link", "src", "href"}
@@ -76,6 +78,7 @@ def test_a_step_that_is_being_written_is_passed_over(tmp_path):
         ("timeline.jsonl", '{"step": 1, "lengths": 3}\n', "line 1: lengths"),
         ("timeline.jsonl", '{"step": 1, "lengths": [1, 1, 1, 1, 1]}\n', "lacks `launch`"),
         ("metrics.jsonl", '{"step": 0}\n', "no finished step"),
+        ("metrics.jsonl", '{"step": 1, "timing', "no finished step"),
         ("metrics.jsonl", "step,reward\n", "line 1 is not JSON"),
         ("metrics.jsonl", '{"step": 1}\n{"step": 1}\n', "line 2: step 1 follows 1"),
         ("metrics.jsonl", '{"step": 1, "timing_s/step": "2"}\n', "not a number"),
@@ -94,3 +97,6 @@ def test_the_page_never_replaces_another_kind_of_file(tmp_path):
     write_run(tmp_path, [step(train=1)])
     done = megarl("report", tmp_path, "-o", tmp_path / "metrics.jsonl", status=2)
     assert "would replace" in done.stderr and len(read_run(tmp_path).steps) == 1
+    done = megarl("report", tmp_path, "-o", tmp_path / ("x" * 300), status=2)
+    assert "can't be written" in done.stderr
+    assert "no step has ended under" in done.stderr  # its digest is not that of config.yaml

@@ -7,10 +7,12 @@ from hypothesis import strategies as st
 from megarl.config.load import load_config
 from megarl.report.compare import compare
 from megarl.report.health import CLIPPED, CUT, ENTROPY, EQUAL, GAP, KLS, flags
-from megarl.report.summary import Findings
+from megarl.report.summary import Findings, comparison_text, verdict
 from tests.report.written import step, write_run
 
 SPLIT, AHEAD = "rollout.gpus=2", "rollout.max_staleness=1"
+CORRECTED = "rollout.max_staleness=2 algorithm.importance.level=token"
+STALE_GAP = "staleness/logprob_gap"
 # Of a 100 s step: its times, its settings, the cause, the advice, and the step after that.
 CASES = {
     # Four workers need 20 s for the queue of 80, of which generation hides 10.
@@ -26,26 +28,64 @@ CASES = {
     # No queue, so no use for workers. Going on meanwhile leaves the 60 s of scoring.
     "one slow reward": (
         step(gen=20, reward=60, train=20, work=60),
-        *([], "reward", "rollout.max_staleness=2", 60),
+        *([], "reward", CORRECTED, 60),
+    ),
+    # Idle workers don't shorten it: its group still has to come round within three steps.
+    "one very slow reward": (
+        step(gen=5, reward=90, train=5, work=90, **{"perf/reward_workers": 15}),
+        *([], "reward", CORRECTED, round(100 / 3, 9)),
     ),
     "engines": (step(gen=70, tail=10, train=20, sync=10), [], "engines", "--nproc=2", 60),
     "tail": (
         step(gen=80, tail=50, train=20),
-        *([], "longest response", "rollout.max_staleness=2", 50),
+        *([], "longest response", CORRECTED, 50),
+    ),
+    "tail, with top-p": (
+        step(gen=80, tail=50, train=20),
+        *(["rollout.top_p=0.9"], "longest response", CORRECTED.replace("token", "none"), 50),
+    ),
+    "tail, with the engine's log-probs": (
+        step(gen=80, tail=50, train=20),
+        *(["algorithm.old_logprobs=engine"], "longest response", "rollout.max_staleness=2", 50),
     ),
     # The longest response needs 90 s of engine time, over three steps.
     "all tail": (
         step(gen=90, tail=85, train=10),
-        *([], "longest response", "rollout.max_staleness=2", 40),
+        *([], "longest response", CORRECTED, 40),
     ),
     "trainer": (step(gen=20, train=70, sync=10), [], "trainer", "--nproc=2", 55),
-    "recompute": (
-        step(gen=20, train=80),
-        *(["memory.recompute=full"], "trainer", "memory.recompute=none", 80),
-    ),
+    # The plan chooses `full` only where nothing else fits.
+    "recompute": (step(gen=20, train=80), ["memory.recompute=full"], "trainer", "--nproc=2", 50),
     "old log-probs": (
         step(gen=20, train=60, old=20),
         *([], "trainer", "algorithm.old_logprobs=engine", 80),
+    ),
+    # The only update's pass stays, because the advantages need it.
+    "old log-probs for a KL in the reward": (
+        step(gen=20, train=60, old=20),
+        *(["algorithm.kl.coef=0.1", "algorithm.kl.placement=reward"], "trainer", "--nproc=2", 50),
+    ),
+    "saves by the clock": (
+        step(gen=10, train=10, save_checkpoint=80),
+        *(["run.save_minutes=1"], "overhead", "run.save_minutes=4", 40),
+    ),
+    "saves by both": (
+        step(gen=10, train=10, save_checkpoint=80),
+        ["run.save_every=1", "run.save_minutes=1"],
+        *("overhead", "run.save_every=4 run.save_minutes=4", 40),
+    ),
+    "split saves": (
+        step(busy=10, train=20, save_checkpoint=80),
+        *([SPLIT, AHEAD, "run.save_every=1"], "overhead", "run.save_every=4", 40),
+    ),
+    "split sync": (
+        step(gen=10, busy=20, train=10, sync=80),
+        *([SPLIT, AHEAD], "overhead", "rollout.prompts_per_step=32", 60),
+    ),
+    "larger steps than dynamic sampling can fill": (
+        step(gen=10, train=10, sync=80),
+        *(["algorithm.name=dapo", "algorithm.dynamic_sampling.prompts_per_round=2"], "overhead"),
+        *(None, None),
     ),
     "saves": (
         step(gen=10, train=10, save_checkpoint=80),
@@ -55,7 +95,7 @@ CASES = {
     # Side by side, the step is the engines' 55 s and the hand-over.
     "taking turns": (
         step(gen=55, busy=55, train=40, sync=5),
-        *([SPLIT], "staleness bound", "rollout.max_staleness=1", 60),
+        *([SPLIT], "staleness bound", CORRECTED.replace("2", "1"), 60),
     ),
     "bound": (
         step(gen=70, busy=100, tail=65, train=30),
@@ -87,10 +127,27 @@ def test_the_cause_the_setting_and_the_gain(name, tmp_path):
     advice = found.advice
     assert (advice and advice.setting, advice and round(advice.seconds, 9)) == (setting, seconds)
     assert name != "split engines" or "the limit is the trainer" in found.as_text()
-    learns = any(word in str(setting) for word in ("staleness", "old_logprobs"))
+    learns = any(
+        word in str(setting) for word in ("staleness", "old_logprobs", "flight", "prompts")
+    )
     assert ("It changes learning" in found.as_text()) == learns
-    for change in found.changes:  # each is a setting that a run accepts
-        assert "--nproc" in change.setting or load_config("tiny", [*overrides, change.setting])
+    assert ("nothing corrects" in found.as_text()) == ("top-p" in name)
+    assert name != "recompute" or found.changes[1].seconds == 80
+    for change in found.changes:  # the recipe and the run's own config accept each, alike
+        if "--nproc" not in change.setting:
+            again = load_config(str(tmp_path / "config.yaml"), change.setting.split())
+            assert again == load_config("tiny", [*overrides, *change.setting.split()])
+
+
+@pytest.mark.parametrize(("running", "seconds"), [(128, 80), (384, 70), (0.001, 100)])
+def test_more_gpus_only_shorten_the_part_of_a_token_step_that_grows_with_the_batch(
+    running, seconds, tmp_path
+):
+    """With 128 samples on a replica, half of 80 s is fixed. With 384, a quarter."""
+    picture = {"spans": [["gen", 0, 80]], "flow": [[80, running, 0, 0], [20, 0, 0, 0]]}
+    run = write_run(tmp_path, [step(gen=80, log=20)] * 3, "rollout.engine=vllm", **picture)
+    advice = Findings.of(run).advice
+    assert (advice.seconds if advice else 100) == pytest.approx(seconds)
 
 
 def test_a_sync_that_waits_for_a_replicas_round_is_a_wait_for_engines(tmp_path):
@@ -121,7 +178,9 @@ def test_only_steady_steps_count(seconds, overrides, options, expected, tmp_path
 def test_validation_is_left_out_with_the_head_start_that_it_gives(tmp_path):
     steps = [*[step(gen=4, train=1)] * 3, step(gen=4, train=1, testing=50), step(gen=0, train=1)]
     assert Findings.of(write_run(tmp_path, steps[:4])).step.total == 5
-    assert Findings.of(write_run(tmp_path, steps, AHEAD)).step.total == 5
+    found = Findings.of(write_run(tmp_path, steps, AHEAD))
+    assert found.step.total == 5
+    assert "Validation took 70% of the run. run.eval_every=40 would save 53%" in found.as_text()
 
 
 HEALTHY = {
@@ -148,9 +207,23 @@ HEALTHY = {
         ({ENTROPY: lambda t: 0.01**t}, []),  # the reward still climbs
         ({ENTROPY: lambda t: 0.01**t, "critic/score/mean": lambda t: 0.3}, ["collapsing entropy"]),
         ({ENTROPY: lambda t: 0.01**t, "critic/score/mean": lambda t: min(2 * t, 1)}, []),
+        # Dynamic sampling keeps the groups that are half right, however good the model is.
+        (
+            {ENTROPY: lambda t: 0.01**t, "critic/score/mean": lambda t: 0.5}
+            | {"train/unfiltered_score": lambda t: 0.8 * t},
+            [],
+        ),
+        (
+            {ENTROPY: lambda t: max(1 - 12 * t, 0.1), "critic/score/mean": lambda t: 0.3},
+            ["collapsing entropy"],
+        ),
         ({KLS[0]: lambda t: 0.001 * 1000**t}, ["runaway KL"]),
         ({KLS[0]: lambda t: None if t > 0.8 else 0.01}, ["runaway KL"]),
+        (dict.fromkeys((CUT, EQUAL, "critic/score/min"), lambda t: None if t > 0.8 else 0.1), []),
         ({GAP: lambda t: 0.02 + 0.06 * t}, ["growing log-prob gap"]),
+        ({STALE_GAP: lambda t: 0.04 + 0.3 * t}, ["growing log-prob gap"]),
+        ({STALE_GAP: lambda t: 0.3 - 0.1 * t}, []),
+        ({STALE_GAP: lambda t: 0.01 * t}, []),  # as the learning rate warms up
         ({EQUAL: lambda t: 0.4 + 0.5 * t}, ["equal rewards"]),
         ({"train/informative_ratio": lambda t: 0.2}, ["equal rewards"]),
     ],
@@ -159,6 +232,69 @@ def test_flags_fire_on_planted_curves_alone(planted, expected, tmp_path):
     curves = HEALTHY | planted
     steps = [step(train=1, **{tag: f(n / 50) for tag, f in curves.items()}) for n in range(1, 51)]
     assert [flag.name for flag in flags(write_run(tmp_path, steps))] == expected
+
+
+STAGES = "[{tokens: 4}, {tokens: 8, from_step: 13, reset_reference: true}]"
+
+
+@pytest.mark.parametrize(
+    ("tag", "values", "setting"),
+    [
+        # The first steps take the shortest responses, and the last ones are left the longest.
+        (CUT, [0] * 4 + [0.3] * 20, "rollout.max_staleness=4"),
+        (CUT, [0.3] * 20 + [0.6] * 4, "rollout.max_staleness=4"),
+        (EQUAL, [0.9] * 24, "algorithm.name=ppo"),
+        (EQUAL, [0.9] * 24, "algorithm.name=reinforce_pp"),
+        (EQUAL, [0.9] * 24, "algorithm.advantage=batch_norm"),
+        (KLS[0], [0.1] * 12 + [n / 30 for n in range(12)], f"rollout.max_response_tokens={STAGES}"),
+    ],
+)
+def test_what_a_setting_explains_is_not_flagged(tag, values, setting, tmp_path):
+    steps = [step(train=1, **{tag: x}) for x in values]
+    assert flags(write_run(tmp_path, steps, planned=24))
+    for n, record in enumerate(steps, 1):
+        record["response_length/limit"] = 8 if n > 12 and STAGES in setting else 4
+    assert not flags(write_run(tmp_path, steps, setting, planned=24))
+
+
+def test_the_noise_of_small_steps_is_no_rising_share(tmp_path):
+    """Of 32 responses, the medians rise by 5, and neighbours differ by 4."""
+    cut = [21, 25, 22, 26, 23, 20, 27, 24, 28, 23, 28, 27]
+    assert not flags(write_run(tmp_path, [step(train=1, **{CUT: n / 32}) for n in cut]))
+
+
+def test_a_curve_that_the_run_lacks_gets_no_all_clear(tmp_path):
+    steps = [step(train=1, **{tag: 0.01 for tag in (CUT, ENTROPY, GAP)})] * 10
+    assert Findings.of(write_run(tmp_path, steps)).all_clear() == (
+        "No flag on clipping, entropy, the log-prob gap. Not measured: KL, equal rewards."
+    )
+
+
+SIZES = {"generated": 80, "trained": 120, "prompt_length/mean": 5, "response_length/mean": 10}
+
+
+@pytest.mark.parametrize("overrides", [[], [SPLIT, AHEAD]])
+def test_more_of_the_same_steps_is_all_work(overrides, tmp_path):
+    one = step(gen=2, busy=3, reward=9, train=3, sync=1, **SIZES)
+    found = compare(*(write_run(tmp_path / str(n), [one] * n, *overrides) for n in (2, 6)))
+    assert (found.total("work"), found.total("speed")) == pytest.approx((60, 0))
+
+
+def test_noise_is_not_taken_for_an_updates_fixed_time(tmp_path):
+    """Tokens vary by 5% and times by 20%, which says nothing of a step without tokens."""
+    steps = [step(train=t, trained=n) for t in (8, 12, 10) for n in (950, 1050)]
+    run = write_run(tmp_path, steps)
+    assert "counts as 0." in compare(run, run).note
+
+
+def test_the_verdict_names_a_part_that_points_the_same_way(tmp_path):
+    a = write_run(tmp_path / "a", [step(gen=10, train=1, testing=1, **SIZES)])
+    b = write_run(tmp_path / "b", [step(gen=1, train=9, testing=8, **SIZES)], "run.name=x\nFlag")
+    found = compare(a, b)
+    assert verdict(found).endswith(
+        "+7 s from validation. The largest part: time to train on a token."
+    )
+    assert comparison_text(found).endswith('run.name: null -> "x\\nFlag"')
 
 
 def test_a_difference_by_hand(tmp_path):
