@@ -1,10 +1,11 @@
 """Whether a recipe learns as much from stale samples as from fresh ones. Needs no GPU.
 
     python tools/check_staleness.py DIR [--run tiny quickstart] [--seeds 3] [--staleness 0 1 4]
+        [--stalest] [--steps N]
 
-All the groups that the bound allows are started at once, so samples are about as stale as they can
-be. Finished runs in DIR are not repeated. Exit status 1 if a mean held-out reward is more than 0.05
-under the first column's.
+These recipes' responses are short, so their samples stay fresh whatever the bound. --stalest starts
+all the groups that it allows. Finished runs in DIR are not repeated. Exit status 1 if a mean
+held-out reward is more than 0.05 under the first column's.
 """
 
 import argparse
@@ -18,13 +19,16 @@ from megarl.data.files import read_jsonl
 MARGIN = 0.05
 
 
-def train(run: Path, recipe: str, staleness: int, seed: int) -> tuple[float, float]:
+def train(
+    run: Path, recipe: str, staleness: int, seed: int, more: list[str]
+) -> tuple[float, float]:
     """The last held-out reward, and the mean staleness."""
     if not (run / "done").exists():
         settings = [
-            f"rollout={{max_staleness: {staleness}, samples_in_flight: 100000}}",
+            f"rollout.max_staleness={staleness}",
             f"run={{seed: {seed}, save_every: 0, eval_every: null, keep_samples: true}}",
             "eval.before_training=false",
+            *more,
         ]
         command = [sys.executable, "-m", "megarl", "train", recipe, f"run.dir={run}", *settings]
         subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
@@ -47,12 +51,17 @@ def main() -> None:
     parser.add_argument("--run", nargs="+", default=["tiny", "quickstart"])
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--staleness", type=int, nargs="+", default=[0, 1, 4])
+    parser.add_argument("--stalest", action="store_true")
+    parser.add_argument("--steps", type=int, help="in place of the recipe's")
     args, failed = parser.parse_args(), False
+    more = ["rollout.samples_in_flight=100000"] * args.stalest
+    more += [f"run.steps={args.steps}"] if args.steps else []
+    root = args.folder / f"{'stalest' if args.stalest else 'default'}-{args.steps or 'recipe'}"
     for recipe in args.run:
         means = []
         for k in args.staleness:
-            folders = (args.folder / f"{Path(recipe).stem}-{k}-{n}" for n in range(args.seeds))
-            runs = [train(run, recipe, k, seed) for seed, run in enumerate(folders)]
+            folders = (root / f"{Path(recipe).stem}-{k}-{n}" for n in range(args.seeds))
+            runs = [train(run, recipe, k, seed, more) for seed, run in enumerate(folders)]
             rewards, lags = zip(*runs, strict=True)
             means.append(statistics.fmean(rewards))
             each = " ".join(f"{reward:.2f}" for reward in rewards)
