@@ -22,7 +22,7 @@ SAMPLES_PER_STEP = 256
 STALENESS, STEADY_STEPS = 2, 6
 PARTIAL = [
     f"rollout={{max_staleness: {STALENESS}, keep_kv_cache: true}}",
-    "memory.kv_cache_gib=9",
+    "memory={kv_cache_gib: 9, gpu_fraction: 0.98}",
     f"run.steps={2 * STALENESS + 1 + STEADY_STEPS}",
 ]
 PAIRS = (("megarl", "verl"), ("partial", "verl"), ("partial", "megarl"))
