@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 
 class Flow(NamedTuple):
-    running: int  # samples with the engines, queued ones too. 0 while they are paused
+    running: int  # samples with the engines, queued and paused ones too
     unscored: int  # samples that wait for their reward
     ready: int  # whole groups that wait for the trainer
     tokens: int  # of all training samples that have finished since the start

@@ -51,8 +51,6 @@ class Timeline:
             self._advance()
             if self._phase != "testing":
                 self._reward_work += flow.reward_seconds - self._flow.reward_seconds
-            if self._colocated and self._phase not in _WAITS:  # paused samples will go on
-                flow = flow._replace(running=self._flow.running)
             self._flow = flow
 
     def end(self, samples: int) -> tuple[dict[str, float], dict[str, Any]]:

@@ -9,6 +9,7 @@ from megarl.report.run import Run
 from megarl.report.step import Step, saved_by_doubling
 
 BUSY = 0.8  # in a split run, a part that works for this share of the step is the limit
+LONG_TAIL = 1 / 3  # of the wait for colocated engines
 WORTHWHILE, FREE_ENOUGH = 0.03, 0.15  # shares of a step
 
 
@@ -21,6 +22,10 @@ class Change:
     needs: str = ""
     learning: str = ""  # how it changes what is learned, if it does
     more_gpus: bool = False
+
+    def is_free(self, step: Step) -> bool:
+        """Saves much on the same GPUs."""
+        return not self.more_gpus and self.seconds <= (1 - FREE_ENOUGH) * step.total
 
 
 def bottleneck(s: Step) -> tuple[str, str]:
@@ -47,11 +52,14 @@ def bottleneck(s: Step) -> tuple[str, str]:
         subject = {"trainer": "It is", "engines": "They are", "reward": "Its workers are"}[name]
         waiting = f" The trainer waits for {waits}." * (name != "trainer")
         return name, f"{subject} busy for {share(loads[name])}.{waiting}"
+    engines, evidence = "engines", f"It would take {s.engine_work / s.total:.0%} with full ones."
+    if s.tail >= LONG_TAIL * s.engine_wait:
+        engines = "longest response"
+        evidence = f"They lose {s.tail / s.total:.0%} to running nearly empty."
     costs = {
         "trainer": (s.training, "Its forward and backward passes take {}."),
-        "engines": (s.engine_work, "Generating takes {}, even with full engines."),
+        engines: (s.engine_wait, "The wait for the engines takes {}. " + evidence),
         "reward": (s.reward_wait, "The trainer waits for rewards alone for {}."),
-        "longest response": (s.tail, "Nearly empty engines lose {} to the last responses."),
         "overhead": (s.overhead, overhead),
     }
     name = max(costs, key=lambda name: costs[name][0])
@@ -63,8 +71,7 @@ def changes(run: Run, s: Step) -> list[Change]:
     name = bottleneck(s)[0]
 
     def rank(c: Change) -> tuple[bool, bool, float]:
-        free = not c.more_gpus and c.seconds <= (1 - FREE_ENOUGH) * s.total
-        return name not in c.helps, not free, c.seconds
+        return name not in c.helps, not c.is_free(s), c.seconds
 
     found = [*_trainer(run, s), *([] if run.config.rollout.replay else _rollout(run, s))]
     found = [c for c in found if c.seconds <= (1 - WORTHWHILE) * s.total and _accepted(run, c)]

@@ -69,9 +69,15 @@ class Findings:
         needs = f"It needs {change.needs}. " * bool(change.needs)
         learning = f"It changes learning: {change.learning}." if change.learning else ""
         then = f" Then the limit is the {change.limit}." * bool(change.limit)
+        free = [c for c in self.changes if c.is_free(self.step) and change.more_gpus][:1]
         return [
             f"Expect {self.gain(change)}.{then}",
             needs + (learning or "Learning stays the same."),
+            *(
+                f"On the same GPUs, {c.setting} should give {self.gain(c)}."
+                + " It changes learning." * bool(c.learning)
+                for c in free
+            ),
         ]
 
     def validation_lines(self) -> list[str]:

@@ -55,8 +55,7 @@ def test_a_step_by_hand():
 
 def test_colocated_engines_pause_for_training_and_split_ones_go_on():
     start, train, rest = ("gen", [(2, 16, 0, 0, 0)]), ("update_actor", [(5,)]), ("gen", [(3,)])
-    pause = ("sleep", [(0, 0, 0, 0, 0)])
-    assert play(True, [start, pause, train, rest])[0]["perf/engine_busy_s"] == 5
+    assert play(True, [start, train, rest])[0]["perf/engine_busy_s"] == 5
     assert play(False, [start, train, rest])[0]["perf/engine_busy_s"] == 10
 
 

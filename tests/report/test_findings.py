@@ -40,6 +40,11 @@ CASES = {
         step(gen=80, tail=50, train=20),
         *([], "longest response", CORRECTED, 50),
     ),
+    # Neither the tail nor the engines' work alone is as long as training.
+    "tail, as in a real run": (
+        step(gen=62, tail=30, train=38),
+        *([], "longest response", CORRECTED, 70),
+    ),
     "tail, with top-p": (
         step(gen=80, tail=50, train=20),
         *(["rollout.top_p=0.9"], "longest response", CORRECTED.replace("token", "none"), 50),
@@ -137,6 +142,13 @@ def test_the_cause_the_setting_and_the_gain(name, tmp_path):
         if "--nproc" not in change.setting:
             again = load_config(str(tmp_path / "config.yaml"), change.setting.split())
             assert again == load_config("tiny", [*overrides, *change.setting.split()])
+
+
+@pytest.mark.parametrize(("tail", "offered"), [(25, True), (10, False)])
+def test_advice_that_needs_gpus_comes_with_a_good_change_that_needs_none(tail, offered, tmp_path):
+    text = Findings.of(write_run(tmp_path, [step(gen=40, tail=tail, train=60)] * 4)).as_text()
+    assert "Change: --nproc=2" in text
+    assert (f"On the same GPUs, {CORRECTED} should give {100 - tail} s" in text) == offered
 
 
 @pytest.mark.parametrize(("running", "seconds"), [(128, 80), (384, 70), (0.001, 100)])
