@@ -3,9 +3,9 @@
     python tools/check_staleness.py DIR [--run tiny quickstart] [--seeds 3] [--staleness 0 1 4]
         [--stalest] [--steps N]
 
-These recipes' responses are short, so their samples stay fresh whatever the bound. --stalest starts
-all the groups that it allows. Finished runs in DIR are not repeated. Exit status 1 if a mean
-held-out reward is more than 0.05 under the first column's.
+--stalest starts all the groups that the bound allows, whatever rollout.samples_in_flight says.
+Finished runs in DIR are not repeated. Exit status 1 if a mean held-out reward is more than 0.05
+under the first column's.
 """
 
 import argparse

@@ -92,6 +92,9 @@ class Rollout(Section):
     def truncated(self) -> bool:
         return self.top_p < 1 or self.top_k is not None
 
+    def wanted_in_flight(self, stage: Stage) -> int:
+        return self.samples_in_flight or 2 * self.prompts_per_step * (stage.samples_per_prompt or 1)
+
     @property
     def stages(self) -> list[Stage]:
         """Each with its group size filled in."""

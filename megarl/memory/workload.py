@@ -73,8 +73,7 @@ class Workload:
         settings, step = self.config.rollout, self.samples(stage)
         if not self.staleness:
             return prompts * (stage.samples_per_prompt or 1) or step
-        wanted = settings.samples_in_flight or 2 * step
-        return min(max(wanted, step), (self.staleness + 1) * step)
+        return min(max(settings.wanted_in_flight(stage), step), (self.staleness + 1) * step)
 
     def largest_update(self, stage: Stage) -> float:
         """Tokens in an update of either learner. A replay's files may hold any number."""

@@ -90,7 +90,7 @@ class Findings:
 
     def all_clear(self) -> str:
         if not (seen := judged(self.run)):
-            return f"No flag, but trends take {FEWEST_STEPS} steps to judge."
+            return f"No flag, but trends take {FEWEST_STEPS} steady steps to judge."
         rest = ", ".join(name for name in SIGNS if name not in seen)
         return f"No flag on {', '.join(seen)}." + f" Not measured: {rest}." * bool(rest)
 

@@ -32,8 +32,8 @@ class Ahead:
     def admit(self, running: int) -> list[Order]:
         if not self.stage:
             return []
-        settings, size = self._config.rollout, self.stage.samples_per_prompt or 1
-        wanted = settings.samples_in_flight or 2 * settings.prompts_per_step * size
+        size = self.stage.samples_per_prompt or 1
+        wanted = self._config.rollout.wanted_in_flight(self.stage)
         orders = self._order(self._backlog.admit(-((running - wanted) // size)), self.stage)
         self._orders |= {order.name: order for order in orders}
         return orders
