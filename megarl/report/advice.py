@@ -173,7 +173,7 @@ def _rollout(run: Run, s: Step) -> Iterator[Change]:
 
 
 def _staler(run: Run, bound: int) -> tuple[str, str]:
-    """The level is spelled out, because a recipe and its resolved config.yaml default apart."""
+    """The level is spelled out, because the run's own command may set it to `none`."""
     algorithm, rollout = run.config.algorithm, run.config.rollout
     setting = f"rollout.max_staleness={bound}"
     corrected = algorithm.importance.level != "none" or algorithm.old_logprobs == "engine"
