@@ -10,7 +10,8 @@ import time
 from pathlib import Path
 
 from megarl.config.sandbox import Sandbox
-from megarl.data.files import Row, read_jsonl
+from megarl.data.files import read_jsonl
+from megarl.data.row import Row
 from megarl.errors import InputError
 from megarl.rewards import code
 

@@ -9,7 +9,7 @@ from functools import partial
 
 from prepare_common import Record, arguments, prepare
 
-from megarl.data.files import Row
+from megarl.data.row import Row
 from megarl.errors import InputError
 
 SYSTEM = (

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from megarl.data.fields import Keys, Malformed, parse
-from megarl.data.files import Row
 from megarl.data.formats import read_records
+from megarl.data.row import Row
 from megarl.errors import InputError
 from megarl.monitor.console import say
 

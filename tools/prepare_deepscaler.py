@@ -6,7 +6,7 @@ file of `problem` and `answer`.
 
 from prepare_common import BOX_IT, Record, arguments, prepare
 
-from megarl.data.files import Row
+from megarl.data.row import Row
 
 SOURCE = ""  # as in DeepScaleR's own files: a response must close its thinking to be scored
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from prepare_common import Record, prepare
 
-from megarl.data.files import Row
+from megarl.data.row import Row
 from megarl.errors import InputError
 
 INSTRUCTION = 'Let\'s think step by step and output the final answer after "####".'

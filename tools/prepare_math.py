@@ -6,7 +6,7 @@ The answer is the row's own `answer`, or else the last box of its solution.
 
 from prepare_common import BOX_IT, Record, arguments, prepare
 
-from megarl.data.files import Row
+from megarl.data.row import Row
 from megarl.rewards.extract import boxed
 
 

@@ -9,7 +9,7 @@ from megarl.errors import InputError
 from megarl.monitor.console import say, warn
 
 if TYPE_CHECKING:
-    from megarl.data.files import Row
+    from megarl.data.row import Row
     from megarl.data.store import Rows
     from megarl.data.tokenizer import Tokenizer
 

@@ -10,7 +10,8 @@ import typer
 
 from megarl.cli.output import reserve_stdout
 from megarl.config.load import validate
-from megarl.data.files import DEFAULT_SOURCE, Row, read_jsonl
+from megarl.data.files import read_jsonl
+from megarl.data.row import DEFAULT_SOURCE, Row
 from megarl.errors import InputError
 from megarl.monitor.console import say, warn
 

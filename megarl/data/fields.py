@@ -8,7 +8,7 @@ from contextlib import suppress
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from megarl.data.files import DEFAULT_SOURCE, Messages
+from megarl.data.row import DEFAULT_SOURCE, Messages
 from megarl.errors import InputError
 
 # The first rank that a record has wins. Two fields of one rank must agree.

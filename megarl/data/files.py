@@ -1,4 +1,4 @@
-"""What a prompt file's row is, and reading text and JSON, gzipped or not."""
+"""Reading text and JSON, gzipped or not."""
 
 import gzip
 import io
@@ -7,27 +7,15 @@ import re
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TextIO
 
 from megarl.errors import InputError
 
-Messages = list[dict[str, Any]]
 Records = Iterator[tuple[str, dict[str, Any]]]  # each with its place in the file: "line 3"
-DEFAULT_SOURCE = "default"
 MAX_ROW_BYTES = 128 << 20
 _CHUNK = 1 << 20
 _GAP = re.compile(r"[\s,\ufeff]*")  # files joined by `cat` have a byte-order mark inside
-
-
-@dataclass(frozen=True)
-class Row:
-    prompt: str | Messages
-    data_source: str
-    ground_truth: Any
-    extra_info: dict[str, Any]
-    where: str  # file and line, for messages
 
 
 def too_large(where: str) -> InputError:

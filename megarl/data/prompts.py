@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from megarl.config.data import Data
-from megarl.data.files import Messages, Row
+from megarl.data.row import Messages, Row
 from megarl.data.sample import Ids
 from megarl.data.tokenizer import Tokenizer
 from megarl.errors import InputError

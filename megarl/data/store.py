@@ -17,8 +17,9 @@ import numpy as np
 
 from megarl.cache import cached_folder
 from megarl.data.fields import Keys, Malformed, parse
-from megarl.data.files import MAX_ROW_BYTES, Messages, Row, open_bytes, too_large
+from megarl.data.files import MAX_ROW_BYTES, open_bytes, too_large
 from megarl.data.formats import read_records
+from megarl.data.row import Messages, Row
 from megarl.errors import InputError
 
 MAX_PROMPT_BYTES = 8 << 20

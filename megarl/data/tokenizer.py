@@ -7,7 +7,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from megarl.data.files import Messages
+from megarl.data.row import Messages
 from megarl.errors import InputError
 from megarl.models.spec import read_json
 

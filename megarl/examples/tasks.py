@@ -5,7 +5,7 @@ import random
 import re
 from collections.abc import Callable, Iterator
 
-from megarl.data.files import Row
+from megarl.data.row import Row
 from megarl.errors import InputError
 
 PREFIX = "builtin:"

@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Generator
 
 from megarl.config.sandbox import Sandbox
-from megarl.data.files import Row
+from megarl.data.row import Row
 from megarl.errors import InputError, RunError
 from megarl.rewards.code_tests import Tests, read_tests, same_value, same_words
 from megarl.rewards.sandbox.box import choose, open_box, sweep, try_out

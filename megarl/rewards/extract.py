@@ -2,6 +2,8 @@
 
 import re
 
+from megarl.rewards.thinking import after_thinking
+
 _BOX = re.compile(r"\\(?:boxed|fbox)(?![a-zA-Z]) *")
 _HASHES = re.compile(r"#### *(?:\\?\$)?(-?(?:\d[\d,]*(?:\.\d+|/\d+)?|\.\d+))")
 _LABEL = re.compile(r"(?i:\banswer\**\s*:|\banswer is\b:?)|^ *(?:A:|####)", re.MULTILINE)
@@ -45,21 +47,15 @@ def deepscaler(response: str) -> str | None:
 
 
 def boxed_after_thinking(response: str) -> str | None:
-    return boxed(_after_thinking(response))
+    return boxed(after_thinking(response))
 
 
 def lenient(response: str) -> str | None:
-    text = _after_thinking(response)
+    text = after_thinking(response)
     tagged = _TAGGED.fullmatch(text, max(text.rfind("<answer>"), 0))
     text = tagged[1] if tagged else text
     found = boxed(text) or _closing_line(text) or after_hashes(text)
     return found or (_tidy(text) if tagged else None)
-
-
-def _after_thinking(response: str) -> str:
-    """Nothing is left of a response that stops while it is thinking."""
-    rest = response.rpartition("</think>")[2]
-    return "" if "<think>" in rest else rest
 
 
 def _closing_line(text: str) -> str | None:

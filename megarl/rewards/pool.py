@@ -17,7 +17,7 @@ from typing import Any, Protocol
 
 from megarl.cluster.signals import JOB_SIGNALS
 from megarl.config.reward import Reward
-from megarl.data.files import Row
+from megarl.data.row import Row
 from megarl.errors import RunError
 from megarl.rewards.scorer import Score
 

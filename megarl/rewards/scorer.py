@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from megarl.config.functions import load_function
 from megarl.config.reward import ARGUMENTS, Reward
-from megarl.data.files import Row
+from megarl.data.row import Row
 from megarl.errors import InputError, did_you_mean
 from megarl.examples import tasks
 from megarl.rewards import code

@@ -19,7 +19,7 @@ import psutil
 
 from megarl.cluster.signals import JOB_SIGNALS
 from megarl.config.reward import Reward
-from megarl.data.files import Row
+from megarl.data.row import Row
 from megarl.rewards.sandbox import kernel
 from megarl.rewards.scorer import Score, Scorer, Status, is_math, time_limit, unscorable
 

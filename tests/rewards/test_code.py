@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from megarl.config.sandbox import Sandbox
-from megarl.data.files import Row
+from megarl.data.row import Row
 from megarl.errors import InputError
 from megarl.rewards import code
 from megarl.rewards.code_tests import read_tests, same_words

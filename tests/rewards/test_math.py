@@ -6,7 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from megarl.config.reward import Reward
-from megarl.data.files import Row, read_jsonl
+from megarl.data.files import read_jsonl
+from megarl.data.row import Row
 from megarl.data.store import read_rows
 from megarl.rewards.math import RULES, accepted, matches
 from megarl.rewards.pool import RewardPool

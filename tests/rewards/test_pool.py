@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from megarl.config.reward import Reward
-from megarl.data.files import Row
+from megarl.data.row import Row
 from megarl.errors import RunError
 from megarl.rewards.pool import RewardPool, check_failures
 from megarl.rewards.scorer import Score

@@ -17,7 +17,7 @@ import pytest
 
 from megarl.config.reward import Reward
 from megarl.config.sandbox import Sandbox
-from megarl.data.files import Row
+from megarl.data.row import Row
 from megarl.errors import InputError, RunError
 from megarl.rewards import code
 from megarl.rewards.pool import RewardPool

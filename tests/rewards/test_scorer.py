@@ -5,7 +5,7 @@ from pydantic import ValidationError
 
 from megarl.config.reward import Reward
 from megarl.config.sandbox import Sandbox
-from megarl.data.files import Row
+from megarl.data.row import Row
 from megarl.errors import InputError
 from megarl.rewards.scorer import Score, Scorer, time_limit
 

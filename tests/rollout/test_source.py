@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 
 from megarl.config.load import validate
-from megarl.data.files import Row
 from megarl.data.prompts import Prompt
+from megarl.data.row import Row
 from megarl.data.sample import Key
 from megarl.errors import RunError
 from megarl.job import Job

@@ -13,7 +13,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from megarl.cluster.ray_place import passed_variables
 from megarl.config.reward import Reward
-from megarl.data.files import Row
+from megarl.data.row import Row
 from megarl.errors import InputError, RunError
 from megarl.monitor.console import warn
 from megarl.rewards.pool import RewardPool
