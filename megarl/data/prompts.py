@@ -1,8 +1,9 @@
 """Prompts that are tokenised when they are drawn, and finding the overlong ones before that."""
 
+import hashlib
 import sys
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -36,6 +37,7 @@ class Prompts(Sequence[Prompt]):
     ) -> None:
         self._files, self._tokenizer, self._settings = files, tokenizer, settings
         self._starts = np.cumsum([0, *map(len, files)])
+        self._dropped = dropped
         self._kept_before = dropped - np.arange(len(dropped))
 
     def __len__(self) -> int:
@@ -47,7 +49,13 @@ class Prompts(Sequence[Prompt]):
         file = int(np.searchsorted(self._starts, index, "right")) - 1
         row = self._files[file][index - self._starts[file]]
         (ids,) = encode([row], self._tokenizer, self._settings.template)
-        return Prompt(row, np.array(self._fit(row, ids), np.int32))
+        opening = self._tokenizer.opening(row.prompt, self._settings.template == "auto")
+        return Prompt(replace(row, opening=opening), np.array(self._fit(row, ids), np.int32))
+
+    def digests(self) -> Indices:
+        """The digest of each row that was not dropped, in order."""
+        every = np.concatenate([rows.digests for rows in self._files] or [np.empty(0, np.int64)])
+        return np.delete(every, self._dropped)
 
     def _fit(self, row: Row, ids: list[int]) -> list[int]:
         limit, rule = self._settings.max_prompt_tokens, self._settings.overlong
@@ -60,6 +68,15 @@ class Prompts(Sequence[Prompt]):
             )
         head = {"cut_start": 0, "cut_middle": limit // 2, "cut_end": limit}[rule]
         return ids[:head] + ids[len(ids) - (limit - head) :]
+
+
+def rows_digest(prompts: Sequence[Prompt]) -> str:
+    """A digest of the rows in use and their order. File names and templates play no part."""
+    if isinstance(prompts, Prompts):
+        digests = prompts.digests()
+    else:
+        digests = np.array([prompt.row.digest() for prompt in prompts], np.int64)
+    return hashlib.blake2b(digests.astype("<i8").tobytes(), digest_size=8).hexdigest()
 
 
 def encode(rows: list[Row], tokenizer: Tokenizer, template: str) -> list[list[int]]:

@@ -24,7 +24,7 @@ from megarl.errors import InputError
 
 MAX_PROMPT_BYTES = 8 << 20
 _BATCH_BYTES, _BATCH_ROWS = 1 << 18, 1024
-_COLUMNS = ("end", "characters", "bytes", "kind")
+_COLUMNS = ("end", "characters", "bytes", "kind", "digest")
 Values = tuple[str | Messages, str, Any, dict[str, Any], str]  # a Row's, with a place for `where`
 
 
@@ -47,7 +47,7 @@ class Rows:
         weakref.finalize(self, os.close, self._file)
         index = np.asarray(np.load(folder / "index.npy", mmap_mode="r"))
         # `characters` and `bytes` are the prompt's, and `kind` counts into `kinds`.
-        self._ends, self.characters, self.bytes, self.kind = index
+        self._ends, self.characters, self.bytes, self.kind, self.digests = index
         self.kinds: list[Kind] = pickle.loads((folder / "kinds").read_bytes())
 
     def __len__(self) -> int:
@@ -140,12 +140,12 @@ def _write(name: str, rows: Iterable[Values], folder: Path) -> None:
                 raise too_large(f"{name}, {place}")
             end += file.write(blob)
             kind = kinds.setdefault((source, roles, _answer(truth)), len(kinds))
-            index.extend((end, len(text), size, kind))
+            index.extend((end, len(text), size, kind, Row(*values).digest()))
     if not index:
         raise InputError(f"{name} has no rows. Add prompts, or name another file.")
     columns = np.frombuffer(index, np.int64).reshape(-1, len(_COLUMNS)).T
     np.save(folder / "index.npy", columns)
-    _, firsts, counts = np.unique(columns[-1], return_index=True, return_counts=True)
+    _, firsts, counts = np.unique(columns[-2], return_index=True, return_counts=True)
     found = [Kind(*k, int(f), int(c)) for k, f, c in zip(kinds, firsts, counts, strict=True)]
     (folder / "kinds").write_bytes(pickle.dumps(found))
 

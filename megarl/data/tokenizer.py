@@ -73,6 +73,28 @@ class Tokenizer:
         known = [int(i) for i in ids if i < self.size]
         return self._inner.decode(known, skip_special_tokens=True)
 
+    def decode_response(self, ids: Iterable[int]) -> str:
+        """What a reward sees: think tags and the like stay, and the end of the turn goes."""
+        return self.decode_prompt(i for i in ids if i not in self._framing_ids)
+
+    def decode_prompt(self, ids: Iterable[int]) -> str:
+        """The text with all its markers, for people to read."""
+        known = [int(i) for i in ids if i < self.size]
+        return self._inner.decode(known, skip_special_tokens=False)
+
+    def opening(self, prompt: str | Messages, wrap: bool = True) -> str:
+        """The think tags with which the prompt has begun the assistant's turn."""
+        found = re.search(r"<think>\s*(</think>\s*)?\Z", self.render(prompt, wrap).text)
+        return found[0] if found else ""
+
+    @cached_property
+    def _framing_ids(self) -> frozenset[int]:
+        """The tokens that stand for no text: ends of turns, BOS, padding and the unknown token."""
+        inner = self._inner
+        special = {i for i, token in inner.added_tokens_decoder.items() if token.special}
+        named = {inner.bos_token_id, inner.eos_token_id, inner.pad_token_id, inner.unk_token_id}
+        return frozenset(special.intersection(self.stop_ids) | (named - {None}))
+
     def _apply(self, messages: Messages) -> str:
         from jinja2 import TemplateError
 

@@ -94,7 +94,7 @@ class Scheduler:
     ) -> None:
         self._fleet, self._pool, self._world = fleet, pool, world
         self._monitor, self._feed = monitor, feed
-        self._decode, self._seed = job.tokenizer.decode, job.config.run.seed
+        self._decode, self._seed = job.tokenizer.decode_response, job.config.run.seed
         self.sync: Callable[[], None] = lambda: None  # sends the weights again, on the main thread
         self.lock = threading.Condition()
         self._running = self._unscored = self._tokens = 0

@@ -45,7 +45,7 @@ def make_job(truths, seed, rollout, dynamic, **run):
     rollout = {"samples_per_prompt": 2, "max_response_tokens": STAGES} | rollout
     settings = {"model": {"path": "none"}, "rollout": rollout, "run": {"seed": seed, **run}}
     config = validate(settings | {"algorithm": {"dynamic_sampling": dynamic}})
-    tokenizer = SimpleNamespace(decode=str, stop_ids=())
+    tokenizer = SimpleNamespace(decode_response=str, stop_ids=())
     return Job(config, None, None, {}, tokenizer, prompts, prompts[:2], [], [])
 
 
