@@ -1,33 +1,44 @@
-"""Agrees on the state at which a signal stops the run, while the ranks are anywhere in a step.
+"""Agrees on the state at which a run stops, while the ranks are anywhere in a step.
 
 The trained state changes in turns. One key holds the last turn that any rank has begun, and the
-signal if there was one. Both go in by compare-and-set, so a turn is taken by all ranks or by none.
+reason to stop, if any. Both go in by compare-and-set, so a turn is taken by all ranks or by none.
 """
 
 import threading
 
 import torch.distributed as dist
 
+ERROR = -1  # a reason to stop is one of these, or a signal's number
+STALL = -2
 _KEY = "gate"
 
 
 class Gate:
+    """The ranks pass it before each change of the trained state, until one of them closes it."""
+
     def __init__(self, store: dist.Store) -> None:
         self._store = store
         store.compare_set(_KEY, "", "0 0")
 
     def read(self) -> tuple[int, int]:
-        """The last turn begun, and the signal or 0."""
-        turn, number = map(int, self._store.get(_KEY).split())
-        return turn, number
+        """The last turn begun, and the reason to stop or 0."""
+        turn, reason = map(int, self._store.get(_KEY).split())
+        return turn, reason
 
     def enter(self, turn: int) -> None:
         """Never returns if the run stops before this turn: another thread saves, and exits."""
-        while (found := self.read())[0] < turn:
-            if found[1]:
+        while True:
+            begun, reason = self.read()
+            if begun >= turn:
+                return
+            if reason:
                 threading.Event().wait()
-            self._store.compare_set(_KEY, f"{found[0]} 0", f"{turn} 0")
+            self._store.compare_set(_KEY, f"{begun} 0", f"{turn} 0")
 
-    def close(self, number: int) -> None:
-        while not (found := self.read())[1]:
-            self._store.compare_set(_KEY, f"{found[0]} 0", f"{found[0]} {number}")
+    def close(self, reason: int) -> None:
+        """The first reason stays."""
+        while True:
+            begun, earlier = self.read()
+            if earlier:
+                return
+            self._store.compare_set(_KEY, f"{begun} 0", f"{begun} {reason}")

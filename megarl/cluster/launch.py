@@ -13,12 +13,13 @@ from typing import Any
 
 import psutil
 
+from megarl.cluster.clock import AwakeClock
+from megarl.cluster.leaving import show_cursor, tell
 from megarl.cluster.local import LOOPBACK, free_port
-from megarl.cluster.signals import JOB_SIGNALS, STOP_SIGNALS
+from megarl.cluster.signals import STOP_STATUSES, SUPERVISED, Interrupts, handling, heeded_signals
 from megarl.errors import InputError
 
 LAST_WORDS_SECONDS = 5.0  # after one rank fails, for the others to print what they know
-INTERRUPT_SECONDS = 2.0  # after Ctrl-C, for the ranks to tidy up
 POLL_SECONDS = 0.05
 _PR_SET_PDEATHSIG = 1
 
@@ -41,19 +42,25 @@ def rank_variables(rank: int, count: int, local_rank: int, local_count: int) -> 
 
 
 def start_rank(
-    arguments: Sequence[str], env: Mapping[str, str], **options: Any
+    arguments: Sequence[str], env: Mapping[str, str], heeded: Sequence[int] = (), **options: Any
 ) -> subprocess.Popen[bytes]:
-    """`python ARGUMENTS`, which the kernel kills when the calling thread ends."""
+    """`python ARGUMENTS`, which the kernel kills when the calling thread ends.
+
+    It doesn't ignore the `heeded` signals, even if this process does.
+    """
     threads = max(1, len(os.sched_getaffinity(0)) // int(env["LOCAL_WORLD_SIZE"]))
-    parent, prctl = os.getpid(), ctypes.CDLL(None).prctl
+    parent = os.getpid()
+    prctl = ctypes.CDLL(None).prctl
 
     def tie() -> None:
         prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
         if os.getppid() != parent:
             os._exit(1)
+        for number in heeded:
+            signal.signal(number, signal.SIG_DFL)
         signal.pthread_sigmask(signal.SIG_SETMASK, [])  # Ray's workers block some
 
-    env = {"OMP_NUM_THREADS": str(threads), **env}
+    env = {"OMP_NUM_THREADS": str(threads), SUPERVISED: "1", **env}
     return subprocess.Popen([sys.executable, *arguments], env=env, preexec_fn=tie, **options)
 
 
@@ -83,40 +90,58 @@ def run_ranks(count: int, arguments: Sequence[str], extra: Mapping[str, str] | N
         return [process.poll() for process in ranks]
 
     def send(number: int) -> None:
-        if number != signal.SIGINT:  # they had it from the terminal, and a second would cut in
-            for process in ranks:
-                signal_rank(process, number)
+        for process in ranks:
+            signal_rank(process, number)
 
     return supervise(poll, send)
+
+
+def launcher_signals() -> list[int]:
+    """The signals that a launcher passes on. A script's background jobs ignore Ctrl-C."""
+    return [
+        number
+        for number in heeded_signals()
+        if number != signal.SIGINT or signal.getsignal(number) != signal.SIG_IGN
+    ]
 
 
 def supervise(poll: Callable[[], Codes], send: Callable[[int], None]) -> int:
     """The job's exit status. `poll` waits a moment, and `send` signals every living rank."""
     received: list[int] = []
-    previous = {
-        number: signal.signal(number, lambda number, _: received.append(number))
-        for number in JOB_SIGNALS
-        if number != signal.SIGINT or signal.getsignal(number) != signal.SIG_IGN
-    }
-    deadline, handled = math.inf, 0
-    try:
-        while None in (codes := poll()) and time.monotonic() < deadline:
-            for number in received[handled:]:
-                handled += 1
-                send(number)
-                if number == signal.SIGINT:  # the others have no deadline: a save may take minutes
-                    deadline = min(deadline, time.monotonic() + INTERRUPT_SECONDS)
-            if any(map(_failed, codes)):
-                deadline = min(deadline, time.monotonic() + LAST_WORDS_SECONDS)
-        return _status(codes, received)
-    finally:
-        send(signal.SIGKILL)  # SIGTERM would start a save that the missing rank can't join
-        for number, handler in previous.items():
-            signal.signal(number, handler)
+    interrupts = Interrupts()
+    impatient = False
+
+    def receive(number: int, _: object) -> None:
+        nonlocal impatient
+        if number == signal.SIGINT and interrupts.is_second():
+            impatient = True
+        received.append(number)
+
+    clock = AwakeClock()
+    deadline = math.inf  # a signal sets none: a save may take minutes
+    passed_on = 0
+    with handling(launcher_signals(), receive):
+        try:
+            codes = poll()
+            while None in codes and clock.elapsed() < deadline and not impatient:
+                for number in received[passed_on:]:
+                    send(number)
+                    passed_on += 1
+                # Ctrl-C ends a rank that is still starting with the status of one that has saved.
+                interrupted = signal.SIGINT in received and 128 + signal.SIGINT in codes
+                if interrupted or any(map(_failed, codes)):
+                    deadline = min(deadline, clock.elapsed() + LAST_WORDS_SECONDS)
+                codes = poll()
+            if impatient:
+                tell("interrupted, without waiting for a save")
+                show_cursor()
+            return _status(codes, received)
+        finally:
+            send(signal.SIGKILL)  # SIGTERM would start a save that the missing rank can't join
 
 
 def _failed(code: int | None) -> bool:
-    return code not in (None, 0, *(128 + number for number in STOP_SIGNALS))
+    return bool(code) and code not in STOP_STATUSES
 
 
 def _status(codes: Codes, received: Sequence[int]) -> int:
@@ -127,7 +152,7 @@ def _status(codes: Codes, received: Sequence[int]) -> int:
         if code and -code in received:
             code = 128 - code  # it was still starting, with nothing to save
         elif code and code < 0:
-            print(f"error: rank {rank} died of signal {-code}.", file=sys.stderr)
+            tell(f"error: rank {rank} died of signal {-code}.")
             code = 1
         statuses.append(code or 0)
     # Of failures the highest: bad input on one rank is 2, and 1 on those that then lose it.

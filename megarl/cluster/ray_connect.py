@@ -16,7 +16,7 @@ from typing import Any
 
 import psutil
 
-from megarl.cluster.signals import STOP_SIGNALS
+from megarl.cluster.signals import JOB_SIGNALS
 from megarl.errors import InputError
 
 _ANY_ADDRESS = "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"  # despite the name, 0 means loopback on Linux
@@ -98,7 +98,7 @@ def _start(folder: str, gpus: Sequence[int] | None) -> str:
 @contextmanager
 def _deaf() -> Iterator[None]:
     """Processes started meanwhile inherit the mask, and outlive a signal to the whole job."""
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, JOB_SIGNALS)
     try:
         yield
     finally:

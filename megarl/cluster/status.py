@@ -3,9 +3,9 @@
 import contextlib
 import os
 
-from megarl.cluster.signals import STOP_SIGNALS
+from megarl.cluster.signals import STOP_STATUSES
 
-_OUTCOMES = {0: "done", 2: "input"} | {128 + number: "stopped" for number in STOP_SIGNALS}
+_OUTCOMES = {0: "done", 2: "input"} | dict.fromkeys(STOP_STATUSES, "stopped")
 
 
 def report(line: str) -> None:

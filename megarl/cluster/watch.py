@@ -1,9 +1,11 @@
-"""A thread on each rank that hears signals, and ends the job when a rank dies or nothing moves.
+"""Threads on each rank that hear signals, and end the job when a rank dies or nothing moves.
 
-It talks through a store of rank 0's, never through collectives, so it works wherever the main
-thread is stuck. Each rank listens to the heartbeat of the next.
+They talk through a store of rank 0's, never through collectives, so they work wherever the main
+thread is stuck. Each rank listens to the heartbeat of the next. A call to the store blocks while
+rank 0 is frozen, so the thread that hears signals makes none, and times those of the other.
 """
 
+import atexit
 import contextlib
 import faulthandler
 import json
@@ -11,204 +13,340 @@ import os
 import select
 import signal
 import socket
-import sys
 import threading
 import time
-import traceback
 from collections.abc import Callable
 from datetime import timedelta
-from typing import NoReturn, Self
+from typing import Self
 
 import torch.distributed as dist
 
-from megarl.cluster.gate import Gate
+from megarl.cluster.clock import AwakeClock
+from megarl.cluster.gate import ERROR, STALL, Gate
+from megarl.cluster.guard import guarded
+from megarl.cluster.leaving import attempt, leave, tell
 from megarl.cluster.pulse import Beat, gone, stalled
-from megarl.cluster.signals import JOB_SIGNALS, STOP_SIGNALS
-from megarl.cluster.status import report_exit
+from megarl.cluster.signals import SUPERVISED, Interrupts, asks_to_stop, signal_name, signal_socket
+from megarl.cluster.stop import save_together, wait_for_all
 from megarl.cluster.store import serve_store
-from megarl.cluster.world import World, lost_a_rank
+from megarl.cluster.world import WATCHED, World, lost_a_rank
 from megarl.config.run import Run
-from megarl.errors import InputError, RunError
+from megarl.errors import InputError
 
-PERIOD = 0.5  # seconds between heartbeats
-SILENCE = 120.0  # without one, a rank is dead
+# All in seconds.
+PERIOD = 0.5  # between heartbeats
+SILENCE = 110.0  # without one, a rank is dead
 SILENCE_ONCE_LOST = 2.5  # the same, after a connection has broken
+STORE_SILENCE = 5.0  # the least that rank 0's store gets to answer
+SAVE_SILENCE = 15.0  # the least that a save after a fault gets to write something
+STUCK_MARGIN = 30.0  # beyond the stall limit, for an interpreter that runs no thread
+UNWINDING = 30.0  # for a main thread to get out with its error
+SHUTDOWN = 60.0  # for the interpreter to exit after an error
+
+_CTRL_C_HINT = "The last finished step is saved first. Another Ctrl-C leaves at once."
 
 
 class Watch:
+    """Saves and stops the job on a signal, an error or a stall, and names a rank that is lost."""
+
     def __init__(self, world: World, settings: Run) -> None:
-        self._world, self._settings, self._store = world, settings, _open_store(world, settings)
+        self._world = world
+        self._settings = settings
+        self._store = _open_store(world, settings)
         self.gate = Gate(self._store)
         # Gets the turn at which the run stops, on a thread of its own, and says what was saved.
         self.on_stop: Callable[[int], str] = lambda turn: "it had trained nothing yet"
-        self._next, self._heard = (world.rank + 1) % world.size, Beat.take(0, world.pulse)
+        # Set when the run stops for an error or a stall: a turn under way may never end.
+        self.failed = threading.Event()
+
+        self._next = (world.rank + 1) % world.size
+        self._heard = Beat.take(0, world.pulse)
         self._store.set(f"beat/{world.rank}", json.dumps(self._heard))
         for key in ("verdict", "lost"):
             self._store.compare_set(key, "", "null")
         world.barrier()
+
         self._agent = os.getppid() if "TORCHELASTIC_RUN_ID" in os.environ else None
-        self._beats = self._ticks = self._total = 0
-        self._silent = self._still = 0.0
-        self._stopping, self._closing = threading.Event(), threading.Event()
-        self._thread = threading.Thread(target=self._run, name="watch", daemon=True)
+        self._beats = 0
+        self._own_ticks = 0
+        self._all_ticks = 0
+        self._silent = 0.0  # seconds without a heartbeat of the next rank
+        self._still = 0.0  # without progress on any rank
+        self._unanswered = 0.0  # without an answer from the store
+        self._signal = 0  # the first that this rank heard
+        self._reason = 0  # for which the gate was closed, once this rank has seen that
+        self._has_error = False  # the main thread, which waits to raise it
+        self._news = threading.Event()  # wakes the listener early
+        self._stop_ended = threading.Event()
+        self._ending = threading.Event()  # the process is about to end, and needs no more verdicts
+        self._closing = threading.Event()
+        self._sentry = threading.Thread(target=self._run_sentry, name="sentry", daemon=True)
+        self._listener = threading.Thread(target=self._run_listener, name="watch", daemon=True)
 
     def __enter__(self) -> Self:
-        # Python's own handlers would wait for the main thread to leave a collective.
-        self._signals, self._wakeup = socket.socketpair()
-        self._wakeup.setblocking(False)
-        signal.set_wakeup_fd(self._wakeup.fileno())
-        for number in JOB_SIGNALS:
-            signal.signal(number, lambda *_: None)
-            signal.siginterrupt(number, False)
-        faulthandler.enable(2)
-        self._thread.start()
+        with contextlib.ExitStack() as stack:
+            self._signals, self._wakeup = stack.enter_context(signal_socket())
+            if not faulthandler.is_enabled():
+                faulthandler.enable(2)
+                stack.callback(faulthandler.disable)
+            name = f"rank {self._world.rank} on {socket.gethostname()}"
+            self._extend_life = stack.enter_context(guarded(name))
+            self._sentry.start()
+            self._listener.start()
+            stack.callback(self._end_threads)
+            self._undo = stack.pop_all()
         return self
 
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
-        rank, where = self._world.rank, self._world.pulse.where
-        if error and lost_a_rank(error):
-            self.await_verdict()
-        if not error:
+        with self._undo:
+            if error:
+                self._announce(error)
+                return
             self._world.barrier()  # heartbeats go on for as long as any rank listens
-        self._closing.set()
-        self._wakeup.send(b"\0")
-        self._thread.join()
-        faulthandler.cancel_dump_traceback_later()
-        signal.set_wakeup_fd(-1)
-        signal.signal(signal.SIGINT, signal.default_int_handler)
-        if not error:
-            return self._world.barrier()  # nobody needs the store after this
-        error.add_note(f"This is rank {rank} on {socket.gethostname()}, in {where}.")
-        with contextlib.suppress(dist.DistError):
-            status = 2 if isinstance(error, InputError) else 1
-            self._publish(f"rank {rank} failed in {where}, and its error says why.", status)
-            time.sleep(2 * PERIOD * (self._world.size > 1))  # for the others to read that
-        faulthandler.dump_traceback_later(60, file=2, exit=True)  # NCCL can hang on its way out
+            self._end_threads()
+            self._extend_life(self._limit() + STUCK_MARGIN)
+            self._world.barrier()  # nobody needs the store after this
+
+    def stop_for_error(self) -> None:
+        """Has all ranks save, and returns when they have, or can't. The caller then raises.
+
+        For the main thread. If a signal came first, its stop ends the process instead.
+        """
+        self._has_error = True
+        self.failed.set()
+        self._news.set()
+        self._stop_ended.wait()
 
     def await_verdict(self) -> None:
         """After a broken connection. The process ends here if the watch finds whose it was."""
-        with contextlib.suppress(dist.DistError):
-            self._store.set("lost", "true")
+        attempt(lambda: self._store.set("lost", "true"), dist.DistError)
         time.sleep(3 * SILENCE_ONCE_LOST)
 
-    def _run(self) -> None:
-        before = time.monotonic()
+    def _announce(self, error: BaseException) -> None:
+        """Tells the other ranks of the main thread's error."""
+        rank = self._world.rank
+        where = self._world.pulse.where
+        if lost_a_rank(error):
+            self.await_verdict()
+        self._end_threads()
+        error.add_note(f"This is rank {rank} on {socket.gethostname()}, in {where}.")
+        if self._world.size > 1:
+            status = 2 if isinstance(error, InputError) else 1
+            text = f"rank {rank} failed in {where}, and its error says why."
+            attempt(lambda: self._publish(text, status), dist.DistError)
+            time.sleep(2 * PERIOD)  # for the others to read that
+        if self._world.size > 1 or self._world.device.type == "cuda":
+            # NCCL can hang on its way out. Not from now, since the caller may live on.
+            atexit.register(faulthandler.dump_traceback_later, SHUTDOWN, file=2, exit=True)
+
+    def _end_threads(self) -> None:
+        if self._closing.is_set():
+            return
+        self._closing.set()
+        self._news.set()
+        self._wakeup.send(b"\0")
+        self._sentry.join()
+        self._listener.join(STORE_SILENCE)
+
+    def _setting(self) -> str:
+        """The setting that limits a stall at present."""
+        return "start_minutes" if self._world.pulse.starting else "stall_minutes"
+
+    def _limit(self) -> float:
+        return float(60 * getattr(self._settings, self._setting()))
+
+    def _silence(self) -> float:
+        """Below the stall limit, so that a frozen rank is named as such."""
+        return min(SILENCE, 0.8 * self._limit())
+
+    def _run_sentry(self) -> None:
+        clock = AwakeClock()
+        interrupts = Interrupts()
         while not self._closing.is_set():
-            # For when this thread is stuck too, behind the interpreter's lock or a frozen rank 0.
-            faulthandler.dump_traceback_later(self._limits()[1] + 30, file=2, exit=True)
+            self._extend_life(self._limit() + STUCK_MARGIN)
             ready, _, _ = select.select([self._signals], [], [], PERIOD)
             numbers = self._signals.recv(64) if ready else b""
-            if signal.SIGINT in numbers:
-                _leave(128 + signal.SIGINT, "interrupted" * (self._world.rank == 0))
-            seconds, before = time.monotonic() - before, time.monotonic()
+            for number in filter(asks_to_stop, numbers):
+                if number == signal.SIGINT:
+                    self._hear_interrupt(interrupts)
+                self._signal = self._signal or number
+                self._news.set()
+            self._unanswered += clock.lap()
+            is_frozen = self._unanswered > max(self._silence(), STORE_SILENCE)
+            if is_frozen and self._world.rank > 0:
+                self._end_without_rank_0()
+
+    def _hear_interrupt(self, interrupts: Interrupts) -> None:
+        speaks = self._world.rank == 0
+        if interrupts.is_second() and SUPERVISED not in os.environ:
+            leave(128 + signal.SIGINT, "interrupted, without waiting for a save" if speaks else "")
+        if speaks and self._reason and self._reason != signal.SIGINT:
+            tell(_CTRL_C_HINT)
+
+    def _run_listener(self) -> None:
+        clock = AwakeClock()
+        while not self._ending.is_set():
+            self._news.wait(PERIOD)
+            self._news.clear()
+            if self._closing.is_set():
+                return
             try:
-                self._hear_signals(numbers)
-                self._listen(min(seconds, 4 * PERIOD))  # others aren't to blame if we were slow
+                self._mind_gate()
+                self._listen(clock.lap())
             except dist.DistError:
-                if self._stopping.is_set():
+                if self._reason:
                     time.sleep(4 * PERIOD)  # rank 0 may simply have left first
-                lost = gone(0, self._heard) if self._next == 0 else "rank 0 is dead or frozen."
-                _leave(1, f"error: {lost}" * (self._next == 0 or _leads_node()))
+                self._end_without_rank_0()
+            self._unanswered = 0.0
 
-    def _limits(self) -> tuple[str, float]:
-        """The setting in force, and its seconds."""
-        setting = "start_minutes" if self._world.pulse.starting else "stall_minutes"
-        return setting, 60 * getattr(self._settings, setting)
-
-    def _hear_signals(self, numbers: bytes) -> None:
-        for number in set(numbers) & set(STOP_SIGNALS):
-            self.gate.close(number)
-        if self._agent and self._agent != os.getppid():  # SIGUSR1 kills torchrun, and not its ranks
-            self.gate.close(signal.SIGUSR1)
-        turn, number = self.gate.read()
-        if number and not self._stopping.is_set():
-            self._stopping.set()
-            threading.Thread(target=self._stop, args=(turn, number), daemon=True).start()
+    def _mind_gate(self) -> None:
+        """Closes the gate if this rank has a reason, and begins the stop once any rank has."""
+        if self._reason:
+            return
+        if self._signal:
+            self.gate.close(self._signal)
+        elif self._agent and self._agent != os.getppid():
+            self.gate.close(signal.SIGUSR1)  # which kills torchrun, and not its ranks
+        elif self._has_error:
+            self.gate.close(ERROR)
+        turn, self._reason = self.gate.read()
+        if self._reason in (ERROR, STALL):
+            self.failed.set()
+        if self._reason:
+            self._still = 0.0
+            threading.Thread(target=self._stop, args=(turn,), name="stop", daemon=True).start()
 
     def _listen(self, seconds: float) -> None:
-        store, pulse = self._store, self._world.pulse
+        """Sends a heartbeat, and judges what has come in the `seconds` since the last."""
+        store = self._store
+        pulse = self._world.pulse
         self._beats += 1
         store.set(f"beat/{self._world.rank}", json.dumps(Beat.take(self._beats, pulse)))
-        new, self._ticks = pulse.ticks != self._ticks, pulse.ticks
-        total = store.add("ticks", int(new))
-        self._still, self._total = (self._still + seconds) * (total == self._total), total
-        verdict, lost, beat = map(
-            json.loads, store.multi_get(["verdict", "lost", f"beat/{self._next}"])
-        )
-        self._silent = (self._silent + seconds) * (beat[0] == self._heard.number)
-        self._heard = Beat(*beat)
+
+        own_ticks = pulse.ticks
+        all_ticks = store.add("ticks", int(own_ticks != self._own_ticks))
+        self._still = self._still + seconds if all_ticks == self._all_ticks else 0.0
+        self._own_ticks = own_ticks
+        self._all_ticks = all_ticks
+
+        values = store.multi_get(["verdict", "lost", f"beat/{self._next}"])
+        verdict, lost, fields = map(json.loads, values)
+        beat = Beat(*fields)
+        self._silent = self._silent + seconds if beat.number == self._heard.number else 0.0
+        self._heard = beat
+
+        # While a rank starts, a library may keep its other threads from running for long.
+        silence = self._limit() if pulse.starting else self._silence()
         if verdict:
-            status, text = verdict
-            if not self._closing.wait(2 * PERIOD):  # the main thread may have an error of its own
-                _leave(status, f"rank {self._world.rank} ends: {text}" * _leads_node())
-            return
-        setting, limit = self._limits()
-        silence = limit if pulse.starting else min(SILENCE, 0.8 * limit)
-        if self._silent > (SILENCE_ONCE_LOST if lost else silence):
+            self._follow(*verdict)
+        elif self._silent > (SILENCE_ONCE_LOST if lost else silence):
             self._condemn(gone(self._next, self._heard))
-        if self._still > limit:
-            beats = store.multi_get([f"beat/{rank}" for rank in range(self._world.size)])
-            everyone = {rank: Beat(*json.loads(beat)) for rank, beat in enumerate(beats)}
-            self._condemn(stalled(everyone, limit / 60, setting))
+        elif self._still > self._patience():
+            self._handle_stall()
+
+    def _patience(self) -> float:
+        """The seconds without progress that are a stall."""
+        if self._reason == STALL:  # the save may well hang on the same cause
+            return max(min(self._limit(), SILENCE), SAVE_SILENCE)
+        if self._reason:
+            return max(self._limit(), SAVE_SILENCE)
+        return self._limit()
+
+    def _handle_stall(self) -> None:
+        if self._reason == STALL:
+            self._condemn(f"the save was given up, after {self._patience():g} s without progress.")
+        elif self._reason:
+            self._condemn(self._describe_stall())
+        elif self._store.add("stalls", 1) == 1:
+            tell(f"error: {self._describe_stall()}")
+            self.gate.close(STALL)
+
+    def _describe_stall(self) -> str:
+        values = self._store.multi_get([f"beat/{rank}" for rank in range(self._world.size)])
+        beats = {rank: Beat(*json.loads(value)) for rank, value in enumerate(values)}
+        return stalled(beats, self._limit() / 60, self._setting())
 
     def _publish(self, text: str, status: int = 1) -> bool:
         """Whether this is the job's first verdict."""
-        own = json.dumps([status, text])
-        return self._store.add("verdicts", 1) == 1 and bool(
-            self._store.compare_set("verdict", "null", own)
-        )
+        if self._store.add("verdicts", 1) > 1:
+            return False
+        self._store.set("verdict", json.dumps([status, text]))
+        return True
 
     def _condemn(self, text: str) -> None:
         if self._publish(text.partition("\n")[0].removesuffix(":")):
-            _print(f"error: {text}")
-            time.sleep(2 * PERIOD * (self._world.size > 1))
-            _leave(1)
+            tell(f"error: {text}")
+            self._end(1, grace=2 * PERIOD if self._world.size > 1 else 0.0)  # others read it
 
-    def _stop(self, turn: int, number: int) -> None:
-        name, first = signal.Signals(number).name, self._world.rank == 0
-        _print(f"{name}: stopping" * first)
+    def _follow(self, status: int, text: str) -> None:
+        """Ends on another rank's verdict, unless the main thread comes out with an error."""
+        line = f"rank {self._world.rank} ends: {text}" if _leads_node() else ""
+        self._end(status, line, grace=3 * PERIOD)
+
+    def _end_without_rank_0(self) -> None:
+        if self._ending.is_set() or self._closing.is_set():
+            return
+        if self._next == 0:
+            tell(f"error: {gone(0, self._heard)}")
+        elif _leads_node():
+            tell("error: rank 0 is dead or frozen.")
+        self._end(1)
+
+    def _end(self, status: int, text: str = "", grace: float = 0.0) -> None:
+        """Ends the process after `grace` seconds, unless the main thread has left the watch."""
+        self._ending.set()
+        if self._has_error:
+            self._stop_ended.set()
+            grace = UNWINDING
+        if not self._closing.wait(grace):
+            leave(status, text)
+
+    def _stop(self, turn: int) -> None:
+        reason = self._reason
+        rank = self._world.rank
+        cause = {ERROR: "an error", STALL: "the stall"}.get(reason) or signal_name(reason)
+        if rank == 0 and reason > 0:
+            tell(f"{cause}: stopping" + (f". {_CTRL_C_HINT}" if reason == signal.SIGINT else ""))
         try:
-            status, text = 128 + number, f"stopped by {name}; {self.on_stop(turn)}"
+            outcome = save_together(self._store, rank, self._world.size, lambda: self._save(turn))
+        except dist.DistError:
+            return  # the listener names rank 0
+        if rank == 0 and outcome.failed and reason > 0:
+            tell(f"error: {outcome.text}")
+        elif rank == 0:
+            tell(f"stopped by {cause}; {outcome.text}")
+        wait_for_all(self._store, rank, self._world.size)
+
+        if reason == ERROR:
+            self._stop_ended.set()  # the rank that has the error raises it, and the others follow
+        elif reason == STALL or outcome.failed:
+            self._end(1)
+        else:
+            leave(128 + reason)
+
+    def _save(self, turn: int) -> str:
+        try:
+            return self.on_stop(turn)
         except Exception as error:
             if lost_a_rank(error):
                 self.await_verdict()
-            reason = error if isinstance(error, RunError) else traceback.format_exc()
-            status, text = 1, f"error: {reason}"
-        _print(text * first)
-        with contextlib.suppress(dist.DistError):  # a launcher ends the rest when one exits
-            self._store.add("left", 1)
-            while self._store.add("left", 0) < self._world.size:
-                time.sleep(0.02)
-        time.sleep(0.1 * first)  # with the store
-        _leave(status)
+            raise
 
 
 def _open_store(world: World, settings: Run) -> dist.Store:
     """Not the launcher's, which outlives a restart with its old keys."""
     if world.size == 1:
         return dist.HashStore()
-    host, patience = os.environ["MASTER_ADDR"], timedelta(minutes=settings.start_minutes)
-    if world.rank:
-        return dist.TCPStore(host, world.gather(0)[0], timeout=patience)
-    store = serve_store(host, patience)
-    world.gather(store.port)
+    host = os.environ["MASTER_ADDR"]
+    patience = timedelta(minutes=settings.start_minutes)
+    if world.rank == 0:
+        store = serve_store(host, patience)
+        world.gather(store.port)
+    else:
+        store = dist.TCPStore(host, world.gather(0)[0], timeout=patience)
+    store.set_timeout(WATCHED)  # its own clock would count a suspension
     return store
 
 
 def _leads_node() -> bool:
     return os.environ.get("LOCAL_RANK", "0") == "0"
-
-
-def _print(text: str) -> None:
-    """Past Python's buffers, whose locks the main thread may hold."""
-    with contextlib.suppress(OSError):
-        os.write(2, (text.rstrip() + "\n" * bool(text)).encode(errors="backslashreplace"))
-
-
-def _leave(status: int, text: str = "") -> NoReturn:
-    """The main thread can't be called back. Reward workers end as their connections close."""
-    _print(text)
-    if sys.stdout.isatty():
-        _print("\x1b[?25h")  # a progress bar has hidden the cursor
-    report_exit(status)
-    os._exit(status)

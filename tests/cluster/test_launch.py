@@ -2,6 +2,7 @@
 
 import os
 import signal
+import time
 
 import pytest
 
@@ -9,12 +10,12 @@ from tests.support.launchers import launched, outcome
 
 LOCAL = """
 from megarl.cluster import launch
-launch.LAST_WORDS_SECONDS = launch.INTERRUPT_SECONDS = 0.3
+launch.LAST_WORDS_SECONDS = 0.3
 sys.exit(launch.run_ranks(count, arguments))
 """
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGUSR1])
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP, signal.SIGXCPU])
 def test_a_signal_is_passed_on_and_a_slow_save_is_waited_for(number):
     with launched(LOCAL, "save=0", "save=1") as (launcher, _):
         launcher.send_signal(number)
@@ -35,12 +36,20 @@ def test_a_rank_that_dies_in_a_save_fails_the_job():
         assert outcome(launcher) == (1, 0, "error: rank 2 died of signal 9.\n")
 
 
-def test_ctrl_c_ends_even_a_save():
+def test_ctrl_c_lets_a_save_end():
+    with launched(LOCAL, "save=0.5", "save=0.5") as (launcher, _):
+        launcher.send_signal(signal.SIGINT)
+        assert outcome(launcher) == (130, 2, "")
+
+
+def test_a_second_ctrl_c_ends_even_a_save():
     with launched(LOCAL, "save=0", "save=200") as (launcher, _):
         launcher.terminate()
         assert launcher.stdout.readline() == b"saved\n"
-        launcher.send_signal(signal.SIGINT)
-        assert outcome(launcher) == (130, 0, "")
+        while launcher.poll() is None:
+            launcher.send_signal(signal.SIGINT)
+            time.sleep(0.2)
+        assert outcome(launcher)[1:] == (0, "interrupted, without waiting for a save\n")
 
 
 def test_a_killed_launcher_leaves_no_rank():

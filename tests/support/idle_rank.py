@@ -20,7 +20,7 @@ def save(number, _):
     os._exit(128 + number)
 
 
-for number in (signal.SIGTERM, signal.SIGUSR1):
+for number in (signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP, signal.SIGINT, signal.SIGXCPU):
     signal.signal(number, save)
 if part.startswith("exit="):
     signal.signal(signal.SIGUSR2, lambda *_: os._exit(int(part[5:])))
