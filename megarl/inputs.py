@@ -7,6 +7,7 @@ import numpy as np
 
 from megarl import __version__
 from megarl.config.data import Data
+from megarl.config.reward import Reward
 from megarl.config.schema import Config
 from megarl.data.fields import Keys
 from megarl.data.prompts import Indices, Prompt, Prompts, find_overlong
@@ -14,6 +15,7 @@ from megarl.data.store import Kind, Rows, keep_rows, made_once, read_rows
 from megarl.data.tokenizer import Tokenizer
 from megarl.errors import InputError
 from megarl.examples import tasks
+from megarl.rewards.builtin import scored_as
 from megarl.rewards.scorer import Scorer
 
 
@@ -38,7 +40,7 @@ def load_prompts(
             prompts[overlong[0]]  # raises, with the row's file, line and length
         fate = data.overlong.replace("drop", "dropped").replace("_", " at the ")
         notes.append(f"{fact} (data.max_prompt_tokens) and were {fate}")
-    return prompts, notes + remarks(files, data, tokenizer, not config.reward.function)
+    return prompts, notes + remarks(files, data, tokenizer, config.reward)
 
 
 def open_files(names: list[str], data: Data) -> list[Rows]:
@@ -50,7 +52,7 @@ def open_files(names: list[str], data: Data) -> list[Rows]:
 
 
 def remarks(
-    files: list[Rows], data: Data, tokenizer: Tokenizer | None, built_in_reward: bool
+    files: list[Rows], data: Data, tokenizer: Tokenizer | None, reward: Reward
 ) -> list[str]:
     """Rows that load, but that their author hardly meant."""
     notes = []
@@ -72,14 +74,14 @@ def remarks(
             lambda rows, kind: kind.source.startswith("areal/") and wrapped(rows, kind),
             ". AReaL adds none: for that, set data.template=none",
         )
-    if built_in_reward:
-        remark("have no answer", lambda _, kind: kind.answer == "missing")
-        remark("have an empty answer", lambda _, kind: kind.answer == "empty")
-        remark(
-            "don't ask for the <answer> tags that the code reward needs",
-            lambda rows, k: k.source == "code" and "<answer>" not in str(rows[k.first].prompt),
-            ". tools/prepare_code.py adds the request",
-        )
+    rule = {kind.source: scored_as(reward, kind.source) for rows in files for kind in rows.kinds}
+    remark("have no answer", lambda _, k: rule[k.source] is not None and k.answer == "missing")
+    remark("have an empty answer", lambda _, k: rule[k.source] is not None and k.answer == "empty")
+    remark(
+        "don't ask for the <answer> tags that the code reward needs",
+        lambda rows, k: rule[k.source] == "code" and "<answer>" not in str(rows[k.first].prompt),
+        ". Ask for them, or set reward.function=builtin:code, which needs none",
+    )
     return notes
 
 
@@ -95,6 +97,6 @@ def _examine(
             scorer.check(batch)
         np.save(folder / "overlong.npy", find_overlong(rows, tokenizer, config.data, vocab))
 
-    settings = (config.data.max_prompt_tokens, config.data.template, config.reward.function)
+    settings = (config.data.max_prompt_tokens, config.data.template, config.reward.choices)
     key = (rows.key, tokenizer.fingerprint, vocab, settings, __version__)
     return np.load(made_once("checked", key, write) / "overlong.npy")

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from megarl.cluster.layout import Layout
-from megarl.config.functions import split_function
+from megarl.config.functions import anchor
 from megarl.config.schema import Config
 from megarl.data.prompts import Prompt
 from megarl.data.sample_files import read_samples, step_files
@@ -166,7 +166,7 @@ def _anchor(config: Config) -> Config:
         return absolute(path) if path and os.path.isdir(absolute(path)) else path
 
     def function(name: str | None) -> str | None:
-        return "{}:{}".format(*split_function(name)) if name and ".py" in name else name
+        return name and anchor(name)
 
     replay, resume = config.rollout.replay, config.run.resume
     dated = time.strftime("runs/%Y%m%d-%H%M%S")
@@ -174,7 +174,10 @@ def _anchor(config: Config) -> Config:
         model={"path": model(config.model.path)},
         critic={"path": model(config.critic.path)},
         data={k: [absolute(path) for path in getattr(config.data, k)] for k in ("train", "val")},
-        reward={"function": function(config.reward.function)},
+        reward={
+            "function": function(config.reward.function),
+            "sources": {source: anchor(name) for source, name in config.reward.sources.items()},
+        },
         algorithm={k: function(getattr(config.algorithm, k)) for k in ("advantage", "loss")},
         rollout={"replay": replay and absolute(replay)},
         run={

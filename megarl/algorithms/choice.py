@@ -7,7 +7,7 @@ from typing import Any
 
 from megarl.algorithms import advantages, losses
 from megarl.config.algorithm import Algorithm
-from megarl.config.functions import load_function
+from megarl.config.functions import is_users, load_function
 from megarl.errors import InputError, did_you_mean
 
 
@@ -37,12 +37,12 @@ def choose_loss(algorithm: Algorithm) -> Choice:
 
 
 def _choose(key: str, name: str, known: Mapping[str, Callable[..., Any]]) -> Choice:
-    if name not in known and ".py:" not in name:
+    if name not in known and not is_users(name):
         raise InputError(
             f"{key} is {name}, but must be file.py:name or one of {', '.join(known)}."
             + did_you_mean(name, known)
         )
-    function = known.get(name) or load_function(name, key, None)
+    function = known.get(name) or load_function(name, key)
     offered = (*advantages.OF_RESPONSES, *advantages.OF_TOKENS, *losses.KEYWORDS)
     wants = [
         p.name

@@ -14,7 +14,7 @@ from safetensors import safe_open
 from megarl.checkpoint.folder import Checkpoint, Team, choose, listed, newest_whole
 from megarl.cluster.status import restarted
 from megarl.cluster.world import World
-from megarl.config.functions import split_function
+from megarl.config.functions import source_files
 from megarl.config.load import flatten, merge
 from megarl.errors import InputError
 from megarl.job import Job
@@ -39,8 +39,12 @@ def identity(job: Job) -> dict[str, Any]:
             weights.update(file.get_slice(name)[:4].float().numpy().tobytes())
     for i in range(0, len(job.train), len(job.train) // 256 + 1):
         prompts.update(job.train[i].ids.tobytes() + str(job.train[i].row.ground_truth).encode())
-    code = (job.config.reward.function, job.config.algorithm.advantage, job.config.algorithm.loss)
-    files = [Path(split_function(name)[0]) for name in code if name and ".py" in name]
+    code = (
+        *job.config.reward.references,
+        job.config.algorithm.advantage,
+        job.config.algorithm.loss,
+    )
+    files = [path for name in code if name for path in source_files(name)[:1]]
     return {
         "code": {path.name: hashlib.blake2b(path.read_bytes()).hexdigest()[:16] for path in files},
         "model": json.loads(json.dumps(asdict(job.spec))) | {"weights": weights.hexdigest()},

@@ -36,6 +36,7 @@ def data(
 ) -> None:
     """Check prompt files, and show their rows, lengths, sources and first prompt."""
     from megarl.config.data import Data
+    from megarl.config.reward import Reward
     from megarl.inputs import open_files, remarks
 
     settings = Data(
@@ -55,7 +56,7 @@ def data(
         "lengths": _lengths(opened, tokenizer, template),
         "sources": dict(sources.most_common()),
         "rendered": _rendered(opened[0][0], tokenizer, template),
-        "notes": remarks(opened, settings, tokenizer, True) + _refusal(opened),
+        "notes": remarks(opened, settings, tokenizer, Reward()) + _refusal(opened),
     }
     prompts = (_shown(row) for rows in opened if every_row for row in rows)
     if as_json:

@@ -1,6 +1,5 @@
 import contextlib
 import json
-import math
 import sys
 from collections import defaultdict
 from pathlib import Path
@@ -82,8 +81,8 @@ def _case(where: str, record: dict[str, Any]) -> tuple[Row, str]:
 
 def _line(one: "Score", details: bool) -> str:
     line: dict[str, Any] = {"score": one.value, "status": one.status}
-    if details:  # JSON has no NaN or infinity
-        extras = {name: x if math.isfinite(x) else None for name, x in one.extras.items()}
+    if details:
+        extras = one.extras | dict.fromkeys(one.invalid)  # JSON has no NaN or infinity
         line |= {"extras": extras, "detail": one.detail}
     return json.dumps(line)
 

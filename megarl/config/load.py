@@ -17,6 +17,8 @@ from megarl.config.schema import Config, Stage
 from megarl.config.section import Section
 from megarl.errors import InputError, did_you_mean
 
+_SOURCES = "reward.sources"  # its keys are data sources, whose dots divide nothing
+
 
 class Loader(yaml.SafeLoader):
     """YAML in which 1e-6 is a number and a repeated key is an error."""
@@ -84,7 +86,7 @@ def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     """Under dotted keys."""
     flat: dict[str, Any] = {}
     for key, value in values.items():
-        nested = isinstance(value, dict) and value
+        nested = isinstance(value, dict) and value and prefix + str(key) != _SOURCES
         flat |= flatten(value, f"{prefix}{key}.") if nested else {prefix + key: value}
     return flat
 
@@ -152,6 +154,9 @@ def parse_override(override: str) -> dict[str, Any]:
     key, equals, text = override.partition("=")
     if not equals:
         raise InputError(f"{override} is no override. Write section.key=value.")
+    if key.startswith(f"{_SOURCES}."):
+        source = key.removeprefix(f"{_SOURCES}.")
+        return {"reward": {"sources": {source: None if text == "null" else text}}}
     field = dict(keys()).get(key)
     kind = field.annotation if field else None
     value: Any = text

@@ -21,7 +21,7 @@ from megarl.cluster.signals import JOB_SIGNALS
 from megarl.config.reward import Reward
 from megarl.data.row import Row
 from megarl.rewards.sandbox import kernel
-from megarl.rewards.scorer import Score, Scorer, Status, is_math, time_limit, unscorable
+from megarl.rewards.scorer import Score, Scorer, Status, over_limit, time_limit
 
 _ALGEBRA = "megarl.rewards.algebra"
 _IMPORT_SECONDS = 600.0  # for a user's file
@@ -57,9 +57,7 @@ class _Watcher:
             score: Score | None = self._receive(time_limit(self._settings, row))
         except _ChildLost as lost:
             self.end_children()
-            if is_math(self._settings, row):
-                return unscorable(lost.status, row, lost.reason)
-            return Score.failure(lost.status, row, lost.reason)
+            return over_limit(self._settings, lost.status, row, lost.reason)
         if score is None:
             self.end_children()
             importlib.import_module(_ALGEBRA)
