@@ -1,6 +1,5 @@
 """Checked rows in the user's cache: one process reads a file, and every rank uses the result."""
 
-import fcntl
 import hashlib
 import os
 import pickle
@@ -9,7 +8,6 @@ import unicodedata
 import weakref
 from array import array
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -107,14 +105,7 @@ def made_once(name: str, key: object, write: Callable[[Path], object]) -> Path:
     """A cached folder that one process fills while the others wait. New code makes a new one."""
     code = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
     content = hashlib.sha256(code + ascii((key, sys.version_info[:2])).encode()).hexdigest()
-    locks = cached_folder("locks", b"", lambda _: None)
-    try:
-        with (locks / content[:24]).open("w") as lock:
-            with suppress(OSError):  # a file system without locks costs only repeated work
-                fcntl.flock(lock, fcntl.LOCK_EX)
-            return cached_folder(name, content.encode(), write)
-    except OSError as error:
-        raise InputError(f"{locks} can't be written ({error}). Set XDG_CACHE_HOME.") from None
+    return cached_folder(name, content.encode(), write)
 
 
 def _store(name: str, key: object, values: Callable[[], Iterable[Values]]) -> Rows:
