@@ -27,6 +27,8 @@ megarl train mine.yaml optimizer.lr=1e-6 'data.train=[a.jsonl, b.parquet]'
 ```
 
 Other paths are relative to the working directory. An unknown key or a wrong type is refused.
+Numbers are decimal, so `010` is 10. `1:30` and dates are text, and a setting that takes text keeps
+`007` or `no` as typed. Put LaTeX in single quotes: between double ones, `\\b` is a backspace.
 No batch setting has to divide another, and none changes its meaning with the number of ranks.
 `tools/config_reference.py` writes this page from the schema."""
 

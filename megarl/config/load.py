@@ -1,9 +1,7 @@
 """Recipes that extend each other, `section.key=value` overrides, and errors that give the fix."""
 
 import copy
-import re
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,31 +10,13 @@ from pydantic import ValidationError
 from pydantic.fields import FieldInfo
 from pydantic_core import ErrorDetails
 
-from megarl.config.algorithm import PRESETS, Algorithm
-from megarl.config.schema import Config, Stage
+from megarl.config.schema import Config, Stage, without_old_preset
 from megarl.config.section import Section
+from megarl.config.yaml_text import dump_yaml, load_yaml
 from megarl.errors import InputError, did_you_mean
 
 _SOURCES = "reward.sources"  # its keys are data sources, whose dots divide nothing
-
-
-class Loader(yaml.SafeLoader):
-    """YAML in which 1e-6 is a number and a repeated key is an error."""
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        seen = set()
-        for key, _ in node.value:
-            if str(key.value) in seen:
-                raise yaml.MarkedYAMLError(None, None, f"{key.value} is set twice", key.start_mark)
-            seen.add(str(key.value))
-        return super().construct_mapping(node, deep)
-
-
-Loader.add_implicit_resolver(
-    "tag:yaml.org,2002:float",
-    re.compile(r"^[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"),
-    list("-+0123456789."),
-)
+_TEXT_TYPES = (str, str | None, list[str])
 
 
 def keys(section: type[Section] = Config, prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:
@@ -46,6 +26,10 @@ def keys(section: type[Section] = Config, prefix: str = "") -> Iterator[tuple[st
             yield from keys(field.annotation, f"{prefix}{name}.")
         else:
             yield prefix + name, field
+
+
+def _text_keys() -> set[str]:
+    return {"extends"} | {key for key, field in keys() if field.annotation in _TEXT_TYPES}
 
 
 def bundled_recipes() -> dict[str, Path]:
@@ -76,10 +60,7 @@ def dump_config(config: Config) -> str:
 
 
 def dump_values(values: dict[str, Any]) -> str:
-    class Dumper(yaml.SafeDumper):  # quotes the strings that Loader would read as numbers
-        yaml_implicit_resolvers = Loader.yaml_implicit_resolvers
-
-    return yaml.dump(values, Dumper=Dumper, sort_keys=False, allow_unicode=True)
+    return dump_yaml(values)
 
 
 def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
@@ -107,10 +88,12 @@ def _read(path: Path, children: tuple[Path, ...]) -> dict[str, Any]:
     if path in children:
         raise InputError(f"{path} extends itself. Remove one `extends` from the cycle.")
     try:
-        values = yaml.load(path.read_bytes(), Loader) or {}
+        values = load_yaml(path.read_bytes(), _text_keys()) or {}
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
-        raise InputError(f"{path}, line {line}: {error.problem}. Correct the YAML.") from None
+        is_tab = "character '\\t'" in str(error.problem)
+        fix = "Use spaces for tabs." if is_tab else "Correct the YAML."
+        raise InputError(f"{path}, line {line}: {error.problem}. {fix}") from None
     except (OSError, yaml.YAMLError, ValueError) as error:
         raise InputError(f"{path} can't be read as YAML: {error}") from None
     if not isinstance(values, dict):
@@ -135,12 +118,10 @@ def _forget_importance(values: dict[str, Any]) -> None:
 
 def _layer(base: dict[str, Any], new: dict[str, Any]) -> dict[str, Any]:
     """A new algorithm.name brings its defaults, though a saved config spells out the old one's."""
-    before, after = base.get("algorithm"), new.get("algorithm")
-    if isinstance(before, dict) and isinstance(after, dict) and "name" in before.keys() & after:
-        with suppress(ValidationError):  # reported later, with all the rest
-            usual = Algorithm(name=before["name"]).model_dump()
-            stale = {k for preset in PRESETS.values() for k in preset if before.get(k) == usual[k]}
-            base = base | {"algorithm": {k: v for k, v in before.items() if k not in stale}}
+    before = base.get("algorithm")
+    after = new.get("algorithm")
+    if isinstance(before, dict) and isinstance(after, dict) and "name" in after:
+        base = base | {"algorithm": without_old_preset(before)}
     return merge(base, new)
 
 
@@ -164,9 +145,12 @@ def parse_override(override: str) -> dict[str, Any]:
     is_path = kind in (str, str | None) or (kind == list[str] and not text.startswith("["))
     if not is_path or text in ("null", ""):
         try:
-            value = yaml.load(text, Loader)
-        except (yaml.YAMLError, ValueError):
-            raise InputError(f"{key}: {text} is not valid YAML. Check its brackets.") from None
+            value = load_yaml(text, _text_keys(), key)
+        except (yaml.YAMLError, ValueError) as error:
+            problem = getattr(error, "problem", None) or error
+            raise InputError(
+                f"{key}: {text} is not valid YAML ({problem}). Check its brackets and quotes."
+            ) from None
     if kind == list[str] and value is None:
         value = []
     for part in reversed(key.split(".")):
@@ -191,7 +175,7 @@ def _explain(error: ValidationError) -> str:
                 hint = f" Did you mean {moved[0]}?"
             if key in known:
                 hint = " In a recipe, nest the key under its section."
-            lines.append(f"{key} is not a setting.{hint or ' docs/config.md lists them all.'}")
+            lines.append(f"{key} is not a setting.{hint or _neighbours(key, known)}")
         elif problem["type"] == "missing":
             lines.append(f"{key} is required. {known[key].description}")
         elif problem["type"] == "value_error":
@@ -205,6 +189,17 @@ def _explain(error: ValidationError) -> str:
             )
     lines += [f"{k} is {v}, but must be {' or '.join(w)}." for (k, v), w in wanted.items()]
     return "\n".join(lines)
+
+
+def _neighbours(key: str, known: Collection[str]) -> str:
+    """A sentence that lists the settings, or the sections, that could stand in `key`'s place."""
+    section = key.rpartition(".")[0]
+    while section and not any(other.startswith(f"{section}.") for other in known):
+        section = section.rpartition(".")[0]
+    prefix = f"{section}." if section else ""
+    inside = (other.removeprefix(prefix) for other in known if other.startswith(prefix))
+    names = ", ".join(dict.fromkeys(other.partition(".")[0] for other in inside))
+    return f" {section} has {names}." if section else f" The sections are {names}."
 
 
 def _explain_stage(problem: ErrorDetails) -> str:

@@ -5,9 +5,16 @@ from contextlib import suppress
 from itertools import pairwise
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Discriminator, Field, Tag, model_validator
+from pydantic import (
+    Discriminator,
+    Field,
+    ModelWrapValidatorHandler,
+    Tag,
+    ValidationError,
+    model_validator,
+)
 
-from megarl.config.algorithm import Algorithm, Critic, Optimizer
+from megarl.config.algorithm import PRESETS, Algorithm, Critic, Optimizer
 from megarl.config.data import Data
 from megarl.config.memory import Memory
 from megarl.config.reward import Reward
@@ -173,28 +180,45 @@ class Config(Section):
         limits = [self.eval.max_response_tokens or 0, *(s.tokens for s in self.rollout.stages)]
         return self.data.max_prompt_tokens + max(limits)
 
-    def replace(self, **sections: dict[str, Any]) -> "Config":
-        """A copy with some keys of some sections changed."""
+    def replace(self, **sections: dict[str, Any] | Section) -> "Config":
+        """A copy with some keys of some sections changed, as overrides would change them."""
         values = self.model_dump()
-        return Config.model_validate(values | {k: values[k] | v for k, v in sections.items()})
+        if "level" not in self.algorithm.importance.model_fields_set:
+            del values["algorithm"]["importance"]["level"]
+        if "name" in _given_keys(sections.get("algorithm", {})):
+            values["algorithm"] = without_old_preset(values["algorithm"])
+        return Config.model_validate(_changed(self, values, sections))
 
     def colocated(self, ranks: int) -> "Config":
         """To check or evaluate a recipe: synchronous, with engines in the ranks."""
         tp = math.gcd(self.rollout.tp, ranks) if self.rollout.gpus else self.rollout.tp
-        return self.replace(
-            rollout={"gpus": 0, "tp": tp, "max_staleness": 0, "keep_kv_cache": False}
-        )
+        rollout = {"gpus": 0, "tp": tp, "max_staleness": 0, "keep_kv_cache": False}
+        level = self.algorithm.importance.level
+        if level == "none":
+            return self.replace(rollout=rollout)
+        # The loss that is checked stays the recipe's own.
+        return self.replace(rollout=rollout, algorithm={"importance": {"level": level}})
 
-    @model_validator(mode="before")
+    @model_validator(mode="wrap")
     @classmethod
-    def _correct_for_lag(cls, given: Any) -> Any:
+    def _correct_for_lag(cls, given: Any, validate: ModelWrapValidatorHandler[Self]) -> Self:
         """Stale samples get importance weights, unless the user has chosen otherwise."""
-        with suppress(AttributeError, TypeError, KeyError):  # the sections will complain
-            algorithm = given.get("algorithm") or {}
-            if given["rollout"]["max_staleness"] and algorithm.get("old_logprobs") != "engine":
-                importance = {"level": "token"} | algorithm.get("importance", {})
-                return given | {"algorithm": algorithm | {"importance": importance}}
-        return given
+        if not isinstance(given, dict):
+            return validate(given)
+        try:
+            rollout = _given_keys(given.get("rollout", {}))
+            algorithm = _given_keys(given.get("algorithm", {}))
+            importance = _given_keys(algorithm.get("importance", {}))
+        except TypeError:  # the section will complain
+            return validate(given)
+        if "level" in importance:
+            return validate(given)
+        is_corrected = rollout.get("max_staleness") and algorithm.get("old_logprobs") != "engine"
+        importance = importance | {"level": "token" if is_corrected else "none"}
+        config = validate(given | {"algorithm": algorithm | {"importance": importance}})
+        # The level is no choice of the user's, so `replace` works it out again.
+        config.algorithm.importance.model_fields_set.discard("level")
+        return config
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -231,3 +255,34 @@ class Config(Section):
         if self.reward.overlong_tokens > (limit := min(s.tokens for s in self.rollout.stages)):
             raise ValueError(f"reward.overlong_tokens is over the response limit, {limit}.")
         return self
+
+
+def without_old_preset(algorithm: dict[str, Any]) -> dict[str, Any]:
+    """An algorithm's keys, less those that only spell out the defaults of its name."""
+    if "name" not in algorithm:
+        return algorithm
+    with suppress(ValidationError):  # reported later, with all the rest
+        usual = Algorithm(name=algorithm["name"]).model_dump()
+        by_name = {key for preset in PRESETS.values() for key in preset}
+        return {k: v for k, v in algorithm.items() if k not in by_name or v != usual[k]}
+    return algorithm
+
+
+def _given_keys(section: Any) -> dict[str, Any]:
+    """The keys that the user gave, in a dict or to a section's constructor."""
+    if isinstance(section, Section):
+        return {name: getattr(section, name) for name in section.model_fields_set}
+    if not isinstance(section, dict):
+        raise TypeError(f"{section!r} is neither a section nor a dict")
+    return section
+
+
+def _changed(section: Section, values: dict[str, Any], changes: Any) -> dict[str, Any]:
+    """`section`'s `values` with `changes`. An inner section keeps the keys that they leave out."""
+    values = dict(values)
+    for name, value in _given_keys(changes).items():
+        inner = getattr(section, name, None)
+        if isinstance(inner, Section) and isinstance(value, dict | Section):
+            value = _changed(inner, values.get(name, {}), value)
+        values[name] = value
+    return values

@@ -73,7 +73,11 @@ def test_a_bad_override_names_its_cause(override, message):
         ("extends: a.yaml", "extends itself"),
         ("extends: tinny", "Did you mean tiny?"),
         ("run:\n  seed: 1\n  seed: 2", "line 3: seed is set twice"),
-        ("run:\n\tseed: 1", "line 2"),
+        (
+            "run:\n\tseed: 1",
+            "line 2: found character '\\t' that cannot start any token. Use spaces",
+        ),
+        ("run:\n  seed:\xa01", "line 2: there is a no-break space"),
         ("- a", "must hold sections"),
         ("", "model.path is required"),
         ("extends: tiny\nrun.seed: 1", "nest the key under its section"),
