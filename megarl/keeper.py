@@ -16,7 +16,6 @@ from typing import Any
 
 from megarl.checkpoint.folder import Checkpoint
 from megarl.checkpoint.load import load
-from megarl.checkpoint.models import Models
 from megarl.checkpoint.resume import identity
 from megarl.checkpoint.saver import Saved, Saver
 from megarl.cluster.status import report
@@ -42,8 +41,9 @@ class Keeper:
         self._t, self._gate, self._settings = trainer, watch.gate, trainer.config.run
         job, world = trainer.job, trainer.world
         root, keep = job.run_dir / "checkpoints", self._settings.keep_checkpoints or sys.maxsize
-        self._saver = Saver(root, world, keep, world.pulse.tick)
-        self._folder = model_folder(job.config.model.path)
+        self._saver = Saver(
+            root, model_folder(job.config.model.path), world, keep, world.pulse.tick
+        )
         self._fixed: dict[str, Any] = {"origin": job.origin, "epoch": job.epoch_prompts}
         self._fixed["identity"] = world.from_first(lambda: identity(job))
         # As asked for, so that an `auto` compares equal on other hardware.
@@ -59,13 +59,12 @@ class Keeper:
         self._mark, self._saved_turn, self._started = _Mark(0, self.step, {}), 0, 0
         self._ended: list[Saved] = []
         self._told, self._due, self._saved_at = 0, False, time.monotonic()
-        trainer.roles.before_change, watch.on_stop = self._before_change, self._stop
+        trainer.before_change, watch.on_stop = self._before_change, self._stop
 
     def _resume(self, start: Checkpoint, own: bool) -> None:
         t, state = self._t, start.state
-        t.roles.reference_was_reset = bool(t.roles.reference) and "reference" in start.roles
         with t.monitor.phase("load"):
-            load(start, self._models(), t.world.pulse.tick)
+            load(start, t.roles.by_name, t.world.pulse.tick)
         t.restore(state["trainer"])
         if state["config"]["algorithm"]["kl"] != self._fixed["config"]["algorithm"]["kl"]:
             t.roles.kl_coef = t.config.algorithm.kl.coef
@@ -77,11 +76,6 @@ class Keeper:
         t.monitor.say(f"resuming after step {start.step}, from {start.path}")
         if own and t.world.rank == 0:
             report(f"saved {start.step}")
-
-    def _models(self) -> Models:
-        r = self._t.roles
-        reference = (r.reference, r.frozen) if r.reference and r.reference_was_reset else None
-        return Models(r.actor, r.critic or None, reference, self._folder)
 
     def mark(self, step: int) -> None:
         """The step's updates are done."""
@@ -154,7 +148,7 @@ class Keeper:
         """Each turn once, by whichever thread comes first. So all ranks save the same turns."""
         with self._changed:
             if (mark := self._mark).turn > self._saved_turn:
-                self._saver.start(mark.step, self._models(), mark.state, mark.score)
+                self._saver.start(mark.step, self._t.roles.saved(), mark.state, mark.score)
                 self._saved_turn, self._saved_at = mark.turn, time.monotonic()
                 self._started += 1
 

@@ -24,8 +24,8 @@ def train(t: Trainer, keeper: Keeper) -> None:
 
         batch = t.pack(held)  # lengths and rewards to every rank, tokens to those that train
         t.roles.score(batch)  # the reference's and the old policy's log-probs, the critic's values
-        t.roles.estimate(batch)  # advantages
-        t.roles.update(batch, step)
+        estimate = t.roles.estimate(batch)  # advantages
+        t.roles.update(batch, estimate, step)
         keeper.mark(step)
 
         t.sync_engine(step)

@@ -3,7 +3,7 @@
 import atexit
 import gc
 import random
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from math import prod
 from typing import Any
@@ -58,8 +58,9 @@ class Trainer:
         if self.fleet:  # for a replica that has started again
             self.source.scheduler.sync = lambda: self.sync_engine(self._version)
         self._sleep()
+        self.before_change: Callable[[], None] = lambda: None
         with monitor.phase("load"):
-            self.roles = Roles(job, config, backend, groups, monitor)
+            self.roles = Roles(job, config, backend, groups, monitor, lambda: self.before_change())
         self._follow_plan()
         self._model_bytes = (
             sum(map(prod, tensor_shapes(job.spec).values())) * backend.dtype.itemsize
@@ -76,17 +77,15 @@ class Trainer:
             "prompts": self.source.state(),
             "stage": self.stages.index,
             "clipped": list(self.stages.clipped),
-            "kl_coef": self.roles.kl_coef,
-            "skipped": {learner.role: learner.skipped for learner in self.roles.learners},
+            **self.roles.state(),
             "healthy_gaps": list(self.monitor.alarm.healthy),
         }
 
     def restore(self, state: dict[str, Any]) -> None:
         self.source.restore(state["prompts"])
         self.stages.index = min(state["stage"], len(self.stages.stages) - 1)
-        self.stages.clipped, self.roles.kl_coef = state["clipped"], state["kl_coef"]
-        for learner in self.roles.learners:
-            learner.skipped = state["skipped"][learner.role]
+        self.stages.clipped = state["clipped"]
+        self.roles.restore(state)
         self.monitor.alarm.healthy = state["healthy_gaps"]
         self._follow_plan()
 
@@ -187,7 +186,7 @@ class Trainer:
             f"back end {backend.name} ({backend.reason}), {config.model.dtype}; "
             f"attention: {backend.attention}; optimizer: {self.roles.actor.describe()}"
         )
-        reference = "with" if self.roles.reference else "no"
+        reference = "with" if "reference" in self.roles.by_name else "no"
         say(f"{self.world.size} {device.type} rank(s) as {job.layout}; {reference} reference model")
         say(config.algorithm.summary)
         chosen = self._plan.memory_settings() | {"tokens_per_microbatch": self.packer.budget}

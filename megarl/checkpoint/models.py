@@ -1,20 +1,18 @@
 """What a checkpoint holds of the models, and this rank's share of it."""
 
-from collections.abc import Iterable, Iterator
-from pathlib import Path
+from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, NamedTuple
 
-import torch
 from torch import Tensor
 
+from megarl.checkpoint import tensors
 from megarl.checkpoint.boxes import Box, cut
-from megarl.checkpoint.tensors import KINDS, Role
+from megarl.checkpoint.tensors import KINDS
 from megarl.models.table import tensor_shapes
 from megarl.training.host_adam import Shard
-from megarl.training.offload import Weights
+from megarl.training.role import Role
 
 if TYPE_CHECKING:  # Megatron may be imported only once it is patched
-    from megarl.training.learner import Learner
     from megarl.training.network import Network
 
 
@@ -25,43 +23,37 @@ class Part(NamedTuple):
     tensor: Tensor  # flat
 
 
-class Models(NamedTuple):
-    actor: "Learner"
-    critic: "Learner | None"
-    reference: "tuple[Network, Weights] | None"
-    folder: Path  # Hugging Face's, for the config and the tokenizer
+def stored_form(role: Role) -> tensors.Role:
+    """What a checkpoint's index says of a role. Trained weights are stored as their masters."""
+    network = role.network
+    trained_in = str(network.dtype).removeprefix("torch.")
+    if role.learner:
+        return tensors.Role(
+            tensor_shapes(network.spec), "float32", trained_in, role.learner.adam_steps
+        )
+    return tensors.Role(tensor_shapes(network.spec), trained_in, trained_in, 0)
 
-    @property
-    def learners(self) -> list["Learner"]:
-        return [learner for learner in (self.actor, self.critic) if learner]
 
-    def roles(self) -> dict[str, Role]:
-        def role(network: "Network", stored: torch.dtype, steps: int) -> Role:
-            dtypes = (str(dtype).removeprefix("torch.") for dtype in (stored, network.dtype))
-            return Role(tensor_shapes(network.spec), next(dtypes), next(dtypes), steps)
+def parts_to_write(roles: Mapping[str, Role]) -> list[Part]:
+    """Over all ranks, each element once. They stay readable whatever is offloaded."""
+    found: list[Part] = []
+    for name, role in roles.items():
+        shards = role.learner.shards() if role.learner else _own_share(role.network)
+        steady = role.weights.steady([shard.state[0] for shard in shards])
+        shards = [
+            shard._replace(state=(weight, *shard.state[1:]))
+            for shard, weight in zip(shards, steady, strict=True)
+        ]
+        found += parts(name, role.network, shards, copies=False)
+    return found
 
-        roles = {x.role: role(x.network, torch.float32, x.adam_steps) for x in self.learners}
-        if self.reference:
-            roles["reference"] = role(self.reference[0], self.reference[0].dtype, 0)
-        return roles
 
-    def parts_to_write(self) -> list[Part]:
-        """Over all ranks, each element once. They stay readable whatever is offloaded."""
-        sources = [(x.role, x.network, x.weights, x.shards()) for x in self.learners]
-        if self.reference:
-            network, weights = self.reference
-            groups, cp = network.groups, network.groups.layout.cp
-            replica, replicas = groups.dp_rank * cp + groups.cp.rank(), groups.layout.dp * cp
-            sources.append(("reference", network, weights, whole(network)[replica::replicas]))
-        found: list[Part] = []
-        for role, network, weights, shards in sources:
-            steady = weights.steady([shard.state[0] for shard in shards])
-            shards = [
-                shard._replace(state=(weight, *shard.state[1:]))
-                for shard, weight in zip(shards, steady, strict=True)
-            ]
-            found += parts(role, network, shards, copies=False)
-        return found
+def _own_share(network: "Network") -> list[Shard]:
+    """The tensors of a frozen model that this rank writes: its replicas take them in turn."""
+    groups = network.groups
+    replica = groups.dp_rank * groups.layout.cp + groups.cp.rank()
+    replicas = groups.layout.dp * groups.layout.cp
+    return whole(network)[replica::replicas]
 
 
 def whole(network: "Network") -> list[Shard]:

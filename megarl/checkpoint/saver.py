@@ -6,7 +6,7 @@ import math
 import shutil
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
@@ -14,15 +14,16 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 import torch.distributed as dist
 
-from megarl.checkpoint import folder
+from megarl.checkpoint import folder, tensors
 from megarl.checkpoint.folder import MODEL, STATE, Files, Team, sync_folder, write_file
-from megarl.checkpoint.models import Models
+from megarl.checkpoint.models import parts_to_write, stored_form
 from megarl.checkpoint.retention import Shelf
-from megarl.checkpoint.tensors import Role, Stored, describe
+from megarl.checkpoint.tensors import Stored, describe
 from megarl.checkpoint.writer import Buffers, Writer
 from megarl.cluster.world import WATCHED, World
 from megarl.errors import RunError
 from megarl.monitor.console import warn
+from megarl.training.role import Role
 
 T = TypeVar("T")
 _MODEL_FILES = (
@@ -43,8 +44,7 @@ class _Save(NamedTuple):
     step: int
     score: float | None
     state: str
-    roles: dict[str, Role]
-    source: Path
+    roles: dict[str, tensors.Role]
     began: float
 
     @property
@@ -53,8 +53,11 @@ class _Save(NamedTuple):
 
 
 class Saver:
-    def __init__(self, root: Path, world: World, keep: int, advance: Callable[[], None]) -> None:
+    def __init__(
+        self, root: Path, model_folder: Path, world: World, keep: int, advance: Callable[[], None]
+    ) -> None:
         """All ranks, on the main thread. `advance` is called from any thread as bytes move."""
+        self._model_folder = model_folder  # Hugging Face's, for the config and the tokenizer
         # A slow disk is no fault; a stall is for the watch to find.
         group = dist.new_group(backend="gloo", timeout=WATCHED)
         self._root, self._world, self._advance = root, replace(world, host=group), advance
@@ -67,7 +70,9 @@ class Saver:
         if world.rank == 0:
             self._shelf.sweep()
 
-    def start(self, step: int, models: Models, state: dict[str, Any], score: float | None) -> None:
+    def start(
+        self, step: int, roles: Mapping[str, Role], state: dict[str, Any], score: float | None
+    ) -> None:
         """All ranks, on any thread. Until `settle`, no master weight or moment may change."""
         with self._starting:
             if self._thread:
@@ -76,8 +81,9 @@ class Saver:
                 torch.cuda.set_device(self._world.device)  # a new thread is on the first card
             score = float(score) if score is not None and math.isfinite(score) else None
             text = json.dumps(state, indent=1) if self._world.rank == 0 else ""
-            save = _Save(step, score, text, models.roles(), models.folder, time.monotonic())
-            self._writer = Writer(models.parts_to_write(), self._buffers, self._advance)
+            stored = {name: stored_form(role) for name, role in roles.items()}
+            save = _Save(step, score, text, stored, time.monotonic())
+            self._writer = Writer(parts_to_write(roles), self._buffers, self._advance)
             self._thread = threading.Thread(
                 target=self._run, args=(save, self._writer), name="checkpoint", daemon=True
             )
@@ -155,7 +161,10 @@ class Saver:
             raise OSError(errno.ENOSPC, f"{_size_text(disk.free)} free")
         if not self._model_files:  # once, since a cache may be cleared in the course of a week
             paths = [
-                p for pattern in _MODEL_FILES for p in save.source.glob(pattern) if p.is_file()
+                p
+                for pattern in _MODEL_FILES
+                for p in self._model_folder.glob(pattern)
+                if p.is_file()
             ]
             self._model_files = {f"{MODEL}/{path.name}": path.read_bytes() for path in paths}
         return True

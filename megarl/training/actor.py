@@ -13,7 +13,7 @@ from megarl.kernels.head import Scores
 from megarl.kernels.head_torch import Factors
 from megarl.monitor.progress import Advance
 from megarl.training.batch import Update
-from megarl.training.learner import Learner
+from megarl.training.learner import Guards, Learner
 from megarl.training.network import Network
 
 
@@ -26,11 +26,22 @@ class Actor(Learner):
         algorithm: Algorithm,
         settings: Optimizer,
         memory: Memory | None = None,
+        guards: Guards | None = None,
     ) -> None:
-        super().__init__(network, settings, memory)
+        super().__init__(network, settings, memory, guards)
         # Only for the exact KL: the estimators read the reference's log-probs from the packs.
         self.reference: Network | None = None
         self.objective = Objective(algorithm)
+
+    def work_metrics(self, updates: Sequence[Update]) -> dict[str, float]:
+        passes = 4 if self.reference else 3  # backward counts as two
+        computed = sum(update.computed_tokens for update in updates)
+        tokens = sum(update.response_tokens for update in updates)
+        return {
+            "training/updates": len(updates),
+            "perf/update_tflop": passes * sum(update.flops for update in updates) / 1e12,
+            "perf/skipped_token_ratio": 1 - computed / tokens,
+        }
 
     def _accumulate(self, update: Update, advance: Advance) -> Tensor:
         network, algorithm = self.network, self.objective.settings

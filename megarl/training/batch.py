@@ -43,6 +43,12 @@ class Batch:
     updates: list[Update]
     critic_updates: list[Update]
 
+    def lacking(self, column: str) -> list[Update]:
+        """The actor's updates for which a forward pass must fill this column."""
+        if column == "old":
+            return [update for update in self.updates if update.old == "trainer"]
+        return self.updates
+
     def read(self, column: str) -> list[Array]:
         """Puts a column together from the CP ranks of the last stage."""
         groups, flat = self.groups, np.zeros(self.lengths[self.own].sum(), np.float32)

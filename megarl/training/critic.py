@@ -8,8 +8,8 @@ from megarl.config import algorithm
 from megarl.config.memory import Memory
 from megarl.data.packing import Pack
 from megarl.monitor.progress import Advance
-from megarl.training.batch import Update
-from megarl.training.learner import Learner
+from megarl.training.batch import Batch, Update
+from megarl.training.learner import Guards, Learner
 from megarl.training.network import Network
 
 
@@ -17,10 +17,17 @@ class Critic(Learner):
     role = "critic"
 
     def __init__(
-        self, network: Network, settings: algorithm.Critic, memory: Memory | None = None
+        self,
+        network: Network,
+        settings: algorithm.Critic,
+        memory: Memory | None = None,
+        guards: Guards | None = None,
     ) -> None:
-        super().__init__(network, settings.optimizer, memory)
+        super().__init__(network, settings.optimizer, memory, guards)
         self._clip = settings.value_clip
+
+    def updates_in(self, batch: Batch) -> list[Update]:
+        return batch.critic_updates
 
     def _accumulate(self, update: Update, advance: Advance) -> Tensor:
         network = self.network

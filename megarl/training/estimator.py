@@ -1,7 +1,7 @@
 """Gives a batch its advantages, and the critic its targets."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,6 +15,14 @@ from megarl.monitor.metrics import Metrics, spread
 from megarl.training.batch import Batch
 
 
+class Estimate(NamedTuple):
+    """What the estimator found for a batch."""
+
+    advantages: Array  # each response's mean
+    metrics: Metrics
+    kl: float | None = None  # the mean over responses, if the reward has a KL term
+
+
 class Estimator:
     def __init__(self, algorithm: Algorithm) -> None:
         self._algorithm, self._advantage = algorithm, choose_advantage(algorithm)
@@ -26,22 +34,24 @@ class Estimator:
             return None
         return self._of_responses(summaries, np.array([s.reward for s in summaries], float))
 
-    def __call__(self, batch: Batch, kl_coef: float) -> tuple[Array, Metrics]:
-        """After the packs are scored. Returns each response's mean advantage, and the figures."""
+    def __call__(self, batch: Batch, kl_coef: float) -> Estimate:
+        """Writes the advantages into the packs, which must have been scored."""
         algorithm, lengths = self._algorithm, batch.lengths
         rewards, metrics = np.array([s.reward for s in batch.summaries], float), Metrics()
         if batch.advantages is not None:
             metrics = spread("critic/advantages", batch.advantages, lengths)
-            return batch.advantages, metrics | spread("critic/rewards", rewards)
+            return Estimate(batch.advantages, metrics | spread("critic/rewards", rewards))
 
         token_rewards = [np.append(np.zeros(lengths[i] - 1), rewards[i]) for i in batch.own]
+        reward_kl = None
         if algorithm.kl_in_reward:
             pairs = zip(batch.read("old"), batch.read("reference"), strict=True)
             terms = [kl.estimate(old - ref, algorithm.kl.estimator) for old, ref in pairs]
             token_rewards = [r - kl_coef * x for r, x in zip(token_rewards, terms, strict=True)]
             totals = batch.each(np.sum, terms)
             rewards -= kl_coef * totals
-            metrics["actor/reward_kl_penalty"] = (totals / lengths).mean()
+            reward_kl = float((totals / lengths).mean())
+            metrics["actor/reward_kl_penalty"] = reward_kl
         values = batch.read("values") if algorithm.has_critic else []
         if algorithm.has_critic:
             metrics |= self._targets(batch, token_rewards, values)
@@ -59,7 +69,7 @@ class Estimator:
             advantages = [np.full(lengths[i], numbers[i]) for i in batch.own]
         batch.write("advantage", advantages, batch.updates)
         metrics |= spread("critic/rewards", rewards) | _over_tokens("advantages", batch, advantages)
-        return batch.each(np.mean, advantages), metrics
+        return Estimate(batch.each(np.mean, advantages), metrics, reward_kl)
 
     def _of_responses(self, summaries: Sequence[Summary], rewards: Array) -> Array:
         groups, lengths = np.array([(s.key.group, s.response_tokens) for s in summaries]).T

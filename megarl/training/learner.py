@@ -2,9 +2,10 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import chain
+from typing import NamedTuple
 
 import torch
 from megatron.core.distributed import (
@@ -22,7 +23,7 @@ from megarl.config.memory import Memory
 from megarl.errors import RunError
 from megarl.models.table import Entry
 from megarl.monitor.progress import Advance, silent
-from megarl.training.batch import Update
+from megarl.training.batch import Batch, Update
 from megarl.training.host_adam import HostAdam, Shard
 from megarl.training.network import Network
 from megarl.training.offload import Weights
@@ -31,15 +32,32 @@ from megarl.training.recovery import Recovery
 _MOMENTS = ("exp_avg", "exp_avg_sq")  # in the Adams of torch, Apex and Transformer Engine
 
 
-class Learner(ABC):
-    role: str  # begins its tags
-    max_skipped = 3  # updates in a row with a non-finite gradient, which end the run
+class Guards(NamedTuple):
+    """What protects the trained state."""
 
-    def __init__(self, network: Network, settings: Optimizer, memory: Memory | None = None) -> None:
+    before_step: Callable[[], None] = lambda: None  # called before masters or moments change
+    max_skipped: int = 3  # so many non-finite gradients in a row end the run
+
+
+class Learner(ABC):
+    """A network with its optimizer. A subclass supplies the loss."""
+
+    role: str  # begins its tags
+
+    def __init__(
+        self,
+        network: Network,
+        settings: Optimizer,
+        memory: Memory | None = None,
+        guards: Guards | None = None,
+    ) -> None:
         memory = memory or Memory()
-        self.network, self.settings, self.recovery = network, settings, Recovery(network)
-        self.adam_steps = self.skipped = 0  # the latter in a row
-        self.before_step: Callable[[], None] = lambda: None  # before masters or moments change
+        self.network = network
+        self.settings = settings
+        self.recovery = Recovery(network)
+        self.adam_steps = 0
+        self.skipped = 0  # updates in a row
+        self._guards = guards or Guards()
         self._keeps_gradients = "gradients" not in memory.offloaded
         # One reduction for each update, so ranks needn't have equally many micro-batches.
         ddp = DistributedDataParallelConfig(
@@ -102,7 +120,7 @@ class Learner(ABC):
             self.skipped, metrics = self.skipped + 1, {}
         if not self._keeps_gradients:
             self._size_gradients(0)
-        if self.skipped and self.skipped >= self.max_skipped:
+        if self.skipped and self.skipped >= self._guards.max_skipped:
             raise RunError(
                 f"The {role}'s gradient norm is {norm}, and has not been finite for {self.skipped} "
                 "update(s) in a row. Check the rewards' scale, or lower its learning rate."
@@ -112,7 +130,7 @@ class Learner(ABC):
     def _step(self, norm: float, lr: float) -> None:
         if clip := self.settings.grad_clip:
             clip_grad_by_total_norm_fp32(self._optimizer.get_parameters(), clip, norm)
-        self.before_step()
+        self._guards.before_step()
         self.adam_steps += 1
         if self._host:
             self._host.step(lr, self.adam_steps)
@@ -138,7 +156,7 @@ class Learner(ABC):
     @contextmanager
     def restoring(self, adam_steps: int) -> Iterator[list[Shard]]:
         """The caller fills in the state. The model's weights then follow the masters."""
-        self.reset_optimizer()
+        self._clear_moments()
         self.adam_steps, adam = adam_steps, self._optimizer.optimizer
         with self.weights.changing(), torch.no_grad():
             for group in adam.param_groups if adam_steps and not self._host else ():
@@ -171,7 +189,10 @@ class Learner(ABC):
 
     def reset_optimizer(self) -> None:
         """Adam starts afresh at its next step. The float32 master weights stay."""
-        self.before_step()
+        self._guards.before_step()
+        self._clear_moments()
+
+    def _clear_moments(self) -> None:
         self.adam_steps = 0
         if self._host:
             self._host.reset()
@@ -195,6 +216,14 @@ class Learner(ABC):
         totals = (sums * self.network.groups.reports).cpu()  # each token counts once
         torch.distributed.all_reduce(totals, group=self.network.groups.world.host)
         return self._metrics(totals, update)
+
+    def updates_in(self, batch: Batch) -> list[Update]:
+        """Its optimizer steps in one epoch over the batch."""
+        return batch.updates
+
+    def work_metrics(self, updates: Sequence[Update]) -> dict[str, float]:
+        """The figures on how much these updates, a whole step's, computed."""
+        return {}
 
     @abstractmethod
     def _accumulate(self, update: Update, advance: Advance) -> Tensor:

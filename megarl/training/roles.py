@@ -1,11 +1,13 @@
-"""The actor, the reference and the critic, and their passes over a step's batch."""
+"""A run's models by name, and their passes over a step's batch."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
 
 from megarl.algorithms import kl
+from megarl.algorithms.order import POLICY, Pass, Training, step_order
 from megarl.algorithms.schedules import learning_rate
 from megarl.cluster.groups import Groups
 from megarl.config.schema import Config, Stage
@@ -15,145 +17,208 @@ from megarl.models.spec import ModelSpec
 from megarl.monitor.metrics import means
 from megarl.monitor.monitor import Monitor
 from megarl.training.actor import Actor
-from megarl.training.batch import Batch, Update
+from megarl.training.batch import Batch
 from megarl.training.critic import Critic
-from megarl.training.estimator import Estimator
-from megarl.training.learner import Learner
+from megarl.training.estimator import Estimate, Estimator
+from megarl.training.learner import Guards, Learner
 from megarl.training.network import Network
-from megarl.training.offload import Weights
+from megarl.training.role import Role
+
+
+class Trained(NamedTuple):
+    """The outcome of one role's updates in a step."""
+
+    kl: float | None  # the mean for a token, if the loss has a KL term and an update counted
 
 
 class Roles:
+    """The actor and, where the algorithm has them, the reference and the critic."""
+
     def __init__(
-        self, job: Job, config: Config, backend: Backend, groups: Groups, monitor: Monitor
+        self,
+        job: Job,
+        config: Config,
+        backend: Backend,
+        groups: Groups,
+        monitor: Monitor,
+        before_change: Callable[[], None] = lambda: None,
     ) -> None:
-        """Loads the models. `config` is the job's, resolved."""
-        self.config, self.monitor, self.world, self._steps = (
-            config,
-            monitor,
-            groups.world,
-            job.steps,
-        )
-        self.kl_coef, self.estimator = config.algorithm.kl.coef, Estimator(config.algorithm)
-        self._reference_is_stale = self._optimizers_are_stale = self.reference_was_reset = False
-        self.before_change: Callable[[], None] = lambda: None  # to what a checkpoint holds
-        memory, device = config.memory, self.world.device
-        if device.type == "cuda":
+        """Loads the models. `config` is the job's, resolved.
+
+        `before_change` is called before every change that training makes to a tensor of `saved()`
+        or to Adam's count of steps. Loading the models or a checkpoint doesn't call it.
+        """
+        self.estimator = Estimator(config.algorithm)
+        self.kl_coef = config.algorithm.kl.coef
+        self.by_name: dict[str, Role] = {}
+        self._algorithm = config.algorithm
+        self._order = step_order(config)
+        self._monitor = monitor
+        self._world = groups.world
+        self._steps = job.steps
+        self._before_change = before_change
+        self._reference_is_stale = False
+        self._optimizers_are_stale = False
+
+        if groups.world.device.type == "cuda":
             # Packs differ in size, and fixed segments would fragment. vLLM's pools need those.
             torch._C._accelerator_setAllocatorSettings("expandable_segments:True")
 
         def build(spec: ModelSpec, files: dict[str, Path]) -> Network:
             return Network(spec, files, backend, groups, config.rollout.temperature, load=False)
 
-        self.actor = Actor(build(job.spec, job.weights), config.algorithm, config.optimizer, memory)
-        self.critic = job.critic and Critic(build(*job.critic), config.critic, memory)
-        if self.critic:
-            self.critic.weights.park()
-        self.reference = build(job.spec, job.weights) if config.algorithm.kl.coef else None
-        if self.reference:
-            self.reference.load()
-        frozen = (p for _, p in self.reference.parameters) if self.reference else ()
-        self.frozen = Weights(frozen, "reference" in memory.offloaded, device)
-        self.frozen.park()
-        if config.algorithm.kl.estimator == "exact":
-            self.actor.reference = self.reference
-        for learner in self.learners:
-            learner.max_skipped = config.run.max_skipped_updates
-            learner.before_step = lambda: self.before_change()
+        memory = config.memory
+        guards = Guards(before_change, config.run.max_skipped_updates)
+        network = build(job.spec, job.weights)
+        self.actor = Actor(network, config.algorithm, config.optimizer, memory, guards)
+        self.by_name["actor"] = Role.trained(self.actor)
+        if job.critic:
+            critic = Critic(build(*job.critic), config.critic, memory, guards)
+            self.by_name["critic"] = Role.trained(critic)
+            critic.weights.park()
+        if config.algorithm.kl.coef:
+            reference = build(job.spec, job.weights)
+            reference.load()
+            self.by_name["reference"] = Role.frozen(reference, "reference" in memory.offloaded)
+            self.by_name["reference"].weights.park()
+            if config.algorithm.kl.estimator == "exact":
+                self.actor.reference = reference
 
     @property
     def learners(self) -> list[Learner]:
-        return [learner for learner in (self.actor, self.critic) if learner]
+        return [role.learner for role in self.by_name.values() if role.learner]
+
+    def saved(self) -> dict[str, Role]:
+        """The roles that a checkpoint holds now. `checkpoint.load` takes `by_name`."""
+        return {name: role for name, role in self.by_name.items() if role.is_saved}
+
+    def state(self) -> dict[str, Any]:
+        """A copy of what resumes beside the tensors. Take it when a step's updates are done."""
+        skipped = {learner.role: learner.skipped for learner in self.learners}
+        return {"kl_coef": self.kl_coef, "skipped": skipped}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        self.kl_coef = state["kl_coef"]
+        for learner in self.learners:
+            learner.skipped = state["skipped"][learner.role]
 
     def reset(self, stage: Stage) -> list[str]:
-        """What a new stage asks for, in words. It happens at the next pass that needs it."""
+        """Notes what a new stage resets, and returns that in words.
+
+        It happens at the next pass that needs it. Until then the weights may be on the host, and
+        a signal can still save the last step.
+        """
         facts = []
-        if stage.reset_reference and self.reference:
-            self._reference_is_stale = True  # both may be on the host now
+        if stage.reset_reference and "reference" in self.by_name:
+            self._reference_is_stale = True
             facts.append("the actor is the new reference")
         if stage.reset_optimizer:
-            self._optimizers_are_stale = True  # until then, a signal can save the last step
+            self._optimizers_are_stale = True
             facts.append("the optimizer starts afresh")
         return facts
 
     def prefetch(self) -> None:
         """Starts to bring back the offloaded weights that the first passes need."""
-        if not self.actor.reference:
-            self.frozen.prefetch()
-        self.actor.weights.prefetch()
+        for forward in self._order.frozen_passes:
+            self.by_name[forward.role].weights.prefetch()
+        self.by_name[POLICY].weights.prefetch()
 
     def score(self, batch: Batch) -> None:
-        """Runs only the passes that the advantages or the losses need."""
-        if self.reference and self._reference_is_stale:
-            self.before_change()
-            self.actor.weights.fetch()
-            self.frozen.fetch(to_change=True)
-            self.reference.copy_from(self.actor.network)
-            self._reference_is_stale, self.reference_was_reset = False, True
-        if self.reference and not self.actor.reference:
-            self._score("ref", self.reference, self.frozen, "reference", batch.updates)
-        with self.monitor.phase("offload"):
-            self.frozen.park()
-            if self.critic:
-                self.critic.weights.prefetch()
-        later = [update for update in batch.updates if update.old == "trainer"]
-        self._score("old_log_prob", self.actor.network, self.actor.weights, "old", later)
-        if self.critic:
-            self._score("values", self.critic.network, self.critic.weights, "values", batch.updates)
+        """Runs the forward passes that the advantages or the losses need."""
+        if self._reference_is_stale:
+            self._replace_with_policy(self.by_name["reference"])
+            self._reference_is_stale = False
+        for forward in self._order.frozen_passes:
+            self._run(forward, batch)
+        with self._monitor.phase("offload"):
+            for role in self.by_name.values():
+                if not role.learner:
+                    role.weights.park()
+            for forward in self._order.trained_passes:
+                self.by_name[forward.role].weights.prefetch()
+        for forward in self._order.trained_passes:
+            self._run(forward, batch)
 
-    def estimate(self, batch: Batch) -> None:
-        with self.monitor.phase("adv"):
-            advantages, metrics = self.estimator(batch, self.kl_coef)
-            self.monitor.add(metrics)
-            self.monitor.histogram("advantage", advantages)
+    def estimate(self, batch: Batch) -> Estimate:
+        """Gives the batch its advantages."""
+        with self._monitor.phase("adv"):
+            estimate = self.estimator(batch, self.kl_coef)
+            self._monitor.add(estimate.metrics)
+            self._monitor.histogram("advantage", estimate.advantages)
+        return estimate
 
-    def update(self, batch: Batch, step: int) -> None:
-        algorithm, monitor, updates = self.config.algorithm, self.monitor, batch.updates
-        waits = self.config.critic.warmup_steps if self.critic else 0
-        for learner in self.learners if self._optimizers_are_stale else ():
-            learner.reset_optimizer()
-        self._optimizers_are_stale = False
-        if self.critic:
-            epochs = self.config.critic.epochs or algorithm.epochs
-            self._learn(self.critic, batch.critic_updates * epochs, step, self._steps)
+    def update(self, batch: Batch, estimate: Estimate, step: int) -> None:
+        """Trains each role in turn, and then adapts the KL's weight."""
+        if self._optimizers_are_stale:
+            for learner in self.learners:
+                learner.reset_optimizer()
+            self._optimizers_are_stale = False
+        self.actor.objective.kl_coef = self.kl_coef if self._algorithm.kl_in_loss else 0.0
+
+        results = {}
+        for training in self._order.trainings:
+            if step > training.idle_steps:
+                results[training.role] = self._train(training, batch, step)
+        self._adapt_kl_coef(estimate, results.get(POLICY), responses=len(batch.lengths))
+
+    def _replace_with_policy(self, role: Role) -> None:
+        policy = self.by_name[POLICY]
+        self._before_change()
+        policy.weights.fetch()
+        role.weights.fetch(to_change=True)
+        role.network.copy_from(policy.network)
+        role.replaced = True
+
+    def _run(self, forward: Pass, batch: Batch) -> None:
+        updates = batch.lacking(forward.column)
+        if not updates:
+            return
+        role = self.by_name[forward.role]
+        packs = [pack for update in updates for pack in update.packs]
+        with self._monitor.phase(forward.phase, len(packs)) as advance:
+            role.weights.fetch()
+            role.network.score(packs, forward.column, advance)
+
+    def _train(self, training: Training, batch: Batch, step: int) -> Trained:
+        monitor = self._monitor
+        learner = self.by_name[training.role].learner
+        assert learner is not None
+        updates = learner.updates_in(batch) * training.epochs
+        idle = training.idle_steps
+        lr = learning_rate(learner.settings, step - idle, self._steps - idle)
+
+        for name in training.beside:
             with monitor.phase("offload"):
-                self.critic.weights.park()
-        if step > waits:
-            if self.actor.reference:
-                with monitor.phase("offload"):
-                    self.frozen.fetch()
-            self.actor.objective.kl_coef = self.kl_coef * algorithm.kl_in_loss
-            self._learn(self.actor, updates * algorithm.epochs, step - waits, self._steps - waits)
-            self.frozen.park()
-            passes = (4 if self.actor.reference else 3) * algorithm.epochs  # backward counts as two
-            computed = sum(u.computed_tokens for u in updates) / batch.lengths.sum()
-            tflop = passes * sum(update.flops for update in updates) / 1e12
-            monitor.add({"training/updates": len(updates) * algorithm.epochs})
-            monitor.add({"perf/update_tflop": tflop, "perf/skipped_token_ratio": 1 - computed})
-        measure, weight = ("actor/kl_per_token", "actor/kl_coef")
-        if algorithm.kl_in_reward:
-            measure, weight = ("actor/reward_kl_penalty", "actor/reward_kl_penalty_coeff")
-        if (found := monitor.metrics.get(measure)) is not None:
-            monitor.add({weight: self.kl_coef})
-            if step > waits:  # a waiting actor has no KL to steer by
-                self.kl_coef = kl.adapt(self.kl_coef, found, len(batch.lengths), algorithm.kl)
-
-    def _learn(self, learner: Learner, updates: Sequence[Update], step: int, steps: int) -> None:
-        lr, packs = learning_rate(learner.settings, step, steps), sum(len(u.packs) for u in updates)
-        with self.monitor.phase(f"update_{learner.role}", packs) as advance:
+                self.by_name[name].weights.fetch()
+        packs = sum(len(update.packs) for update in updates)
+        with monitor.phase(f"update_{training.role}", packs) as advance:
             records = [learner.update(update, lr, advance) for update in updates]
-        tag = f"{learner.role}/skipped_updates"
-        skipped = sum(record[tag] for record in records)
-        self.monitor.add(means(records) | {tag: skipped})
-        if skipped:
-            self.monitor.warn(f"{skipped:g} {learner.role} update(s) skipped: no finite gradient")
-        retries, learner.recovery.retries = learner.recovery.retries, 0
-        self.monitor.count("memory/retries", sum(self.world.gather(retries)))
+        for name in training.beside:
+            self.by_name[name].weights.park()
+        if training.role != POLICY:  # which stays, for the engines
+            with monitor.phase("offload"):
+                learner.weights.park()
 
-    def _score(
-        self, phase: str, network: Network, weights: Weights, column: str, updates: Sequence[Update]
-    ) -> None:
-        if updates:
-            with self.monitor.phase(phase, sum(len(u.packs) for u in updates)) as advance:
-                weights.fetch()
-                network.score([pack for u in updates for pack in u.packs], column, advance)
+        metrics = means(records)
+        skipped_tag = f"{training.role}/skipped_updates"
+        skipped = sum(record[skipped_tag] for record in records)
+        monitor.add(metrics | {skipped_tag: skipped} | learner.work_metrics(updates))
+        if skipped:
+            monitor.warn(f"{skipped:g} {training.role} update(s) skipped: no finite gradient")
+        monitor.count("memory/retries", sum(self._world.gather(learner.recovery.retries)))
+        learner.recovery.retries = 0
+        return Trained(kl=metrics.get(f"{training.role}/kl_per_token"))
+
+    def _adapt_kl_coef(self, estimate: Estimate, policy: Trained | None, responses: int) -> None:
+        """`policy` is None while the actor waits for the critic, and has no KL to steer by."""
+        if self._algorithm.kl_in_reward:
+            measured = estimate.kl
+            tag = "actor/reward_kl_penalty_coeff"
+        else:
+            measured = policy.kl if policy else None
+            tag = "actor/kl_coef"
+        if measured is None:
+            return
+        self._monitor.add({tag: self.kl_coef})
+        if policy:
+            self.kl_coef = kl.adapt(self.kl_coef, measured, responses, self._algorithm.kl)

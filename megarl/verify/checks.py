@@ -87,7 +87,7 @@ class Verifier:
     def _training(self, samples: list[Sample]) -> tuple[list[Check], float]:
         """The checks of an update, and the limit on a gap in log-probs."""
         t, exact, rounded = self._t, None, None
-        assert t.roles.reference is not None
+        frozen = t.roles.by_name["reference"].network
         if self._plain:
             arguments = (samples, _advantages(samples).tolist(), t.config.algorithm)
             exact = rounded = self._plain.expect(*arguments, torch.float32)
@@ -96,11 +96,11 @@ class Verifier:
         own = (exact.reference, exact.logprobs) if exact else ([], [])
         reference, logprobs = self._world.gather(own)[0]
         gaps = {
-            "reference": self._gap(t.roles.reference, samples, reference),
+            "reference": self._gap(frozen, samples, reference),
             "actor": self._gap(self._network, samples, logprobs),
         }
         update = self._pack(samples)
-        t.roles.reference.score(update.packs, "reference")
+        frozen.score(update.packs, "reference")
         loss = t.roles.actor.compute_gradients(update)["actor/loss"]
         norm, shards = t.roles.actor.gradient_norm(), t.roles.actor.gradient_shards()
         gradients = self._gradients(shards, exact, rounded)

@@ -12,12 +12,11 @@ from typer.testing import CliRunner
 
 from megarl.checkpoint.folder import DamagedError, choose, listed, newest_whole, verify
 from megarl.checkpoint.load import load
-from megarl.checkpoint.saver import Saver
 from megarl.cli import app
 from megarl.data.tokenizer import Tokenizer
 from megarl.errors import InputError, RunError
 from megarl.examples.tiny_model import tiny_model
-from tests.support.checkpoints import assert_equal, save, training
+from tests.support.checkpoints import assert_equal, save, training, without
 from tests.support.models import make_samples, plain_model, write_model
 from tests.support.processes import megarl
 
@@ -104,7 +103,7 @@ def test_a_newer_format_is_refused_and_no_folder_is_no_checkpoint(root):
 def test_another_model_is_refused(t, root):
     with pytest.raises(InputError, match=r"another model: the actor's model\.embed_tokens"):
         t.resume(root)
-    save(t.saver(root), 3, t.models._replace(critic=None))
+    save(t.saver(root), 3, without(t.models, "critic"))
     with pytest.raises(InputError, match="has no critic"):
         t.resume(root)
 
@@ -174,8 +173,7 @@ def test_what_changes_after_settling_is_not_saved(
     first, holding, go = threading.Lock(), threading.Event(), threading.Event()
     with training(world, model, {"offload": offload}) as t:
         t.step()
-        before, saver = t.weights(), Saver(tmp_path, world, 1, hold_the_first_writer)
-        t.models.actor.before_step = saver.settle
+        before, saver = t.weights(), t.saver(tmp_path, 1, hold_the_first_writer)
         saver.start(1, t.models, {}, None)
         assert holding.wait(60)
         if not room:
@@ -184,7 +182,7 @@ def test_what_changes_after_settling_is_not_saved(
         t.step()
         assert go.is_set() != room  # it waited only if it had to
         after = t.weights()
-        t.models.actor.reset_optimizer()
+        t.models["actor"].learner.reset_optimizer()
         go.set()
         saver.finish()
         t.resume(tmp_path)
@@ -197,8 +195,8 @@ def test_what_changes_after_settling_is_not_saved(
 def test_a_reset_optimizer_resumes_as_reset(world, model, tmp_path, offload):
     with training(world, model, {"offload": offload}) as t:
         t.step()
-        t.models.actor.reset_optimizer()
-        save(t.saver(tmp_path), 1, t.models._replace(reference=None))
+        t.models["actor"].learner.reset_optimizer()
+        save(t.saver(tmp_path), 1, without(t.models, "reference"))
         t.step()
         expected = t.weights()
         load(verify(tmp_path / "step_1"), t.models, lambda: None)

@@ -19,7 +19,7 @@ from megarl.checkpoint.export import export
 from megarl.checkpoint.folder import Team, newest_whole, verify
 from megarl.errors import RunError
 from megarl.models.table import weight_table
-from tests.support.checkpoints import SAMPLES, assert_equal, save, training
+from tests.support.checkpoints import SAMPLES, assert_equal, save, training, without
 from tests.support.models import make_spec, plain_model, plain_scores, write_model
 from tests.support.processes import on_ranks
 from tests.support.training import TEMPERATURE, nudged
@@ -56,7 +56,7 @@ def unbroken(world, model, root, **arguments):
     """Saves before any step and after two, the second time from a thread. Then takes a third."""
     with training(world, model, frozen=model.with_name("frozen"), **arguments) as t:
         saver = t.saver(root)
-        save(saver, 0, t.models._replace(reference=None))
+        save(saver, 0, without(t.models, "reference"))
         t.step(), t.step()
         before, scored = t.weights(), logprobs(t)
         (thread := threading.Thread(target=saver.start, args=(2, t.models, {}, None))).start()
@@ -68,7 +68,7 @@ def unbroken(world, model, root, **arguments):
 
 
 def logprobs(t):
-    actor, (update,) = t.models.actor, t.stack.pack(SAMPLES)
+    actor, (update,) = t.models["actor"].learner, t.stack.pack(SAMPLES)
     actor.weights.fetch()
     actor.network.score(update.packs, "old")
     return [pack.columns.get("old") for pack in update.packs]

@@ -8,12 +8,11 @@ import torch
 
 from megarl.checkpoint.folder import Team, newest_whole
 from megarl.checkpoint.load import load
-from megarl.checkpoint.models import Models
 from megarl.checkpoint.saver import Saver
 from megarl.config import algorithm
 from megarl.config.memory import Memory
 from megarl.models.folder import weight_files
-from megarl.training.offload import Weights
+from megarl.training.role import Role
 from tests.support.models import make_samples
 from tests.support.training import stack
 
@@ -27,21 +26,29 @@ def training(world, folder, memory=None, frozen=None, **axes):
         from megarl.reshard.stream import stream_weights
         from megarl.training.actor import Actor
         from megarl.training.critic import Critic
+        from megarl.training.learner import Guards
 
-        memory, settings = Memory(**memory or {}), algorithm.Optimizer(eps=1e-3, grad_clip=0.1)
-        actor = Actor(s.load(), algorithm.Algorithm(), settings, memory)
+        savers = []
+
+        def settle():
+            for made in savers:
+                made.settle()
+
+        guards = Guards(before_step=settle)
+        memory = Memory(**memory or {})
+        settings = algorithm.Optimizer(eps=1e-3, grad_clip=0.1)
+        actor = Actor(s.load(), algorithm.Algorithm(), settings, memory, guards)
         values = s.network(s.spec.as_critic(), weight_files(folder, s.spec), "none")
-        critic = Critic(values, algorithm.Critic(optimizer={"eps": 1e-3}), memory)
-        reference = s.load(frozen or folder)
-        parameters = (p for _, p in reference.parameters)
-        parked = Weights(parameters, "reference" in memory.offloaded, world.device)
-        held = {x.role: (x.network, x.weights) for x in (actor, critic)}
-        held["reference"] = reference, parked
-        models = Models(actor, critic, held["reference"], folder)
+        critic = Critic(values, algorithm.Critic(optimizer={"eps": 1e-3}), memory, guards)
+        models = {
+            "actor": Role.trained(actor),
+            "critic": Role.trained(critic),
+            "reference": Role.frozen(s.load(frozen or folder), "reference" in memory.offloaded),
+        }
 
         def park():
-            for _, weights in held.values():
-                weights.park()
+            for role in models.values():
+                role.weights.park()
 
         def step(spoil=False, samples=SAMPLES):
             (update,) = s.pack(samples, budget=40)
@@ -57,19 +64,19 @@ def training(world, folder, memory=None, frozen=None, **axes):
 
         def weights():
             found = {}
-            for role, (network, own) in held.items():
-                own.fetch()
+            for name, role in models.items():
+                network = role.network
+                role.weights.fetch()
                 for bucket in stream_weights(network.parameters, network.spec, s.groups, 10**5):
                     found |= {
-                        f"{role}/weight/{k}": t.to("cpu", copy=True) for k, t in bucket.items()
+                        f"{name}/weight/{k}": t.to("cpu", copy=True) for k, t in bucket.items()
                     }
             park()
             return found
 
-        def saver(root, keep=3):
-            made = Saver(root, world, keep, lambda: None)
-            actor.before_step = critic.before_step = made.settle
-            return made
+        def saver(root, keep=3, advance=lambda: None):
+            savers.append(Saver(root, folder, world, keep, advance))
+            return savers[-1]
 
         def resume(root):
             checkpoint, damage = newest_whole(root, Team(world.rank, world.size, world.gather))
@@ -80,6 +87,10 @@ def training(world, folder, memory=None, frozen=None, **axes):
         yield SimpleNamespace(
             stack=s, models=models, step=step, weights=weights, saver=saver, resume=resume
         )
+
+
+def without(models, name):
+    return {key: role for key, role in models.items() if key != name}
 
 
 def save(saver, step, models, score=None):

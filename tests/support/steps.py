@@ -79,7 +79,7 @@ def megarl_step(world, actor, older, head, samples, algorithm, budget=40, recomp
         s.load(older).score(update.packs, "old")
         if settings.has_critic:
             value_model(older).score(update.packs, "values")
-        _, metrics = estimator(batch, KL_COEF)
+        metrics = estimator(batch, KL_COEF).metrics
         results = [gradients(learner, update)]
         results[0][0].update(metrics)
         if settings.has_critic:

@@ -123,13 +123,17 @@ def test_kl_pulls_a_perturbed_actor_toward_the_reference(world, models):
 def test_a_non_finite_gradient_stops_before_it_reaches_the_weights(world, models):
     with stack(world, models["actor"]) as s:
         from megarl.training.actor import Actor
+        from megarl.training.learner import Guards
 
-        actor, (update,) = Actor(s.load(), Algorithm(), Optimizer()), s.pack(RAGGED)
+        changes = []
+        guards = Guards(before_step=lambda: changes.append("step"), max_skipped=1)
+        actor = Actor(s.load(), Algorithm(), Optimizer(), guards=guards)
+        (update,) = s.pack(RAGGED)
         update.packs[0].columns["advantage"][0] = float("nan")
-        actor.max_skipped = 1
         with pytest.raises(RunError, match="gradient norm is nan"):
             actor.update(update, lr=1e-3)
         assert all(p.isfinite().all() for _, p in actor.network.parameters)
+        assert not changes  # so the last step can still be saved
 
 
 @pytest.mark.parametrize("mode", ["token_mean", "seq_mean_token_mean"])
