@@ -55,7 +55,7 @@ def remarks(
     files: list[Rows], data: Data, tokenizer: Tokenizer | None, reward: Reward
 ) -> list[str]:
     """Rows that load, but that their author hardly meant."""
-    notes = []
+    notes = [note for rows in files for note in rows.notes]
 
     def remark(text: str, applies: Callable[[Rows, Kind], object], fix: str = "") -> None:
         if found := [(rows, kind) for rows in files for kind in rows.kinds if applies(rows, kind)]:

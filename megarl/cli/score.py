@@ -9,7 +9,7 @@ import typer
 
 from megarl.cli.output import reserve_stdout
 from megarl.config.load import validate
-from megarl.data.files import read_jsonl
+from megarl.data.formats import read_responses
 from megarl.data.row import DEFAULT_SOURCE, Row
 from megarl.errors import InputError
 from megarl.monitor.console import say, warn
@@ -42,7 +42,11 @@ def score(
         if not override.startswith("reward.") or override.startswith(_TRAINING_ONLY):
             raise InputError(f"{override} has no bearing on megarl score. Remove it.")
     settings = validate({"model": {"path": "unused"}}, overrides or []).reward
-    cases = [_case(where, record) for where, record in read_jsonl(Path(file).expanduser())]
+    path = Path(file).expanduser()
+    notes: list[str] = []
+    cases = [_case(f"{path}, {place}", record) for place, record in read_responses(path, notes)]
+    for note in notes:
+        warn(f"{path}, {note}")
     if not cases:
         raise InputError(f"{file} has no rows. {_FORM}")
 

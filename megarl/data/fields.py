@@ -70,6 +70,10 @@ def prompt_fields(fields: Iterable[str], keys: Keys) -> list[str]:
     return _find(list(fields), keys.prompt, _PROMPTS)
 
 
+def answer_fields(fields: Iterable[str], keys: Keys) -> list[str]:
+    return _find(list(fields), keys.answer, _ANSWERS)
+
+
 def no_prompt(fields: Iterable[str], keys: Keys) -> str:
     if keys.prompt:
         return _lacks(fields, keys.prompt, "prompt")

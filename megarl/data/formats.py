@@ -1,20 +1,43 @@
 """The records of a prompt file, in whichever format it has."""
 
-import csv
 import io
 import itertools
+from collections.abc import Collection
 from pathlib import Path
-from typing import Any
 
-from megarl.data.fields import Keys, no_prompt, prompt_fields
-from megarl.data.files import MAX_ROW_BYTES, Records, json_records, open_bytes, open_text
+from megarl.data.doubts import Doubts
+from megarl.data.escapes import check_backslashes, check_unicode, refuse_common_backslashes
+from megarl.data.fields import Keys, prompt_fields
+from megarl.data.files import Records, json_objects, open_bytes
+from megarl.data.tables import table_records
 from megarl.errors import InputError
 
-_TITLE_LINES = 10  # how far down a table's header may stand
 _BATCH_BYTES = 4 << 20
 
 
-def read_records(path: Path, keys: Keys) -> Records:
+def read_records(path: Path, keys: Keys, notes: list[str] | None = None) -> Records:
+    """After the last record, `notes` gets what was in doubt, each starting with its place."""
+    doubts = Doubts(path)
+    return _settled(_by_format(path, keys, doubts), doubts, notes)
+
+
+def read_responses(path: Path, notes: list[str]) -> Records:
+    """The records of `megarl score`. A response may hold half a character, as a cut one does."""
+    doubts = Doubts(path)
+    return _settled(_checked_json(path, doubts, {"response"}), doubts, notes)
+
+
+def _settled(records: Records, doubts: Doubts, notes: list[str] | None) -> Records:
+    rows = 0
+    for record in records:
+        rows += 1
+        yield record
+    refuse_common_backslashes(doubts, rows)
+    if notes is not None:
+        notes += doubts.notes()
+
+
+def _by_format(path: Path, keys: Keys, doubts: Doubts) -> Records:
     with open_bytes(path) as raw:
         start = raw.read(4)
     kind = Path(path.name.lower().removesuffix(".gz")).suffix
@@ -22,12 +45,22 @@ def read_records(path: Path, keys: Keys) -> Records:
         return _parquet(path)
     if start == b"PK\x03\x04":
         raise InputError(f"{path} is a workbook or a zip. Save it as CSV (UTF-8), or unpack it.")
-    return _table(path, keys) if kind in (".csv", ".tsv") else _json(path, keys)
+    if kind in (".csv", ".tsv"):
+        return table_records(path, keys, doubts)
+    return _unwrapped(_checked_json(path, doubts), keys)
 
 
-def _json(path: Path, keys: Keys) -> Records:
-    """Also takes the rows out of a lone {"data": [...]}."""
-    records = json_records(path)
+def _checked_json(path: Path, doubts: Doubts, any_unicode: Collection[str] = ()) -> Records:
+    for place, record, text in json_objects(path):
+        if "\\" in text:
+            check_backslashes(text, place, doubts)
+            fields = {name: value for name, value in record.items() if name not in any_unicode}
+            check_unicode(text, fields, f"{path}, {place}")
+        yield place, record
+
+
+def _unwrapped(records: Records, keys: Keys) -> Records:
+    """Takes the rows out of a lone {"data": [...]}."""
     first = list(itertools.islice(records, 2))
     if len(first) == 1 and not prompt_fields(first[0][1], keys):
         lists = [v for v in first[0][1].values() if v and isinstance(v, list)]
@@ -37,67 +70,18 @@ def _json(path: Path, keys: Keys) -> Records:
     return itertools.chain(first, records)
 
 
-def _table(path: Path, keys: Keys) -> Records:
-    """Every cell stays text, so `025` and `1,000` reach the reward as they were written."""
-    csv.field_size_limit(MAX_ROW_BYTES)
-    with open_text(path) as file:
-        head = list(itertools.islice(file, _TITLE_LINES))
-        if not "".join(head).strip():
-            return
-        above, dialect = _find_header(path, head, keys)
-        reader = csv.reader(itertools.chain(head[above:], file), strict=True, **dialect)
-        line = above + 1
-        try:
-            header = next(reader)
-            while not header[-1].strip():
-                header.pop()
-            if twice := {name for name in header if name.strip() and header.count(name) > 1}:
-                raise InputError(f'{path} has two columns "{min(twice)}". Rename one.')
-            line = above + reader.line_num + 1
-            for cells in reader:
-                if "".join(cells).strip() and cells[: len(header)] != header:
-                    # A lone cell is a footer, or text with a line break and no quotes.
-                    if "".join(cells[len(header) :]).strip() or len(cells) == 1 < len(header):
-                        raise InputError(
-                            f"{path}, line {line} has {len(cells)} cell(s) under {len(header)} "
-                            f"headings. Put double quotes around text with {dialect['delimiter']!r}"
-                            " or a line break, and remove lines that are not rows."
-                        )
-                    pairs = itertools.zip_longest(header, cells[: len(header)])
-                    yield f"line {line}", {name: cell or None for name, cell in pairs}
-                line = above + reader.line_num + 1
-        except csv.Error as error:
-            raise InputError(
-                f"{path}, line {line} is not CSV ({error}). "
-                'Put a cell with quotes in double quotes, and write each of its own as "".'
-            ) from None
-
-
-def _find_header(path: Path, head: list[str], keys: Keys) -> tuple[int, dict[str, Any]]:
-    """The line and the separator that give a prompt column, and the most columns with it."""
-    found, marks = [], "\t,;|" if ".tsv" in path.name.lower() else ",;\t|"
-    for (above, line), mark in itertools.product(enumerate(head), marks):
-        dialect = {"delimiter": mark, "skipinitialspace": f"{mark} " in line}
-        names = next(csv.reader([line], **dialect))  # type: ignore[arg-type]
-        if prompt_fields(names, keys):
-            found.append(((above, -len(names)), dialect))
-    if not found:
-        raise InputError(f"{path}, line 1{no_prompt([head[0].strip()[:200]], keys)}")
-    (above, _), dialect = min(found, key=lambda pair: pair[0])
-    return above, dialect
-
-
 def _parquet(path: Path) -> Records:
     import pyarrow.parquet
 
     with open_bytes(path) as raw:
         try:
-            source = str(path) if isinstance(raw, io.BufferedReader) else io.BytesIO(raw.read())
+            is_gzipped = not isinstance(raw, io.BufferedReader)
+            source = io.BytesIO(raw.read()) if is_gzipped else str(path)
             file = pyarrow.parquet.ParquetFile(source, buffer_size=1 << 20, pre_buffer=False)
             groups = map(file.metadata.row_group, range(file.num_row_groups))
-            widest = max((g.total_byte_size // max(g.num_rows, 1) for g in groups), default=0)
-            rows = max(1, min(1024, _BATCH_BYTES // (widest + 1)))
-            batches = file.iter_batches(rows, use_threads=False)
+            row_bytes = [group.total_byte_size // max(group.num_rows, 1) for group in groups]
+            batch_rows = max(1, min(1024, _BATCH_BYTES // (max(row_bytes, default=0) + 1)))
+            batches = file.iter_batches(batch_rows, use_threads=False)
             maps = "strict" if "map<" in str(file.schema_arrow) else None  # several times slower
             records = (r for batch in batches for r in batch.to_pylist(maps_as_pydicts=maps))
             for number, record in enumerate(records, 1):

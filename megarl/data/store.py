@@ -47,6 +47,8 @@ class Rows:
         # `characters` and `bytes` are the prompt's, and `kind` counts into `kinds`.
         self._ends, self.characters, self.bytes, self.kind, self.digests = index
         self.kinds: list[Kind] = pickle.loads((folder / "kinds").read_bytes())
+        # What the file's reader was unsure of.
+        self.notes = [f"{name}, {note}" for note in pickle.loads((folder / "notes").read_bytes())]
 
     def __len__(self) -> int:
         return len(self._ends)
@@ -77,8 +79,10 @@ class Rows:
 
 
 def read_rows(path: Path, keys: Keys = Keys()) -> Rows:  # noqa: B008
+    notes: list[str] = []
+
     def values() -> Iterator[Values]:
-        for place, record in read_records(path, keys):
+        for place, record in read_records(path, keys, notes):
             try:
                 yield *parse(record, keys), place
             except Malformed as error:
@@ -89,7 +93,7 @@ def read_rows(path: Path, keys: Keys = Keys()) -> Rows:  # noqa: B008
             raise InputError(f"{path} is a pipe or a device. Save the prompts as a file.")
         with path.open("rb") as file:
             digest = hashlib.file_digest(file, "sha256").hexdigest()
-    return _store(str(path), (digest, path.suffixes, keys), values)
+    return _store(str(path), (digest, path.suffixes, keys), values, notes)
 
 
 def keep_rows(name: str, rows: list[Row]) -> Rows:
@@ -98,7 +102,7 @@ def keep_rows(name: str, rows: list[Row]) -> Rows:
         (r.prompt, r.data_source, r.ground_truth, r.extra_info, r.where.removeprefix(f"{name}, "))
         for r in rows
     ]
-    return _store(name, values, lambda: values)
+    return _store(name, values, lambda: values, [])
 
 
 def made_once(name: str, key: object, write: Callable[[Path], object]) -> Path:
@@ -108,8 +112,16 @@ def made_once(name: str, key: object, write: Callable[[Path], object]) -> Path:
     return cached_folder(name, content.encode(), write)
 
 
-def _store(name: str, key: object, values: Callable[[], Iterable[Values]]) -> Rows:
-    return Rows(name, made_once("rows", key, lambda folder: _write(name, values(), folder)))
+def _store(
+    name: str, key: object, values: Callable[[], Iterable[Values]], notes: list[str]
+) -> Rows:
+    """`notes` is complete once `values` has been read."""
+
+    def write(folder: Path) -> None:
+        _write(name, values(), folder)
+        (folder / "notes").write_bytes(pickle.dumps(notes))
+
+    return Rows(name, made_once("rows", key, write))
 
 
 def _write(name: str, rows: Iterable[Values], folder: Path) -> None:
