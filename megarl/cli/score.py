@@ -1,7 +1,9 @@
+"""`megarl score`: the trainer's rewards, on saved responses."""
+
 import contextlib
 import json
 import sys
-from collections import defaultdict
+from collections import Counter, defaultdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -65,6 +67,9 @@ def score(
             say("\n".join(_line(one, details) for one in scores[start:]), out)
 
     _summarise([row.data_source for row, _ in cases], scores)
+    invalid = Counter(name for one in scores for name in one.invalid)
+    for name, count in invalid.items():
+        warn(f"{name} was NaN or infinite for {count} response(s), which its mean leaves out")
     failed = [one for one in scores if one.status != "ok"]
     check_failures(failed, len(scores), settings)
     if failed:
@@ -72,15 +77,21 @@ def score(
 
 
 def _case(where: str, record: dict[str, Any]) -> tuple[Row, str]:
-    source, extra = record.get("data_source"), record.get("extra_info") or {}
-    source = DEFAULT_SOURCE if source is None else source
-    for name, value in (("response", record.get("response")), ("data_source", source)):
-        if not isinstance(value, str):
-            raise InputError(f'{where}: "{name}" must be text. {_FORM}')
+    response = _text(where, record, "response")
+    source = _text(where, record, "data_source", DEFAULT_SOURCE)
+    opening = _text(where, record, "opening", "")
+    extra = record.get("extra_info") or {}
     if not isinstance(extra, dict):
         raise InputError(f'{where}: "extra_info" must be an object.')
     truth = record.get("ground_truth", record.get("answer"))
-    return Row("", source.strip(), truth, extra, where), record["response"]
+    return Row("", source.strip(), truth, extra, where, opening), response
+
+
+def _text(where: str, record: dict[str, Any], name: str, default: str | None = None) -> str:
+    value = default if record.get(name) is None else record[name]
+    if not isinstance(value, str):
+        raise InputError(f'{where}: "{name}" must be text. {_FORM}')
+    return value
 
 
 def _line(one: "Score", details: bool) -> str:
@@ -97,5 +108,5 @@ def _summarise(sources: list[str], scores: "list[Score]") -> None:
         for name, value in {"score": one.value, **one.extras}.items():
             columns[source][name].append(value)
     for source, values in columns.items():
-        means = "  ".join(f"{name} {sum(x) / len(x):.3f}" for name, x in values.items())
+        means = "  ".join(f"{name} {sum(each) / len(each):.3f}" for name, each in values.items())
         say(f"{source or repr(source)}: responses {len(values['score'])}  {means}", sys.stderr)

@@ -7,6 +7,7 @@ name if Python would find it under that name anyway.
 """
 
 import builtins
+import contextlib
 import functools
 import importlib.util
 import linecache
@@ -14,6 +15,7 @@ import os
 import pickle
 import re
 import sys
+import tempfile
 from collections.abc import Mapping, Sequence
 from importlib.machinery import ModuleSpec, SourceFileLoader
 from pathlib import Path
@@ -47,10 +49,13 @@ def import_file(path: Path) -> ModuleType:
 def pin(sources: Mapping[Path, bytes]) -> None:
     """Makes this process, and those that it starts, import this text in place of these files."""
     imports.pinned.update(sources)
-    descriptor = os.memfd_create("sources")  # it stays open for as long as we live
-    with open(descriptor, "wb", closefd=False) as file:
+    if not sources:
+        return
+    with contextlib.suppress(OSError), tempfile.TemporaryFile() as file:  # a full disk ends no run
         pickle.dump(imports.pinned, file)
-    os.environ[_PINNED_VARIABLE] = f"/proc/{os.getpid()}/fd/{descriptor}"
+        file.flush()
+        descriptor = os.dup(file.fileno())  # it stays open for as long as we live
+        os.environ[_PINNED_VARIABLE] = f"/proc/{os.getpid()}/fd/{descriptor}"
 
 
 def readable(message: str) -> str:

@@ -2,6 +2,8 @@
 
 It scores nothing itself. It forks a child that does, and watches the clock and the child's memory,
 so the limits hold even when a reward is stuck in C. Orphans pass to it, so it can end them all.
+
+The pool watches it in turn. Before each wait, it sends the pool the seconds that the wait may take.
 """
 
 import contextlib
@@ -11,81 +13,92 @@ import signal
 import sys
 import time
 import traceback
-from multiprocessing.connection import Connection, Pipe, wait
+from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from typing import Any, NoReturn
 
 import psutil
 
 from megarl.cluster.signals import JOB_SIGNALS
+from megarl.config import functions, user_code
 from megarl.config.reward import Reward
 from megarl.data.row import Row
 from megarl.rewards.sandbox import kernel
 from megarl.rewards.scorer import Score, Scorer, Status, over_limit, time_limit
+from megarl.rewards.waiting import IMPORT_SECONDS, Stopwatch, connection, socket_pair
 
 _ALGEBRA = "megarl.rewards.algebra"
-_IMPORT_SECONDS = 600.0  # for a user's file
+_POLL_SECONDS = 0.1
 
 
-class _ChildLost(Exception):
+class _ChildLostError(Exception):
+    """The child has died, or has passed a limit."""
+
     def __init__(self, status: Status, reason: str) -> None:
-        self.status, self.reason = status, reason
+        self.status = status
+        self.reason = reason
 
 
 class _NeedsAlgebra(BaseException):
-    """The parent imports it, off the clock and once for all its children."""
+    """Ends a comparison, so that the parent imports sympy: off the clock, and only once."""
 
 
 class _Watcher:
-    def __init__(self, pool: Connection) -> None:
+    """Passes the pool's responses to a child, and replaces the child when it fails."""
+
+    def __init__(self, pool: Connection, settings: Reward, owner: int) -> None:
         self._pool = pool
-        self._settings: Reward
-        self._settings, self._owner = pool.recv()
+        self._settings = settings
+        self._owner = owner
         self._child: psutil.Process | None = None
 
     def serve(self) -> NoReturn:
         while True:
             while not self._pool.poll(1):
                 self._check_owner()
-            self._pool.send(self._score(*self._pool.recv()))
+            row, response = self._pool.recv()
+            self._pool.send(self._score(row, response))
 
     def _score(self, row: Row, response: str) -> Score:
         try:
             if self._child is None or self._reap() is not None:
                 self._fork()
-            self._channel.send((row, response))
-            score: Score | None = self._receive(time_limit(self._settings, row))
-        except _ChildLost as lost:
+            score: Score | None = self._ask((row, response), time_limit(self._settings, row))
+        except _ChildLostError as lost:
             self.end_children()
             return over_limit(self._settings, lost.status, row, lost.reason)
-        if score is None:
-            self.end_children()
-            importlib.import_module(_ALGEBRA)
-        return score or self._score(row, response)
+        if score is not None:
+            return score
+        self.end_children()
+        self._pool.send(IMPORT_SECONDS)
+        importlib.import_module(_ALGEBRA)
+        return self._score(row, response)
 
     def _fork(self) -> None:
         self.end_children()
-        self._channel, theirs = Pipe()
-        if (pid := os.fork()) == 0:
-            try:
-                self._pool.close()
-                self._channel.close()
-                _score_all(theirs, self._settings)
-            except Exception as error:
-                if not isinstance(error, EOFError):
-                    traceback.print_exc()
-            finally:
-                os._exit(1)
-        theirs.close()
+        ours, theirs = socket_pair()
+        pid = os.fork()
+        if pid == 0:
+            self._pool.close()
+            ours.close()
+            _run_child(Connection(theirs.detach()), self._settings)
+        with ours, theirs:
+            self._channel = connection(ours)
         self._child = psutil.Process(pid)
-        if problem := self._receive(_IMPORT_SECONDS):
-            raise _ChildLost("error", problem)
+        problem = self._ask(None, IMPORT_SECONDS)
+        if problem:
+            raise _ChildLostError("error", problem)
 
-    def _receive(self, seconds: float) -> Any:
+    def _ask(self, task: tuple[Row, str] | None, seconds: float) -> Any:
+        """The child's answer to a task. With no task, its first word: why it can't score, if so."""
         assert self._child is not None
-        deadline, most = time.monotonic() + seconds, self._settings.memory_gib
+        self._pool.send(float(seconds))
+        if task is not None:
+            with contextlib.suppress(OSError):  # the checks below find out what became of it
+                self._channel.send(task)
+        stopwatch = Stopwatch()
         while True:
-            pause = min(max(deadline - time.monotonic(), 0), 0.1)
+            pause = min(max(seconds - stopwatch.read(), 0), _POLL_SECONDS)
             ready = wait([self._pool, self._channel], pause)
             if self._pool in ready:  # it never sends before it has its answer
                 raise EOFError
@@ -94,13 +107,20 @@ class _Watcher:
                 with contextlib.suppress(EOFError, OSError):
                     return self._channel.recv()
                 time.sleep(0.01)  # it is dying
-            if (code := self._reap()) is not None:
-                how = f"died of {signal.strsignal(-code)}" if code < 0 else f"exited with {code}"
-                raise _ChildLost("error", f"Its process {how}.")
-            if self._child.memory_info().rss > most * 2**30:
-                raise _ChildLost("error", f"It took more than reward.memory_gib={most:g}.")
-            if time.monotonic() >= deadline:
-                raise _ChildLost("timeout", f"It took more than {seconds:g} s (reward.timeout_s).")
+            self._check_child()
+            if stopwatch.read() >= seconds:
+                what = "to import" if task is None else "(reward.timeout_s)"
+                raise _ChildLostError("timeout", f"It took more than {seconds:g} s {what}.")
+
+    def _check_child(self) -> None:
+        assert self._child is not None
+        code = self._reap()
+        if code is not None:
+            how = f"died of {signal.strsignal(-code)}" if code < 0 else f"exited with {code}"
+            raise _ChildLostError("error", f"Its process {how}.")
+        most = self._settings.memory_gib
+        if self._child.memory_info().rss > most * 2**30:
+            raise _ChildLostError("error", f"It took more than reward.memory_gib={most:g}.")
 
     def _check_owner(self) -> None:
         if os.getppid() != self._owner:  # a fork of the owner may be holding the channel open
@@ -109,10 +129,12 @@ class _Watcher:
     def _reap(self) -> int | None:
         """Clears dead orphans away. Returns the child's exit code if it has one."""
         assert self._child is not None
-        while (dead := os.waitpid(-1, os.WNOHANG))[0]:
-            if dead[0] == self._child.pid:
-                return os.waitstatus_to_exitcode(dead[1])
-        return None
+        while True:
+            pid, status = os.waitpid(-1, os.WNOHANG)
+            if pid == 0:
+                return None
+            if pid == self._child.pid:
+                return os.waitstatus_to_exitcode(status)
 
     def end_children(self) -> None:
         self._child = None
@@ -126,27 +148,63 @@ class _Watcher:
                 time.sleep(0.005)
 
 
+def _run_child(channel: Connection, settings: Reward) -> NoReturn:
+    """The child's whole life. A process that the reward forks ends here too, with its own code."""
+    code = 1
+    try:
+        _score_all(channel, settings)
+        code = 0
+    except SystemExit as request:
+        code = request.code if isinstance(request.code, int) else int(request.code is not None)
+    except EOFError:
+        pass
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        os._exit(code)
+
+
 def _score_all(channel: Connection, settings: Reward) -> None:
-    """The child. It answers None where it needs the algebra."""
+    """Answers each task with its score, or with None where it needs the algebra."""
     with contextlib.suppress(OSError):
         kernel.prctl(kernel.PR_SET_PDEATHSIG, signal.SIGKILL)
     with contextlib.suppress(OSError):  # if the node runs out of memory, we go before the trainer
         Path("/proc/self/oom_score_adj").write_text("1000")
+    # A reward may fork, and come back here twice. A second answer would go to the next sample.
+    pid = os.getpid()
+    os.register_at_fork(after_in_child=channel.close)
+    answer: Score | str | None = ""
     try:
         scorer = Scorer(settings, before_algebra=_require_algebra)
     except Exception as error:
-        return channel.send(str(error))
-    channel.send("")
-    while True:
+        if os.getpid() == pid:
+            channel.send(str(error))
+        return
+    while os.getpid() == pid:
+        channel.send(answer)
+        row, response = channel.recv()
         try:
-            channel.send(scorer.score(*channel.recv()))
+            answer = scorer.score(row, response)
         except _NeedsAlgebra:
-            channel.send(None)
+            answer = None
 
 
 def _require_algebra() -> None:
     if _ALGEBRA not in sys.modules:
         raise _NeedsAlgebra
+
+
+def _work(pool: Connection) -> None:
+    pool.send(0.0)  # we have started, and can read a message of any size
+    settings, sources, owner = pool.recv()
+    user_code.pin(sources)
+    # A spawned process first imports its parent's main module. This one brings the pinned sources.
+    sys.modules["__main__"].__spec__ = functions.__spec__
+    watcher = _Watcher(pool, settings, owner)
+    try:
+        watcher.serve()
+    finally:
+        watcher.end_children()
 
 
 def main() -> None:
@@ -155,10 +213,8 @@ def main() -> None:
     signal.pthread_sigmask(signal.SIG_SETMASK, [])
     with contextlib.suppress(OSError):
         kernel.prctl(kernel.PR_SET_CHILD_SUBREAPER, 1)
+    with contextlib.suppress(OSError):  # if we are stopped when the pool dies, we wake to tidy up
+        kernel.prctl(kernel.PR_SET_PDEATHSIG, signal.SIGCONT)
     with contextlib.suppress(EOFError, ConnectionError):  # the pool has hung up
-        watcher = _Watcher(Connection(int(sys.argv[1])))
-        try:
-            watcher.serve()
-        finally:
-            watcher.end_children()
+        _work(Connection(int(sys.argv[1])))
     os._exit(0)  # tidying sympy away would keep the pool waiting

@@ -43,7 +43,16 @@ def test_a_users_prints_stay_out_of_the_scores_and_failures_set_the_status(tmp_p
     lines, errors = run(tmp_path, rows, "reward.function=mine.py", "--details", status=1)
     assert lines[0] == {"score": 0.25, "status": "ok", "extras": {"far": None}, "detail": ""}
     assert lines[1]["status"] == "error" and "line 2" in lines[1]["detail"]
+    assert "far was NaN or infinite for 1 response" in errors
     assert all(word in errors for word in ("importing", "scoring", "1 of 2", "ZeroDivisionError"))
+
+
+def test_a_source_keeps_its_name_under_a_chosen_reward_which_reads_the_opening(tmp_path):
+    row = {"data_source": "lab/set.v2", "response": r"So \boxed{6}", "ground_truth": 6}
+    rows = [row, row | {"opening": "<think>"}, row | {"opening": None}]
+    lines, summary = run(tmp_path, rows, "reward.sources.lab/set.v2=builtin:math")
+    assert [line["score"] for line in lines] == [1, 0, 1]
+    assert "lab/set.v2: responses 3" in summary
 
 
 @pytest.mark.parametrize(
@@ -51,6 +60,7 @@ def test_a_users_prints_stay_out_of_the_scores_and_failures_set_the_status(tmp_p
     [
         ([{"data_source": "gsm", "response": "", "ground_truth": 1}], [], "line 1: no built-in"),
         ([{"ground_truth": 1}], [], 'line 1: "response" must be text'),
+        ([{"response": "", "opening": True}], [], 'line 1: "opening" must be text'),
         ([], [], "has no rows"),
         ([], ["reward.worker=2"], "Did you mean reward.workers?"),
         ([], ["reward.scale=2"], "no bearing"),

@@ -6,6 +6,7 @@ import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -13,13 +14,14 @@ import pytest
 from megarl.config.reward import Reward
 from megarl.data.row import Row
 from megarl.errors import RunError
+from megarl.rewards import waiting
 from megarl.rewards.pool import RewardPool, check_failures
 from megarl.rewards.scorer import Score
 
 ROW = Row("?", "default", "4", {}, "a.jsonl, line 9")
 TOWER = r"\boxed{9^{9^{9^9}}}"
 # The response is an expression, and its value is the score.
-REWARD = """
+REWARD = '''
 import ctypes, os, pathlib, signal, subprocess, sys, time
 HERE = pathlib.Path(__file__).parent
 
@@ -42,9 +44,16 @@ def gate():
         time.sleep(0.01)
     return 1
 
+def fork(ending):
+    """Scores the exit code of a fork that evaluates `ending`, and goes on if it can."""
+    pid = os.fork()
+    if pid == 0:
+        return eval(ending)
+    return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+
 def compute_score(solution_str, **rest):
     return eval(solution_str)
-"""
+'''
 
 
 @pytest.fixture
@@ -145,18 +154,22 @@ def test_workers_are_light_and_their_programs_can_be_ended(pool_of):
     assert [s.value for s in scored(pool_of(workers=1), [heavy, ended])] == [0, -signal.SIGTERM]
 
 
-def test_closing_ends_work_in_progress(pool_of, tmp_path):
+@pytest.mark.parametrize("stopped", [False, True])
+def test_closing_ends_work_in_progress(pool_of, tmp_path, stopped):
     pool = pool_of(workers=1)
     for key in range(3):
         pool.submit(key, ROW, "hang(child=True)")
     pids = noted(tmp_path, 3)
+    for pid in pids if stopped else ():
+        os.kill(pid, signal.SIGSTOP)
     pool.close()
     assert not any(map(psutil.pid_exists, pids))
     with pytest.raises(RunError, match="3 responses left"):
         pool.collect()
 
 
-def test_workers_die_with_a_killed_parent(tmp_path):
+@pytest.mark.parametrize("stopped", [False, True])
+def test_workers_die_with_a_killed_parent(tmp_path, stopped):
     (tmp_path / "mine.py").write_text(REWARD)
     rows = json.dumps({"response": "hang(child=True)"})
     (tmp_path / "rows.jsonl").write_text(rows)
@@ -165,9 +178,102 @@ def test_workers_die_with_a_killed_parent(tmp_path):
         try:
             pids = noted(tmp_path, 3)
             assert all(map(running, pids))
+            for pid in pids if stopped else ():
+                os.kill(pid, signal.SIGSTOP)
         finally:
             parent.kill()
     until(lambda: not any(map(running, pids)))
+
+
+def test_a_fork_of_the_reward_gives_no_score(pool_of):
+    endings = {"-1": 0, "sys.exit(7)": 7, "sys.exit()": 0, "1 / 0": 1}
+    responses = [text for ending in endings for text in (f"fork({ending!r})", "50")]
+    expected = [Score(value, {}) for code in endings.values() for value in (code, 50)]
+    assert scored(pool_of(workers=1), responses) == expected
+
+
+def test_a_fork_at_import_gives_no_score(pool_of, tmp_path):
+    (tmp_path / "mine.py").write_text(REWARD + "os.fork() and os.wait()")
+    assert scored(pool_of(workers=1), ["1", "2"]) == [Score(1, {}), Score(2, {})]
+
+
+@pytest.mark.parametrize(
+    ("patience", "message"),
+    [("_STOPPED_SECONDS", "was stopped"), ("GRACE_SECONDS", "gave no answer")],
+)
+def test_a_stuck_worker_is_named_and_replaced(pool_of, tmp_path, monkeypatch, patience, message):
+    pool = pool_of(workers=1, timeout_s=1.0)
+    [worker] = scored(pool, ["os.getppid()"])
+    with monkeypatch.context() as patch:
+        patch.setattr(f"megarl.rewards.pool.{patience}", 0.2)
+        [stuck] = scored(pool, ["os.kill(os.getppid(), signal.SIGSTOP) or hang(child=True)"])
+    assert (stuck.status, stuck.excused) == ("timeout", False)
+    assert f"process {worker.value:.0f} " in stuck.detail and message in stuck.detail
+    pids = noted(tmp_path, 3)
+    until(lambda: not any(map(running, pids)))
+    assert scored(pool, ["3"]) == [Score(3, {})]
+
+
+def test_a_long_response_never_blocks_on_a_stopped_worker(pool_of, monkeypatch):
+    monkeypatch.setattr(waiting, "GRACE_SECONDS", 1)
+    pool = pool_of(workers=1)
+    [worker] = scored(pool, ["os.getppid()"])
+    os.kill(int(worker.value), signal.SIGSTOP)
+    stuck, good = scored(pool, ["1" + " " * 20_000_000, "2"])
+    assert (stuck.status, good) == ("timeout", Score(2, {}))
+    assert not running(int(worker.value))
+
+
+def test_a_suspension_is_off_the_clock(monkeypatch):
+    readings = iter([0, 0.5, 3600.5, 3600.75])
+    monkeypatch.setattr(waiting, "time", SimpleNamespace(monotonic=lambda: next(readings)))
+    stopwatch = waiting.Stopwatch()
+    assert [stopwatch.read() for _ in range(3)] == [0.5, 1.5, 1.75]
+
+
+EDITED = """
+import multiprocessing, os
+from concurrent.futures import ProcessPoolExecutor
+from lab.tens import TENS
+
+def total():
+    from .units import UNITS
+    return 100 + TENS + UNITS
+
+def score(solution_str):
+    if solution_str == "spawn":
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+            return pool.submit(total).result()
+    return eval(solution_str)
+"""
+
+
+@pytest.mark.parametrize("reference", ["lab/judge.py:score", "lab.judge:score"])
+def test_workers_run_the_code_that_the_pool_began_with(pool_of, tmp_path, monkeypatch, reference):
+    files = {"__init__": "", "judge": EDITED, "tens": "TENS = 20", "units": "UNITS = 3"}
+    folder = tmp_path / "lab"
+    folder.mkdir()
+    for name, text in files.items():
+        (folder / f"{name}.py").write_text(text)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.chdir(tmp_path)
+    pool = pool_of(function=reference, workers=1)
+    for name in files:
+        (folder / f"{name}.py").write_text("raise SystemExit('edited')")
+    responses = ["total()", "os._exit(1)", "total()", "spawn", "1 / 0"]
+    first, _, second, spawned, failed = scored(pool, responses)
+    assert first == second == spawned == Score(123, {})
+    assert "return eval(solution_str)" in failed.detail
+
+
+def test_a_spawned_process_finds_the_reward_and_outlasts_its_removal(pool_of, tmp_path):
+    files = {"judge": EDITED.replace("lab.", ""), "tens": "TENS = 40", "units": "UNITS = 5"}
+    for name, text in files.items():
+        (tmp_path / f"{name}.py").write_text(text)
+    pool = pool_of(function=f"{tmp_path}/judge.py:score", workers=1)
+    for name in files:
+        (tmp_path / f"{name}.py").unlink()
+    assert scored(pool, ["spawn"]) == [Score(145, {})]
 
 
 def test_pools_share_the_cores():
