@@ -1,45 +1,43 @@
 """The code reward: finds the program in a response, and runs the row's tests in a sandbox."""
 
 import contextlib
+import functools
 import importlib.util
-import re
 import secrets
-import warnings
 from collections.abc import Generator
 
 from megarl.config.sandbox import Sandbox
 from megarl.data.row import Row
 from megarl.errors import InputError, RunError
+from megarl.rewards.code_checks import check_source
+from megarl.rewards.code_prelude import make_prelude
+from megarl.rewards.code_program import choose_program
 from megarl.rewards.code_tests import Tests, read_tests, same_value, same_words
+from megarl.rewards.fences import find_blocks
 from megarl.rewards.sandbox.box import choose, open_box, sweep, try_out
+from megarl.rewards.thinking import after_thinking
 
 _PARTIAL_CREDIT = ("codecontests", "apps", "codeforces", "taco")
 SOURCES = ("code", "areal/code", *_PARTIAL_CREDIT)
 
-# Starter code in the contest sets uses such names, `List` above all, without importing them.
-_PRELUDE = "import bisect, collections, functools, heapq, itertools, json, math, re, string, sys\n"
-_PRELUDE += "".join(
-    f"from {module} import *\n"
-    for module in ("typing", "bisect", "collections", "functools", "heapq", "itertools", "math")
-)
-_PRELUDE += "del pow"  # math's takes no modulus
+_FORM_IMPORTS = {"pytest": "import pytest", "call": "import json"}
 
 
 def check(row: Row) -> None:
+    """Refuses a row whose tests can't be read, or can't tell a right program from a wrong one."""
     try:
         tests = read_tests(row.ground_truth)
-        if tests.form in ("functional", "pytest"):
-            with warnings.catch_warnings(action="ignore"):
-                compile(tests.text, "tests", "exec")
-    except SyntaxError as error:
-        raise InputError(
-            f"{row.where}: the tests are not Python ({error}). Mend or remove the row."
-        ) from None
     except ValueError as error:
         raise InputError(
             f'{row.where}: the ground truth {error}. Give a JSON object with "functional", '
-            '"pytest", or "inputs" and "outputs": see docs/sandbox.md.'
+            '"pytest", or "inputs" and "outputs", or a list of {"input", "output"}.'
         ) from None
+    if tests.cases:
+        return
+    try:
+        check_source(tests)
+    except ValueError as error:
+        raise InputError(f"{row.where}: the tests {error}") from None
     if tests.form == "pytest" and not importlib.util.find_spec("pytest"):
         raise InputError(f"{row.where}: these tests need pytest. Run: pip install pytest")
 
@@ -51,7 +49,9 @@ def probe(settings: Sandbox) -> list[str]:
     try:
         failure = try_out(isolation, settings)
     except RunError as error:
-        raise InputError(f"{error}\nSee docs/sandbox.md.") from None
+        raise InputError(
+            f"{error}\nTry another reward.sandbox.kind, or raise reward.sandbox's limits."
+        ) from None
     if failure:
         raise InputError(f"A trivial program fails ({failure}). Raise reward.sandbox's limits.")
     if isolation.kind == "unsafe":
@@ -68,7 +68,8 @@ def probe(settings: Sandbox) -> list[str]:
             "scratch space is on your disk, limited by polling alone."
         )
         guards = (("truncating files", 3), ("TCP", 4), ("signals", 6))
-        if lacking := [what for what, abi in guards if isolation.abi < abi]:
+        lacking = [what for what, abi in guards if isolation.abi < abi]
+        if lacking:
             notes.append(f"At this Landlock ABI, seccomp alone guards: {', '.join(lacking)}.")
         if isolation.abi == 1:
             notes.append("At Landlock ABI 1, a program can't move its files between folders.")
@@ -81,10 +82,13 @@ def probe(settings: Sandbox) -> list[str]:
 
 
 def score(row: Row, response: str, settings: Sandbox) -> dict[str, float]:
-    source, tests = row.data_source, read_tests(row.ground_truth)
-    program = find_program(source, response)
-    passed, limits = 0, set()
-    if program.strip():
+    source = row.data_source
+    tests = read_tests(row.ground_truth)
+    program = find_program(source, response, tests)
+    has_program = bool(program.strip())
+    passed = 0
+    limits = set()
+    if has_program:
         with contextlib.closing(_run(program, tests, source, settings)) as runs:
             for right, limit in runs:
                 passed += right
@@ -92,53 +96,62 @@ def score(row: Row, response: str, settings: Sandbox) -> dict[str, float]:
                 if limit == "time" or not (right or source in _PARTIAL_CREDIT):
                     break
     share = passed / max(len(tests.cases), 1)
-    if source == "code":
-        value = 1.1 if share == 1 else 0.1 if limits else -1.1
-    else:
-        value = share if source in _PARTIAL_CREDIT else float(share == 1)
     return {
-        "score": value,
+        "score": _value(source, share, has_program),
         "acc": float(share == 1),
-        "format": float(bool(limits)),
+        "format": float(has_program),
         "timed_out": float("time" in limits),
         "over_limit": float(bool(limits - {"", "time"})),
     }
 
 
-def find_program(source: str, response: str) -> str:
-    if source == "code":
-        text = response.strip()
-        tagged = text.startswith("<think>") and text.endswith("</answer>")
-        if not (tagged and "<answer>" in text.partition("</think>")[2]):
-            return ""
-        return "\n".join(_blocks(text.rpartition("<answer>")[2].partition("</answer>")[0]))
-    blocks = _blocks(response)
-    return blocks[-1] if blocks else response if source in _PARTIAL_CREDIT else ""
+def _value(source: str, share: float, has_program: bool) -> float:
+    if source in _PARTIAL_CREDIT:
+        return share
+    if source != "code":
+        return float(share == 1)
+    if not has_program:
+        return -1.1
+    return 1.1 if share == 1 else 0.1
 
 
-def _blocks(text: str) -> list[str]:
-    return re.findall(r"```[\w+]*[ \t]*\r?\n(.*?)\n[ \t]*```", text, re.DOTALL)
+def find_program(source: str, response: str, tests: Tests) -> str:
+    """The program to run, or nothing if the response has none in the source's format."""
+    answer = _tagged_answer(response) if source == "code" else after_thinking(response)
+    blocks = find_blocks(answer)
+    if not blocks and source in _PARTIAL_CREDIT:
+        return answer
+    return choose_program(blocks, tests, join=source == "code")
+
+
+def _tagged_answer(response: str) -> str:
+    """The last answer of `<think>…</think>…<answer>…</answer>`. Nothing, in any other format."""
+    text = response.strip()
+    rest = after_thinking(text)
+    if not (text.startswith("<think>") and "<answer>" in rest and rest.endswith("</answer>")):
+        return ""
+    return rest.rpartition("<answer>")[2].partition("</answer>")[0]
 
 
 def _run(
     program: str, tests: Tests, source: str, settings: Sandbox
 ) -> Generator[tuple[bool, str], None, None]:
     """For each run, whether it was right, and the limit that it broke."""
-    prelude = "" if source == "code" else _PRELUDE
-    preload = {"pytest": "import pytest", "call": "import json"}.get(tests.form, "")
-    with open_box(choose(settings.kind)[0], settings, f"{preload}\n{prelude}") as box:
+    prelude = make_prelude(program, "" if tests.cases else tests.text)
+    preload = f"{_FORM_IMPORTS.get(tests.form, '')}\n{prelude.preload}"
+    isolation, _ = choose(settings.kind)
+    with open_box(isolation, settings, preload) as box:
+        run = functools.partial(box.run, program, tests.form, prelude=prelude.source)
         if not tests.cases:
             secret = secrets.token_bytes(16)
-            result = box.run(program, tests.form, prelude=prelude, tests=tests.text, secret=secret)
+            result = run(tests=tests.text, secret=secret)
             yield result.ok and result.report == secret, result.limit
         for given, expected in tests.cases:
             if tests.form == "call":
-                result = box.run(
-                    program, "call", prelude=prelude, function=tests.text, arguments=given
-                )
-                right = same_value(result.report, expected)
+                result = run(function=tests.text, arguments=given)
+                right = same_value(result.report, expected, tests.may_be_wrapped)
             else:
-                result = box.run(program, prelude=prelude, stdin=given.encode(errors="replace"))
+                result = run(stdin=given.encode(errors="replace"))
                 output = result.stdout.decode(errors="replace")
                 right = output.strip() == expected.strip() or (
                     source != "code" and same_words(output, expected)

@@ -75,15 +75,10 @@ def test_a_bad_format_costs(response):
     assert result == {"score": -1.1, "acc": 0, "format": 0, "timed_out": 0, "over_limit": 0}
 
 
-def test_each_source_finds_its_own_program():
-    a, b, c = (f"```python\n{name}\n```\n" for name in "abc")
+def test_only_the_last_answer_counts():
+    a, b, c = (f"```python\n{name}()\n```\n" for name in "abc")
     response = f"<think></think><answer>{a}</answer><answer>{b}and\n{c}</answer>"
-    assert [code.find_program(s, response) for s in ("code", "areal/code", "apps")] == [
-        "b\nc",
-        "c",
-        "c",
-    ]
-    assert [code.find_program(s, "x = 1") for s in ("areal/code", "apps")] == ["", "x = 1"]
+    assert code.find_program("code", response, read_tests(FUNCTIONAL)) == "b()\nc()"
 
 
 @pytest.mark.parametrize(
