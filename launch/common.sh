@@ -5,6 +5,13 @@
 # shellcheck shell=bash disable=SC2015
 shopt -s nullglob extglob
 : "${PYTHON:=python3}" "${JOIN_SECONDS:=900}"
+# As in megarl: every signal that would end a process, but those that report its crash.
+STOP_SIGNALS=()
+for name in TERM USR1 INT HUP QUIT USR2 XCPU ALRM VTALRM PROF IO PWR STKFLT; do
+  STOP_SIGNALS+=("$(kill -l $name)")
+done
+STOP_SIGNALS+=({34..64})  # the real-time signals
+trap : PIPE  # a closed log must not end the job. An ignored signal would pass to children
 
 say() { printf 'launch: %s\n' "$*" >&2; }
 refuse() { say "error: $*"; exit 2; }
@@ -81,13 +88,16 @@ prepare_node() {
 
 # A signal only leaves its exit status in $stop. The caller asks the ranks to save, and waits.
 catch_signals() {
-  local name
+  local number
   stop=
-  for name in TERM USR1 HUP INT; do
+  for number in "${STOP_SIGNALS[@]}"; do
     # shellcheck disable=SC2064  # expanded now, on purpose
-    trap "stop=$((128 + $(kill -l $name)))" "$name"
+    trap "stop=$((128 + number))" "$number"
   done
 }
+
+# is_stop STATUS: is it the exit status of a run that a signal stopped?
+is_stop() { [[ $1 == +([0-9]) && " ${STOP_SIGNALS[*]} " == *" $(($1 - 128)) "* ]]; }
 
 # Takes up a stop that one of these files, or the batch script, asks for.
 stopping() {

@@ -1,17 +1,28 @@
 """The parts of the launchers that need Python: `node.py address|torchrun|ray_ranks ...`."""
 
+import contextlib
 import ipaddress
+import os
 import signal
 import socket
 import sys
 import time
 from typing import NoReturn
 
-STOPPED = {128 + signal.SIGTERM, 128 + signal.SIGUSR1}
+# As in megarl: every signal that would end a process, but those that report its crash.
+NAMES = "TERM USR1 INT HUP QUIT USR2 XCPU ALRM VTALRM PROF IO PWR STKFLT"
+STOP_SIGNALS = [signal.Signals[f"SIG{name}"].value for name in NAMES.split()]
+STOP_SIGNALS += range(signal.SIGRTMIN, signal.SIGRTMAX + 1)
+STOPPED = {128 + number for number in STOP_SIGNALS}
+
+
+def say(message: str) -> None:
+    with contextlib.suppress(OSError):  # a closed log must not change the exit status
+        os.write(2, f"launch: {message}\n".encode(errors="backslashreplace"))
 
 
 def fail(message: str, status: int = 2) -> NoReturn:
-    print(f"launch: error: {message}", file=sys.stderr)
+    say(f"error: {message}")
     sys.exit(status)
 
 
@@ -49,15 +60,18 @@ def torchrun(*arguments: str) -> None:
     """torchrun, with no limit on the time that ranks take to save, and with their exit status."""
     # torchrun kills its ranks 30 s after a signal, and torch 2.11 has no option for that. So it is
     # kept from hearing one. SIG_IGN would pass to the ranks; a handler does not.
-    for number in (signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP, signal.SIGINT):
-        signal.signal(number, lambda *_: None)
+    under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+    for number in STOP_SIGNALS:
+        if not (number == signal.SIGHUP and under_nohup):
+            signal.signal(number, lambda *_: None)
 
     import torch
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
     from torch.distributed.run import parse_args, run
 
     split = arguments.index("--")
-    options = parse_args(["--signals-to-handle=SIGQUIT", *arguments[:split], "-m", "megarl"])
+    # It must have some signal to handle, and nobody sends this one.
+    options = parse_args(["--signals-to-handle=SIGSYS", *arguments[:split], "-m", "megarl"])
     # torchrun reads each argument as a string.Template, which turns $$ into $.
     options.training_script_args = [word.replace("$", "$$") for word in arguments[split + 1 :]]
     if options.nproc_per_node == "auto":  # torchrun's would be one for each CPU core
@@ -68,7 +82,7 @@ def torchrun(*arguments: str) -> None:
         codes = {rank: failure.exitcode for rank, failure in error.failures.items()}
         for rank, code in sorted(codes.items()):
             ending = f"died of signal {-code}" if code < 0 else f"exited with status {code}"
-            print(f"launch: rank {rank} {ending}", file=sys.stderr)
+            say(f"rank {rank} {ending}")
         # Once one rank has exited, torchrun sends SIGTERM to the rest.
         own = set(codes.values()) - {-signal.SIGTERM}
         sys.exit(2 if 2 in own else max(own) if own and own <= STOPPED else 1)
@@ -90,4 +104,8 @@ def ray_ranks(head: str, nodes: str, seconds: str) -> None:
 
 
 if __name__ == "__main__":
-    globals()[sys.argv[1]](*sys.argv[2:])
+    try:
+        globals()[sys.argv[1]](*sys.argv[2:])
+    finally:
+        # torch's logs may be left in its buffer, and a failed flush would exit with 120.
+        sys.stderr = None

@@ -21,9 +21,9 @@ leave() {
 }
 trap leave EXIT
 
-# In a process group of its own, and deaf to the SIGUSR1 that SLURM may send to a whole task.
+# In a process group of its own, and deaf to what SLURM may send to a whole task, but SIGTERM.
 background() {
-  (trap '' USR1 && exec setsid "$@") &
+  (trap '' "${STOP_SIGNALS[@]}" && trap - TERM && exec setsid "$@") &
   children+=($!)
 }
 

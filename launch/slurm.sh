@@ -50,6 +50,9 @@ requeue_or_exit() {
   if ((status == 2)) || seen '@(input|ended 2)' "$STATE"/*; then
     end 2 "bad input; not requeueing"
   fi
+  if [[ ${stop:-$status} == 13[01] ]] || seen '@(stop|ended) 13[01]' "$STATE"/*; then  # INT, QUIT
+    end "${stop:-$status}" "interrupted; to resume, submit again with MEGARL_RUN_DIR=$MEGARL_RUN_DIR"
+  fi
   # scontrol would requeue a cancelled job too. Under pre-emption, SLURM does the requeueing.
   job_state=$(squeue -h -j "$SLURM_JOB_ID" -o '%T %r')
   [[ $job_state == @(RUNNING *|* TimeLimit) ]] ||

@@ -82,7 +82,7 @@ await_round() {
 
 # Runs torchrun to its end, and leaves the exit status in $status.
 run_round() {
-  local agent rank ranks deadline='' asked=''
+  local agent rank ranks deadline='' asked='' interrupted=''
   note joined
   local -x MEGARL_RESTART_COUNT=$((rounds++))
   MEGARL_STATUS_FILE=$STATE/$round.$NODE_RANK "$PYTHON" "$LAUNCH_DIR/node.py" torchrun \
@@ -95,7 +95,8 @@ run_round() {
       say "stopping; the ranks save first"
       note "stop $stop"
       asked=' '  # and then the ranks that have been signalled
-      trap 'deadline=0' INT  # a second Ctrl-C doesn't wait
+      ((stop != 130)) || interrupted=yes
+      trap '[[ ! $interrupted ]] || deadline=0; interrupted=yes' INT  # a second Ctrl-C doesn't wait
     fi
     in_round 'ended [1-9]*' && : "${deadline:=$((SECONDS + LINGER_SECONDS))}"
     newest_round
@@ -121,10 +122,10 @@ run_round() {
 # signals the ranks that are left.
 all_stopped() {
   local file deadline=$((SECONDS + LINGER_SECONDS))
-  ((status > 128 && status != 137)) || return 1
+  is_stop "$status" || return 1
   for file in "$STATE/$round".*; do
     until seen 'ended *' "$file" || ((SECONDS > deadline)); do pause; done
-    [[ $found == "ended "@(138|143) ]] || return 1
+    is_stop "${found#* }" || return 1
   done
 }
 

@@ -19,8 +19,11 @@ from megarl.cli.translate import translate
 from megarl.cli.verify import verify
 from megarl.cli.verl import verl
 from megarl.cluster.status import report_exit
+from megarl.cluster.streams import outlive_readers
 from megarl.errors import InputError, RunError
 from megarl.monitor.console import say
+
+_TRAINING_COMMANDS = ("train", "verl", "areal")
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 for _command in (train, plan, report, verify, eval, export, data, score, translate, launchers):
@@ -37,9 +40,12 @@ def _version(asked: bool) -> None:
 
 @app.callback()
 def _options(
+    context: typer.Context,
     version: bool = typer.Option(False, "--version", callback=_version, help="Show the version."),
 ) -> None:
     """Reinforcement learning for language models, on Megatron-core and vLLM."""
+    if context.invoked_subcommand in _TRAINING_COMMANDS:  # the others end with their reader
+        outlive_readers()
 
 
 def main() -> None:
@@ -52,7 +58,9 @@ def main() -> None:
         status = ending.code if isinstance(ending.code, int) else int(bool(ending.code))
         raise
     except (InputError, RunError) as error:
+        status = 2 if isinstance(error, InputError) else 1
+        outlive_readers()
         say(f"error: {error}", sys.stderr)
-        sys.exit(status := 2 if isinstance(error, InputError) else 1)
+        sys.exit(status)
     finally:
         report_exit(status)

@@ -1,26 +1,33 @@
 """Time for deadlines. A job that is suspended as a whole must not find them past as it wakes."""
 
+import threading
 import time
 
-LONGEST_LAP = 2.0  # seconds
+LONGEST_GAP = 2.0  # seconds
 
 
-class AwakeClock:
-    """A clock for a loop that reads it often. A long gap was a suspension, and hardly counts."""
+class _AwakeClock:
+    """The sum of the gaps between its readings, each up to `LONGEST_GAP`."""
 
     def __init__(self) -> None:
+        self._lock = threading.Lock()
         self._read_at = time.monotonic()
         self._total = 0.0
 
-    def lap(self) -> float:
-        """The seconds since the last reading."""
-        now = time.monotonic()
-        seconds = min(now - self._read_at, LONGEST_LAP)
-        self._read_at = now
-        self._total += seconds
-        return seconds
+    def read(self) -> float:
+        with self._lock:
+            now = time.monotonic()
+            self._total += min(now - self._read_at, LONGEST_GAP)
+            self._read_at = now
+            return self._total
 
-    def elapsed(self) -> float:
-        """The seconds since the clock was made."""
-        self.lap()
-        return self._total
+
+_CLOCK = _AwakeClock()
+
+
+def awake_time() -> float:
+    """As `time.monotonic`, without the time that this process was suspended.
+
+    For loops that poll: a long gap between two calls, by any threads, is taken for a suspension.
+    """
+    return _CLOCK.read()

@@ -13,7 +13,7 @@ from typing import Any
 
 import psutil
 
-from megarl.cluster.clock import AwakeClock
+from megarl.cluster.clock import awake_time
 from megarl.cluster.leaving import show_cursor, tell
 from megarl.cluster.local import LOOPBACK, free_port
 from megarl.cluster.signals import STOP_STATUSES, SUPERVISED, Interrupts, handling, heeded_signals
@@ -117,20 +117,19 @@ def supervise(poll: Callable[[], Codes], send: Callable[[int], None]) -> int:
             impatient = True
         received.append(number)
 
-    clock = AwakeClock()
     deadline = math.inf  # a signal sets none: a save may take minutes
     passed_on = 0
     with handling(launcher_signals(), receive):
         try:
             codes = poll()
-            while None in codes and clock.elapsed() < deadline and not impatient:
+            while None in codes and awake_time() < deadline and not impatient:
                 for number in received[passed_on:]:
                     send(number)
                     passed_on += 1
                 # Ctrl-C ends a rank that is still starting with the status of one that has saved.
                 interrupted = signal.SIGINT in received and 128 + signal.SIGINT in codes
                 if interrupted or any(map(_failed, codes)):
-                    deadline = min(deadline, clock.elapsed() + LAST_WORDS_SECONDS)
+                    deadline = min(deadline, awake_time() + LAST_WORDS_SECONDS)
                 codes = poll()
             if impatient:
                 tell("interrupted, without waiting for a save")

@@ -16,6 +16,7 @@ import torch
 import torch.distributed as dist
 
 from megarl import __version__
+from megarl.cluster.clock import awake_time
 from megarl.cluster.status import restarted
 from megarl.cluster.world import World
 from megarl.errors import InputError, RunError
@@ -95,7 +96,7 @@ def claim(world: World, folder: Path, shared: bool) -> Iterator[list[str]]:
 
 
 def _lock(descriptor: int, path: Path) -> Iterator[str]:
-    deadline = time.monotonic() + (LEASE_SECONDS if restarted() else LOCK_SECONDS)
+    deadline = awake_time() + (LEASE_SECONDS if restarted() else LOCK_SECONDS)
     while True:
         try:
             return fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -103,7 +104,7 @@ def _lock(descriptor: int, path: Path) -> Iterator[str]:
             if error.errno not in (errno.EAGAIN, errno.EACCES):
                 yield f"{path.parent} has no locks ({error.strerror}): never start two runs in it"
                 return None
-        if time.monotonic() > deadline:
+        if awake_time() > deadline:
             raise (RunError if restarted() else InputError)(
                 f"run.dir: {path.parent} is in use by {path.read_text(errors='replace').strip()}. "
                 "Stop that run, or name another directory."
@@ -112,8 +113,8 @@ def _lock(descriptor: int, path: Path) -> Iterator[str]:
 
 
 def _sees(lock: Path, owner: str) -> bool:
-    deadline = time.monotonic() + SHARE_SECONDS
-    while time.monotonic() < deadline:
+    deadline = awake_time() + SHARE_SECONDS
+    while awake_time() < deadline:
         with suppress(OSError):
             if lock.read_text(errors="replace").strip() == owner:
                 return True

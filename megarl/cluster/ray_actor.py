@@ -30,6 +30,12 @@ class Seat:
 
 
 class RankActor:
+    """Runs one rank, and passes on its output, its exit status and signals to it."""
+
+    def __init__(self, heeded: Sequence[int] = ()) -> None:
+        """The rank doesn't ignore the `heeded` signals, even if Ray was started under nohup."""
+        self.heeded = heeded
+
     def seat(self, folder: str) -> Seat:
         node, ip = ray.get_runtime_context().get_node_id(), ray.util.get_node_ip_address()
         gpu = "".join(map(str, ray.get_gpu_ids()))
@@ -46,6 +52,7 @@ class RankActor:
         self.process = start_rank(
             arguments,
             env,
+            self.heeded,
             cwd=folder,
             stdin=subprocess.DEVNULL,
             stdout=out,

@@ -4,7 +4,6 @@ import math
 import os
 import signal
 import sys
-import time
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, nullcontext
 from typing import Any
@@ -13,7 +12,8 @@ import ray
 from ray.exceptions import RayError
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from megarl.cluster.launch import POLL_SECONDS, Codes, supervise
+from megarl.cluster.clock import awake_time
+from megarl.cluster.launch import POLL_SECONDS, Codes, launcher_signals, supervise
 from megarl.cluster.ray_actor import RankActor, Seat
 from megarl.cluster.ray_place import (
     beside_replicas,
@@ -89,7 +89,8 @@ def _seat(
     """In rank order: this node first, and on each node by GPU."""
     actor_class = ray.remote(num_cpus=int(kind == "CPU"), num_gpus=int(kind == "GPU"))(RankActor)
     places = (PlacementGroupSchedulingStrategy(placement, n // group) for n in range(count))
-    actors = [actor_class.options(scheduling_strategy=place).remote() for place in places]
+    heeded = [int(number) for number in launcher_signals()]
+    actors = [actor_class.options(scheduling_strategy=place).remote(heeded) for place in places]
     seats: list[Seat] = ray.get([actor.seat.remote(folder) for actor in actors])
     check_folder(seats, folder)
     here = ray.get_runtime_context().get_node_id()
@@ -125,6 +126,6 @@ class _Ranks:
     def send(self, number: int) -> None:
         for rank in self.calls.values():
             self.actors[rank].send.remote(int(number))
-        deadline = time.monotonic() + KILL_SECONDS
-        while number == signal.SIGKILL and self.calls and time.monotonic() < deadline:
+        deadline = awake_time() + KILL_SECONDS
+        while number == signal.SIGKILL and self.calls and awake_time() < deadline:
             self.poll()  # for their last output, and to leave only once they are gone

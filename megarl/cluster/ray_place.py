@@ -7,6 +7,7 @@ from typing import Any
 
 import ray
 
+from megarl.cluster.clock import awake_time
 from megarl.cluster.launch import rank_variables
 from megarl.cluster.ray_actor import Seat
 from megarl.config.schema import Rollout
@@ -51,7 +52,7 @@ def reserve(kind: str, count: int, group: int, setting: str) -> Iterator[Any]:
     strategy = "SPREAD" if kind == "memory" else "PACK"
     placement = ray.util.placement_group([{kind: group}] * (count // group), strategy=strategy)
     try:
-        if not placement.wait(PLACE_SECONDS):
+        if not _is_placed(placement):
             free = ray.available_resources().get(kind, 0)
             together = f", in groups of {group} on a node" * (group > 1)
             raise RunError(
@@ -61,6 +62,14 @@ def reserve(kind: str, count: int, group: int, setting: str) -> Iterator[Any]:
         yield placement
     finally:
         ray.util.remove_placement_group(placement)  # which ends its actors
+
+
+def _is_placed(placement: Any) -> bool:
+    deadline = awake_time() + PLACE_SECONDS
+    while awake_time() < deadline:
+        if placement.wait(1):
+            return True
+    return False
 
 
 def reserve_replicas(settings: Rollout, gpus: bool) -> AbstractContextManager[Any]:

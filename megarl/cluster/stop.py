@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import torch.distributed as dist
 
+from megarl.cluster.world import World
 from megarl.errors import RunError
 
 _POLL_SECONDS = 0.05
@@ -22,26 +23,34 @@ class Outcome(NamedTuple):
     failed: bool
 
 
-def save_together(store: dist.Store, rank: int, size: int, save: Callable[[], str]) -> Outcome:
-    """Returns once `save` has ended on all ranks, or raised on one: the rest may wait for ever."""
-    thread = threading.Thread(target=_save, args=(store, rank, save), name="save", daemon=True)
+def save_together(
+    store: dist.Store, world: World, save: Callable[[], str], over: threading.Event
+) -> Outcome | None:
+    """Returns once `save` has ended on all ranks, or raised on one: the rest may wait for ever.
+
+    There is no outcome if the run is `over` by itself first, or if the store is lost.
+    """
+    arguments = (store, world.rank, save)
+    thread = threading.Thread(target=_save, args=arguments, name="save", daemon=True)
     thread.start()
-    while store.add("stop/ended", 0) < size:
-        if store.check(["stop/error"]):
-            thread.join(_TIDY_SECONDS)
-            return Outcome(store.get("stop/error").decode(), failed=True)
-        thread.join(10 * _POLL_SECONDS)
-        time.sleep(_POLL_SECONDS)
-    return Outcome(store.get("stop/result").decode(), failed=False)
+    with contextlib.suppress(dist.DistError):
+        while not over.wait(_POLL_SECONDS):
+            if store.add("stop/ended", 0) == world.size:
+                return Outcome(store.get("stop/result").decode(), failed=False)
+            if store.check(["stop/error"]):
+                thread.join(_TIDY_SECONDS)
+                return Outcome(store.get("stop/error").decode(), failed=True)
+            thread.join(10 * _POLL_SECONDS)
+    return None
 
 
-def wait_for_all(store: dist.Store, rank: int, size: int) -> None:
-    """Before any rank exits, since a launcher then ends the rest."""
+def wait_for_all(store: dist.Store, world: World) -> None:
+    """A barrier before any rank exits, since a launcher then ends the rest."""
     with contextlib.suppress(dist.DistError):
         store.add("stop/left", 1)
-        while store.add("stop/left", 0) < size:
+        while store.add("stop/left", 0) < world.size:
             time.sleep(_POLL_SECONDS)
-    if rank == 0:
+    if world.rank == 0:
         time.sleep(2 * _POLL_SECONDS)  # the store goes with it
 
 

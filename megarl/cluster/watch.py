@@ -15,13 +15,14 @@ import signal
 import socket
 import threading
 import time
+import traceback
 from collections.abc import Callable
 from datetime import timedelta
 from typing import Self
 
 import torch.distributed as dist
 
-from megarl.cluster.clock import AwakeClock
+from megarl.cluster.clock import awake_time
 from megarl.cluster.gate import ERROR, STALL, Gate
 from megarl.cluster.guard import guarded
 from megarl.cluster.leaving import attempt, leave, tell
@@ -72,7 +73,7 @@ class Watch:
         self._all_ticks = 0
         self._silent = 0.0  # seconds without a heartbeat of the next rank
         self._still = 0.0  # without progress on any rank
-        self._unanswered = 0.0  # without an answer from the store
+        self._listened_at = awake_time()  # when the store last answered
         self._signal = 0  # the first that this rank heard
         self._reason = 0  # for which the gate was closed, once this rank has seen that
         self._has_error = False  # the main thread, which waits to raise it
@@ -160,7 +161,6 @@ class Watch:
         return min(SILENCE, 0.8 * self._limit())
 
     def _run_sentry(self) -> None:
-        clock = AwakeClock()
         interrupts = Interrupts()
         while not self._closing.is_set():
             self._extend_life(self._limit() + STUCK_MARGIN)
@@ -171,9 +171,8 @@ class Watch:
                     self._hear_interrupt(interrupts)
                 self._signal = self._signal or number
                 self._news.set()
-            self._unanswered += clock.lap()
-            is_frozen = self._unanswered > max(self._silence(), STORE_SILENCE)
-            if is_frozen and self._world.rank > 0:
+            unanswered = awake_time() - self._listened_at
+            if self._world.rank > 0 and unanswered > max(self._silence(), STORE_SILENCE):
                 self._end_without_rank_0()
 
     def _hear_interrupt(self, interrupts: Interrupts) -> None:
@@ -184,7 +183,6 @@ class Watch:
             tell(_CTRL_C_HINT)
 
     def _run_listener(self) -> None:
-        clock = AwakeClock()
         while not self._ending.is_set():
             self._news.wait(PERIOD)
             self._news.clear()
@@ -192,12 +190,14 @@ class Watch:
                 return
             try:
                 self._mind_gate()
-                self._listen(clock.lap())
+                self._listen()
             except dist.DistError:
                 if self._reason:
                     time.sleep(4 * PERIOD)  # rank 0 may simply have left first
                 self._end_without_rank_0()
-            self._unanswered = 0.0
+            except Exception:  # without this thread, the job could wait for ever
+                tell(traceback.format_exc())
+                self._end(1)
 
     def _mind_gate(self) -> None:
         """Closes the gate if this rank has a reason, and begins the stop once any rank has."""
@@ -216,12 +216,15 @@ class Watch:
             self._still = 0.0
             threading.Thread(target=self._stop, args=(turn,), name="stop", daemon=True).start()
 
-    def _listen(self, seconds: float) -> None:
-        """Sends a heartbeat, and judges what has come in the `seconds` since the last."""
+    def _listen(self) -> None:
+        """Sends a heartbeat, and judges what has come since the last."""
         store = self._store
         pulse = self._world.pulse
         self._beats += 1
         store.set(f"beat/{self._world.rank}", json.dumps(Beat.take(self._beats, pulse)))
+        now = awake_time()
+        seconds = min(now - self._listened_at, 4 * PERIOD)  # others aren't to blame if we were slow
+        self._listened_at = now
 
         own_ticks = pulse.ticks
         all_ticks = store.add("ticks", int(own_ticks != self._own_ticks))
@@ -306,16 +309,17 @@ class Watch:
         rank = self._world.rank
         cause = {ERROR: "an error", STALL: "the stall"}.get(reason) or signal_name(reason)
         if rank == 0 and reason > 0:
-            tell(f"{cause}: stopping" + (f". {_CTRL_C_HINT}" if reason == signal.SIGINT else ""))
-        try:
-            outcome = save_together(self._store, rank, self._world.size, lambda: self._save(turn))
-        except dist.DistError:
-            return  # the listener names rank 0
+            tell(f"{cause}: stopping")
+        if rank == 0 and reason == signal.SIGINT:
+            tell(_CTRL_C_HINT)
+        outcome = save_together(self._store, self._world, lambda: self._save(turn), self._closing)
+        if outcome is None:
+            return
         if rank == 0 and outcome.failed and reason > 0:
             tell(f"error: {outcome.text}")
         elif rank == 0:
             tell(f"stopped by {cause}; {outcome.text}")
-        wait_for_all(self._store, rank, self._world.size)
+        wait_for_all(self._store, self._world)
 
         if reason == ERROR:
             self._stop_ended.set()  # the rank that has the error raises it, and the others follow

@@ -39,7 +39,7 @@ def say(text: str, file: TextIO | None = None) -> None:
     try:
         text = printable(text).encode(encoding, "backslashreplace").decode(encoding)
         print(text, file=file, flush=True)
-    except OSError as error:  # a log on a full disk must not end the run
+    except OSError as error:  # a closed pipe ends a short command; training never sees one
         if error.errno not in (errno.ENOSPC, errno.EDQUOT):
             raise
 

@@ -20,6 +20,7 @@ from typing import Any, NoReturn
 import psutil
 
 from megarl.cluster.signals import JOB_SIGNALS
+from megarl.cluster.streams import outlive_readers
 from megarl.config import functions, user_code
 from megarl.config.reward import Reward
 from megarl.data.row import Row
@@ -208,6 +209,7 @@ def _work(pool: Connection) -> None:
 
 
 def main() -> None:
+    outlive_readers()  # a reward may print
     for number in JOB_SIGNALS:  # not SIG_IGN, which the programs that we start would inherit
         signal.signal(number, lambda *_: None)
     signal.pthread_sigmask(signal.SIG_SETMASK, [])

@@ -66,6 +66,17 @@ def test_a_signal_to_one_rank_saves_on_all_wherever_they_are(tmp_path, monkeypat
     assert outcome(broken) == outcome(whole)
 
 
+def _hang_up():
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)  # the tests may run under nohup
+    at("step 1 gen", faults.lose_readers)()
+    at("step 3 gen", faults.send_and_hang, signal.SIGHUP)()
+
+
+def test_a_run_outlives_its_readers_and_saves_on_a_hangup(tmp_path):
+    train(tmp_path, *SMALL, before=_hang_up, status=128 + signal.SIGHUP)
+    assert saved(tmp_path) == ["step_2"]
+
+
 @pytest.fixture(scope="module")
 def _finished(tmp_path_factory):
     train(run := tmp_path_factory.mktemp("finished"), *SMALL, "run={steps: 3, save_every: 1}")

@@ -26,6 +26,7 @@ def test_a_stall_names_the_rank_its_phase_and_its_stack(tmp_path):
     assert "no rank has made progress for 0.07 minutes (run.stall_minutes)" in done.stderr
     assert first.startswith("1 on ") and "in step 2 pack" in first and "in hang" in first
     assert second.startswith("0 on ") and " waits in step 2 pack" in second
+    assert f"stopped by the stall; saved {tmp_path}/checkpoints/step_1" in done.stderr
 
 
 def test_a_reward_that_outlasts_the_stall_limit_is_no_stall(tmp_path):

@@ -30,7 +30,7 @@ sys.stdin.read()
 DRIVER = """
 from megarl.cluster import launch
 from megarl.cluster.ray_connect import connect
-launch.LAST_WORDS_SECONDS = launch.INTERRUPT_SECONDS = 0.3
+launch.LAST_WORDS_SECONDS = 0.3
 with connect("auto"):
     from megarl.cluster.ray_launch import run_on_ray
     status = run_on_ray(count, 2, arguments, {})

@@ -1,6 +1,6 @@
 """A rank that keeps to megarl's side of the launchers' contract, and starts in an instant.
 
-PLAN has a word for each start: wait, save (and crash), crash, input or done.
+PLAN has a word for each start: wait, save (and crash), crash, input, interrupted or done.
 """
 
 import json
@@ -29,6 +29,9 @@ if part == "wait":
     report("saved 9")
     report("stopped")
     sys.exit(143)
+if part == "interrupted":
+    report("stopped")
+    sys.exit(130)
 if part == "save" and rank == "0":
     report(f"saved {start + 1}")
 if part == "input" and rank == "1":

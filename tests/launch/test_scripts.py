@@ -2,6 +2,7 @@
 
 import json
 import os
+import runpy
 import shutil
 import signal
 import subprocess
@@ -14,6 +15,7 @@ import pytest
 
 from megarl.cli.launchers import launchers
 from megarl.cluster.local import LOOPBACK, free_port
+from megarl.cluster.signals import JOB_SIGNALS
 from megarl.errors import InputError
 
 ARGUMENTS = ["verl", "a b", "x=[1, 'y']", 'z="$$ ${local_rank} `id`"', "", "*", "--", "--n", "\\\n"]
@@ -79,6 +81,32 @@ def test_two_nodes_agree_restart_after_a_crash_and_stop_on_one_signal(start, tmp
         assert "saved 9" in (records[0].parent / f"launch/2.{node}").read_text()
 
 
+def test_a_signal_to_a_script_saves_though_its_log_is_closed(start, tmp_path):
+    script = start("torchrun.sh", "train", MEGARL_RUN_DIR="run", PLAN="wait")
+    script.stderr.close()
+    while not (tmp_path / "run/rank0-0").exists():
+        assert script.poll() is None
+        time.sleep(0.05)
+    agent = next(child for child in script.children() if "torchrun" in cmdline(child))
+    for process in (agent, script):
+        process.send_signal(signal.SIGXCPU)
+    assert script.wait(120) == 128 + signal.SIGXCPU
+    assert "saved 9" in (tmp_path / "run/launch/1.0").read_text()
+
+
+def test_ranks_that_were_interrupted_are_not_restarted(start):
+    status, errors = outcome(start("torchrun.sh", "train", PLAN="interrupted done"))
+    assert status == 130 and "the same command resumes" in errors
+
+
+def test_the_scripts_stop_on_the_signals_that_megarl_does():
+    folder = Path(__file__).parents[2] / "launch"
+    show = f"source '{folder}/common.sh'; echo ${{STOP_SIGNALS[*]}}"
+    in_shell = subprocess.run(["bash", "-c", show], capture_output=True, check=True).stdout
+    assert list(map(int, in_shell.split())) == list(JOB_SIGNALS)
+    assert runpy.run_path(str(folder / "node.py"))["STOP_SIGNALS"] == list(JOB_SIGNALS)
+
+
 def cmdline(process):
     try:
         return process.cmdline()
@@ -138,6 +166,7 @@ def test_when_a_job_is_requeued(start, tmp_path, template):
         ("done", 0, RUNNING, False),
         ("input", 1, RUNNING, False),
         ("saved 1", 143, "COMPLETING None", False),  # scancel
+        ("stopped", 130, RUNNING, False),  # Ctrl-C
         ("saved 2", 138, RUNNING, True),
         ("failed", 1, RUNNING, True),
         ("saved 3", 143, "COMPLETING TimeLimit", True),

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import subprocess
 import threading
 import time
 from functools import partial
@@ -41,6 +42,19 @@ def send_and_hang(number):
 
 def send_later(number, seconds):
     threading.Timer(seconds, send, [number]).start()
+
+
+def suspend(seconds):
+    """Stops this process, as Ctrl-Z does, and has it woken."""
+    script = f"kill -STOP {os.getpid()}; sleep {seconds}; kill -CONT {os.getpid()}"
+    subprocess.run(["sh", "-c", script], check=True)
+
+
+def lose_readers():
+    """Standard output becomes a closed pipe, and standard error a terminal that has hung up."""
+    for number, (reader, writer) in ((1, os.pipe()), (2, os.openpty())):
+        os.close(reader)
+        os.dup2(writer, number)
 
 
 def kill_in_save(run, step):

@@ -6,7 +6,6 @@ and shapes of each bucket go ahead of it, through a store of trainer rank 0's.
 
 import json
 import threading
-import time
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -14,6 +13,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from megarl.cluster.clock import awake_time
 from megarl.cluster.ray_connect import variables
 from megarl.cluster.world import WATCHED
 
@@ -110,12 +110,12 @@ class Sender:
 
         if not self.failure:
             self._thread = threading.Thread(target=run, name="weights", daemon=True)
-            self._deadline = time.monotonic() + self._patience
+            self._deadline = awake_time() + self._patience
             self._thread.start()
 
     def finish(self) -> None:
         while not self.failure and self._thread.is_alive():
-            if time.monotonic() > self._deadline:
+            if awake_time() > self._deadline:
                 self.failure = f"it took no weights for {self._patience:g} s"
             self._thread.join(_LOOK_SECONDS)
             if self._thread.is_alive() and self._lost():

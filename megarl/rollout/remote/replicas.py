@@ -2,11 +2,11 @@
 
 import itertools
 import threading
-import time
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
+from megarl.cluster.clock import awake_time
 from megarl.cluster.pulse import Pulse
 from megarl.cluster.ray_servers import LostError, Servers
 from megarl.data.sample import Key, Sample
@@ -26,7 +26,7 @@ SEAT_SECONDS = 300  # for Ray to start its actors, on another node if need be
 class _Life:
     name: str
     servers: Servers
-    heard: float = field(default_factory=time.monotonic)
+    heard: float = field(default_factory=awake_time)
     up: bool = False
     loading: bool = False  # then its sender keeps the time
     version: int | None = None
@@ -92,7 +92,7 @@ class Replicas:
             for index, life in self._lives.items():
                 if not life.loading:
                     continue
-                life.heard, life.loading = time.monotonic(), False
+                life.heard, life.loading = awake_time(), False
                 if life.name in failures:
                     life.failure, life.up = failures[life.name], False
                     continue
@@ -118,7 +118,7 @@ class Replicas:
         for group in self._held:
             least = min(live, key=lambda life: len(life.requests))
             if not least.requests:
-                least.heard = time.monotonic()
+                least.heard = awake_time()
             least.requests |= {request.key: request for request in group}
             new[least.name] += group
         self._held = []
@@ -160,7 +160,7 @@ class Replicas:
 
     def _check(self, life: _Life, limit: float, complaint: str) -> None:
         with self._changed:
-            if time.monotonic() - life.heard > limit or self._closed:
+            if awake_time() - life.heard > limit or self._closed:
                 raise LostError(life.failure or f"{complaint} in {limit:g} s")
             if self._held and not life.up:
                 self._pulse.tick()  # work waits for this start, which has a limit of its own
@@ -173,7 +173,7 @@ class Replicas:
         if report.error:
             raise LostError(report.error)
         with self._changed:
-            life.up, life.heard = not life.failure, time.monotonic()
+            life.up, life.heard = not life.failure, awake_time()
             for sample in report.finished:
                 del life.requests[sample.key]
                 self._deaths[index] = 0
