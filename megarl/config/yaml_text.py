@@ -132,7 +132,7 @@ class _Dumper(yaml.SafeDumper):
     """Quotes the text that either `_Loader` or plain YAML 1.1 would read as something else."""
 
     # A control character is written by its number, so that it never looks like LaTeX.
-    ESCAPE_REPLACEMENTS = {"\n": "n", '"': '"', "\\": "\\"}  # noqa: RUF012
+    ESCAPE_REPLACEMENTS = {"\n": "n", '"': '"', "\\": "\\"}  # type: ignore[misc]  # noqa: RUF012
 
     def resolve(self, kind: type[yaml.Node], value: Any, implicit: Any) -> str:
         tag: str = super().resolve(kind, value, implicit)  # type: ignore[no-untyped-call]

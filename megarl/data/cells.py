@@ -21,7 +21,11 @@ _UNIT = r"(?:\s?(?:[%€°]|[^\W\d]{1,4}))?"
 _COMMA_NUMBER = re.compile(rf"[-+\u2212$€]?\d+(?:[.\s]\d{{3}})*,\d+(?:[eE][-+]?\d+)?{_UNIT}")
 _THOUSANDS = re.compile(rf"[-+\u2212$€]?[1-9]\d{{0,2}},\d{{3}}{_UNIT}")
 _MONTH = "(?:Jan|Feb|Mar|Apr|May|Jun|Jul|Aug|Sep|Oct|Nov|Dec)"
-_REWRITTEN = re.compile(rf"\d\d?(?:-|\. ){_MONTH}|{_MONTH}-\d\d|\d(?:\.\d+)?E\+\d\d|[\d.]+-")
+_THOUSANDS_POINTS = re.compile(r"-?[1-9]\d{0,2}(?:\.\d{3})+")
+# A fraction made into a date, a long number rounded, and accountants' negative numbers.
+_REWRITTEN = re.compile(
+    rf"\d\d?(?:-|\. ){_MONTH}|{_MONTH}-\d\d|\d(?:\.\d+)?E\+[1-9]\d|[\d.]+-|\([\d.]+\)"
+)
 _PLACEHOLDER = re.compile(r"#?N/A|n/a|NA|NULL|NaN|nan|#(?:NAME\?|(?:VALUE|REF|NUM|DIV/0)!)")
 
 
@@ -48,6 +52,13 @@ class Cells:
             return self._list(cell, place)
         if _COMMA_NUMBER.fullmatch(text):
             self._check_comma(text, place)
+        elif self._separator == ";" and _THOUSANDS_POINTS.fullmatch(text):
+            self._doubts.add(
+                "thousands point",
+                place,
+                f"the answer {text} may have a point between thousands, but is read with a "
+                f"decimal point. Write {text.replace('.', '')}, or add a 0 to the decimals.",
+            )
         elif _REWRITTEN.fullmatch(text):
             self._doubts.add(
                 "rewritten",

@@ -15,13 +15,15 @@ _ROWS_PER_TOLERATED = 100
 # No text has a backspace before a letter, or goes on like this after white space.
 _CERTAIN = (
     "b[a-zA-Z]+|frac|forall|flat|fbox|frown|footnote|framebox|"
-    "times|theta|tfrac|tbinom|tilde|triangle[a-z]*|therefore|"
+    "times|theta|tilde|triangle[a-z]*|therefore|"
     "text(?:bf|it|rm|tt|sf|sc|style|color|normal|dollar|degree|su[a-z]+script)|"
     "right[a-z]*|rangle|rceil|rfloor|rbrace|rbrack|r[vV]ert|rho|renewcommand|"
     "nabla|notin|newline|newcommand|noindent|nonumber|nsu[bp]seteq|nrightarrow"
 )
 # These may also be a line or a column that starts with "e", "eq", "op" and so on.
-_POSSIBLE = "text|tag|tanh?|tau|top?|rm|ne[qg]?|nu|ni|not|nmid|n[lg]eq|nless|nexists|nparallel"
+_POSSIBLE = (
+    "text|tfrac|tbinom|tag|tanh?|tau|top?|rm|ne[qg]?|nu|ni|not|nmid|n[lg]eq|nless|nexists|nparallel"
+)
 _COMMAND = re.compile(
     rf"\\(?<!\\\\)(?:\\\\)*(?:(?P<certain>{_CERTAIN})|(?P<possible>{_POSSIBLE}))(?![a-zA-Z])"
 )

@@ -19,6 +19,7 @@ LATEX = [
     r"5\text{ cm}",
     r"(1\right)",
     r"\theta",
+    r"1+\tfrac{1}{2}",
     r"\tan x",
     r"as n \to 0",
     r"\nabla f",
@@ -26,7 +27,7 @@ LATEX = [
     r"a \\\frac{1}{2}",
 ]
 TEXTS = [
-    "def f(stack):\n\top = stack.pop()\n\text = op[1]\n\tan += 1\n\treturn ext",
+    "def f(stack):\n\top = stack.pop()\n\text = op[1]\n\tfrac = 0\n\tan += 1\n\treturn ext",
     "x = 1 \ne = 2 \neq = Eq(x, e)\nu, v = 0, 1\nmid = 3\not = 4",
     "Choose:\nd) 4 \ne) 5",
     "It costs $5.\ne) It costs $6.",

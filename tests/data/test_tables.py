@@ -103,6 +103,8 @@ def test_a_table_with_two_readings_is_refused(tmp_path, text, line, message):
         (answers("[0, 4]", "[1 2 3]"), "save the file as JSONL. The file has 1 more like it."),
         (answers("0,125"), "decimal comma"),
         (answers("2,5", separator="\t"), "decimal comma"),
+        (answers("12.500", separator=";"), "Write 12500"),
+        (answers("(40)"), "rewritten by a spreadsheet"),
         (answers("4-Mar"), "rewritten by a spreadsheet"),
         (answers("1.23457E+11"), "rewritten by a spreadsheet"),
         (answers("#N/A"), "empty the cell"),
