@@ -21,16 +21,17 @@ class Bundle:
 
 
 def bundle(batch: Sequence[Summary], limit: int) -> list[Bundle]:
-    """Only a bundle of one sample is longer than `limit`."""
+    """Puts samples with the same prompt together. Only a bundle of one is longer than `limit`."""
     by_prompt: dict[bytes, list[Bundle]] = {}
-    for i, s in enumerate(batch):
-        bundles = by_prompt.setdefault(s.prompt_digest, [])
-        more = s.response_tokens + int(_COPIED_SHARE * s.prompt_tokens)
-        if found := next((b for b in bundles if b.length + more <= limit), None):
+    for i, sample in enumerate(batch):
+        bundles = by_prompt.setdefault(sample.prompt_digest, [])
+        more = sample.tokens - sample.prompt_tokens + int(_COPIED_SHARE * sample.prompt_tokens)
+        found = next((b for b in bundles if b.length + more <= limit), None)
+        if found:
             found.members.append(i)
             found.length += more
         else:
-            bundles.append(Bundle([i], s.tokens - 1))
+            bundles.append(Bundle([i], sample.tokens - 1))
     return [b for bundles in by_prompt.values() for b in bundles]
 
 
@@ -67,7 +68,9 @@ def _fill(
     """Each item, costliest first, goes to the cheapest open pack that has room."""
     fewest = max(fewest, -(-sum(min(lengths[i], budget) for i in share) // budget))
     packs: list[list[int]] = [[] for _ in range(fewest + -fewest % multiple)]
-    used, load = np.zeros((2, len(share) + len(packs) + multiple))
+    most = len(share) + len(packs) + multiple
+    used = np.zeros(most)
+    load = np.zeros(most)
     for i in share:
         taken = used[: len(packs)]
         (fits,) = np.nonzero((taken == 0) | (taken + lengths[i] <= budget))

@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 
 from megarl.data.packing import build_pack
 from megarl.data.planning import bundle, plan_packs
-from megarl.data.sample import Summary
-from tests.support.models import make_samples
+from megarl.data.sample import Summary, spans_of
+from tests.support.models import make_samples, with_inserted_tokens
 
 GROUPS = st.lists(st.tuples(st.integers(1, 9), st.lists(st.integers(1, 9), max_size=3)), max_size=4)
 
@@ -68,9 +68,23 @@ def test_a_shared_prompt_by_hand():
     assert pack.rows.tolist() == [2, 3, 4, 5, 6]
 
 
+def test_inserted_tokens_are_read_and_have_no_row():
+    (sample,) = make_samples([(2, [6])])
+    sample.prompt_ids = np.array([7, 8])
+    sample.response_ids = np.array([1, 2, 3, 4, 5, 6])
+    sample.spans = spans_of([1, 0, 0, 1, 1, 0])
+    assert sample.spans.tolist() == [[0, 1], [3, 5]]
+    pack = build_pack([[sample]], {})
+    assert pack.tokens.tolist() == [7, 8, 1, 2, 3, 4, 5]
+    assert pack.rows.tolist() == [1, 4, 5]
+    assert pack.targets.tolist() == [1, 4, 5]
+    summary = Summary.of(sample)
+    assert (summary.response_tokens, summary.tokens) == (3, 8)
+
+
 @given(GROUPS, st.integers(1, 30))
 def test_bundles_go_by_the_prompt_itself_and_fit(groups, limit):
-    samples = make_samples(groups)
+    samples = with_inserted_tokens(make_samples(groups))
     batch = [replace(Summary.of(s), key=(0, i)) for i, s in enumerate(samples)]  # one group
     bundles = bundle(batch, limit)
     assert sorted(i for b in bundles for i in b.members) == list(range(len(samples)))

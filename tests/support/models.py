@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from megarl.data.sample import Key, Sample
+from megarl.data.sample import Key, Sample, spans_of
 from megarl.models.rope import Rope
 from megarl.models.spec import ModelSpec
 
@@ -48,13 +48,19 @@ def plain_model(folder):
 def plain_distributions(model, sample, temperature):
     ids = torch.tensor(np.concatenate([sample.prompt_ids, sample.response_ids]), dtype=torch.long)
     logits = model(ids[None]).logits[0, len(sample.prompt_ids) - 1 : -1].double()
-    return (logits / temperature).log_softmax(-1)
+    return (logits[trained_places(sample)] / temperature).log_softmax(-1)
+
+
+def trained_places(sample):
+    spans = [(0, len(sample.response_ids))] if sample.spans is None else sample.spans
+    return [place for start, end in spans for place in range(start, end)]
 
 
 def plain_scores(model, sample, temperature):
     """Log-probs and entropies of a response, from full logits."""
     everything = plain_distributions(model, sample, temperature)
-    picked = everything.gather(1, torch.tensor(sample.response_ids).long()[:, None])[:, 0]
+    targets = torch.tensor(sample.response_ids[trained_places(sample)]).long()
+    picked = everything.gather(1, targets[:, None])[:, 0]
     return picked, -(everything.exp() * everything).sum(-1)
 
 
@@ -68,6 +74,18 @@ def make_samples(groups, seed=0, vocab=VOCAB):
             blank = np.zeros(n, np.float32), np.zeros(n, np.int32)
             reward = float(random.normal())
             samples.append(Sample(Key(group, member), prompt, response, *blank, "stop", reward))
+    return samples
+
+
+def with_inserted_tokens(samples, seed=0):
+    """Makes about half of each response inserted, wherever that falls."""
+    random = np.random.default_rng(seed)
+    for sample in samples:
+        mask = random.random(len(sample.response_ids)) < 0.5
+        mask[random.integers(len(mask))] = True
+        sample.spans = spans_of(mask)
+        sample.logprobs = sample.logprobs[mask]
+        sample.versions = sample.versions[mask]
     return samples
 
 

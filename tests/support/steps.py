@@ -8,7 +8,7 @@ from safetensors.torch import load_file, save_file
 from megarl.config.algorithm import Algorithm, Critic, Optimizer
 from megarl.models.folder import weight_files
 from megarl.rollout.source import summarise
-from tests.support.models import plain_model, plain_scores
+from tests.support.models import plain_model, plain_scores, trained_places
 from tests.support.training import TEMPERATURE, stack
 
 VALUE_CLIP, KL_COEF = 0.02, 0.5
@@ -169,4 +169,4 @@ class _ValueModel(torch.nn.Module):
         """A token's value is read at the position before it."""
         ids = torch.tensor([[*sample.prompt_ids, *sample.response_ids]]).long()
         values = self.score(self.model(ids).last_hidden_state)[0, :, 0]
-        return values[len(sample.prompt_ids) - 1 : -1].double()
+        return values[len(sample.prompt_ids) - 1 : -1][trained_places(sample)].double()

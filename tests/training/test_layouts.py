@@ -7,7 +7,7 @@ import pytest
 from megarl.config.algorithm import Algorithm, Optimizer
 from megarl.config.memory import Memory
 from tests.support import steps
-from tests.support.models import make_samples, plain_model, write_model
+from tests.support.models import make_samples, plain_model, with_inserted_tokens, write_model
 from tests.support.processes import on_ranks
 from tests.support.training import assert_same_update, megarl_update, nudged, plain_update, stack
 
@@ -24,6 +24,7 @@ BATCHES = {
     "many packs": make_samples([(19, [2, 3])] * 21),  # the exact KL takes them in two windows
     "one shard": make_samples([(12, [1]), (24, [1])]),  # all rows on the last CP rank
 }
+TURNS = with_inserted_tokens(deepcopy(BATCHES["ragged"]))
 SP = {"sequence_parallel": True}
 LAYOUTS = {  # ranks, axes
     "TP2": (2, {"tp": 2}),
@@ -35,6 +36,7 @@ LAYOUTS = {  # ranks, axes
     "CP3": (3, {"cp": 3}),
     "TP4": (4, {"tp": 4}),
     "TP4+SP": (4, {"tp": 4, "recompute": "selective", **SP}),
+    "TP2 CP2": (4, {"tp": 2, "cp": 2, **SP}),
     "CP4": (4, {"cp": 4}),
     "PP4": (4, {"pp": 4}),
     "interleaved PP2 DP2": (4, {"pp": 2, "vpp": 2}),
@@ -46,7 +48,12 @@ LAYOUTS = {  # ranks, axes
     ),
 }
 CASES = [
-    *((layout, model, "ragged") for layout in LAYOUTS for model in ("tied", "untied")),
+    *(
+        (layout, model, "ragged")
+        for layout in LAYOUTS
+        if layout != "TP2 CP2"
+        for model in ("tied", "untied")
+    ),
     *((layout, "biased", "ragged") for layout in ("TP2", "TP2+SP")),
     *(
         (f"CP{n}", model, "ragged")
@@ -68,6 +75,7 @@ WHOLE = [
     *((layout, "PPO") for layout in ("interleaved PP2 DP2", "TP2 PP2 CP2", "TP2 CP2 DP2")),
     ("TP2 interleaved PP2 CP2 recompute", "PPO"),
     *((layout, "GSPO") for layout in ("CP3", "TP2 PP2 CP2")),
+    *(("TP2 CP2", f"{name} in turns") for name in ("PPO", "GSPO")),
 ]
 
 
@@ -112,10 +120,14 @@ def models(tmp_path_factory):
 @pytest.fixture(scope="module")
 def whole_steps(models):
     older = models["tied"]["older"]
-    samples = steps.with_engine_logprobs(deepcopy(BATCHES["ragged"]), older)
     head = steps.write_value_head(older.parent / "head.safetensors", 48)
-    shared = models["tied"] | {"head": head, "samples": samples}
-    return {name: shared | {"algorithm": getattr(steps, name)} for name in ("PPO", "GSPO")}
+    found = {}
+    for suffix, batch in (("", BATCHES["ragged"]), (" in turns", TURNS)):
+        samples = steps.with_engine_logprobs(deepcopy(batch), older)
+        for name in ("PPO", "GSPO"):
+            own = {"head": head, "samples": samples, "algorithm": getattr(steps, name)}
+            found[name + suffix] = models["tied"] | own
+    return found
 
 
 @pytest.fixture(scope="module")
