@@ -34,7 +34,8 @@ def _text_keys() -> set[str]:
 
 def bundled_recipes() -> dict[str, Path]:
     package = Path(__file__).parents[1]
-    in_wheel, in_checkout = package / "recipes", package.parent / "configs"
+    in_wheel = package / "recipes"
+    in_checkout = package.parent / "configs"
     folder = in_wheel if in_wheel.is_dir() else in_checkout
     return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
 
@@ -73,7 +74,8 @@ def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 
 
 def _find(recipe: str, folder: Path) -> Path:
-    path, bundled = folder / Path(recipe).expanduser(), bundled_recipes()
+    path = folder / Path(recipe).expanduser()
+    bundled = bundled_recipes()
     if path.is_file():
         return path.resolve()
     if recipe in bundled:
@@ -160,22 +162,15 @@ def parse_override(override: str) -> dict[str, Any]:
 
 def _explain(error: ValidationError) -> str:
     known = dict(keys())
-    lines, wanted = [], dict[tuple[str, str], list[str]]()
+    lines = []
+    wanted: dict[tuple[str, str], list[str]] = {}
     for problem in error.errors():
-        key, value = ".".join(map(str, problem["loc"])), problem["input"]
+        key = ".".join(map(str, problem["loc"]))
+        value = problem["input"]
         if "stages" in problem["loc"][2:-1]:
             lines.append(f"rollout.max_response_tokens: {_explain_stage(problem)}")
         elif problem["type"] == "extra_forbidden":
-            while isinstance(value, dict) and value:
-                name, value = next(iter(value.items()))
-                key += f".{name}"
-            moved = [k for k in known if k.rpartition(".")[2] == key.rpartition(".")[2]]
-            hint = did_you_mean(key, moved) or did_you_mean(key, known)
-            if len(moved) == 1:
-                hint = f" Did you mean {moved[0]}?"
-            if key in known:
-                hint = " In a recipe, nest the key under its section."
-            lines.append(f"{key} is not a setting.{hint or _neighbours(key, known)}")
+            lines.append(_explain_unknown(key, value, known))
         elif problem["type"] == "missing":
             lines.append(f"{key} is required. {known[key].description}")
         elif problem["type"] == "value_error":
@@ -187,8 +182,23 @@ def _explain(error: ValidationError) -> str:
             wanted.setdefault((key, repr(value)), []).append(
                 problem["msg"].removeprefix("Input should be ")
             )
-    lines += [f"{k} is {v}, but must be {' or '.join(w)}." for (k, v), w in wanted.items()]
+    for (key, shown), choices in wanted.items():
+        lines.append(f"{key} is {shown}, but must be {' or '.join(choices)}.")
     return "\n".join(lines)
+
+
+def _explain_unknown(key: str, value: Any, known: Collection[str]) -> str:
+    while isinstance(value, dict) and value:  # a misspelt section: go on to its first key
+        name, value = next(iter(value.items()))
+        key += f".{name}"
+    namesakes = [other for other in known if other.rpartition(".")[2] == key.rpartition(".")[2]]
+    if key in known:
+        hint = " In a recipe, nest the key under its section."
+    elif len(namesakes) == 1:
+        hint = f" Did you mean {namesakes[0]}?"
+    else:
+        hint = did_you_mean(key, namesakes) or did_you_mean(key, known) or _neighbours(key, known)
+    return f"{key} is not a setting.{hint}"
 
 
 def _neighbours(key: str, known: Collection[str]) -> str:
@@ -203,7 +213,8 @@ def _neighbours(key: str, known: Collection[str]) -> str:
 
 
 def _explain_stage(problem: ErrorDetails) -> str:
-    stage, name = f"stage {int(problem['loc'][3]) + 1}", str(problem["loc"][-1])
+    stage = f"stage {int(problem['loc'][3]) + 1}"
+    name = str(problem["loc"][-1])
     if problem["type"] == "model_type":
         return f"{stage} must be like {{tokens: 16384, from_step: 1041}}."
     if problem["type"] == "missing":

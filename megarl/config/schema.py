@@ -23,6 +23,8 @@ from megarl.config.section import Amount, Auto, Count, Positive, Section
 
 
 class Model(Section):
+    """The model to train, its precision and its layers."""
+
     path: str = Field(description="A Hugging Face folder or name, or `builtin:tiny`.")
     dtype: Literal["auto", "bfloat16", "float32"] = Field(
         "auto", description="Precision of the weights. `auto`: bfloat16 on a GPU, else float32."
@@ -34,6 +36,8 @@ class Model(Section):
 
 
 class Stage(Section):
+    """A part of a run with its own response limit."""
+
     tokens: Count = Field(description="The response limit.")
     from_step: Count | None = Field(None, description="It begins at this step at the latest.")
     when_clipped: float | None = Field(
@@ -52,6 +56,8 @@ Lengths = Annotated[
 
 
 class Rollout(Section):
+    """Generation: the engines, a step's size and the sampling."""
+
     engine: Literal["auto", "vllm", "embedded"] = Field(
         "auto", description="What generates. `auto`: vllm on a GPU, else embedded."
     )
@@ -105,7 +111,9 @@ class Rollout(Section):
     @property
     def stages(self) -> list[Stage]:
         """Each with its group size filled in."""
-        given, size, stages = self.max_response_tokens, self.samples_per_prompt, []
+        given = self.max_response_tokens
+        size = self.samples_per_prompt
+        stages = []
         for stage in given if isinstance(given, list) else [Stage(tokens=given)]:
             size = stage.samples_per_prompt or size
             stages.append(stage.model_copy(update={"samples_per_prompt": size}))
@@ -115,7 +123,8 @@ class Rollout(Section):
     def _limits_are_counts(self) -> Self:
         """The memory plan reads these before vLLM can check them."""
         for name in ("max_num_seqs", "max_num_batched_tokens"):
-            if type(value := self.vllm.get(name, 1)) is not int or value < 1:
+            value = self.vllm.get(name, 1)
+            if type(value) is not int or value < 1:
                 raise ValueError(f"rollout.vllm.{name} is {value}, but must be 1 or more.")
         return self
 
@@ -135,12 +144,15 @@ class Rollout(Section):
             raise ValueError(f"{key}: the first stage begins at step 1. Remove its condition.")
         if not all(stage.from_step or stage.when_clipped for stage in later):
             raise ValueError(f"{key}: give each later stage a from_step or a when_clipped.")
-        if any(a >= b for a, b in pairwise([1, *(s.from_step for s in later if s.from_step)])):
+        starts = [1, *(stage.from_step for stage in later if stage.from_step)]
+        if any(earlier >= start for earlier, start in pairwise(starts)):
             raise ValueError(f"{key}: each from_step must be above 1 and the one before it.")
         return self
 
 
 class Eval(Section):
+    """Sampling in validation."""
+
     samples_per_prompt: Count = Field(1, description="Responses for each validation prompt.")
     temperature: Amount = Field(0.0, description="Temperature in validation. 0: greedy.")
     top_p: float = Field(1.0, gt=0, le=1, description="Sample from this much probability mass.")
@@ -152,6 +164,8 @@ class Eval(Section):
 
 
 class Parallel(Section):
+    """How the trainer's models are split among ranks."""
+
     tp: Count = Field(1, description="Tensor parallelism: ranks that share each layer.")
     pp: Count = Field(1, description="Pipeline parallelism: stages that share the layers.")
     vpp: Count = Field(1, description="Chunks of layers in each stage. Above 1: interleaved.")
@@ -162,6 +176,8 @@ class Parallel(Section):
 
 
 class Config(Section):
+    """A whole recipe, checked and immutable."""
+
     model: Model = Field(description="The model to train.")
     data: Data = Field(Data(), description="Prompts.")
     rollout: Rollout = Field(Rollout(), description="Generation.")
@@ -245,14 +261,16 @@ class Config(Section):
                 "rollout.top_k, which renormalise the engine's log-probs. Remove those, or use "
                 "algorithm.importance.level=none."
             )
-        filtering, wanted = self.algorithm.dynamic_sampling, self.rollout.prompts_per_step
+        filtering = self.algorithm.dynamic_sampling
+        wanted = self.rollout.prompts_per_step
         most = (filtering.prompts_per_round or wanted) * (filtering.max_rounds or wanted)
         if filtering.metric and most < wanted:
             raise ValueError(
                 f"Dynamic sampling can draw {most} prompts for a step of {wanted}. Raise "
                 "algorithm.dynamic_sampling.prompts_per_round or its max_rounds."
             )
-        if self.reward.overlong_tokens > (limit := min(s.tokens for s in self.rollout.stages)):
+        limit = min(stage.tokens for stage in self.rollout.stages)
+        if self.reward.overlong_tokens > limit:
             raise ValueError(f"reward.overlong_tokens is over the response limit, {limit}.")
         return self
 
