@@ -42,8 +42,10 @@ class Cells:
         if "\\" not in cell or not _STRUCTURE.match(cell):
             return
         check_backslashes(cell, place, self._doubts)
-        with suppress(ValueError, RecursionError):
-            check_unicode(cell, {name: json.loads(cell)}, f"{self._doubts.path}, {place}")
+        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            with warnings.catch_warnings(action="ignore"):
+                value = json.loads(cell) if _is_json(cell) else ast.literal_eval(cell.strip())
+            check_unicode(cell, {name: value}, f"{self._doubts.path}, {place}")
 
     def answer(self, cell: str, place: str) -> str | list[str]:
         """The cell as it is, but a list where it holds one in Python's spelling."""

@@ -24,6 +24,7 @@ _CERTAIN = (
 _POSSIBLE = (
     "text|tfrac|tbinom|tag|tanh?|tau|top?|rm|ne[qg]?|nu|ni|not|nmid|n[lg]eq|nless|nexists|nparallel"
 )
+_INFIX = (r"\ne", r"\to", r"\top", r"\not")  # these never begin a formula
 _COMMAND = re.compile(
     rf"\\(?<!\\\\)(?:\\\\)*(?:(?P<certain>{_CERTAIN})|(?P<possible>{_POSSIBLE}))(?![a-zA-Z])"
 )
@@ -32,6 +33,7 @@ _DOUBLED_COMMAND = re.compile(r"\\\\[a-zA-Z(\[]")
 _INLINE_MATH = re.compile(r"(?<!\$)\$(?![\s$])[^$]{1,200}(?<!\s)\$(?![\d$])")
 _INDENT = re.compile(r"\\[nt] *$")
 _ASSIGNMENT = re.compile(r" *[-+*/]?=|[.,)\[]")
+_SENTENCE_END = re.compile(r"[.:?!] +$")
 _SURROGATE_ESCAPE = re.compile(r"\\u[dD][89a-fA-F]")
 
 
@@ -94,7 +96,9 @@ def _is_latex(string: str, start: int, end: int, is_escaped_well: bool) -> bool:
     formulas = _INLINE_MATH.finditer(before + command + after)
     if any(formula.start() < len(before) < formula.end() for formula in formulas):
         return True
-    if _ASSIGNMENT.match(after):
+    if _ASSIGNMENT.match(after) or command == "\\ni":  # as in a line "i think so"
+        return False
+    if command in _INFIX and _SENTENCE_END.search(before):
         return False
     if not before or (command == "\\neq" and re.match(r" ?[-\d]| \w\b", after)):
         return True

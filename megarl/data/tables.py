@@ -51,6 +51,7 @@ def table_records(path: Path, keys: Keys, doubts: Doubts) -> Records:
         lines = _lines(path, itertools.chain(head[above:], file), above + 1, header)
         answers = answer_fields(header.names, keys)
         cells = Cells(header.separator, doubts)
+        only_words = True
         for line in lines:
             is_header = line.cells[: len(header.names)] == header.names
             if is_header or not "".join(line.cells).strip():
@@ -58,7 +59,8 @@ def table_records(path: Path, keys: Keys, doubts: Doubts) -> Records:
             _check_width(line, header, doubts)
             _check_stray_quote(line, header, doubts)
             _check_split_text(line, header, doubts)
-            _check_total(line, doubts)
+            _check_total(line, header, only_words, doubts)
+            only_words = only_words and _prompt(line, header).isalpha()
             record: dict[str, Any] = dict.fromkeys(header.names)
             for name, cell in zip(header.names, line.cells, strict=False):
                 if cell:
@@ -201,12 +203,23 @@ def _check_split_text(line: _Line, header: _Header, doubts: Doubts) -> None:
     doubts.add("split text", line.place, message)
 
 
-def _check_total(line: _Line, doubts: Doubts) -> None:
+def _check_total(line: _Line, header: _Header, only_words: bool, doubts: Doubts) -> None:
+    """`only_words`: every prompt above is one word, so "count" may well be the next one."""
     label, *others = (cell.strip() for cell in line.cells if cell.strip())
     if not _TOTAL.fullmatch(label):
         return
-    if all(_NUMBER.fullmatch(cell) or cell.startswith("=") for cell in others):
-        raise InputError(
-            f'{doubts.path}, {line.place}: "{label}" looks like a row of totals, not a prompt. '
-            "Remove the line. If it is a prompt, save the file as JSONL."
-        )
+    formulas = [cell for cell in others if cell.startswith("=")]
+    if not all(_NUMBER.fullmatch(cell) or cell in formulas for cell in others):
+        return
+    message = (
+        f'"{label}" looks like a row of totals, not a prompt. Remove the line. If it is a prompt, '
+        "save the file as JSONL."
+    )
+    has_other_prompt = _prompt(line, header) not in ("", label)  # the label may name its topic
+    if formulas or not (only_words or has_other_prompt):
+        raise InputError(f"{doubts.path}, {line.place}: {message}")
+    doubts.add("total", line.place, message)
+
+
+def _prompt(line: _Line, header: _Header) -> str:
+    return line.cells[header.prompt].strip() if header.prompt < len(line.cells) else ""

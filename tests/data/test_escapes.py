@@ -114,3 +114,14 @@ def test_published_data_raises_no_doubt(shared_data):
         notes = []
         assert list(read_records(path, Keys(), notes))
         assert notes == []
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["Fix the grammar: \ni has two cats", "Traduci. \ne poi?", "\ni think so", "Go on: \top cit"],
+)
+def test_a_short_word_may_follow_a_break_after_a_sentence(tmp_path, text):
+    path = tmp_path / "a.jsonl"
+    path.write_text(json.dumps({"prompt": text}))
+    rows = read_rows(path)
+    assert (rows[0].prompt, rows.notes) == (text, [])

@@ -75,6 +75,7 @@ def test_a_row_that_only_looks_suspicious(tmp_path, text, prompt):
         (answers(r"['\alpha']"), 2, "single backslash"),
         (answers(r"['\ud83d']"), 2, "broken Unicode"),
         (answers(r'{"is": "\ud83d"}'), 2, "broken Unicode"),
+        ("prompt,extra_info\nHalve 8.,{'set': '\\ud83d'}\n", 2, "broken Unicode"),
         ('prompt\n"[{""role"": ""user"", ""content"": ""\\boxed{}""}]"\n', 2, r"\\boxed"),
         (answers("4", "0,25", separator=";"), 3, "decimal comma"),
         (answers("2,375", separator=";"), 2, "2.375 or 2375"),
@@ -108,6 +109,7 @@ def test_a_table_with_two_readings_is_refused(tmp_path, text, line, message):
         (answers("4-Mar"), "rewritten by a spreadsheet"),
         (answers("1.23457E+11"), "rewritten by a spreadsheet"),
         (answers("#N/A"), "empty the cell"),
+        ('task,prompt,answer\nmean,"2,4,9",5\n', "row of totals"),
         ("id,prompt,answer,level\nHalve 8.,4,easy\n", "3 cell(s) under 4 headings"),
         ("prompt,answer,level\nAdd 4, 5 and 6,15\n", "around the whole prompt"),
         ('prompt\tanswer\n"cat\tchat\ndog"\tchien\n', 'a quote (")'),
@@ -120,6 +122,13 @@ def test_a_doubtful_row_loads_with_a_warning(tmp_path, capsys, text, message):
     warnings = capsys.readouterr().err
     assert f"{rows.name}, line 2: " in warnings
     assert message in warnings
+
+
+@pytest.mark.parametrize("words", [["plum", "count", "fig"], ["sum", "plum"], ["plum", "Total"]])
+def test_a_list_of_words_may_have_the_name_of_a_total(tmp_path, words):
+    rows = read(tmp_path, "prompt,answer\n" + "".join(f"{word},{len(word)}\n" for word in words))
+    assert [row.prompt for row in rows] == words
+    assert "row of totals" in rows.notes[0]
 
 
 @pytest.mark.parametrize("separator", ",\t")
