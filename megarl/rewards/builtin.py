@@ -66,7 +66,7 @@ def check_row(row: Row, source: str) -> None:
             f"{row.where}: no built-in reward for data_source {source!r}."
             f"{did_you_mean(source, _SOURCES)} Choose a reward for every row, as in "
             f"reward.function={BUILTIN}math, or for this source, as in "
-            f"reward.sources.{source}={BUILTIN}math. Either takes file.py:name, or {BUILTIN}NAME "
+            f"reward.sources.SOURCE={BUILTIN}math. Either takes file.py:name, or {BUILTIN}NAME "
             f"with one of {', '.join(NAMES)}."
         )
     if row.ground_truth is None:
