@@ -9,9 +9,9 @@ from megarl.rewards.code_names import PARSE_ERRORS
 from megarl.rewards.code_tests import Tests
 
 _Definition = ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef
-_TEST_NAME = re.compile(r"(?i)test|check$")
+_TEST_NAME = re.compile(r"(?i)test|.*_tests?$|(check|verify|validate)$")
 _CHECKING_CALL = re.compile(r"_?(assert|fail)|(raises|warns|check_call|check_output)$")
-_LOOKS_UP_NAMES = {"globals", "locals", "vars", "dir", "getmembers"}
+_LOOKS_UP_NAMES = {"globals", "locals", "vars", "dir", "getmembers", "getattr", "__dict__"}
 
 
 def check_source(tests: Tests) -> None:
@@ -31,13 +31,18 @@ def check_source(tests: Tests) -> None:
                 "define no test_ function for pytest to run. "
                 'Put plain statements under "functional" instead of "pytest".'
             )
+        if "solution" not in tests.text:
+            raise ValueError(
+                "never import the program, so a right one would fail. "
+                'Begin them with the line "from solution import *".'
+            )
     else:
         statements = _reached(tree)
-        for statement in tree.body:
-            if statement not in statements and _is_a_test(statement):
+        for definition in _idle_definitions(tree, statements):
+            if _is_a_test(definition):
                 raise ValueError(
-                    f"define {getattr(statement, 'name', '')} and never run it, so a wrong program "
-                    'would pass. Call it, or put the tests under "pytest" instead of "functional", '
+                    f"define {definition.name} and never run it, so a wrong program would pass. "
+                    'Call it, or put the tests under "pytest" instead of "functional", '
                     'after a line "from solution import *".'
                 )
     if not any(_is_a_check(node) for statement in statements for node in _uncaught(statement)):
@@ -49,12 +54,14 @@ def check_source(tests: Tests) -> None:
 
 def _reached(tree: ast.Module) -> list[ast.stmt]:
     """The top-level statements that run, and the definitions that those lead to."""
-    waiting = [node for node in tree.body if isinstance(node, _Definition)]
+    definitions = [node for node in tree.body if isinstance(node, _Definition)]
+    waiting = [node for node in definitions if not _is_handed_over(node, tree)]
     reached = [node for node in tree.body if node not in waiting]
+    coroutines = _coroutines(tree)
     words: set[str] = set()
     runs_test_cases = False
     for statement in reached:  # it grows as we go
-        words.update(_word(node) for node in ast.walk(statement))
+        words |= _mentions(statement, coroutines)
         runs_test_cases = runs_test_cases or _finds_test_cases(statement, tree)
         for definition in list(waiting):
             is_found = runs_test_cases and isinstance(definition, ast.ClassDef)
@@ -62,6 +69,50 @@ def _reached(tree: ast.Module) -> list[ast.stmt]:
                 waiting.remove(definition)
                 reached.append(definition)
     return reached
+
+
+def _idle_definitions(tree: ast.Module, reached: list[ast.stmt]) -> Iterator[_Definition]:
+    """The functions and classes that nothing runs, at any depth."""
+    words = _mentions(ast.Module(reached, []), _coroutines(tree))
+    for statement in tree.body:
+        if isinstance(statement, _Definition) and statement not in reached:
+            yield statement
+    if words & _LOOKS_UP_NAMES:
+        return
+    # unittest finds a class's methods by itself.
+    uses_unittest = any(word == "unittest" or word.endswith("TestCase") for word in words)
+    for statement in reached:
+        for parent in ast.walk(statement):
+            if uses_unittest and isinstance(parent, ast.ClassDef):
+                continue
+            for node in ast.iter_child_nodes(parent):
+                if not isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
+                    continue
+                if node.name not in words and not _is_handed_over(node, tree):
+                    yield node
+
+
+def _is_handed_over(definition: _Definition, tree: ast.Module) -> bool:
+    """Whether a decorator that the tests define gets it, and so may run it."""
+    own = {node.name for node in tree.body if isinstance(node, _Definition)}
+    nodes = (node for decorator in definition.decorator_list for node in ast.walk(decorator))
+    return any(_word(node) in own for node in nodes)
+
+
+def _coroutines(tree: ast.Module) -> set[str]:
+    return {node.name for node in tree.body if isinstance(node, ast.AsyncFunctionDef)}
+
+
+def _mentions(root: ast.AST, coroutines: set[str]) -> set[str]:
+    """The names in use. A name alone on a line runs nothing, nor does a call with no `await`."""
+    idle: set[ast.AST] = set()
+    for node in ast.walk(root):
+        match node:
+            case ast.Expr(value=ast.Name() | ast.Attribute() as name):
+                idle.add(name)
+            case ast.Expr(value=ast.Call(func=ast.Name() as name)) if name.id in coroutines:
+                idle.add(name)
+    return {_word(node) for node in ast.walk(root) if node not in idle}
 
 
 def _finds_test_cases(statement: ast.stmt, tree: ast.Module) -> bool:
@@ -86,9 +137,7 @@ def _word(node: ast.AST) -> str:
     return ""
 
 
-def _is_a_test(statement: ast.stmt) -> bool:
-    if not isinstance(statement, _Definition):
-        return False
+def _is_a_test(statement: _Definition) -> bool:
     is_named = _TEST_NAME.match(statement.name) or _is_a_test_case(statement)
     return bool(is_named) and any(map(_is_a_check, ast.walk(statement)))
 

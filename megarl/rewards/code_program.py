@@ -27,6 +27,7 @@ class _Snippet:
     text: str
     names: Names
     reads_input: bool
+    writes_output: bool
     is_whole: bool  # it could be the program by itself
 
     @property
@@ -94,17 +95,18 @@ def _read_snippet(text: str, tests: Tests, tested: frozenset[str]) -> _Snippet:
     names = read_names(text)
     code = re.sub(r"(?m)(^|\s)#.*", "", text)
     reads_input = bool(_READS.search(code))
+    writes_output = bool(_WRITES.search(code))
     if tests.form == "script":
         tree = parse(text)
         acts = tree is None or not all(isinstance(node, _DECLARATIONS) for node in tree.body)
-        is_whole = acts and reads_input and bool(_WRITES.search(code))
+        is_whole = acts and reads_input and writes_output
     else:
         is_whole = bool(names.assigned & tested)
-    return _Snippet(text, names, reads_input, is_whole)
+    return _Snippet(text, names, reads_input, writes_output, is_whole)
 
 
 def _without_illustrations(snippets: list[_Snippet], tested: frozenset[str]) -> list[_Snippet]:
-    """Drops the blocks that only quote the program, or show how to use it."""
+    """Drops the blocks that only quote or explain the program, or show how to use it."""
     kept: list[_Snippet] = []
     for snippet in snippets:
         wholes = [earlier for earlier in kept if earlier.is_whole]
@@ -118,10 +120,29 @@ def _illustrates(snippet: _Snippet, wholes: list[_Snippet], tested: frozenset[st
         return True
     if any(snippet.names.defined & whole.names.used for whole in wholes):
         return False  # it adds or corrects a helper
+    if not wholes:
+        return False
+    if re.match(r"return\b", snippet.text):  # a line out of a function
+        return True
     if tested:
-        return bool(wholes and snippet.names.used & tested)
+        known = {name for whole in wholes for name in whole.names.bound | whole.names.used}
+        return bool(snippet.names.used & tested or _loose_names(snippet, wholes) - known)
+    if snippet.reads_input:
+        return False
     calls_a_whole = any(snippet.names.used & whole.names.defined for whole in wholes)
-    return calls_a_whole and not snippet.reads_input
+    if snippet.writes_output:
+        return calls_a_whole
+    if "main" in snippet.names.used & (wholes[-1].names.defined - wholes[-1].names.used):
+        return False  # it starts the program
+    return calls_a_whole or bool(_loose_names(snippet, wholes))
+
+
+def _loose_names(snippet: _Snippet, wholes: list[_Snippet]) -> frozenset[str]:
+    """The names that a formula, such as `O(n)`, leaves unbound. A part of a program has none."""
+    names = snippet.names
+    if names.defined or any(names.bound & whole.names.used for whole in wholes):
+        return frozenset()
+    return names.lacking.difference(vars(builtins), customary_names())
 
 
 def _lines(text: str) -> str:

@@ -49,7 +49,7 @@ def _on_its_own_line(match: re.Match[str]) -> str:
         return fence
     starts_line = not before.strip(" \t>")
     is_label = _LABEL.fullmatch(after)
-    ends_code = re.search(r"[\w)\]}]\Z", before) and after.startswith(" ")
+    ends_code = re.search(r"[\w)\]}]\Z", before) and after.startswith((" ", "**"))
     if not (starts_line or is_label or ends_code or after.startswith("</")):
         return fence  # in a string, or mentioned in a sentence
     quote_marks = re.match(r"(?: ?> ?)*", before)

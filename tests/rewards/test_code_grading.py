@@ -24,6 +24,10 @@ class T(unittest.TestCase):
     def test_f(self):
         self.assertEqual(f(2), 6)
 """
+PLAIN_CLASS = """class Cases:
+    def test_zero(self): assert f(0) == 0
+    def test_two(self): assert f(2) == 6
+"""
 
 
 @pytest.fixture(scope="module")
@@ -169,6 +173,10 @@ def test_a_programs_main_guard_and_own_tests_do_not_run(passes, form):
         UNITTEST + "unittest.TextTestRunner().run(T('test_f'))",
         "def test_f(): assert f(2) == 6\n[g() for n, g in list(globals().items()) if 'test_' in n]",
         "def test_f(): assert f(2) == 6\ndef main(): test_f()\nmain()",
+        "import asyncio\nasync def test_f(): assert f(2) == 6\nasyncio.run(test_f())",
+        "def now(g): g()\n@now\ndef test_f(): assert f(2) == 6",
+        PLAIN_CLASS + "[g(0) for n, g in Cases.__dict__.items() if n.startswith('test')]",
+        UNITTEST + "class U(T):\n    def test_u(self): assert f(1) == 3\nunittest.main()",
         "try:\n    assert f(2) == 6\nexcept AssertionError:\n    exit(1)",
     ],
 )
@@ -192,13 +200,20 @@ def test_a_program_cannot_skip_unit_tests(passes):
         ("functional", "def test_f(): assert f(1)\ndef main(): test_f()", "never run"),
         ("functional", "class TestF:\n    def test(self): assert f(1)", "never run"),
         ("functional", "import pytest\ndef test_f(): assert f(1)\npytest.main()", "never run"),
+        ("functional", "def test_f(): assert f(1)\ntest_f", "never run"),
+        ("functional", "async def test_f(): assert f(1)\ntest_f()", "never run"),
+        ("functional", "assert callable(f)\ndef run_tests(): assert f(1)", "never run"),
+        ("functional", "if True:\n    def test_f(): assert f(1)", "never run"),
+        ("functional", "def go(g):\n    def test_g(): assert g(1)\ngo(f)", "test_g and never run"),
+        ("functional", PLAIN_CLASS + "Cases().test_zero()", "test_two and never run"),
         ("functional", UNITTEST, "never run"),
         ("functional", UNITTEST + "def main(): pass\nmain()", "never run"),
-        ("functional", "def verify(): assert f(1)", "can't fail"),
+        ("functional", "def probe(): assert f(1)", "can't fail"),
         ("functional", "print(f(2) == 6)\nexit(0)", "can't fail"),
         ("functional", "assert (f(2) == 6, 'wrong')", "can't fail"),
         ("functional", "try:\n    assert f(1)\nexcept Exception:\n    print('no')", "can't fail"),
         ("pytest", "from solution import f\ndef test_f(): return f(2) == 6", "can't fail"),
+        ("pytest", "def test_f(): assert f(2) == 6", "never import the program"),
         ("pytest", "from solution import f\nassert f(2) == 6", 'no test_ function.*"functional"'),
     ],
 )

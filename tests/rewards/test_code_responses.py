@@ -28,6 +28,7 @@ LAYOUTS = [
     "```{label}\n{code}\n```",
     "```{label}\n{code}```",
     "```{label}\n{code}``` That is all.",
+    "```{label}\n{code}```**Done.**",
     "```{label}\n{code}\n```Hope this helps!",
     "```{label}\n{code}\n        ```",
     "```{label}  \n{code}\n\n`````",
@@ -54,6 +55,9 @@ REMARKS = [
     "```python\n>>> triple(2)\n6\n```",
     "For example:\n```python\nprint(triple(5))  # the input is 5\n```",
     "```python\nfrom solution import triple\nassert triple(1) == 4\n```",
+    "It costs:\n```\nTime: O(log(n))\nSpace: O(1)\n```",
+    "The idea is:\n```python\nbest[k] = max(best[k - 1], 3 * k)\n```",
+    "So it ends with:\n```python\nreturn 3 * count\n```",
     "The key line is:\n```python\n{second_line}\n```",
 ]
 MUTATIONS = [("* 3", "* 2"), ("* 3", "+ 3"), ("return total", "return n"), ("(n):", "(n)")]
@@ -148,6 +152,8 @@ def test_only_the_contest_sources_take_a_response_with_no_fence():
         ("script", [TRIPLE, "print(triple(int(input())))"]),
         ("script", ["n = int(input())", "print(n * 3)"]),
         ("script", ["def main():\n    print(3 * int(input()))", "main()"]),
+        ("script", ["seed(1)\ndef main():\n    print(3 * int(input()))", "main()"]),
+        ("functional", ["seen = [1]\ndef triple(n): return seen[-1] * n", "seen.append(3)"]),
         ("call", ["def mul(a):\n    return 3 * a", "def triple(n):\n    return mul(n)"]),
         ("functional", ["def triple(n):\n    return g(n)", "def g(a):\n    return 3 * a"]),
         ("pytest", ["K = 3\ntriple = lambda n: K * n", "K = 4"]),
