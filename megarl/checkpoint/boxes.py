@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from megarl.models.table import Entry
+from megarl.models.ownership import Piece
 
 BOX_ELEMENTS = 2**22  # at most, unless one row has more
 
@@ -23,17 +23,17 @@ class Box(NamedTuple):
 
 
 def cut(
-    entry: Entry,
-    tp_rank: int,
+    pieces: Sequence[Piece],
+    dim: int,
     shape: Sequence[int],
     start: int,
     length: int,
     most: int = BOX_ELEMENTS,
 ) -> Iterator[Box]:
-    """Covers `length` elements from `start` of a shard with this `shape`, except for padding."""
+    """Covers what `pieces` have of `length` elements from `start` of a shard with this `shape`."""
     width, dims = math.prod(shape[1:]), len(shape)
-    for piece in entry.pieces(tp_rank):
-        if entry.dim == 0:
+    for piece in pieces:
+        if dim == 0:
             at, end = piece.offset * width, (piece.offset + piece.length) * width
             down, right = piece.start - piece.offset, 0
         else:

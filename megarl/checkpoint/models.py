@@ -8,6 +8,7 @@ from torch import Tensor
 from megarl.checkpoint import tensors
 from megarl.checkpoint.boxes import Box, cut
 from megarl.checkpoint.tensors import KINDS
+from megarl.models.ownership import Place, held, owned
 from megarl.models.table import tensor_shapes
 from megarl.training.host_adam import Shard
 from megarl.training.role import Role
@@ -62,14 +63,14 @@ def whole(network: "Network") -> list[Shard]:
 
 
 def parts(role: str, network: "Network", shards: Iterable[Shard], copies: bool) -> Iterator[Part]:
-    """Without `copies`, what several ranks hold comes from the first of them alone."""
+    """With `copies`, all that this rank holds. Without, only what it owns."""
     entries = {parameter: entry for entry, parameter in network.parameters}
-    tp_rank, stage = network.groups.tp.rank(), network.groups.pp.rank()
+    place = Place.of(network.groups)
     for parameter, start, _, state in shards:
         entry = entries[parameter]
-        is_tied_copy = stage and entry.parameter.startswith("embedding.")
-        if copies or not (is_tied_copy or (tp_rank and entry.shard_length is None)):
-            boxes = list(cut(entry, tp_rank, parameter.shape, start, state[0].numel()))
-            for kind, tensor in zip(KINDS, state, strict=False):
-                flat = tensor.detach().view(-1)
-                yield from (Part(role, kind, box, flat[box.span]) for box in boxes)
+        pieces = held(entry, place) if copies else owned(entry, place)
+        boxes = list(cut(pieces, entry.dim, parameter.shape, start, state[0].numel()))
+        for kind, tensor in zip(KINDS, state, strict=False):
+            flat = tensor.detach().view(-1)
+            for box in boxes:
+                yield Part(role, kind, box, flat[box.span])

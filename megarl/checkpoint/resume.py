@@ -92,7 +92,7 @@ def _differences(job: Job, checkpoint: Checkpoint) -> Iterator[str]:
     then, now = checkpoint.state["identity"], identity(job)
     config = checkpoint.state["config"]
     if changed := [
-        name for name, value in now["model"].items() if then["model"].get(name) != value
+        name for name, value in now["model"].items() if then["model"].get(name, value) != value
     ]:
         raise InputError(
             f"{checkpoint.path} was trained from another model ({config['model']['path']}; they "

@@ -40,8 +40,12 @@ def verify(
         from megarl.verify.checks import Verifier
 
         checks, config = Verifier(trainer).run(), trainer.config
+        checked = trainer.job.spec
+        size = f"{checked.layers} of {job.spec.layers} layers"
+        if checked.window:
+            size += f", a window of {checked.window} for {job.spec.window}"
         setup = (
-            f"{config.model.path}, {trainer.job.spec.layers} of {job.spec.layers} layers, "
+            f"{config.model.path}, {size}, "
             f"{config.model.dtype}, back end {config.model.backend}: "
             f"{job.layout} into {config.rollout.engine} at TP{config.rollout.tp}"
         )

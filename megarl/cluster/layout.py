@@ -1,6 +1,7 @@
 """How ranks divide a model."""
 
 from dataclasses import dataclass
+from itertools import accumulate, pairwise
 
 from megarl.config.schema import Config
 
@@ -34,6 +35,11 @@ class Layout:
         """In the order of the forward pass. The last chunk has the head, so it gets no spare."""
         even, spare = divmod(layers, self.pp * self.vpp)
         return [even + (chunk < spare) for chunk in range(self.pp * self.vpp)]
+
+    def layer_ranges(self, layers: int) -> list[range]:
+        """The layers of each chunk. Chunk i is on pipeline stage i % pp."""
+        bounds = accumulate(self.layers_by_chunk(layers), initial=0)
+        return [range(first, end) for first, end in pairwise(bounds)]
 
     def __str__(self) -> str:
         sizes = {"TP": self.tp, "PP": self.pp, "VPP": self.vpp, "CP": self.cp}

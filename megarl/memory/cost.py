@@ -14,6 +14,8 @@ from megarl.memory.footprint import parameters
 from megarl.memory.hardware import Hardware
 from megarl.memory.setup import Packing, Setup
 from megarl.memory.workload import Workload
+from megarl.models.blocks.block import Traffic
+from megarl.models.spec import ModelSpec
 
 NETWORK, PCIE = 25e9, 20e9  # bytes a second for each GPU, one way
 HOST_ADAM = 4e7  # parameters a second on one core
@@ -43,16 +45,27 @@ def _ring(ranks: int) -> float:
     return (ranks - 1) / ranks
 
 
+@lru_cache(maxsize=4096)
+def _traffic(spec: ModelSpec, layout: Layout) -> Traffic:
+    """Of one pass through all layers."""
+    return Traffic(
+        tp=spec.total(lambda block: block.traffic(layout).tp),
+        cp=spec.total(lambda block: block.traffic(layout).cp),
+    )
+
+
 def generation(setup: Setup, stage: Stage, alone: bool = False) -> Cost:
     """`alone`: of one step's samples from start to end, as in a synchronous run."""
     work, tp, card = setup.work, setup.layout.engine_tp, setup.hardware.card
     if not work.generate:
         return Cost(0)
     spec, prompt, response = work.spec, work.config.data.max_prompt_tokens / 2, stage.tokens / 2
-    replicas, kv = setup.layout.engine_ranks // tp, work.kv_token(tp)
+    replicas = setup.layout.engine_ranks // tp
     samples, lag = math.ceil(work.samples(stage) / replicas), work.staleness * (not alone)
     given = math.ceil(work.in_flight(stage) / replicas) if lag else samples
-    at_once = min(given, work.engine_sequences, setup.kv_bytes / (kv * (prompt + response)))
+    at_once = min(
+        given, work.engine_sequences, setup.kv_bytes / work.kv_held(tp, prompt + response)
+    )
     # The longest response sets the pace once nothing waits for room in the cache.
     steps = stage.tokens + (samples - at_once) * response / at_once
     if lag:  # the engine stays full, unless the longest would expire
@@ -60,9 +73,9 @@ def generation(setup: Setup, stage: Stage, alone: bool = False) -> Cost:
     weights, bandwidth = parameters(spec) * work.size / tp, MEMORY_SHARE * card.bandwidth * 1e9
     each = weights / bandwidth + spec.layers * (LAYER_LATENCY + TP_LATENCY * (tp > 1))
     tokens = samples * response
-    reading = tokens * (prompt + 2 / 3 * response) * kv / bandwidth
+    reading = tokens * work.kv_read(tp, prompt + 2 / 3 * response) / bandwidth
     products = tokens * weights / work.size / (card.tflops * 1e12)  # half hides behind the reading
-    sent = 4 * _ring(tp) * spec.layers * tokens * spec.hidden * work.size
+    sent = _ring(tp) * _traffic(spec, Layout(tp, tp=tp)).tp * tokens * work.size
     seconds = steps * each + reading + 2 * products
     if lag and not work.config.rollout.keep_kv_cache:  # what was running is read in again
         flops = tokens / steps * spec.flops(int(prompt + 2 / 3 * response), 0) / tp
@@ -94,8 +107,8 @@ def passes(
     if samples < work.updates:  # some replicas have nothing to do
         samples = work.updates
     whole, trunk = spec.flops(length, response), spec.flops(length, 0)
-    mlp = 6 * spec.layers * spec.hidden * spec.ffn * length
-    again = {"none": 0, "selective": mlp, "full": trunk}[packing.recompute]
+    selective = spec.total(lambda block: block.flops(length) if block.recomputed else 0)
+    again = {"none": 0, "selective": selective, "full": trunk}[packing.recompute]
     forwards = work.reference + (1 if algorithm.kl_in_reward else _ring(work.updates))
     flops = forwards * whole + algorithm.epochs * (3 * whole + again)
     learners = [(spec, algorithm.epochs)]
@@ -121,19 +134,17 @@ def passes(
         chunks[-1] * layout.vpp * trunk / spec.layers + whole - trunk,
     )
     stretch = fullest / whole * (1 + (layout.pp - 1) / (layout.vpp * packs))
-    heads = spec.heads // layout.tp  # Ulysses waits for the rank with the most
-    uneven = math.ceil(heads / layout.cp) * layout.cp / heads - 1
-    stretch *= 1 + uneven * 2 * spec.layers * spec.heads * spec.head_dim * length**2 / whole
+    stretch *= 1 + spec.total(lambda block: block.idle_flops(length, layout)) / whole
     costs = [Cost(samples * flops * stretch / (layout.tp * layout.cp * rate))]
 
     sweeps = forwards + sum(epochs for _, epochs in learners) * (2 + (packing.recompute != "none"))
     unit = sweeps * samples * length / layout.cp * work.size
-    layers, replica = spec.layers / layout.pp, layout.ranks // layout.pp
-    attended = 2 * (heads + max(spec.kv_heads // layout.tp, 1)) * spec.head_dim
-    costs.append(_send(unit * layers * 4 * spec.hidden * _ring(layout.tp), layout.tp, hardware))
-    costs.append(
-        _send(unit * layers * attended * _ring(layout.cp), layout.tp * layout.cp, hardware)
-    )
+    replica = layout.ranks // layout.pp
+    traffic = _traffic(spec, layout)
+    tp_bytes = unit * traffic.tp / layout.pp * _ring(layout.tp)
+    cp_bytes = unit * traffic.cp / layout.pp * _ring(layout.cp)
+    costs.append(_send(tp_bytes, layout.tp, hardware))
+    costs.append(_send(cp_bytes, layout.tp * layout.cp, hardware))
     if layout.pp > 1:
         costs.append(_send(unit * layout.vpp * spec.hidden / layout.tp, layout.ranks, hardware))
     for model, epochs in learners:

@@ -7,10 +7,11 @@ from typing import NamedTuple
 from megarl.cluster.layout import Layout
 from megarl.config.schema import Stage
 from megarl.kernels.chunks import chunk_rows
+from megarl.memory.activations import stage_activations, stage_layers
 from megarl.memory.hardware import GIB
 from megarl.memory.setup import Packing, Setup
-from megarl.memory.workload import ENGINE_TOKENS, Workload
-from megarl.models.heads import head_shares
+from megarl.memory.workload import Workload
+from megarl.models.blocks.block import PassSettings
 from megarl.models.spec import ModelSpec
 
 Parts = dict[str, float]
@@ -48,14 +49,13 @@ class _Work(NamedTuple):
 @lru_cache(maxsize=4096)
 def parameters(spec: ModelSpec, layout: Layout = Layout(), stage: int = 0) -> float:  # noqa: B008
     """On one rank of a pipeline stage; by default, in the whole model."""
-    first, last = stage == 0, stage == layout.pp - 1
-    tables = first + (last and not spec.values and not (spec.tied and first))
-    matrices = _layers(spec, layout, stage) * spec.layer_parameters
+    tables = 1 if stage == 0 else 0
+    shares_embedding = spec.tied and layout.pp == 1
+    if stage == layout.pp - 1 and not spec.values and not shares_embedding:
+        tables += 1
+    layers = stage_layers(spec, layout, stage)
+    matrices = sum(count * block.parameters for layer, count in layers.items() for block in layer)
     return (matrices + tables * spec.vocab * spec.hidden) / layout.tp
-
-
-def _layers(spec: ModelSpec, layout: Layout, stage: int) -> int:
-    return sum(layout.layers_by_chunk(spec.layers)[stage :: layout.pp])
 
 
 @lru_cache(maxsize=4096)
@@ -63,38 +63,29 @@ def _passes(
     spec: ModelSpec, layout: Layout, stage: int, packing: Packing, size: int, te: bool, longest: int
 ) -> tuple[_Work, _Work]:
     """The peaks of a forward pass alone and of one with its backward pass, on full packs."""
-    tp, pp, cp, last = layout.tp, layout.pp, layout.cp, stage == layout.pp - 1
-    unit = size * packing.tokens / cp  # bytes for one number of each token
-    heads, kv_heads = spec.heads // tp, max(spec.kv_heads // tp, 1)
-    shares = head_shares(heads, kv_heads, cp)
-    most = max(len(s.queries) + (len(s.kv) if s.is_grouped else len(s.queries)) for s in shares)
-    # Attention keeps q, k, v and its output; the next layer keeps that again after Ulysses.
-    attention = (2 * cp * most + heads * (cp > 1)) * spec.head_dim + 2 * heads
-    attention += (heads + 2 * kv_heads) * spec.head_dim * spec.qk_norm
-    # In float32 no fused kernel takes grouped queries, and torch's plain one keeps every score.
-    scores = (size == 4) * cp * max(len(s.queries) for s in shares) * longest
-    attention += scores
-    stream, ffn = spec.hidden / (tp if layout.sequence_parallel else 1), spec.ffn / tp
-    layer = 4 * stream + attention + 3 * ffn
-    mlp = 3 * ffn + stream * te  # Transformer Engine's has its norm inside
-    kept = {"none": layer, "selective": layer - mlp, "full": stream}[packing.recompute]
+    pp = layout.pp
+    last = stage == pp - 1
+    rank_tokens = packing.tokens / layout.cp
+    unit = size * rank_tokens  # bytes for one number of each token
+    settings = PassSettings(layout, longest, float32=size == 4, transformer_engine=te)
+    layers = stage_activations(spec, stage, settings, packing.recompute)
+    stream = settings.stream(spec.hidden)
+    gathered = 2 * spec.hidden if layout.sequence_parallel else 0
 
     # Earlier stages hold several packs at once.
     packs = pp - stage if layout.vpp == 1 else pp + (pp - 1 - 2 * stage) / layout.vpp
-    held = unit * kept * _layers(spec, layout, stage) * packs
-    gathered = 2 * spec.hidden * layout.sequence_parallel
-    moments = [
-        _Work(held + unit * (layer - kept + 2 * max(ffn, scores) + 2 * stream + gathered), 0)
-    ]
-    vocab, chunk = math.ceil(spec.vocab / tp), 0.0
+    held = unit * layers.kept * packs
+    moments = [_Work(held + unit * (layers.backward_peak + 2 * stream + gathered), 0)]
+    vocab = math.ceil(spec.vocab / layout.tp)
+    chunk = 0.0
     if last and spec.values:
         moments.append(_Work(held + unit * 2 * stream, unit * 4 * spec.hidden))
     elif last:
-        chunk = min(chunk_rows(vocab, True, cp), packing.tokens / cp) * vocab * size
+        chunk = min(chunk_rows(vocab, True, layout.cp), rank_tokens) * vocab * size
         moments.append(_Work(held + unit * 2 * stream, unit * 3 * spec.hidden + 1.07 * chunk))
     if stage == 0:  # the embedding's gradient is dense, and comes when a pack is gone
         moments.append(_Work(held * (1 - 1 / packs), vocab * spec.hidden * size))
-    forward = _Work(unit * (max(3 * ffn, 2 * scores) + 5 * stream + gathered), 0.07 * chunk)
+    forward = _Work(unit * (layers.forward_peak + 5 * stream + gathered), 0.07 * chunk)
     return forward, max(moments, key=sum)
 
 
@@ -137,12 +128,12 @@ def _engine_context(work: Workload) -> float:
 def _generating(work: Workload, tp: int) -> _Work:
     """The largest prefill, and the logits that follow it."""
     spec, config = work.spec, work.config
-    tokens = config.rollout.vllm.get("max_num_batched_tokens", ENGINE_TOKENS)
     asked = config.eval if config.data.val else config.rollout
     sorts = config.rollout.truncated or asked.top_p < 1 or asked.top_k
     copies = 8 if sorts else 1 + (tp > 1)
     rows = work.engine_sequences if config.data.val else work.at_once(1)
-    prefill = tokens * work.size * (3 * spec.ffn / tp + 4 * spec.hidden)
+    layers = stage_activations(spec, 0, PassSettings(Layout(tp, tp=tp)), "none")
+    prefill = work.engine_tokens * work.size * (layers.forward_peak + 4 * spec.hidden)
     return _Work(prefill, 4 * spec.vocab * rows * copies)
 
 

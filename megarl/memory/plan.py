@@ -211,7 +211,8 @@ def _cache_range(work: Workload, layout: Layout) -> tuple[float, float]:
     if given != "auto":
         return (given * GIB,) * 2
     most = work.at_once(layout.engine_ranks // layout.engine_tp)
-    return _rounded(sequence, math.ceil), _rounded(sequence * most, math.ceil)
+    others = (most - 1) * work.kv_decoding(layout.engine_tp)
+    return _rounded(sequence, math.ceil), _rounded(sequence + others, math.ceil)
 
 
 def _rounded(size: float, direction: Any = math.floor) -> float:

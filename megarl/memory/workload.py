@@ -7,11 +7,13 @@ from pathlib import Path
 
 from megarl.config.schema import Config, Stage
 from megarl.examples import tiny_model
+from megarl.memory import kv_cache
 from megarl.models.folder import about_the_critic, find_config
 from megarl.models.spec import ModelSpec, read_spec
 
 ENGINE_SEQUENCES, ENGINE_TOKENS = 512, 8192  # vLLM's batch limits, unless rollout.vllm sets them
 KV_BLOCK, BURST_TOKENS = 32, 64
+KV_SPARE = BURST_TOKENS + 2 * KV_BLOCK  # a burst's lookahead, and vLLM's spare blocks
 EMBEDDED_CACHE = 2 * 2**30  # the embedded engine's, unless one sequence needs more
 VALIDATION_PROMPTS = 64  # a guess, for each engine replica: the plan reads no data
 
@@ -46,6 +48,11 @@ class Workload:
         return self.config.rollout.vllm.get("max_num_seqs", ENGINE_SEQUENCES)
 
     @cached_property
+    def engine_tokens(self) -> int:
+        """The most that an engine reads in one step."""
+        return self.config.rollout.vllm.get("max_num_batched_tokens", ENGINE_TOKENS)
+
+    @cached_property
     def embedded(self) -> bool:
         """That engine has the whole model on every rank."""
         return self.config.rollout.engine == "embedded"
@@ -64,6 +71,10 @@ class Workload:
     @cached_property
     def _sequence_tokens(self) -> int:
         return self.config.max_sequence_tokens
+
+    @cached_property
+    def _engine_spec(self) -> ModelSpec:
+        return self.spec.up_to(self._sequence_tokens)
 
     def samples(self, stage: Stage) -> int:
         return self.config.rollout.prompts_per_step * (stage.samples_per_prompt or 1)
@@ -99,15 +110,25 @@ class Workload:
     def longest(self, stage: Stage) -> int:
         return self.config.data.max_prompt_tokens + stage.tokens
 
-    def kv_token(self, engine_tp: int) -> int:
-        """Bytes of KV cache for one token, on one GPU."""
-        spec = self.spec
-        return 2 * spec.layers * max(spec.kv_heads // engine_tp, 1) * spec.head_dim * self.size
+    def kv_read(self, engine_tp: int, tokens: float) -> float:
+        """Bytes of KV cache that attention reads after `tokens` tokens, on one GPU."""
+        return kv_cache.kept(self.spec.caches(engine_tp), tokens) * self.size
 
-    def kv_sequence(self, engine_tp: int) -> int:
-        """For the longest sequence, with a burst's lookahead and vLLM's spare blocks."""
-        spare = BURST_TOKENS + 2 * KV_BLOCK
-        return self.kv_token(engine_tp) * (self._sequence_tokens + spare)
+    def kv_held(self, engine_tp: int, tokens: float, unread: float = 0) -> float:
+        """Bytes of KV cache that `tokens` tokens take, with `unread` more in each window."""
+        caches = self._engine_spec.caches(engine_tp)
+        if self.embedded:
+            return kv_cache.whole(caches, tokens) * self.size
+        return kv_cache.kept(kv_cache.as_vllm_groups(caches), tokens, unread) * self.size
+
+    def kv_decoding(self, engine_tp: int) -> float:
+        """The most that a sequence takes while it is generated."""
+        return self.kv_held(engine_tp, self._sequence_tokens + KV_SPARE, KV_SPARE)
+
+    def kv_sequence(self, engine_tp: int) -> float:
+        """The most that it ever takes. As it is prefilled, a window also holds a step's tokens."""
+        unread = KV_SPARE + self.engine_tokens
+        return self.kv_held(engine_tp, self._sequence_tokens + KV_SPARE, unread)
 
 
 def read_workload(config: Config) -> Workload:

@@ -9,6 +9,8 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from megarl.kernels.layers import rotate
 from megarl.models.backend import Kernel
+from megarl.models.blocks.attention import Attention
+from megarl.models.heads import local_heads
 from megarl.models.spec import ModelSpec
 from megarl.models.ulysses import Ulysses
 
@@ -57,20 +59,27 @@ class _Repeat(torch.autograd.Function):
 
 
 class PackedAttention(torch.nn.Module):
-    def __init__(self, config: Any, pg_collection: Any, kernel: Kernel, **_: Any) -> None:
+    """The core of an Attention block, between Megatron's projections."""
+
+    def __init__(
+        self, config: Any, pg_collection: Any, block: Attention, kernel: Kernel, **_: Any
+    ) -> None:
         super().__init__()
         tp = config.tensor_model_parallel_size
-        heads, kv_heads = config.num_attention_heads // tp, max(config.num_query_groups // tp, 1)
-        self.ulysses, self.kernel = Ulysses(heads, kv_heads, pg_collection.cp), kernel
+        heads, kv_heads = local_heads(block.heads, block.kv_heads, tp)
+        self.ulysses = Ulysses(heads, kv_heads, pg_collection.cp)
+        self.block = block
+        self.kernel = kernel
         if kernel == "Transformer Engine":
             from transformer_engine.pytorch import DotProductAttention
 
             self.fused = DotProductAttention(
                 self.ulysses.heads,
-                config.kv_channels,
+                block.head_dim,
                 num_gqa_groups=self.ulysses.kv_heads,
                 qkv_format="thd",
                 attn_mask_type="padding_causal_bottom_right",
+                softmax_scale=block.scale,
             )
 
     def forward(
@@ -78,38 +87,81 @@ class PackedAttention(torch.nn.Module):
     ) -> Tensor:
         """All are [tokens, heads, size]."""
         segments = packed_seq_params
-        q, k = (rotate(x, segments.cos, segments.sin) for x in (q, k))
+        q = rotate(q, segments.cos, segments.sin)
+        k = rotate(k, segments.cos, segments.sin)
         q, k, v = self.ulysses.to_heads(q, k, v)
         if len(segments.keys) > len(k):
-            k, v = (_Repeat.apply(x, segments.keys) for x in (k, v))
+            k = _Repeat.apply(k, segments.keys)
+            v = _Repeat.apply(v, segments.keys)
         # A strided v would keep the whole QKV projection alive until the backward pass.
-        return self.ulysses.to_tokens(self._attend(q, k, v.contiguous(), segments))
+        output = self._attend(q, k, v.contiguous(), segments)
+        return self.ulysses.to_tokens(output)
 
-    def _attend(self, q: Tensor, k: Tensor, v: Tensor, s: Segments) -> Tensor:
-        """A segment's queries are the last of its keys."""
-        longest = max(s.key_lengths)
+    def _attend(self, q: Tensor, k: Tensor, v: Tensor, segments: Segments) -> Tensor:
+        """A segment's queries are the last of its keys, so masks align at the bottom right."""
         if self.kernel == "Transformer Engine":
-            longest = 1 << max(longest - 1, 63).bit_length()  # each new value is a new cuDNN plan
-            out = self.fused(
-                *(q, k, v),
-                cu_seqlens_q=s.bounds,
-                cu_seqlens_kv=s.key_bounds,
-                max_seqlen_q=longest,
-                max_seqlen_kv=longest,
-            )
-            return out.view_as(q)
+            return self._transformer_engine(q, k, v, segments)
         if self.kernel == "FlashAttention (torch)":
-            flash = torch.ops.aten._flash_attention_forward
-            return flash(q, k, v, s.bounds, s.key_bounds, longest, longest, 0.0, True, False)[0]
-        pieces = (
-            x.transpose(0, 1)[None].split(lengths, 2)
-            for x, lengths in ((q, s.lengths), (k, s.key_lengths), (v, s.key_lengths))
+            return self._flash(q, k, v, segments)
+        queries = q.transpose(0, 1)[None].split(segments.lengths, 2)
+        keys = k.transpose(0, 1)[None].split(segments.key_lengths, 2)
+        values = v.transpose(0, 1)[None].split(segments.key_lengths, 2)
+        outputs = [self._sdpa(*qkv) for qkv in zip(queries, keys, values, strict=True)]
+        return torch.cat(outputs, 2)[0].transpose(0, 1)
+
+    def _lookback(self, longest: int) -> int | None:
+        """The earlier keys that a query sees. None for all, which keeps the plain causal kernel."""
+        window = self.block.window
+        if window is None or window >= longest:
+            return None
+        return window - 1
+
+    def _transformer_engine(self, q: Tensor, k: Tensor, v: Tensor, segments: Segments) -> Tensor:
+        longest = max(segments.key_lengths)
+        lookback = self._lookback(longest)
+        padded = 1 << max(longest - 1, 63).bit_length()  # each new value is a new cuDNN plan
+        output = self.fused(
+            q,
+            k,
+            v,
+            cu_seqlens_q=segments.bounds,
+            cu_seqlens_kv=segments.key_bounds,
+            max_seqlen_q=padded,
+            max_seqlen_kv=padded,
+            window_size=None if lookback is None else (lookback, 0),
         )
-        return torch.cat([_sdpa(*qkv) for qkv in zip(*pieces, strict=True)], 2)[0].transpose(0, 1)
+        return output.view_as(q)
 
+    def _flash(self, q: Tensor, k: Tensor, v: Tensor, segments: Segments) -> Tensor:
+        longest = max(segments.key_lengths)
+        lookback = self._lookback(longest)
+        output, *_ = torch.ops.aten._flash_attention_forward(
+            q,
+            k,
+            v,
+            cum_seq_q=segments.bounds,
+            cum_seq_k=segments.key_bounds,
+            max_q=longest,
+            max_k=longest,
+            dropout_p=0.0,
+            is_causal=True,
+            return_debug_mask=False,
+            scale=self.block.scale,
+            window_size_left=lookback,
+            window_size_right=None if lookback is None else 0,
+        )
+        return output
 
-def _sdpa(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    queries, keys, mask = q.shape[2], k.shape[2], None
-    if queries < keys:
-        mask = q.new_ones(queries, keys, dtype=torch.bool).tril(keys - queries)
-    return scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, enable_gqa=True)
+    def _sdpa(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        """One segment, as [1, heads, tokens, size]."""
+        queries = q.shape[2]
+        keys = k.shape[2]
+        lookback = self._lookback(keys)
+        mask = None
+        if queries < keys or lookback is not None:
+            mask = q.new_ones(queries, keys, dtype=torch.bool).tril(keys - queries)
+            if lookback is not None:
+                mask = mask.triu(keys - queries - lookback)
+        return scaled_dot_product_attention(
+            q, k, v, mask, is_causal=mask is None, scale=self.block.scale, enable_gqa=True
+        )

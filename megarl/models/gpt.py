@@ -14,9 +14,12 @@ from torch import Tensor
 
 from megarl.cluster.groups import Groups
 from megarl.models.backend import Backend
-from megarl.models.layers import layer_spec
+from megarl.models.builders.kit import make_kit
+from megarl.models.builders.layer import layer_spec
+from megarl.models.entry import Entry, shard_length
+from megarl.models.ownership import Place, held
 from megarl.models.spec import ModelSpec
-from megarl.models.table import Entry, vocab_shard_rows, weight_table
+from megarl.models.table import weight_table
 
 # Transformer Engine keeps a norm inside the linear layer that follows it.
 _FUSED_NORMS = {
@@ -30,6 +33,10 @@ class Trunk(GPTModel):
 
     def _postprocess(self, hidden_states: Tensor, **_: Any) -> Tensor:
         return hidden_states
+
+    def scale_embeddings(self, scale: float) -> None:
+        """Scales the embedding's output, since a tied head shares its weight."""
+        self.embedding.register_forward_hook(lambda _module, _inputs, output: output * scale)
 
     def set_recompute(self, mode: str) -> None:
         """Megatron reads these in each forward pass."""
@@ -49,23 +56,26 @@ class Trunk(GPTModel):
 def build_chunks(spec: ModelSpec, backend: Backend, groups: Groups) -> list[Trunk]:
     """One chunk for each virtual stage, with its weights not yet set."""
     layout = groups.layout
-    layers = layout.layers_by_chunk(spec.layers)
-    config = _transformer_config(spec, backend, groups, layers)
-    layer, norm = layer_spec(spec, backend, groups.tp)
+    ranges = layout.layer_ranges(spec.layers)
+    config = _transformer_config(spec, backend, groups)
+    kit = make_kit(backend, config, groups.tp)
     chunks = []
     for virtual in range(layout.vpp):
         index = virtual * layout.pp + groups.pp.rank()
+        layers = [layer_spec(spec.layer_blocks[i], kit) for i in ranges[index]]
         chunk = Trunk(
             config,
-            TransformerBlockSubmodules([layer] * layers[index], norm),
-            vocab_size=vocab_shard_rows(spec.vocab, layout.tp) * layout.tp,
+            TransformerBlockSubmodules(layers, kit.norm),
+            vocab_size=shard_length(spec.vocab, layout.tp) * layout.tp,
             max_sequence_length=spec.rope.max_positions,
             position_embedding_type="none",  # RoPE is in PackedAttention
             pre_process=index == 0,
-            post_process=index == len(layers) - 1,
+            post_process=index == len(ranges) - 1,
             share_embeddings_and_output_weights=spec.tied,
             vp_stage=virtual if layout.vpp > 1 else None,
         )
+        if spec.embedding_scale != 1 and chunk.pre_process:
+            chunk.scale_embeddings(spec.embedding_scale)
         if spec.values and chunk.post_process:
             device = groups.world.device
             chunk.output_layer = torch.nn.Linear(spec.hidden, 1, device=device, dtype=backend.dtype)
@@ -73,11 +83,9 @@ def build_chunks(spec: ModelSpec, backend: Backend, groups: Groups) -> list[Trun
     return chunks
 
 
-def _transformer_config(
-    spec: ModelSpec, backend: Backend, groups: Groups, layers: list[int]
-) -> TransformerConfig:
+def _transformer_config(spec: ModelSpec, backend: Backend, groups: Groups) -> TransformerConfig:
     layout = groups.layout
-    stages = [["decoder"] * count for count in layers]
+    stages = [["decoder"] * count for count in layout.layers_by_chunk(spec.layers)]
     stages[0].insert(0, "embedding")
     stages[-1].append("loss")
     return TransformerConfig(
@@ -131,7 +139,7 @@ def match_table(chunks: Sequence[Trunk], spec: ModelSpec, tp: int) -> list[tuple
 
 @torch.no_grad()
 def load_shards(
-    parameters: Sequence[tuple[Entry, Tensor]], files: dict[str, Path], tp_rank: int
+    parameters: Sequence[tuple[Entry, Tensor]], files: dict[str, Path], place: Place
 ) -> None:
     """Reads only this rank's slices, one at a time."""
     for entry, parameter in parameters:
@@ -140,7 +148,7 @@ def load_shards(
             # as copies, and all but the first would be missing from the gradient norm.
             parameter.tensor_model_parallel = True  # type: ignore[attr-defined]
         parameter.zero_()  # vocabulary padding
-        for name, start, length, offset in entry.pieces(tp_rank):
+        for name, start, length, offset in held(entry, place):
             if name.startswith("score.") and name not in files:
                 continue  # a fresh value head is 0, so its first values add no noise
             index = (*[slice(None)] * entry.dim, slice(start, start + length))

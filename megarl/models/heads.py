@@ -1,4 +1,4 @@
-"""Which attention heads each context-parallel rank takes."""
+"""Which attention heads each tensor-parallel and context-parallel rank takes."""
 
 from dataclasses import dataclass
 
@@ -18,6 +18,16 @@ class Share:
     def is_grouped(self) -> bool:
         """Whether every KV head serves as many queries, as GQA kernels require."""
         return len({self.kv_of_query.count(head) for head in self.kv}) == 1
+
+    @property
+    def kernel_kv_heads(self) -> int:
+        """The KV heads that the kernel gets. If they aren't grouped, each query gets a copy."""
+        return len(self.kv) if self.is_grouped else len(self.queries)
+
+
+def local_heads(heads: int, kv_heads: int, tp: int) -> tuple[int, int]:
+    """The query heads and KV heads of one TP rank. KV heads are copied where there are too few."""
+    return heads // tp, max(kv_heads // tp, 1)
 
 
 def head_shares(heads: int, kv_heads: int, ranks: int) -> list[Share]:

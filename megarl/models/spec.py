@@ -1,37 +1,28 @@
 """A model's config.json, reduced to the fields that decide its maths."""
 
 import json
+from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from megarl.errors import InputError
+from megarl.models.blocks.block import Block, Cache, Layer
+from megarl.models.families import family_named, family_of
 from megarl.models.rope import Rope
-
-# The architecture of each model_type, and what transformers assumes where the file is silent.
-_FAMILIES: dict[str, tuple[str, dict[str, Any]]] = {
-    "llama": ("LlamaForCausalLM", {"max_position_embeddings": 2048}),
-    "mistral": (
-        "MistralForCausalLM",
-        {"max_position_embeddings": 131072, "num_key_value_heads": 8, "sliding_window": 4096},
-    ),
-    "qwen2": ("Qwen2ForCausalLM", {"max_position_embeddings": 32768, "sliding_window": 4096}),
-    "qwen3": (
-        "Qwen3ForCausalLM",
-        {"max_position_embeddings": 32768, "sliding_window": 4096, "head_dim": 128},
-    ),
-}
-# Fields that change the maths when they are set.
-_UNIMPLEMENTED = (
-    *("num_experts", "num_local_experts", "n_routed_experts", "quantization_config"),
-    *("attention_dropout", "mlp_bias", "rope_interleaved", "use_mrope", "no_rope_layers"),
-    *("attn_logit_softcapping", "final_logit_softcapping", "clip_qkv"),
-)
 
 
 @dataclass(frozen=True)
 class ModelSpec:
-    family: str
+    """A model's sizes and settings, from which its family derives the blocks of each layer.
+
+    Checkpoints store it as JSON. So a new field is plain data, with a default that means
+    "as in Llama".
+    """
+
+    family: str  # the model_type
     layers: int
     hidden: int
     ffn: int
@@ -46,45 +37,63 @@ class ModelSpec:
     qk_norm: bool
     rope: Rope
     values: bool = False  # a critic: a value head stands in for the output layer
+    window: int | None = None  # the tokens that a sliding layer's query sees, its own included
+    sliding_layers: tuple[int, ...] = ()
+    embedding_scale: float = 1.0
+    residual_scale: float = 1.0  # of what attention and the MLP add to the stream
+    attention_scale: float | None = None  # of the scores. None: 1 / sqrt(head_dim)
+    logit_divisor: float = 1.0
 
     def as_critic(self) -> "ModelSpec":
         return replace(self, tied=False, values=True)
 
-    @property
-    def layer_parameters(self) -> int:
-        """Of one layer's matrices."""
-        return self.hidden * (2 * (self.heads + self.kv_heads) * self.head_dim + 3 * self.ffn)
+    def up_to(self, tokens: int) -> "ModelSpec":
+        """The same model for sequences of at most `tokens`: a window that holds them is dropped."""
+        if self.window is not None and self.window >= tokens:
+            return replace(self, window=None, sliding_layers=())
+        return self
+
+    @cached_property
+    def windows(self) -> list[int | None]:
+        """Each layer's window, or None for full attention."""
+        return [self.window if i in self.sliding_layers else None for i in range(self.layers)]
+
+    @cached_property
+    def layer_blocks(self) -> list[Layer]:
+        family = family_named(self.family)
+        return [family.layer(self, index) for index in range(self.layers)]
+
+    @cached_property
+    def block_counts(self) -> Counter[Block]:
+        """How often each block occurs in the model."""
+        return Counter(block for layer in self.layer_blocks for block in layer)
+
+    def total(self, measure: Callable[[Block], float]) -> float:
+        """The sum of `measure` over the blocks of all layers."""
+        return sum(count * measure(block) for block, count in self.block_counts.items())
 
     def flops(self, tokens: int, scored: int) -> float:
         """Of a forward pass over one sequence, with the head on `scored` of its tokens."""
-        attention = 2 * self.heads * self.head_dim * tokens**2
-        layer = 2 * self.layer_parameters * tokens + attention
         outputs = 1 if self.values else self.vocab
-        return float(self.layers * layer + 2 * self.hidden * outputs * scored)
+        head = 2 * self.hidden * outputs * scored
+        return float(self.total(lambda block: block.flops(tokens)) + head)
+
+    def caches(self, engine_tp: int) -> Counter[Cache]:
+        """How many layers keep each kind of KV cache."""
+        counts: Counter[Cache] = Counter()
+        for block, count in self.block_counts.items():
+            cache = block.cache(engine_tp)
+            if cache is not None:
+                counts[cache] += count
+        return counts
 
     def engine_config(self) -> dict[str, Any]:
-        """A config.json that says this and no more, so an engine can't read it differently."""
-        return {
-            "model_type": self.family,
-            "architectures": [_FAMILIES[self.family][0]],
-            "num_hidden_layers": self.layers,
-            "hidden_size": self.hidden,
-            "intermediate_size": self.ffn,
-            "num_attention_heads": self.heads,
-            "num_key_value_heads": self.kv_heads,
-            "head_dim": self.head_dim,
-            "vocab_size": self.vocab,
-            "rms_norm_eps": self.norm_eps,
-            "tie_word_embeddings": self.tied,
-            "attention_bias": self.output_bias,
-            "sliding_window": None,
-            "max_position_embeddings": self.rope.max_positions,
-            "rope_parameters": {
-                "rope_type": self.rope.kind,
-                "rope_theta": self.rope.theta,
-                **self.rope.scaling,
-            },
-        }
+        """The config.json from which transformers builds this model."""
+        return family_named(self.family).engine_config(self)
+
+    def vllm_config(self) -> dict[str, Any]:
+        """The config.json from which vLLM builds this model."""
+        return family_named(self.family).vllm_config(self)
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -102,81 +111,10 @@ def read_spec(folder: Path, max_tokens: int) -> ModelSpec:
     path = folder / "config.json"
     config = read_json(path)
     try:
-        return _parse(config, max_tokens)
+        return family_of(config).read(config, max_tokens)
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
     except KeyError as error:
         raise InputError(f"{path} lacks the field {error}. Add it.") from None
     except (TypeError, ValueError, AttributeError, ZeroDivisionError) as error:
         raise InputError(f"{path} has a malformed field ({error}). Correct it.") from None
-
-
-def _parse(config: dict[str, Any], max_tokens: int) -> ModelSpec:
-    advice = "Use a dense, unquantised Llama, Mistral, Qwen2 or Qwen3 model."
-    for name in _UNIMPLEMENTED:
-        if config.get(name):
-            raise InputError(f"{name}={config[name]} is not implemented. {advice}")
-    family = config["model_type"]
-    if family not in _FAMILIES:
-        raise InputError(f"model_type={family} is not implemented. {advice}")
-    architecture, defaults = _FAMILIES[family]
-    config = defaults | config
-    for name, allowed in (
-        ("architectures", [architecture]),
-        ("hidden_act", "silu"),
-        ("is_causal", True),
-        ("attention_bias", family != "qwen3" and config.get("attention_bias")),
-    ):
-        if config.get(name) not in (None, allowed):
-            raise InputError(f"{name}={config[name]} is not implemented. {advice}")
-
-    rope = Rope.from_config(config, int(config["max_position_embeddings"]))
-    for name, limit in [
-        *_attention_limits(config),
-        ("max_position_embeddings", rope.max_positions),
-    ]:
-        if max_tokens > limit:
-            raise InputError(
-                f"{name} limits sequences to {limit} tokens, and this run allows {max_tokens}. "
-                "Lower data.max_prompt_tokens or rollout.max_response_tokens."
-            )
-    hidden, heads = int(config["hidden_size"]), int(config["num_attention_heads"])
-    kv_heads = int(config.get("num_key_value_heads") or heads)
-    if heads % kv_heads:
-        raise InputError(f"num_key_value_heads={kv_heads} must divide the {heads} heads.")
-    biased = family == "llama" and bool(config.get("attention_bias"))
-    return ModelSpec(
-        family=family,
-        layers=int(config["num_hidden_layers"]),
-        hidden=hidden,
-        ffn=int(config["intermediate_size"]),
-        heads=heads,
-        kv_heads=kv_heads,
-        head_dim=int(config.get("head_dim") or hidden // heads),
-        vocab=int(config["vocab_size"]),
-        norm_eps=float(config.get("rms_norm_eps", 1e-6)),
-        tied=bool(config.get("tie_word_embeddings")),
-        qkv_bias=biased or family == "qwen2",
-        output_bias=biased,
-        qk_norm=family == "qwen3",
-        rope=rope,
-    )
-
-
-def _attention_limits(config: dict[str, Any]) -> list[tuple[str, int]]:
-    """Fields that equal plain causal attention only up to some length."""
-    limits = []
-    if config.get("layer_types"):
-        if other := set(config["layer_types"]) - {"full_attention", "sliding_attention"}:
-            raise InputError(f"layer_types with {min(other)} is not implemented.")
-        slides = "sliding_attention" in config["layer_types"]
-    else:
-        slides = config.get("max_window_layers", 28) < config["num_hidden_layers"]
-    active = config["model_type"] == "mistral" or (config.get("use_sliding_window") and slides)
-    if active and config.get("sliding_window"):
-        limits.append(("sliding_window (not implemented)", config["sliding_window"]))
-    if chunks := config.get("dual_chunk_attention_config"):
-        size = chunks["chunk_size"] - chunks.get("local_size", 0)
-        size = min(size, chunks.get("original_max_position_embeddings") or size)
-        limits.append(("dual_chunk_attention_config (not implemented)", size))
-    return limits

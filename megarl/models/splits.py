@@ -6,6 +6,7 @@ from itertools import product
 
 from megarl.cluster.layout import Layout
 from megarl.errors import InputError
+from megarl.models.entry import shard_length
 from megarl.models.spec import ModelSpec
 
 
@@ -38,23 +39,22 @@ def layout_works(layout: Layout, spec: ModelSpec) -> bool:
 
 
 def _trainer_problem(layout: Layout, spec: ModelSpec) -> str | None:
-    tp, replica = layout.tp, layout.tp * layout.pp * layout.cp
-    if problem := _split_problem(tp, spec):
+    tp = layout.tp
+    problem = _split_problem(tp, spec)
+    if problem:
         return f"parallel.tp={tp} {problem}."
-    if (spec.heads + 2 * spec.kv_heads) * spec.head_dim % tp:
-        return f"parallel.tp={tp} can't split this model's QKV projection evenly."
-    if (tp - 1) * math.ceil(spec.vocab / tp) >= spec.vocab:
+    if (tp - 1) * shard_length(spec.vocab, tp) >= spec.vocab:
         return f"parallel.tp={tp} leaves a rank with none of the {spec.vocab} vocabulary rows."
-    if layout.cp > spec.heads // tp:
-        return (
-            f"parallel.cp={layout.cp} needs an attention head for each rank, "
-            f"and at parallel.tp={tp} there are {spec.heads // tp}."
-        )
+    for block in spec.block_counts:
+        problem = block.layout_problem(layout)
+        if problem:
+            return problem
     if layout.pp * layout.vpp > spec.layers:
         return (
             f"parallel.pp={layout.pp} with parallel.vpp={layout.vpp} needs "
             f"{layout.pp * layout.vpp} layers, and this model has {spec.layers}."
         )
+    replica = tp * layout.pp * layout.cp
     if layout.ranks % replica:
         return (
             f"parallel.tp x pp x cp is {replica}, so the number of ranks (--nproc) "
@@ -74,12 +74,10 @@ def _engine_problem(tp: int, ranks: int, spec: ModelSpec) -> str | None:
 
 
 def _split_problem(tp: int, spec: ModelSpec) -> str | None:
-    if spec.heads % tp:
-        return f"can't split this model's {spec.heads} attention heads"
-    if spec.kv_heads % tp and tp % spec.kv_heads:
-        return f"can neither split nor copy this model's {spec.kv_heads} KV heads evenly"
-    if spec.ffn % tp:
-        return f"can't split this model's MLP width of {spec.ffn}"
+    for block in spec.block_counts:
+        problem = block.split_problem(tp)
+        if problem:
+            return problem
     return None
 
 

@@ -16,7 +16,7 @@ class Ulysses:
         self._group, self._shares = group, head_shares(heads, kv_heads, group.size())
         self._mine = mine = self._shares[group.rank()]
         self.heads = len(mine.queries)
-        self.kv_heads = len(mine.kv) if mine.is_grouped else self.heads
+        self.kv_heads = mine.kernel_kv_heads
 
     def to_heads(self, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """[this rank's tokens, all heads, size] to [all tokens, this rank's heads, size]."""

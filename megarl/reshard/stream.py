@@ -14,8 +14,10 @@ import torch.distributed as dist
 from torch import Tensor
 
 from megarl.cluster.groups import Groups
+from megarl.models.entry import Entry
+from megarl.models.ownership import Piece, Place, owned
 from megarl.models.spec import ModelSpec
-from megarl.models.table import Entry, Piece, tensor_shapes
+from megarl.models.table import tensor_shapes
 from megarl.reshard.buckets import plan_buckets
 
 Bucket = dict[str, Tensor]
@@ -33,7 +35,8 @@ def stream_weights(
     plan = plan_buckets(sizes, bucket_bytes // like.element_size())
     totals = [sum(sizes[name] for name in names) for names in plan]
     buffers = [like.new_empty(max(totals[parity::2], default=0)) for parity in (0, 1)]
-    owned, shared = _owned_pieces(shards, groups), groups.model.size() > 1
+    supplied = _owned_pieces(shards, Place.of(groups))
+    shared = groups.model.size() > 1
 
     def start(index: int) -> tuple[Bucket, dist.Work | None]:
         flat = buffers[index % 2][: totals[index]]
@@ -44,7 +47,7 @@ def stream_weights(
             plan[index], flat.split([sizes[n] for n in plan[index]]), strict=True
         ):
             bucket[name] = whole = slot[: math.prod(shapes[name])].view(shapes[name])
-            for (_, first, length, offset), dim, shard in owned[name]:
+            for (_, first, length, offset), dim, shard in supplied[name]:
                 whole.narrow(dim, first, length).copy_(shard.narrow(dim, offset, length))
         if not shared:
             return bucket, None
@@ -61,14 +64,11 @@ def stream_weights(
 
 
 def _owned_pieces(
-    shards: Sequence[tuple[Entry, Tensor]], groups: Groups
+    shards: Sequence[tuple[Entry, Tensor]], place: Place
 ) -> dict[str, list[tuple[Piece, int, Tensor]]]:
-    """Of something that several ranks hold, the first alone supplies it."""
-    owned = defaultdict(list)
+    """For each tensor, this rank's pieces, with the dimension and the shard that they lie in."""
+    pieces = defaultdict(list)
     for entry, shard in shards:
-        is_tp_copy = entry.shard_length is None and groups.tp.rank() > 0
-        is_tied_copy = entry.parameter.startswith("embedding.") and groups.pp.rank() > 0
-        if not (is_tp_copy or is_tied_copy):
-            for piece in entry.pieces(groups.tp.rank()):
-                owned[piece.name].append((piece, entry.dim, shard.detach()))
-    return owned
+        for piece in owned(entry, place):
+            pieces[piece.name].append((piece, entry.dim, shard.detach()))
+    return pieces

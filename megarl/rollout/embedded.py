@@ -12,6 +12,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, DynamicCache
 
 from megarl.data.sample import Finish, Key
 from megarl.errors import RunError
+from megarl.memory import kv_cache
 from megarl.memory.workload import EMBEDDED_CACHE
 from megarl.models.spec import ModelSpec
 from megarl.rollout.engine import Output, Request, Sampling
@@ -52,7 +53,7 @@ class EmbeddedEngine:
         with device:
             self._model = AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
         self._weights = {name: p.detach() for name, p in self._model.named_parameters()}
-        self._token_bytes = 2 * spec.layers * spec.kv_heads * spec.head_dim * dtype.itemsize
+        self._token_bytes = kv_cache.whole(spec.caches(1), 1) * dtype.itemsize
         self._device = device
         renamed = "cache" in inspect.signature(self._model.forward).parameters  # within 5.x
         self._cache_argument = "cache" if renamed else "past_key_values"

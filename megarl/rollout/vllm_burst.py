@@ -46,7 +46,9 @@ class Decoder:
     def __init__(self, runner: Any) -> None:
         """`runner` is vLLM's GPUModelRunner."""
         self._runner = runner
-        self.attention = runner.attn_groups[0][0].backend.get_name()
+        # Sliding layers and full ones are in groups of their own, each with its block table.
+        kernels = {group.backend.get_name() for groups in runner.attn_groups for group in groups}
+        self.attention = " and ".join(sorted(kernels))
         # Other kernels plan each step on the host, and can't be queued ahead.
         self.longest = BURST_TOKENS if self.attention == "FLASH_ATTN" else 1
 

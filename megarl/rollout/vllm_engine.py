@@ -16,7 +16,6 @@ from megarl.config.schema import Config
 from megarl.data.sample import Finish, Key
 from megarl.errors import InputError, RunError, did_you_mean
 from megarl.memory.workload import ENGINE_SEQUENCES, ENGINE_TOKENS, KV_BLOCK
-from megarl.models.rope import yarn_amplitude
 from megarl.models.spec import ModelSpec
 from megarl.monitor.console import warn
 from megarl.rollout.engine import Output, Request
@@ -36,6 +35,7 @@ from vllm.v1.request import Request as VllmRequest
 from vllm.v1.request import RequestStatus
 
 from megarl.rollout.vllm_burst import Burst, Decoder
+from megarl.rollout.vllm_windows import layer_windows
 
 # These would warn of the trainer's own kernels, and of the tokenizer that we leave out on purpose.
 for _logger in ("vllm.utils.jit_monitor", "vllm.renderers.base"):
@@ -49,23 +49,12 @@ _FINISHES: dict[Any, Finish] = {
 _JOINED = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}
 
 
-def model_config(spec: ModelSpec) -> dict[str, Any]:
-    """vLLM's config.json. Fields that we accept as inactive, such as dual chunks, aren't in it."""
-    if spec.family == "qwen2" and spec.head_dim * spec.heads != spec.hidden:
-        raise InputError("vLLM ignores a qwen2 model's head_dim. Use rollout.engine=embedded.")
-    # fp32 logits: in bf16, rounding alone would move a log-prob by up to 0.1.
-    config = spec.engine_config()
-    config["head_dtype"] = "float32"
-    if spec.rope.kind == "yarn":  # vLLM ignores attention_factor, and has a multiplier instead
-        usual = yarn_amplitude(spec.rope.scaling["factor"])
-        config["rope_parameters"]["attn_factor"] = spec.rope.amplitude / usual
-    return config
-
-
 def engine_arguments(config: Config, spec: ModelSpec) -> dict[str, Any]:
     """`config` has no `auto` left in it."""
+    # fp32 logits: in bf16, rounding alone would move a log-prob by up to 0.1.
+    model_config = spec.vllm_config() | {"head_dtype": "float32"}
     # vLLM keys its compiled graphs by the model's path, so the path must not change between runs.
-    text = json.dumps(model_config(spec)).encode()
+    text = json.dumps(model_config).encode()
     folder = cached_folder("vllm", text, lambda draft: (draft / "config.json").write_bytes(text))
     fixed = {
         "model": str(folder),
@@ -83,6 +72,10 @@ def engine_arguments(config: Config, spec: ModelSpec) -> dict[str, Any]:
         "gpu_memory_utilization": 0.01,  # with a fixed cache, only a check on free memory
         "seed": config.run.seed,
     }
+    if any(spec.windows):
+        fixed["disable_sliding_window"] = False
+        # Without that manager all layers form one group, and the full ones get its window too.
+        fixed["disable_hybrid_kv_cache_manager"] = None
     known = [argument.name for argument in fields(EngineArgs)]
     for name in config.rollout.vllm:
         if name in fixed:
@@ -115,8 +108,10 @@ class VllmEngine:
     """Drives vLLM's scheduler and model runner directly. The GPU works on between two steps."""
 
     def __init__(self, config: Config, spec: ModelSpec, world: World) -> None:
+        spec = spec.up_to(config.max_sequence_tokens)
         self._spec, self._world, self._tp = spec, world, config.rollout.tp
-        self._llm = LLMEngine.from_engine_args(EngineArgs(**engine_arguments(config, spec)))
+        with layer_windows(spec.windows):
+            self._llm = LLMEngine.from_engine_args(EngineArgs(**engine_arguments(config, spec)))
         self._core = self._llm.engine_core.engine_core
         runner = self._core.model_executor.driver_worker.model_runner
         self._model, self._decoder = runner.get_model(), Decoder(runner)

@@ -21,7 +21,7 @@ from torch import Tensor
 from megarl.config.algorithm import Optimizer
 from megarl.config.memory import Memory
 from megarl.errors import RunError
-from megarl.models.table import Entry
+from megarl.models.entry import Entry
 from megarl.monitor.progress import Advance, silent
 from megarl.training.batch import Batch, Update
 from megarl.training.host_adam import HostAdam, Shard

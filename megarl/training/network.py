@@ -18,6 +18,7 @@ from megarl.kernels.head_torch import Factors
 from megarl.models.attention import Rotary, Segments
 from megarl.models.backend import Backend
 from megarl.models.gpt import build_chunks, load_shards, match_table
+from megarl.models.ownership import Place
 from megarl.models.spec import ModelSpec
 from megarl.monitor.progress import Advance, silent
 
@@ -44,7 +45,7 @@ class Network:
             self.load()
 
     def load(self) -> None:
-        load_shards(self.parameters, self._files, self.groups.tp.rank())
+        load_shards(self.parameters, self._files, Place.of(self.groups))
 
     def set_recompute(self, mode: str) -> None:
         self.recompute = mode
@@ -57,7 +58,8 @@ class Network:
         first = self.groups.tp.rank() * len(weight)
         rows = chunk_rows(len(weight), weight.is_cuda, self.groups.layout.cp)
         unpadded = weight[: self.spec.vocab - first]
-        return Head(unpadded, self._temperature, estimator, first, self.groups.tp, rows)
+        temperature = self._temperature * self.spec.logit_divisor
+        return Head(unpadded, temperature, estimator, first, self.groups.tp, rows)
 
     def values(self, hidden: Tensor) -> Tensor:
         """A critic's, on the last stage only."""

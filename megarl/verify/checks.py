@@ -16,7 +16,8 @@ from megarl.data.prompts import Prompt
 from megarl.data.sample import Floats, Sample
 from megarl.data.sampler import Draw
 from megarl.job import model_folder
-from megarl.models.table import Entry
+from megarl.models.entry import Entry
+from megarl.models.ownership import Place, held
 from megarl.reshard.stream import stream_weights
 from megarl.rollout.engine import Sampling
 from megarl.rollout.scheduler import Order, unscored
@@ -44,6 +45,7 @@ class Verifier:
             self._plain = PlainModel(
                 model_folder(config.model.path),
                 spec.layers,
+                spec.window,
                 self._network.dtype,
                 config.rollout.temperature,
                 self._world.device,
@@ -139,9 +141,9 @@ class Verifier:
 
     def _copies_agree(self, shards: Sequence[tuple[Entry, Tensor]]) -> Check:
         """Norm weights and tied embeddings exist on several ranks, and must not drift apart."""
-        rank = self._t.groups.tp.rank()
+        place = Place.of(self._t.groups)
         pieces = [
-            (piece, entry.dim, shard) for entry, shard in shards for piece in entry.pieces(rank)
+            (piece, entry.dim, shard) for entry, shard in shards for piece in held(entry, place)
         ]
         differing = [
             name
@@ -185,11 +187,11 @@ class Verifier:
 
     def _pack(self, samples: list[Sample]) -> Update:
         """Into several packs a rank, so that accumulation and the pipeline have work."""
-        held = samples[self._world.rank :: self._world.size]
-        batch = summarise(held, self._world)
+        own = samples[self._world.rank :: self._world.size]
+        batch = summarise(own, self._world)
         budget = sum(s.tokens for s in batch) // (4 * self._t.job.layout.dp) + 1
         packer = replace(self._t.packer, budget=min(budget, self._t.packer.budget))
-        return packer(held, batch, _advantages(samples)).updates[0]
+        return packer(own, batch, _advantages(samples)).updates[0]
 
     def _stream(self, shards: Sequence[tuple[Entry, Tensor]]) -> Iterator[tuple[str, Tensor]]:
         size = int(self._t.config.memory.bucket_mib * 2**20)

@@ -6,6 +6,7 @@ It shares no code with the trainer beyond the definition of a token's loss.
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,6 +15,8 @@ from torch import Tensor
 
 from megarl.config.algorithm import Algorithm
 from megarl.data.sample import Floats, Sample
+
+_SLIDING = "sliding_attention"
 
 
 @torch.no_grad()
@@ -37,6 +40,7 @@ class PlainModel:
         self,
         folder: Path,
         layers: int,
+        window: int | None,
         stored: torch.dtype,
         temperature: float,
         device: torch.device,
@@ -45,12 +49,12 @@ class PlainModel:
         transformers.logging.set_verbosity_error()  # it would list the layers left out
         transformers.logging.disable_progress_bar()
         config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
-        config.num_hidden_layers = layers
-        if getattr(config, "layer_types", None):
-            config.layer_types = config.layer_types[:layers]
+        _shrink(config, layers, window)
         self._model = transformers.AutoModelForCausalLM.from_pretrained(
             folder, config=config, dtype=stored, trust_remote_code=False
         ).to(device)
+        # Or the padding token's row would get no gradient, though here it is an ordinary token.
+        self._model.get_input_embeddings().padding_idx = None
         self._temperature, self._device = temperature, device
         self._start = {
             name: p.detach().to("cpu", copy=True) for name, p in self._parameters().items()
@@ -113,6 +117,19 @@ class PlainModel:
         logits = self._model(tokens[None, :-1], logits_to_keep=count, use_cache=False).logits[0]
         everything = (logits.double() / self._temperature).log_softmax(-1)
         return everything.gather(1, tokens[-count:, None])[:, 0], everything
+
+
+def _shrink(config: Any, layers: int, window: int | None) -> None:
+    """Cuts transformers' config to the layers and the window that are checked."""
+    config.num_hidden_layers = layers
+    if window and getattr(config, "sliding_window", None):
+        config.sliding_window = min(config.sliding_window, window)
+    kinds = getattr(config, "layer_types", None)
+    if kinds:
+        kept = kinds[:layers]
+        if window and _SLIDING in kinds and _SLIDING not in kept:
+            kept[-1] = _SLIDING
+        config.layer_types = kept
 
 
 def _arrays(tensors: Sequence[Tensor]) -> list[Floats]:

@@ -46,10 +46,23 @@ def fit(job: Job, world: World, layers: int | None) -> Job:
         layers = min(max(layers_that_fit(spec, room), fewest), spec.layers)
     if layers > spec.layers:
         raise InputError(f"--layers is {layers}, and the model has {spec.layers}. Lower it.")
-    check_layout(job.layout, spec := replace(spec, layers=layers))
+    spec = _shrink(spec, layers, job.config)
+    check_layout(job.layout, spec)
     return replace(job, spec=spec, critic=None, config=_adapt(job.config, job.layout.dp))
+
+
+def _shrink(spec: ModelSpec, layers: int, config: Config) -> ModelSpec:
+    """The first `layers` layers. A window that the run would pass is one that the checks pass."""
+    spec = spec.up_to(config.max_sequence_tokens)
+    if spec.window is None:
+        return replace(spec, layers=layers)
+    response = min(RESPONSE_TOKENS, config.rollout.stages[0].tokens)
+    window = min(spec.window, max(response // 4, 2))
+    sliding = tuple(index for index in spec.sliding_layers if index < layers)
+    return replace(spec, layers=layers, window=window, sliding_layers=sliding or (layers - 1,))
 
 
 def layers_that_fit(spec: ModelSpec, room: float) -> int:
     tables = spec.vocab * spec.hidden * (1 if spec.tied else 2)
-    return int((0.8 * room / BYTES_PER_PARAMETER - tables) // spec.layer_parameters)
+    layer = spec.total(lambda block: block.parameters) / spec.layers
+    return int((0.8 * room / BYTES_PER_PARAMETER - tables) // layer)

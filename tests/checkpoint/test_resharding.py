@@ -18,6 +18,7 @@ from megarl.checkpoint.boxes import cut
 from megarl.checkpoint.export import export
 from megarl.checkpoint.folder import Team, newest_whole, verify
 from megarl.errors import RunError
+from megarl.models.ownership import Place, held
 from megarl.models.table import weight_table
 from tests.support.checkpoints import SAMPLES, assert_equal, save, training, without
 from tests.support.models import make_spec, plain_model, plain_scores, write_model
@@ -254,9 +255,10 @@ def test_boxes_rebuild_every_element_once_from_any_flat_split(tp, vocab, most, d
     rebuilt = {name: torch.zeros_like(whole) for name, whole in wholes.items()}
     for rank, shard in enumerate(joined.chunk(tp if entry.shard_length else 1, entry.dim)):
         flat = shard.flatten()
+        pieces = held(entry, Place(rank))
         edges = sorted(data.draw(st.sets(st.integers(0, len(flat)), max_size=4)) | {0, len(flat)})
         for start, stop in pairwise(edges):
-            for box in cut(entry, rank, shard.shape, start, stop - start, most):
+            for box in cut(pieces, entry.dim, shard.shape, start, stop - start, most):
                 assert math.prod(box.sizes) <= max(most, math.prod(shard.shape[1:]))
                 place = tuple(slice(a, a + n) for a, n in zip(box.offsets, box.sizes, strict=True))
                 rebuilt[box.name][place] += flat[start:stop][box.span].view(box.sizes)

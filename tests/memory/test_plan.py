@@ -82,7 +82,7 @@ def test_the_parts_by_hand():
     assert phases["update"]["activations"] > 28 * 1536 * 2 * 16384  # each layer's input
     assert plan.host["weights"] == 4 * 2 * count
     assert footprint.checkpoint_bytes(work) == 12 * count
-    assert work.kv_token(1) == 28_672 == 2 * work.kv_token(4)  # there are only two KV heads
+    assert work.kv_held(1, 1) == 28_672 == 2 * work.kv_held(4, 1)  # there are only two KV heads
 
 
 @settings(max_examples=25)

@@ -1,75 +1,92 @@
-"""Log-probs through Megatron, and the engines' view of the config, against transformers."""
+"""Every family against float64 transformers: in the trainer, the engine and the plan."""
 
-import numpy as np
 import pytest
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
 
-from megarl.data.tokenizer import Tokenizer
+from megarl.memory.footprint import parameters
+from megarl.models.families import model_types
 from megarl.models.spec import read_spec
-from tests.support.models import make_samples, plain_model, plain_scores, write_model
-from tests.support.training import TEMPERATURE, stack
+from megarl.rollout.embedded import EmbeddedEngine
+from tests.support.engines import PLAIN, draws, generate, load
+from tests.support.families import FAMILIES, write_family
+from tests.support.models import make_samples, plain_model, plain_scores
+from tests.support.processes import on_ranks
+from tests.support.training import (
+    assert_same_update,
+    largest_logprob_error,
+    megarl_update,
+    nudged,
+    plain_update,
+)
 
-ORIGINAL = {"original_max_position_embeddings": 32}
-LLAMA3 = {"factor": 32.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, **ORIGINAL}
-YARN = {"factor": 8.0, **ORIGINAL}
-FORMS = {
-    "llama2": {"num_key_value_heads": None, "rms_norm_eps": 1e-2},
-    "smollm2": {"tie_word_embeddings": True, "rope_theta": 100000, "rope_scaling": None},
-    "llama biased": {"attention_bias": True, "head_dim": 20},
-    "mistral": {"model_type": "mistral", "head_dim": 16, "sliding_window": None},
-    "mistral idle window": {"model_type": "mistral"},
-    "qwen2": {"model_type": "qwen2", "sliding_window": 4, "use_sliding_window": False},
-    "qwen2 tied": {"model_type": "qwen2", "tie_word_embeddings": True},
-    "qwen3": {"model_type": "qwen3", "head_dim": 32, "tie_word_embeddings": True},
-    "qwen3 default head": {"model_type": "qwen3"},
-    "plain new": {"rope_parameters": {"rope_type": "default", "rope_theta": 50.0}},
-    "linear old": {"rope_scaling": {"type": "linear", "factor": 4.0}},
-    "linear new": {"rope_parameters": {"rope_type": "linear", "factor": 4.0, "rope_theta": 99.0}},
-    "llama3 old": {"rope_theta": 500.0, "rope_scaling": {"rope_type": "llama3", **LLAMA3}},
-    "llama3 new": {"rope_parameters": {"rope_type": "llama3", "rope_theta": 500.0, **LLAMA3}},
-    "yarn old": {"model_type": "qwen2", "rope_scaling": {"type": "yarn", **YARN}},
-    "yarn new": {
-        "model_type": "qwen3",
-        "head_dim": 32,
-        "rope_parameters": {"rope_type": "yarn", "rope_theta": 100.0, **YARN},
-    },
-    "yarn tuned": {
-        "rope_scaling": {"type": "yarn", "beta_fast": 4, "beta_slow": 0.5, "truncate": False}
-        | {"attention_factor": 1.5, **YARN}
-    },
-    "yarn mscale": {"rope_scaling": {"type": "yarn", "mscale": 2.0, "mscale_all_dim": 1.0, **YARN}},
+# Shared prompts and responses, both shorter and longer than a window.
+SAMPLES = make_samples([(19, [1, 23, 4]), (3, [30, 2]), (1, [6]), (2, [6])])
+ALGORITHM = {"entropy_coef": 0.05, "kl": {"coef": 0.3, "estimator": "exact"}}
+LAYOUTS = {  # of four ranks
+    "TP2xCP2": {"tp": 2, "cp": 2, "sequence_parallel": True},
+    "PP2": {"pp": 2},
+}
+SLOW_LAYOUTS = {  # without sequence parallelism
+    "TP4": {"tp": 4},  # which copies the two KV heads
+    "TP2xPP2": {"tp": 2, "pp": 2},
 }
 
 
-def largest_error(world, folder, samples):
-    model = plain_model(folder)
+@pytest.fixture(scope="module", params=FAMILIES)
+def folder(request, tmp_path_factory):
+    return write_family(tmp_path_factory.mktemp("model"), request.param)
+
+
+@pytest.fixture(scope="module")
+def older(folder, tmp_path_factory):
+    """The same model with noise on it, as the reference and the old policy."""
+    return nudged(folder, tmp_path_factory.mktemp("older"), 0.05)
+
+
+@pytest.fixture(scope="module")
+def expected(folder, older):
+    return plain_update(folder, older, SAMPLES, ALGORITHM, torch.float64)
+
+
+def through_megatron(world, folder, older, recompute, **axes):
+    error = largest_logprob_error(world, folder, SAMPLES, **axes)
+    return error, megarl_update(world, folder, older, SAMPLES, ALGORITHM, 60, recompute, **axes)
+
+
+def test_every_family_has_a_config_here():
+    assert {fields["model_type"] for fields in FAMILIES.values()} == set(model_types())
+
+
+def test_one_rank(world, folder, older, expected):
+    error, update = through_megatron(world, folder, older, "none")
+    assert error < 1e-4
+    assert_same_update(update, expected)
+
+
+@pytest.mark.parametrize(
+    ("layouts", "recompute"),
+    [(LAYOUTS, "selective"), pytest.param(SLOW_LAYOUTS, "full", marks=pytest.mark.slow)],
+)
+def test_four_ranks(world, folder, older, expected, layouts, recompute, tmp_path):
+    arguments = {"folder": folder, "older": older, "recompute": recompute}
+    cases = {name: (through_megatron, arguments | axes) for name, axes in layouts.items()}
+    for name, ranks in on_ranks(4, cases, tmp_path).items():
+        errors, updates = zip(*ranks, strict=True)
+        assert max(errors) < 1e-4, name
+        assert_same_update(updates[0], expected)
+
+
+def test_the_embedded_engine(world, folder):
+    engine = EmbeddedEngine(read_spec(folder, 1), torch.float32, world.device)
+    load(engine, plain_model(folder), world.device, torch.float32)
+    model = plain_model(folder, torch.float64)
+    samples = generate(engine, world, draws(19, 2), 2, PLAIN)
+    assert [len(sample.response_ids) for sample in samples] == [32] * 4
     for sample in samples:
-        sample.logprobs = plain_scores(model, sample, TEMPERATURE)[0].detach().float().numpy()
-    with stack(world, folder) as s:
-        (update,) = s.pack(samples)
-        s.load().score(update.packs, "ours")
-    return max(np.abs(p.columns["ours"] - p.columns["engine"]).max() for p in update.packs)
+        logprobs, _ = plain_scores(model, sample, PLAIN.temperature)
+        assert sample.logprobs == pytest.approx(logprobs.detach().numpy(), abs=1e-4)
 
 
-@pytest.mark.parametrize("form", FORMS)
-def test_logprobs_equal_transformers(world, tmp_path, form):
-    folder = write_model(tmp_path, **FORMS[form])
-    samples = make_samples([(70, [90, 1]), (1, [5])])  # beyond the original 32 positions
-    assert largest_error(world, folder, samples) < 1e-4
-
-    plain = plain_model(folder)
-    twin = AutoModelForCausalLM.from_config(
-        AutoConfig.for_model(**read_spec(folder, 1).engine_config())
-    )
-    twin.load_state_dict(plain.state_dict())
-    torch.testing.assert_close(
-        plain_scores(twin, samples[0], 1), plain_scores(plain, samples[0], 1)
-    )
-
-
-def test_real_smollm2(world, smollm2):
-    tokenizer, (sample,) = Tokenizer(smollm2), make_samples([(1, [1])])
-    text = tokenizer.encode("What is 17 + 25? Explain each step, and then check the result twice.")
-    sample.prompt_ids, sample.response_ids = np.split(np.array(text, np.int32), [-24])
-    assert largest_error(world, smollm2, [sample]) < 1e-4
+def test_the_plan_counts_the_matrices(folder):
+    matrices = [p for p in plain_model(folder).parameters() if p.ndim > 1]
+    assert parameters(read_spec(folder, 1)) == sum(p.numel() for p in matrices)

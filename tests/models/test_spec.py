@@ -10,7 +10,6 @@ from megarl.models.spec import read_spec
 from megarl.models.table import tensor_shapes
 from tests.support.models import BASE, make_spec, write_model
 
-WINDOW = {"use_sliding_window": True, "sliding_window": 64, "max_window_layers": 0}
 CHUNKS = {"dual_chunk_attention_config": {"chunk_size": 80, "local_size": 16}}
 
 
@@ -23,7 +22,9 @@ def spec_of(folder, tokens, **fields):
     ("fields", "name"),
     [
         ({"model_type": "mixtral", "num_local_experts": 8}, "num_local_experts=8"),
-        ({"model_type": "gemma2"}, "model_type=gemma2"),
+        ({"model_type": "gemma2"}, "model_type=gemma2 .* one of these types: llama, "),
+        ({"model_type": "__init__"}, "model_type=__init__"),
+        ({"model_type": "qwen3", "attention_bias": True}, "attention_bias"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "architectures"),
         ({"hidden_act": "gelu"}, "hidden_act=gelu"),
         ({"mlp_bias": True}, "mlp_bias"),
@@ -43,15 +44,12 @@ def test_what_is_not_implemented_is_refused_by_name(tmp_path, fields, name):
 @pytest.mark.parametrize(
     ("fields", "name"),
     [
-        ({"model_type": "mistral", "sliding_window": 64}, "sliding_window"),
-        ({"model_type": "qwen2", **WINDOW}, "sliding_window"),
         ({"model_type": "qwen2", **CHUNKS}, "dual_chunk_attention_config"),
         ({"max_position_embeddings": 64}, "max_position_embeddings"),
     ],
 )
 def test_a_length_limit_is_accepted_while_sequences_fit(tmp_path, fields, name):
     for_engine = spec_of(tmp_path, 64, **fields).engine_config()
-    assert not for_engine["sliding_window"]
     assert "dual_chunk_attention_config" not in for_engine
     with pytest.raises(InputError, match=f"{name}.* limits sequences to 64 tokens"):
         spec_of(tmp_path, 65, **fields)

@@ -4,17 +4,18 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from megarl.models.ownership import Place, held, owned
 from megarl.models.table import tensor_shapes, weight_table
 from tests.support.models import make_spec
 
 
-def held(spec, tp, parameter):
+def labels(spec, tp, parameter):
     """For each rank, a label for each row of its shard."""
     (entry,) = (e for e in weight_table(spec, tp) if e.parameter.endswith(f"0.{parameter}.weight"))
     return [
         " ".join(
             f"{p.name.split('.')[-2][0]}{row}"
-            for p in entry.pieces(rank)
+            for p in held(entry, Place(rank))
             for row in range(p.start, p.start + p.length)
         )
         for rank in range(tp)
@@ -30,21 +31,34 @@ def held(spec, tp, parameter):
     ],
 )
 def test_fused_qkv_goes_by_kv_group(tp, expected):
-    assert held(make_spec(head_dim=1), tp, "self_attention.linear_qkv") == expected
+    assert labels(make_spec(head_dim=1), tp, "self_attention.linear_qkv") == expected
 
 
 def test_each_rank_has_its_gate_rows_then_its_up_rows():
-    assert held(make_spec(ffn=4), 2, "mlp.linear_fc1") == ["g0 g1 u0 u1", "g2 g3 u2 u3"]
+    assert labels(make_spec(ffn=4), 2, "mlp.linear_fc1") == ["g0 g1 u0 u1", "g2 g3 u2 u3"]
 
 
-@given(st.sampled_from([1, 2, 4, 8]), st.sampled_from([1, 2, 4, 8]), st.integers(64, 99))
-def test_the_shards_hold_every_slice_once(tp, kv_heads, vocab):
+SIZES = st.sampled_from([1, 2, 4, 8])
+
+
+@given(SIZES, SIZES, st.integers(64, 99))
+def test_the_ranks_own_every_slice_once(tp, kv_heads, vocab):
     spec = make_spec(heads=8, kv_heads=kv_heads, vocab=vocab, qkv_bias=True, qk_norm=True)
-    found, expected = Counter(), Counter()
+    shapes = tensor_shapes(spec)
+    found = Counter()
+    expected = Counter()
     for entry in weight_table(spec, tp):
-        for rank in range(tp if entry.shard_length else 1):
-            found.update((p.name, p.start + i) for p in entry.pieces(rank) for i in range(p.length))
-        expected.update(
-            (name, i) for name in entry.shapes for i in range(tensor_shapes(spec)[name][entry.dim])
-        )
+        for rank in range(tp):
+            for piece in owned(entry, Place(rank)):
+                found.update((piece.name, piece.start + i) for i in range(piece.length))
+        for name in entry.shapes:
+            expected.update((name, i) for i in range(shapes[name][entry.dim]))
     assert found == expected
+
+
+def test_the_last_stage_holds_a_tied_embedding_and_the_first_owns_it():
+    embedding = weight_table(make_spec(tied=True), 2)[0]
+    second_half = [("model.embed_tokens.weight", 51, 50, 0)]
+    assert held(embedding, Place(tp_rank=1, pp_rank=3)) == second_half
+    assert owned(embedding, Place(tp_rank=1, pp_rank=3)) == []
+    assert owned(embedding, Place(tp_rank=1, pp_rank=0)) == second_half

@@ -41,8 +41,8 @@ def write_model(folder, seed=0, **fields):
     return folder
 
 
-def plain_model(folder):
-    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+def plain_model(folder, dtype=torch.float32):
+    return AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
 
 
 def plain_distributions(model, sample, temperature):

@@ -1,9 +1,12 @@
 """One update through megarl, and the same update in plain transformers."""
 
+import math
 import statistics
 from contextlib import contextmanager
+from dataclasses import replace
 from types import SimpleNamespace
 
+import numpy as np
 import torch
 import torch.distributed as dist
 
@@ -79,9 +82,25 @@ def megarl_update(world, actor, older, samples, algorithm, budget=40, recompute=
         return metrics | {"norm": norm}, gradients if world.rank == 0 else None
 
 
-def plain_update(actor, older, samples, algorithm):
+def largest_logprob_error(world, folder, samples, **axes):
+    """Among the tokens that this rank scores, against float64 transformers."""
+    model = plain_model(folder, torch.float64)
+    with torch.no_grad():
+        exact = [plain_scores(model, sample, TEMPERATURE)[0].float().numpy() for sample in samples]
+    samples = [replace(s, logprobs=logprobs) for s, logprobs in zip(samples, exact, strict=True)]
+    with stack(world, folder, **axes) as s:
+        (update,) = s.pack(samples)
+        s.load().score(update.packs, "ours")
+        packs = update.packs if s.groups.reports else []
+    errors = [abs(pack.columns["ours"] - pack.columns["engine"]) for pack in packs]
+    largest = float(np.concatenate([[0], *errors]).max())
+    assert math.isfinite(largest)
+    return largest
+
+
+def plain_update(actor, older, samples, algorithm, dtype=torch.float32):
     """GRPO written out from its definition, one sample at a time."""
-    model, frozen = plain_model(actor), plain_model(older)
+    model, frozen = plain_model(actor, dtype), plain_model(older, dtype)
     mode, kl = algorithm.get("loss_aggregation", "token_mean"), algorithm.get("kl", {})
     losses, entropies, clipped = [], [], []
     for sample in samples:

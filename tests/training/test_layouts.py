@@ -6,6 +6,7 @@ import pytest
 
 from megarl.config.algorithm import Algorithm, Optimizer
 from megarl.config.memory import Memory
+from megarl.models.ownership import Place, held
 from tests.support import steps
 from tests.support.models import make_samples, plain_model, with_inserted_tokens, write_model
 from tests.support.processes import on_ranks
@@ -14,6 +15,8 @@ from tests.support.training import assert_same_update, megarl_update, nudged, pl
 MODELS = {  # five layers divide by no pipeline size, and the vocabulary of 101 by no TP size
     "tied": {"model_type": "qwen2", "tie_word_embeddings": True, "num_hidden_layers": 5},
     "untied": {"model_type": "qwen3", "head_dim": 8, "num_hidden_layers": 5},
+    "windows": {"model_type": "qwen2", "num_hidden_layers": 5, "use_sliding_window": True}
+    | {"sliding_window": 4, "max_window_layers": 2},
     "biased": {"attention_bias": True},
     "9 and 3 heads": {"num_attention_heads": 9, "num_key_value_heads": 3, "hidden_size": 72},
     "12 and 2 heads": {"num_attention_heads": 12},
@@ -54,6 +57,7 @@ CASES = [
         if layout != "TP2 CP2"
         for model in ("tied", "untied")
     ),
+    ("interleaved PP2", "windows", "ragged"),
     *((layout, "biased", "ragged") for layout in ("TP2", "TP2+SP")),
     *(
         (f"CP{n}", model, "ragged")
@@ -102,7 +106,7 @@ def three_steps(world, actor, recompute="none", memory=None, **axes):
         pieces = [
             (piece, entry.dim, p.detach().narrow(entry.dim, piece.offset, piece.length).clone())
             for entry, p in parameters
-            for piece in entry.pieces(s.groups.tp.rank())
+            for piece in held(entry, Place.of(s.groups))
         ]
         return start, s.whole(parameters), pieces
 
@@ -182,8 +186,8 @@ def test_copies_stay_equal_and_follow_one_rank(world, results, models, layout):
         for name, p in source.items():
             assert start[name].equal(p), name  # so also 101 rows, with no padding
             assert (end[name] - alone[name]).norm() < 1e-3 * (alone[name] - p).norm(), name
-        for piece, dim, held in pieces:
-            assert held.equal(ranks[0][1][piece.name].narrow(dim, piece.start, piece.length)), piece
+        for piece, dim, own in pieces:
+            assert own.equal(ranks[0][1][piece.name].narrow(dim, piece.start, piece.length)), piece
 
 
 def test_the_one_shard_batch_is_what_it_claims():

@@ -177,7 +177,10 @@ def test_only_a_shared_prompts_first_copy_is_computed_and_counted(world, models)
         (update,) = s.pack(make_samples([(11, [2, 3, 4])]))
     assert [len(pack.tokens) for pack in update.packs] == [10 + 9]
     attention = 2 * 4 * 12 * (12**2 + 13**2 + 14**2 - 2 * 10**2)
-    assert update.flops == 2 * (2 * s.spec.layer_parameters * 19 + attention) + 2 * 48 * 101 * 9
+    assert (
+        update.flops
+        == 2 * (2 * 48 * (48 + 2 * 24 + 48 + 3 * 72) * 19 + attention) + 2 * 48 * 101 * 9
+    )
 
 
 def test_the_references_hidden_states_never_pile_up(world, models):

@@ -1,12 +1,15 @@
 """`megarl verify` passes on sound layouts, and fails on faults planted in the real code."""
 
 import json
+import shutil
 from dataclasses import replace
 
 import pytest
 
 import megatron_patches
+from megarl.examples.tiny_model import tiny_model
 from megarl.verify.sizing import layers_that_fit
+from tests.support.families import write_family
 from tests.support.models import QWEN_1_5B
 from tests.support.processes import megarl
 
@@ -15,17 +18,16 @@ LONGER = "rollout.max_response_tokens=12"
 
 
 def swap_k_and_v_shards():
-    from megarl.models import table
+    from megarl.models.blocks import attention
 
-    right = table._interleaved
+    right = attention.interleaved
 
     def swapped(*arguments):
         entry = right(*arguments)
-        if "qkv" in entry.parameter:
-            entry.runs[-2:] = entry.runs[-1], entry.runs[-2]  # on the last TP rank alone
+        entry.runs[-2:] = entry.runs[-1], entry.runs[-2]  # on the last TP rank alone
         return entry
 
-    table._interleaved = swapped  # loading and resharding agree with each other, and are wrong
+    attention.interleaved = swapped  # loading and resharding agree with each other, and are wrong
 
 
 def swap_k_and_v_for_the_engine():
@@ -50,7 +52,7 @@ def skip_the_cp_reduction():
 
 def skip_the_norms_reduction():
     megatron_patches.apply(gpu=False, transformer_engine=False)
-    from megarl.models.layers import RMSNorm
+    from megarl.models.builders.kit import RMSNorm
 
     build = RMSNorm.__init__
 
@@ -103,6 +105,27 @@ def test_a_planted_fault_fails(fault, layout, check, tensor):
     lines = megarl(*arguments, ranks=2, status=1, before=fault).stdout.splitlines()
     assert any(line.startswith(check) and "FAIL" in line for line in lines)
     assert f"The first tensor that differs is model.{tensor or ''}" in lines[-1]
+
+
+def ignore_the_window():
+    megatron_patches.apply(gpu=False, transformer_engine=False)
+    from megarl.models.attention import PackedAttention
+
+    PackedAttention._lookback = lambda self, longest: None
+
+
+def test_a_window_is_checked_though_samples_are_short_and_its_layers_are_left_out(tmp_path):
+    # Id 3 is "even", which the responses are likely to have.
+    folder = write_family(
+        tmp_path, "qwen2-mixed", sliding_window=100, vocab_size=15, pad_token_id=3
+    )
+    shutil.copy(tiny_model() / "tokenizer.model", folder)
+    arguments = ("verify", "tiny", LONGER, f"model.path={folder}", "data.max_prompt_tokens=200")
+    sound = megarl(*arguments, "--layers=2")
+    assert "2 of 3 layers, a window of 3 for 100" in sound.stdout
+    faulty = megarl(*arguments, "--layers=2", status=1, before=ignore_the_window)
+    lines = faulty.stdout.splitlines()
+    assert any(line.startswith("actor log-probs") and "FAIL" in line for line in lines)
 
 
 def test_a_copy_with_fewer_layers():

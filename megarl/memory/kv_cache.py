@@ -1,0 +1,28 @@
+"""How much KV cache a sequence takes in an engine, in numbers on one GPU."""
+
+import math
+from collections import Counter
+
+from megarl.models.blocks.block import Cache
+
+
+def kept(caches: Counter[Cache], tokens: float, unread: float = 0) -> float:
+    """For `tokens` tokens. A sliding layer keeps its window, and `unread` tokens besides."""
+    total = 0.0
+    for cache, layers in caches.items():
+        length = tokens if cache.window is None else min(tokens, cache.window + unread)
+        total += layers * cache.width * length
+    return total
+
+
+def as_vllm_groups(caches: Counter[Cache]) -> Counter[Cache]:
+    """With the unused layers that vLLM adds, to make equal groups of each kind of layer."""
+    fewest = min(caches.values())
+    most = max(caches.values())
+    group = most if most < 1.5 * fewest else fewest
+    return Counter({cache: math.ceil(layers / group) * group for cache, layers in caches.items()})
+
+
+def whole(caches: Counter[Cache], tokens: float) -> float:
+    """For `tokens` tokens, in an engine that forgets none of them."""
+    return kept(caches, tokens, unread=math.inf)

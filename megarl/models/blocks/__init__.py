@@ -1,0 +1,1 @@
+"""The parts of a layer: their tensors, costs and limits. Free of torch, for `megarl plan`."""

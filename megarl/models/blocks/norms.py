@@ -1,0 +1,50 @@
+"""The RMS norms inside a layer."""
+
+from dataclasses import dataclass
+
+from megarl.models.blocks.block import Activations, Block, Branch, PassSettings
+from megarl.models.entry import Entry, replicated
+from megarl.models.heads import local_heads
+
+
+@dataclass(frozen=True)
+class InputNorm(Block):
+    """A norm on the input of attention or of the MLP."""
+
+    branch: Branch
+    name: str  # Hugging Face's, for the module
+    hidden: int
+
+    @property
+    def module(self) -> str:
+        """Megatron's name for it."""
+        return "input_layernorm" if self.branch == "attention" else "pre_mlp_layernorm"
+
+    def entries(self, tp: int) -> list[Entry]:
+        return [replicated(f"{self.module}.weight", f"{self.name}.weight", (self.hidden,))]
+
+    def activations(self, settings: PassSettings) -> Activations:
+        stream = settings.stream(self.hidden)
+        if settings.transformer_engine and self.branch == "mlp":  # there it is inside the MLP
+            return Activations(kept=stream, recomputed=stream)
+        return Activations(kept=stream)
+
+
+@dataclass(frozen=True)
+class HeadNorms(Block):
+    """A norm on each head's query and on each head's key. It follows its Attention block."""
+
+    heads: int
+    kv_heads: int
+    head_dim: int
+
+    def entries(self, tp: int) -> list[Entry]:
+        shape = (self.head_dim,)
+        return [
+            replicated("self_attention.q_layernorm.weight", "self_attn.q_norm.weight", shape),
+            replicated("self_attention.k_layernorm.weight", "self_attn.k_norm.weight", shape),
+        ]
+
+    def activations(self, settings: PassSettings) -> Activations:
+        heads, kv_heads = local_heads(self.heads, self.kv_heads, settings.layout.tp)
+        return Activations(kept=(heads + 2 * kv_heads) * self.head_dim)  # the whole projection

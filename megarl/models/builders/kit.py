@@ -1,0 +1,72 @@
+"""What a builder works with: the modules of the back end in use."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from megatron.core.models.backends import LocalSpecProvider
+from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer.identity_op import IdentityOp
+from torch.distributed import ProcessGroup
+
+from megarl.models.backend import Backend, Kernel
+
+
+class RMSNorm(torch.nn.RMSNorm):
+    """The torch back end's norm. Megatron's own refuses sequence parallelism."""
+
+    def __init__(self, config: TransformerConfig, hidden_size: int, eps: float) -> None:
+        device = torch.cuda.current_device()
+        super().__init__(hidden_size, eps, device=device, dtype=config.params_dtype)
+        # Megatron sums the gradients of weights with this mark over the TP ranks.
+        self.weight.sequence_parallel = config.sequence_parallel  # type: ignore[attr-defined]
+
+
+@dataclass(frozen=True)
+class Kit:
+    """A back end's module classes, and what they are built with."""
+
+    config: TransformerConfig
+    tp_group: ProcessGroup
+    attention_kernel: Kernel
+    norm: type  # takes config, hidden_size and eps
+    column_linear: type
+    row_linear: type
+    normed_column_linear: type | None  # `norm` and `column_linear` as one module
+
+    def fuse(self, norm: type) -> tuple[type, type]:
+        """The norm and the first linear layer of a branch, fused if the back end can."""
+        if norm is self.norm and self.normed_column_linear is not None:
+            return IdentityOp, self.normed_column_linear
+        return norm, self.column_linear
+
+
+def make_kit(backend: Backend, config: TransformerConfig, tp_group: ProcessGroup) -> Kit:
+    if backend.name == "te":
+        from megatron.core.extensions.transformer_engine import TENorm
+        from megatron.core.extensions.transformer_engine_spec_provider import TESpecProvider
+
+        provider = TESpecProvider()
+        norm = TENorm
+    else:
+        provider = LocalSpecProvider()
+        norm = RMSNorm
+    return Kit(
+        config=config,
+        tp_group=tp_group,
+        attention_kernel=backend.attention,
+        norm=norm,
+        column_linear=provider.column_parallel_linear(),
+        row_linear=provider.row_parallel_linear(),
+        normed_column_linear=provider.column_parallel_layer_norm_linear(),
+    )
+
+
+def bound(module: type, **fixed: Any) -> type:
+    """`module` with some arguments fixed. Megatron's specs take classes, not partials."""
+
+    class Bound(module):
+        def __init__(self, *args: Any, **options: Any) -> None:
+            super().__init__(*args, **options | fixed)
+
+    return Bound

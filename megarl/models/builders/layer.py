@@ -1,0 +1,40 @@
+"""A layer's blocks as Megatron's TransformerLayer."""
+
+from collections.abc import Callable
+from typing import Any
+
+from megatron.core.transformer.spec_utils import ModuleSpec
+from megatron.core.transformer.transformer_layer import (
+    TransformerLayer,
+    TransformerLayerSubmodules,
+)
+
+from megarl.models.blocks.attention import Attention
+from megarl.models.blocks.block import Block, Layer
+from megarl.models.blocks.mlp import MLP
+from megarl.models.blocks.norms import HeadNorms, InputNorm
+from megarl.models.blocks.residual import Residual
+from megarl.models.builders.attention import build_attention
+from megarl.models.builders.kit import Kit
+from megarl.models.builders.mlp import build_mlp
+from megarl.models.builders.norms import build_head_norms, build_input_norm
+from megarl.models.builders.residual import build_residual
+
+Builder = Callable[[Any, TransformerLayerSubmodules, Kit], None]
+"""Puts one block's module classes into the slots of a layer."""
+
+BUILDERS: dict[type[Block], Builder] = {
+    Attention: build_attention,
+    HeadNorms: build_head_norms,
+    InputNorm: build_input_norm,
+    MLP: build_mlp,
+    Residual: build_residual,
+}
+
+
+def layer_spec(blocks: Layer, kit: Kit) -> ModuleSpec:
+    """Builders run in the order of the blocks. A slot that none of them fills does nothing."""
+    slots = TransformerLayerSubmodules()
+    for block in blocks:
+        BUILDERS[type(block)](block, slots, kit)
+    return ModuleSpec(TransformerLayer, submodules=slots)

@@ -1,0 +1,61 @@
+"""How one Megatron parameter is made of Hugging Face tensors, and how TP ranks split it."""
+
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+Shape = tuple[int, ...]
+
+
+class Run(NamedTuple):
+    """`length` slices of the Hugging Face tensor `name`, from `start`."""
+
+    name: str
+    start: int
+    length: int
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One Megatron parameter: `runs` laid end to end along `dim`, then cut among TP ranks."""
+
+    parameter: str
+    shapes: dict[str, Shape]  # of the Hugging Face tensors in it
+    runs: list[Run]
+    dim: int
+    shard_length: int | None  # None: every TP rank holds it whole
+    tied: bool = False  # it is on the first pipeline stage, and the last has a copy
+
+    def prefixed(self, megatron: str, hugging_face: str) -> "Entry":
+        """The same entry with a prefix before each kind of name."""
+        return replace(
+            self,
+            parameter=megatron + self.parameter,
+            shapes={hugging_face + name: shape for name, shape in self.shapes.items()},
+            runs=[run._replace(name=hugging_face + run.name) for run in self.runs],
+        )
+
+
+def replicated(parameter: str, name: str, shape: Shape) -> Entry:
+    """One tensor that every TP rank holds whole."""
+    return Entry(parameter, {name: shape}, [Run(name, 0, shape[0])], 0, None)
+
+
+def split(parameter: str, name: str, shape: Shape, dim: int, tp: int) -> Entry:
+    """One tensor cut along `dim`. If `tp` doesn't divide it, the last shard is padded."""
+    length = shape[dim]
+    return Entry(parameter, {name: shape}, [Run(name, 0, length)], dim, shard_length(length, tp))
+
+
+def interleaved(parameter: str, shapes: dict[str, Shape], parts: int, tp: int) -> Entry:
+    """Several tensors joined by rows: the first of `parts` parts of each, then the second, ..."""
+    rows = {name: shape[0] for name, shape in shapes.items()}
+    runs = [
+        Run(name, part * count // parts, count // parts)
+        for part in range(parts)
+        for name, count in rows.items()
+    ]
+    return Entry(parameter, shapes, runs, 0, sum(rows.values()) // tp)
+
+
+def shard_length(length: int, tp: int) -> int:
+    return -(-length // tp)

@@ -1,0 +1,175 @@
+"""What model families have in common: a Llama without biases. A family overrides what differs."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any, ClassVar
+
+from megarl.errors import InputError
+from megarl.models.blocks.attention import Attention
+from megarl.models.blocks.block import Block, Layer
+from megarl.models.blocks.mlp import MLP
+from megarl.models.blocks.norms import HeadNorms, InputNorm
+from megarl.models.blocks.residual import Residual
+from megarl.models.families import UNIMPLEMENTED, not_implemented, refuse_fields
+from megarl.models.rope import Rope, yarn_amplitude
+from megarl.models.spec import ModelSpec
+
+Json = dict[str, Any]
+FULL = "full_attention"
+SLIDING = "sliding_attention"
+
+
+class Family:
+    """One model_type: how its config.json is read and written, and what its layers are made of."""
+
+    architecture: ClassVar[str]
+    # What transformers assumes where config.json is silent.
+    defaults: ClassVar[Json]
+    # Fields that are refused when they are set.
+    unimplemented: ClassVar[tuple[str, ...]] = UNIMPLEMENTED
+
+    def read(self, config: Json, max_tokens: int) -> ModelSpec:
+        """The spec of a config.json. Refuses what we can't compute exactly up to `max_tokens`."""
+        config = self.defaults | config
+        self.check(config)
+        spec = self.parse(config)
+        for name, limit in _length_limits(config, spec):
+            if max_tokens > limit:
+                raise InputError(
+                    f"{name} limits sequences to {limit} tokens, and this run allows {max_tokens}. "
+                    "Lower data.max_prompt_tokens or rollout.max_response_tokens."
+                )
+        return spec
+
+    def check(self, config: Json) -> None:
+        """Refuses the fields that would change the maths and that `parse` doesn't read."""
+        refuse_fields(config, self.unimplemented)
+        implemented = {
+            "architectures": [self.architecture],
+            "hidden_act": "silu",
+            "is_causal": True,
+        }
+        for name, value in implemented.items():
+            if config.get(name) not in (None, value):
+                raise not_implemented(name, config[name])
+        for kind in config.get("layer_types") or ():
+            if kind not in (FULL, SLIDING):
+                raise InputError(f"layer_types with {kind} is not implemented.")
+
+    def parse(self, config: Json) -> ModelSpec:
+        """The spec of a config that has passed `check`, and has the defaults filled in."""
+        hidden = int(config["hidden_size"])
+        heads = int(config["num_attention_heads"])
+        kv_heads = int(config.get("num_key_value_heads") or heads)
+        if heads % kv_heads:
+            raise InputError(f"num_key_value_heads={kv_heads} must divide the {heads} heads.")
+        return ModelSpec(
+            family=config["model_type"],
+            layers=int(config["num_hidden_layers"]),
+            hidden=hidden,
+            ffn=int(config["intermediate_size"]),
+            heads=heads,
+            kv_heads=kv_heads,
+            head_dim=int(config.get("head_dim") or hidden // heads),
+            vocab=int(config["vocab_size"]),
+            norm_eps=float(config.get("rms_norm_eps", 1e-6)),
+            tied=bool(config.get("tie_word_embeddings")),
+            qkv_bias=False,
+            output_bias=False,
+            qk_norm=False,
+            rope=Rope.from_config(config, int(config["max_position_embeddings"])),
+        )
+
+    def layer(self, spec: ModelSpec, index: int) -> Layer:
+        """The blocks of one layer, in the order of the forward pass."""
+        blocks: list[Block] = [
+            InputNorm("attention", "input_layernorm", spec.hidden),
+            self.attention(spec, index),
+        ]
+        if spec.qk_norm:
+            blocks.append(HeadNorms(spec.heads, spec.kv_heads, spec.head_dim))
+        return (
+            *blocks,
+            Residual("attention", spec.residual_scale),
+            InputNorm("mlp", "post_attention_layernorm", spec.hidden),
+            MLP(spec.hidden, spec.ffn),
+            Residual("mlp", spec.residual_scale),
+        )
+
+    def attention(self, spec: ModelSpec, index: int) -> Attention:
+        return Attention(
+            hidden=spec.hidden,
+            heads=spec.heads,
+            kv_heads=spec.kv_heads,
+            head_dim=spec.head_dim,
+            qkv_bias=spec.qkv_bias,
+            output_bias=spec.output_bias,
+            scale=spec.attention_scale,
+            window=spec.windows[index],
+        )
+
+    def engine_config(self, spec: ModelSpec) -> Json:
+        """A config.json that says `spec` and no more, so an engine can't read it differently."""
+        config = {
+            "model_type": spec.family,
+            "architectures": [self.architecture],
+            "num_hidden_layers": spec.layers,
+            "hidden_size": spec.hidden,
+            "intermediate_size": spec.ffn,
+            "num_attention_heads": spec.heads,
+            "num_key_value_heads": spec.kv_heads,
+            "head_dim": spec.head_dim,
+            "vocab_size": spec.vocab,
+            "rms_norm_eps": spec.norm_eps,
+            "tie_word_embeddings": spec.tied,
+            "attention_bias": spec.output_bias,
+            "sliding_window": None,
+            "max_position_embeddings": spec.rope.max_positions,
+            "rope_parameters": {
+                "rope_type": spec.rope.kind,
+                "rope_theta": spec.rope.theta,
+                **spec.rope.scaling,
+            },
+        }
+        if any(spec.windows):
+            config["sliding_window"] = spec.window
+            config["layer_types"] = [SLIDING if window else FULL for window in spec.windows]
+        return config
+
+    def vllm_config(self, spec: ModelSpec) -> Json:
+        """`engine_config`, corrected where vLLM reads it differently from transformers."""
+        config = self.engine_config(spec)
+        if spec.rope.kind == "yarn":  # vLLM ignores attention_factor, and has a multiplier instead
+            usual = yarn_amplitude(spec.rope.scaling["factor"])
+            config["rope_parameters"]["attn_factor"] = spec.rope.amplitude / usual
+        return config
+
+
+def with_window(spec: ModelSpec, config: Json, usual_layers: Sequence[int]) -> ModelSpec:
+    """`spec` with the config's window on `usual_layers`, or on those that layer_types names."""
+    window = config.get("sliding_window")
+    kinds = config.get("layer_types")
+    if kinds:
+        sliding = tuple(index for index, kind in enumerate(kinds) if kind == SLIDING)
+    else:
+        sliding = tuple(usual_layers)
+    if not window or not sliding:
+        return spec
+    if window != int(window) or window < 1:
+        raise InputError(f"sliding_window={window!r} must be a positive number of tokens, or null.")
+    if kinds and len(kinds) != spec.layers:
+        raise InputError(
+            f"layer_types has {len(kinds)} entries, and num_hidden_layers is {spec.layers}. "
+            "List one for each layer."
+        )
+    return replace(spec, window=int(window), sliding_layers=sliding)
+
+
+def _length_limits(config: Json, spec: ModelSpec) -> Iterator[tuple[str, int]]:
+    """The fields that bound a sequence's length, and their bounds."""
+    chunks = config.get("dual_chunk_attention_config")
+    if chunks:  # within one chunk it equals plain attention
+        size = chunks["chunk_size"] - chunks.get("local_size", 0)
+        size = min(size, chunks.get("original_max_position_embeddings") or size)
+        yield "dual_chunk_attention_config (not implemented)", size
+    yield "max_position_embeddings", spec.rope.max_positions
