@@ -23,6 +23,7 @@ FORMS = {
     "qwen2 tied": {"model_type": "qwen2", "tie_word_embeddings": True},
     "qwen3": {"model_type": "qwen3", "head_dim": 32, "tie_word_embeddings": True},
     "qwen3 default head": {"model_type": "qwen3"},
+    "granite defaults": {"model_type": "granite"},  # its attention_multiplier is 1
     "window of one": {"model_type": "mistral", "sliding_window": 1},
     "plain new": {"rope_parameters": {"rope_type": "default", "rope_theta": 50.0}},
     "linear old": {"rope_scaling": {"type": "linear", "factor": 4.0}},

@@ -22,9 +22,12 @@ def spec_of(folder, tokens, **fields):
     ("fields", "name"),
     [
         ({"model_type": "mixtral", "num_local_experts": 8}, "num_local_experts=8"),
-        ({"model_type": "gemma2"}, "model_type=gemma2 .* one of these types: llama, "),
+        ({"model_type": "gemma2"}, "model_type=gemma2 .* one of these types: granite, llama, "),
         ({"model_type": "__init__"}, "model_type=__init__"),
         ({"model_type": "qwen3", "attention_bias": True}, "attention_bias"),
+        ({"model_type": "granite", "mlp_bias": True}, "mlp_bias"),
+        ({"model_type": "granite", "logits_scaling": 0}, "logits_scaling=0 must be a positive"),
+        ({"model_type": "granite", "attention_multiplier": None}, "attention_multiplier=None"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "architectures"),
         ({"hidden_act": "gelu"}, "hidden_act=gelu"),
         ({"mlp_bias": True}, "mlp_bias"),

@@ -10,6 +10,16 @@ WINDOW = 6
 # a value other than its default.
 FAMILIES = {
     "llama": {"model_type": "llama"},
+    "granite": {
+        "model_type": "granite",
+        "embedding_multiplier": 6.0,
+        "residual_multiplier": 0.3,
+        "attention_multiplier": 0.05,
+        "logits_scaling": 2.5,
+        "attention_bias": True,
+        "attention_dropout": 0.1,
+        "tie_word_embeddings": True,
+    },
     "mistral": {"model_type": "mistral", "sliding_window": WINDOW},
     "mistral-mixed": {
         "model_type": "mistral",
