@@ -1,25 +1,31 @@
 """The math reward: each data source's rule, and whether two answers are the same."""
 
+import ast
 import contextlib
 import json
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from decimal import Decimal
-from fractions import Fraction
+from itertools import product
 from typing import Any
 
 from megarl.rewards import extract
+from megarl.rewards.compare import Comparison
+from megarl.rewards.notation import normalize
 
 
 @dataclass(frozen=True)
 class Rule:
+    """Where a data source's responses give their answer, and the score of a wrong one."""
+
     extract: Callable[[str], str | None]
     wrong: float = 0.0
 
 
-_LENIENT, _BOXED = Rule(extract.lenient), Rule(extract.boxed)
-_DAPO, _REASONED = Rule(extract.dapo, wrong=-1.0), Rule(extract.boxed_after_thinking)
+_LENIENT = Rule(extract.lenient)
+_BOXED = Rule(extract.boxed_after_thinking)
+_DAPO = Rule(extract.dapo, wrong=-1.0)
 RULES = {
     "default": _LENIENT,
     "areal/math": _LENIENT,
@@ -30,19 +36,20 @@ RULES = {
     "math_dapo": _DAPO,
     "math": _DAPO,
     "": Rule(extract.deepscaler),
-    "deepscaler": _REASONED,  # its prompts, as they are given to models that do not think
+    "deepscaler": _BOXED,  # its prompts, as they are given to models that do not think
 }
-_PREFIXES = {"aime": _DAPO, "numina_": _LENIENT, "test-math-": _REASONED, "train-math-": _REASONED}
-_NUMBER = re.compile(r"[-+]?(\d{1,3}(,\d{3})+|\d*)(\.\d+)?(/[1-9]\d*)?")
-_DECORATION = re.compile(
-    r"\\(?:left|right|displaystyle)(?![a-z])|\\?[$%]|\^\{\\circ\}|\^\\circ|°|(?<!\\)\\[][()]"
+_PREFIXES = {"aime": _DAPO, "numina_": _LENIENT, "test-math-": _BOXED, "train-math-": _BOXED}
+
+# Beyond these, answers are compared as text alone, so that a degenerate one is quick to refuse.
+_MOST_CHARACTERS = 1000
+_MOST_BRACKETS = 200
+_QUOTED_LIST = re.compile(r"\[\s*['\"].*\]", re.DOTALL)
+_ESCAPE = re.compile(r"""(\\(?:[\\'"/]|n(?!eq?\b)|u[0-9a-fA-F]{4}))|\\""")
+_MISSING_COMMA = re.compile(r"""(?<=\S['"])\s+(?=['"])""")  # NumPy prints ['2' '-2']
+_SECOND_READINGS = (
+    (re.compile(r"(-?\d+\.\d+)\((\d+)\)"), r"\1\\overline{\2}"),  # 0.1(6) is also a product
+    (re.compile(r"(-?[\d.]+)[eE]\+?(-?\d{1,3})"), r"\1\\cdot10^{\2}"),  # 2e-3 is also 2e - 3
 )
-_UNIT = re.compile(  # words in \text{} after anything, or bare words after a number
-    r"(?:\\(?:text|mathrm|mbox)\s*\{([a-zA-Z ./~]+)\}"
-    r"|(?<=[\d$])((?: (?:[a-z]{3,}|[ckm][gm]|ft|in|lb|ml|of|oz|sq))+))(?:\^\{?\d\}?)?$"
-)
-_NOT_UNITS = {"or", "and", "i", "e", "pi", "a.m.", "p.m."}
-_NOT_UNITS |= {"half", "hundred", "thousand", "million", "billion", "squared", "cubed"}
 
 
 def rule_for(source: str) -> Rule | None:
@@ -52,60 +59,51 @@ def rule_for(source: str) -> Rule | None:
 
 def accepted(truth: Any) -> list[str]:
     """The answers that a ground truth stands for. Raises TypeError if it is no math answer."""
-    if isinstance(truth, str) and truth.startswith('["'):  # a list in a column of text
-        with contextlib.suppress(ValueError):
-            truth = json.loads(truth)
+    if isinstance(truth, str):
+        truth = _as_list(truth.strip())
     if isinstance(truth, list):
         return [answer for item in truth for answer in accepted(item)]
     if not isinstance(truth, str | int | float | Decimal):
         raise TypeError(f"{truth!r:.80} is neither text nor a number")
-    text = f"{Decimal(f'{truth:.15g}'):f}" if isinstance(truth, float) else str(truth).strip()
+    text = f"{Decimal(f'{truth:.15g}'):f}" if isinstance(truth, float) else str(truth)
     return [extract.boxed(text) or extract.after_hashes(text) or text] if text else []
 
 
 def matches(answer: str, truth: Any, before_algebra: Callable[[], None] = lambda: None) -> bool:
-    """Text and plain numbers are compared here, so most answers never need sympy."""
-    golds, bare = accepted(truth), _without_unit(answer)
-    verdicts = {gold: _at_a_glance(bare, gold) for gold in map(_without_unit, golds)}
-    if any(verdicts.values()) or any(_at_a_glance(answer, gold) for gold in golds):
-        return True
-    if not (unsettled := [gold for gold, verdict in verdicts.items() if verdict is None]):
-        return False
-    before_algebra()
-    from megarl.rewards import algebra
-
-    return any(algebra.equal(bare, gold) for gold in unsettled)
+    """Whether the answer is one that the truth accepts. Text and numbers never need sympy."""
+    golds = accepted(truth)
+    if not all(map(_is_readable, [answer, *golds])):
+        if any(answer.split() == gold.split() for gold in golds):
+            return True
+        golds = list(filter(_is_readable, golds)) if _is_readable(answer) else []
+    comparison = Comparison(before_algebra)
+    pairs = (pair for gold in golds for pair in product(_readings(answer), _readings(gold)))
+    return any(comparison.same(ours, theirs) for ours, theirs in pairs)
 
 
-def _without_unit(text: str) -> str:
-    unit = _UNIT.search(text, max(len(text) - 80, 0))
-    if not unit or not _NOT_UNITS.isdisjoint((unit[1] or unit[2]).split()):
+def _as_list(text: str) -> Any:
+    """The list that JSON or Python would write as this text, or else the text."""
+    if not _QUOTED_LIST.fullmatch(text):
         return text
-    rest = re.sub(r"(?:\\[,; ]|[~ ])+$", "", text[: unit.start()])
-    return rest if re.search(r"(?:\d|\\pi|\\circ)[})$]*$", rest) else text
+    # A backslash that was left single belongs to LaTeX: \frac holds no form feed.
+    escaped = _ESCAPE.sub(lambda match: match[1] or "\\\\", text)
+    escaped = _MISSING_COMMA.sub(", ", escaped)
+    for parse in (json.loads, ast.literal_eval):
+        with contextlib.suppress(SyntaxError, TypeError, ValueError):
+            parsed = parse(escaped)
+            return parsed if isinstance(parsed, list) else text
+    return text
 
 
-def _at_a_glance(answer: str, gold: str) -> bool | None:
-    ours, theirs = _normal(answer), _normal(gold)
-    if ours == theirs:
-        return ours != ""
-    if isinstance(ours, str) or isinstance(theirs, str) or "%" in answer + gold:
-        return None
-    rounded = 1 not in (ours.denominator, theirs.denominator) and abs(ours - theirs) < 1e-6
-    return None if rounded else False  # 0.333333 may stand for 1/3
+def _is_readable(text: str) -> bool:
+    return len(text) <= _MOST_CHARACTERS and sum(map(text.count, "([{")) <= _MOST_BRACKETS
 
 
-def _normal(text: str) -> str | Fraction:
-    text = _DECORATION.sub("", text).replace("{,}", ",").replace("\N{MINUS SIGN}", "-")
-    text = re.sub(r"\\(?:text|mathrm|textbf|mathbf)\{([^{}]*)\}", r"\1", text)
-    text = re.sub(r"(?:\s|(?<!\\)\\[,; ])+", " ", text.replace(r"\!", ""))
-    text = re.sub(r"(?<=\d) (?=\d{3}\b)", "", text)
-    if re.fullmatch(r"[\d ]+, [\d, ]+", text):  # a list, even if it reads as thousands
-        return text.replace(" ", "")
-    text = re.sub(r"(?<!\d) | (?!\d)", "", text)  # 2 1/2 is not 21/2
-    text = re.sub(r"\\[dt]frac", r"\\frac", text).removesuffix(".")
-    text = re.sub(r"^(-?)\\frac\{(-?\d+)\}\{(\d+)\}$", r"\1\2/\3", text)
-    try:
-        return Fraction(text.replace(",", "")) if _NUMBER.fullmatch(text) else text
-    except ValueError:  # no digits, or more than Python converts
-        return text
+def _readings(text: str) -> list[str]:
+    """The normal form, and a second one where the notation has two meanings."""
+    normal = normalize(text)
+    for pattern, template in _SECOND_READINGS:
+        ambiguous = pattern.fullmatch(normal)
+        if ambiguous:
+            return [normal, normalize(ambiguous.expand(template))]
+    return [normal]
