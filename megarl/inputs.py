@@ -1,5 +1,6 @@
 """From the files that a setting names to prompts that are checked and ready to draw."""
 
+import pickle
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
@@ -10,7 +11,10 @@ from megarl.config.data import Data
 from megarl.config.reward import Reward
 from megarl.config.schema import Config
 from megarl.data.fields import Keys
+from megarl.data.omissions import Remark, find_omissions
 from megarl.data.prompts import Indices, Prompt, Prompts, find_overlong
+from megarl.data.rendering import Chat
+from megarl.data.row import Row
 from megarl.data.store import Kind, Rows, keep_rows, made_once, read_rows
 from megarl.data.tokenizer import Tokenizer
 from megarl.errors import InputError
@@ -26,8 +30,11 @@ def load_prompts(
     data, files = config.data, open_files(getattr(config.data, split), config.data)
     scorer.check([rows[kind.first] for rows in files for kind in rows.kinds])
     overlong, total = np.empty(0, np.int64), 0
+    omissions = []
     for rows in files:
-        overlong = np.append(overlong, total + _examine(rows, config, tokenizer, vocab, scorer))
+        long_rows, found = _examine(rows, config, tokenizer, vocab, scorer)
+        overlong = np.append(overlong, total + long_rows)
+        omissions += [remark.note(rows) for remark in found]
         total += len(rows)
     prompts = Prompts(files, overlong[: None if data.overlong == "drop" else 0], tokenizer, data)
     notes = []
@@ -40,7 +47,7 @@ def load_prompts(
             prompts[overlong[0]]  # raises, with the row's file, line and length
         fate = data.overlong.replace("drop", "dropped").replace("_", " at the ")
         notes.append(f"{fact} (data.max_prompt_tokens) and were {fate}")
-    return prompts, notes + remarks(files, data, tokenizer, config.reward)
+    return prompts, notes + omissions + remarks(files, data, tokenizer, config.reward)
 
 
 def open_files(names: list[str], data: Data) -> list[Rows]:
@@ -64,10 +71,27 @@ def remarks(
             notes.append(f"{count} prompt(s) {text}, the first at {where}{fix}")
 
     def wrapped(rows: Rows, kind: Kind) -> bool:
-        prompt = rows[kind.first].prompt
-        return isinstance(prompt, str) and tokenizer is not None and tokenizer.wraps(prompt)
+        chat = Chat.of(rows[kind.first], data)
+        return not kind.roles and tokenizer is not None and tokenizer.renderer.uses_template(chat)
 
-    remark("end with the assistant's turn", lambda _, kind: kind.roles[-1:] == ("assistant",))
+    def asks_for_tags(row: Row) -> bool:
+        return "<answer>" in str(Chat.of(row, data).messages)
+
+    def has_unused(name: str) -> Callable[[Rows, Kind], bool]:
+        return lambda _, kind: name in kind.extras.unused_fields
+
+    remark(
+        "end with the assistant's message, which the model continues",
+        lambda _, kind: kind.roles[-1:] == ("assistant",),
+        ". If it is the answer and no prefill, remove it",
+    )
+    unused = {name for rows in files for kind in rows.kinds for name in kind.extras.unused_fields}
+    for name in sorted(unused):
+        remark(
+            f'have a field "{name}" that the model doesn\'t see',
+            has_unused(name),
+            ". If it should, put it in the prompt's text",
+        )
     if data.template == "auto":
         remark(
             "of AReaL's get the chat template",
@@ -79,7 +103,7 @@ def remarks(
     remark("have an empty answer", lambda _, k: rule[k.source] is not None and k.answer == "empty")
     remark(
         "don't ask for the <answer> tags that the code reward needs",
-        lambda rows, k: rule[k.source] == "code" and "<answer>" not in str(rows[k.first].prompt),
+        lambda rows, k: rule[k.source] == "code" and not asks_for_tags(rows[k.first]),
         ". Ask for them, or set reward.function=builtin:code, which needs none",
     )
     return notes
@@ -87,16 +111,21 @@ def remarks(
 
 def _examine(
     rows: Rows, config: Config, tokenizer: Tokenizer, vocab: int, scorer: Scorer
-) -> Indices:
-    """The checks that read many rows, made by one process. Gives the overlong rows."""
+) -> tuple[Indices, list[Remark]]:
+    """The checks that read many rows, made by one process. Gives overlong rows and remarks."""
 
     def write(folder: Path) -> None:
         # One row can't stand for others where the answer has parts, as code tests do.
         nested = np.array([kind.answer in ("object", "list") for kind in rows.kinds])
         for batch in rows.batches(np.flatnonzero(nested[rows.kind])):
             scorer.check(batch)
+        omissions = find_omissions(rows, tokenizer.renderer, config.data)
+        (folder / "omissions").write_bytes(pickle.dumps(omissions))
         np.save(folder / "overlong.npy", find_overlong(rows, tokenizer, config.data, vocab))
 
-    settings = (config.data.max_prompt_tokens, config.data.template, config.reward.choices)
+    data = config.data
+    rendering = (data.template, data.template_kwargs, data.system_prompt)
+    settings = (data.max_prompt_tokens, rendering, config.reward.choices)
     key = (rows.key, tokenizer.fingerprint, vocab, settings, __version__)
-    return np.load(made_once("checked", key, write) / "overlong.npy")
+    folder = made_once("checked", key, write)
+    return np.load(folder / "overlong.npy"), pickle.loads((folder / "omissions").read_bytes())

@@ -8,9 +8,10 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from megarl.data.fields import Keys, Malformed, parse
+from megarl.data.fields import Keys, parse
 from megarl.data.formats import read_records
 from megarl.data.row import Row
+from megarl.data.values import Malformed
 from megarl.errors import InputError
 from megarl.monitor.console import say
 
@@ -66,7 +67,7 @@ def _rows(sources: list[Path]) -> Iterator[tuple[Row, Record]]:
         for path in sorted(source.rglob("*.json")) if source.is_dir() else [source]:
             for place, record in read_records(path, Keys()):
                 try:
-                    row = Row(*parse(record, Keys()), f"{path}, {place}")
+                    row = parse(record, Keys(), f"{path}, {place}")
                 except Malformed as error:
                     raise InputError(f"{path}, {place}{error}") from None
                 if not isinstance(row.prompt, str):

@@ -9,6 +9,7 @@ from megarl.errors import InputError
 from megarl.monitor.console import say, warn
 
 if TYPE_CHECKING:
+    from megarl.config.data import Data
     from megarl.data.row import Row
     from megarl.data.store import Rows
     from megarl.data.tokenizer import Tokenizer
@@ -33,6 +34,12 @@ def data(
     template: Annotated[
         Literal["auto", "none"], typer.Option(help="none: text prompts get no chat template.")
     ] = "auto",
+    template_kwargs: Annotated[
+        str, typer.Option(metavar="MAP", help="Such as '{enable_thinking: false}'.")
+    ] = "{}",
+    system_prompt: Annotated[
+        str | None, typer.Option(help="The system message of prompts that have none.")
+    ] = None,
 ) -> None:
     """Check prompt files, and show their rows, lengths, sources and first prompt."""
     from megarl.config.data import Data
@@ -40,7 +47,12 @@ def data(
     from megarl.inputs import open_files, remarks
 
     settings = Data(
-        prompt_key=prompt_key, answer_key=answer_key, source_key=source_key, template=template
+        prompt_key=prompt_key,
+        answer_key=answer_key,
+        source_key=source_key,
+        template=template,
+        template_kwargs=_mapping(template_kwargs),
+        system_prompt=system_prompt,
     )
     opened, tokenizer = open_files(files, settings), None
     if model:
@@ -48,15 +60,16 @@ def data(
         from megarl.job import model_folder
 
         tokenizer = Tokenizer(model_folder(model))
+    omissions = _omissions(opened, tokenizer, settings) if tokenizer else []
     sources: Counter[str] = Counter()
     for kind in (kind for rows in opened for kind in rows.kinds):
         sources[kind.source] += kind.rows
     report: dict[str, Any] = {
         "rows": sources.total(),
-        "lengths": _lengths(opened, tokenizer, template),
+        "lengths": _lengths(opened, tokenizer, settings),
         "sources": dict(sources.most_common()),
-        "rendered": _rendered(opened[0][0], tokenizer, template),
-        "notes": remarks(opened, settings, tokenizer, Reward()) + _refusal(opened),
+        "rendered": _rendered(opened[0][0], tokenizer, settings),
+        "notes": omissions + remarks(opened, settings, tokenizer, Reward()) + _refusal(opened),
     }
     prompts = (_shown(row) for rows in opened if every_row for row in rows)
     if as_json:
@@ -65,6 +78,22 @@ def data(
     _print(report, opened[0][0])
     for prompt in prompts:
         say(json.dumps(prompt, ensure_ascii=False, default=str))
+
+
+def _mapping(text: str) -> dict[str, Any]:
+    from megarl.config.load import validate
+
+    config = validate({"model": {"path": "unused"}}, [f"data.template_kwargs={text}"])
+    return config.data.template_kwargs
+
+
+def _omissions(files: list["Rows"], tokenizer: "Tokenizer", settings: "Data") -> list[str]:
+    from megarl.data.omissions import find_omissions
+
+    renderer = tokenizer.renderer
+    return [
+        found.note(rows) for rows in files for found in find_omissions(rows, renderer, settings)
+    ]
 
 
 def _refusal(files: list["Rows"]) -> list[str]:
@@ -80,7 +109,9 @@ def _refusal(files: list["Rows"]) -> list[str]:
     return []
 
 
-def _lengths(files: list["Rows"], tokenizer: "Tokenizer | None", template: str) -> dict[str, Any]:
+def _lengths(
+    files: list["Rows"], tokenizer: "Tokenizer | None", settings: "Data"
+) -> dict[str, Any]:
     import numpy as np
 
     from megarl.data.prompts import token_counts
@@ -90,24 +121,30 @@ def _lengths(files: list["Rows"], tokenizer: "Tokenizer | None", template: str) 
         stride, counts = -(-len(lengths) // _MEASURED_ROWS), list[int]()
         for rows in files:
             chosen = np.union1d(np.arange(0, len(rows), stride), [rows.bytes.argmax()])
-            counts += token_counts(rows, chosen, tokenizer, template, tokenizer.size)
+            counts += token_counts(rows, chosen, tokenizer, settings, tokenizer.size)
         lengths = np.array(counts)
     values = np.percentile(lengths, list(_PERCENTILES.values()), method="inverted_cdf")
     facts = {"unit": "tokens" if tokenizer else "characters", "measured": len(lengths)}
     return facts | dict(zip(_PERCENTILES, map(int, values), strict=True))
 
 
-def _rendered(row: "Row", tokenizer: "Tokenizer | None", template: str) -> str:
+def _rendered(row: "Row", tokenizer: "Tokenizer | None", settings: "Data") -> str:
+    from megarl.data.prompts import render
+    from megarl.data.rendering import Chat
+
     if tokenizer:
-        return tokenizer.render(row.prompt, template == "auto").text
-    if isinstance(row.prompt, str):
+        return render(row, tokenizer, settings).text
+    chat = Chat.of(row, settings)
+    if isinstance(row.prompt, str) and not chat.system:
         return row.prompt
-    return "\n".join(f"{message['role']}: {message['content']}" for message in row.prompt)
+    return "\n".join(f"{message['role']}: {message['content']}" for message in chat.messages)
 
 
 def _shown(row: "Row") -> dict[str, Any]:
     form = "text" if isinstance(row.prompt, str) else "messages"
-    return {form: row.prompt, "data_source": row.data_source, "ground_truth": row.ground_truth}
+    shown = {form: row.prompt, "data_source": row.data_source, "ground_truth": row.ground_truth}
+    context = {"system": row.system, "tools": row.tools, "template_kwargs": row.template_kwargs}
+    return shown | {name: value for name, value in context.items() if value}
 
 
 def _print(report: dict[str, Any], first: "Row") -> None:

@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from pydantic import Field
+from pydantic import Field, JsonValue
 
 from megarl.config.section import Count, Files, Section
 
@@ -20,6 +20,12 @@ class Data(Section):
     )
     template: Literal["auto", "none"] = Field(
         "auto", description="`none`: a prompt that is a string never gets the chat template."
+    )
+    template_kwargs: dict[str, JsonValue] = Field(
+        {}, description="Arguments of the chat template, such as `{enable_thinking: false}`."
+    )
+    system_prompt: str | None = Field(
+        None, description="The system message of every prompt that has none of its own."
     )
     prompt_key: str | None = Field(None, description="The prompt's field. `null`: a usual name.")
     answer_key: str | None = Field(None, description="The answer's field. `null`: a usual name.")

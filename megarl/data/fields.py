@@ -1,15 +1,15 @@
 """Finding the prompt, the answer and the source among a record's fields."""
 
-import ast
 import json
 import re
 from collections.abc import Iterable
-from contextlib import suppress
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from megarl.data.row import DEFAULT_SOURCE, Messages
-from megarl.errors import InputError
+from megarl.data.context import add_context, context_name
+from megarl.data.messages import read_prompt
+from megarl.data.row import DEFAULT_SOURCE, Row
+from megarl.data.values import Malformed, decoded, is_nan
 
 # The first rank that a record has wins. Two fields of one rank must agree.
 _PROMPTS = (
@@ -22,9 +22,7 @@ _ANSWERS = (
     ("answer", "answers", "ground_truth", "final_answer", "expected_answer", "gold"),
     ("solution", "solutions", "target", "label"),
 )
-_ROLES = ("system", "developer", "user", "assistant", "tool", "ipython")
 _AREAL_TASKS = {"math": "areal/math", "stem": "areal/math", "code": "areal/code"}
-_CHAT_AS_TEXT = re.compile(r"""\[\s*\{\s*["'](role|content)["']\s*:""")
 
 
 class Keys(NamedTuple):
@@ -35,35 +33,33 @@ class Keys(NamedTuple):
     source: str = "data_source"
 
 
-class Malformed(InputError):
-    """Its message goes on from the row's file and line, which the catcher knows."""
-
-
 class _Layout(NamedTuple):
     prompts: list[str]
     answers: list[str]
     sources: list[str]
     names: dict[str, str]  # plain spelling -> the file's
     published: bool  # whether it may be AReaL's, HumanEval's or MBPP's
+    context: dict[str, str]  # the other fields that may change the prompt
 
 
-def parse(record: dict[str, Any], keys: Keys) -> tuple[str | Messages, str, Any, dict[str, Any]]:
-    """A Row's prompt, data source, ground truth and extra info."""
-    prompts, answers, sources, names, published = _layout(tuple(record), keys)
-    prompt = _prompt(_value(record, prompts, "prompt"), prompts[0])
+def parse(record: dict[str, Any], keys: Keys, where: str, from_parquet: bool = False) -> Row:
+    """A record's row. Parquet pads structs with nulls, which are not the author's."""
+    prompts, answers, sources, names, published, context = _layout(tuple(record), keys)
+    prompt = read_prompt(_value(record, prompts, "prompt"), prompts[0], from_parquet)
     source, truth = _published(record, names) if published else (None, None)
     if "reward_model" in names and not keys.answer:
         truth = _object(record, names["reward_model"]).get("ground_truth", truth)
     if keys.answer or (truth is None and source is None):
         truth = _value(record, answers, "answer")
-    if isinstance(truth, float) and truth != truth:  # how pandas writes an empty cell
+    if is_nan(truth):
         truth = None
     if sources and (named := _value(record, sources, "source")) is not None:
         if not isinstance(named, str):
             raise Malformed(f': "{sources[0]}" must be text.')
         source = named.strip()
     extra = _object(record, names["extra_info"]) if "extra_info" in names else {}
-    return prompt, DEFAULT_SOURCE if source is None else source, truth, extra
+    row = Row(prompt, DEFAULT_SOURCE if source is None else source, truth, extra, where)
+    return add_context(row, record, context, from_parquet) if context else row
 
 
 def prompt_fields(fields: Iterable[str], keys: Keys) -> list[str]:
@@ -112,7 +108,10 @@ def _layout(fields: tuple[str, ...], keys: Keys) -> _Layout:
         raise Malformed(_lacks(fields, keys.source, "source"))
     names = {_plain(field): field for field in fields}
     published = bool(names.keys() & {"input_output", "solutions", "test_list", "entry_point"})
-    return _Layout(prompts, answers, sources, names, published)
+    used = {field.partition(".")[0] for field in (*prompts, *answers, *sources)}
+    known = {field: context_name(_plain(field)) for field in fields if field not in used}
+    context = {field: name for field, name in known.items() if name}
+    return _Layout(prompts, answers, sources, names, published, context)
 
 
 def _value(record: dict[str, Any], fields: list[str], role: str) -> Any:
@@ -134,42 +133,13 @@ def _value(record: dict[str, Any], fields: list[str], role: str) -> Any:
     return record[last]
 
 
-def _decoded(value: Any) -> Any:
-    """A table holds a list or an object as text: JSON, or Python's spelling from pandas."""
-    if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
-        for read in (json.loads, ast.literal_eval):
-            with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-                return read(value)
-    return value
-
-
 def _object(record: dict[str, Any], name: str) -> dict[str, Any]:
     value = record.get(name)
     if not isinstance(value, dict):
-        value = {} if value in (None, "") else _decoded(value)
+        value = {} if value in (None, "") else decoded(value)
         if not isinstance(value, dict):
             raise Malformed(f': "{name}" must be an object.')
     return value
-
-
-def _prompt(prompt: Any, field: str) -> str | Messages:
-    if isinstance(prompt, str) and prompt.strip():
-        if not _CHAT_AS_TEXT.match(prompt):
-            return prompt
-        prompt = _decoded(prompt)
-    if isinstance(prompt, list) and prompt:
-        said = False
-        for message in prompt:
-            if not (isinstance(message, dict) and isinstance(message.get("content"), str)):
-                break
-            if (role := message.get("role")) not in _ROLES:  # a template may drop it silently
-                raise Malformed(f": the role {role!r} must be one of {', '.join(_ROLES)}.")
-            said = said or bool(message["content"].strip())
-        else:
-            if said:
-                return prompt
-    hint = ' From pandas, save with orient="records".' if isinstance(prompt, dict) else ""
-    raise Malformed(f': "{field}" must be text, or a list of {{"role", "content"}}.{hint}')
 
 
 def _published(record: dict[str, Any], names: dict[str, str]) -> tuple[str | None, Any]:
@@ -182,10 +152,10 @@ def _published(record: dict[str, Any], names: dict[str, str]) -> tuple[str | Non
             raise Malformed(f": the task {task!r} must be one of {', '.join(_AREAL_TASKS)}.")
         if task == "code":
             return _AREAL_TASKS[task], json.dumps(tests) if isinstance(tests, dict) else tests
-        return _AREAL_TASKS[task], _decoded(record.get("solutions"))
+        return _AREAL_TASKS[task], decoded(record.get("solutions"))
     if record.get("test_list") is not None:
-        setup = _decoded(record.get("test_imports")) or [record.get("test_setup_code") or ""]
-        tests = _decoded(record["test_list"])
+        setup = decoded(record.get("test_imports")) or [record.get("test_setup_code") or ""]
+        tests = decoded(record["test_list"])
         lines = setup + tests if isinstance(setup, list) and isinstance(tests, list) else []
         if not (tests and lines) or not all(isinstance(line, str) for line in lines):
             raise Malformed(': "test_list" and "test_imports" must be lists of Python statements.')

@@ -37,12 +37,20 @@ def _settled(records: Records, doubts: Doubts, notes: list[str] | None) -> Recor
         notes += doubts.notes()
 
 
-def _by_format(path: Path, keys: Keys, doubts: Doubts) -> Records:
+def is_parquet(path: Path) -> bool:
+    start, kind = _start_and_suffix(path)
+    return start == b"PAR1" or kind == ".parquet"
+
+
+def _start_and_suffix(path: Path) -> tuple[bytes, str]:
     with open_bytes(path) as raw:
-        start = raw.read(4)
-    kind = Path(path.name.lower().removesuffix(".gz")).suffix
-    if start == b"PAR1" or kind == ".parquet":
+        return raw.read(4), Path(path.name.lower().removesuffix(".gz")).suffix
+
+
+def _by_format(path: Path, keys: Keys, doubts: Doubts) -> Records:
+    if is_parquet(path):
         return _parquet(path)
+    start, kind = _start_and_suffix(path)
     if start == b"PK\x03\x04":
         raise InputError(f"{path} is a workbook or a zip. Save it as CSV (UTF-8), or unpack it.")
     if kind in (".csv", ".tsv"):

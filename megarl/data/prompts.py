@@ -10,17 +10,19 @@ import numpy as np
 from numpy.typing import NDArray
 
 from megarl.config.data import Data
+from megarl.data.rendering import Chat, Rendered
 from megarl.data.row import Messages, Row
 from megarl.data.sample import Ids
 from megarl.data.tokenizer import Tokenizer
 from megarl.errors import InputError
 
 if TYPE_CHECKING:
-    from megarl.data.store import Rows
+    from megarl.data.store import Extras, Rows
 
 Indices = NDArray[np.int64]
 _SEAM_TOKENS = 16  # a template's own text may split differently beside each message
 _WORTH_A_WORD_BYTES = 20 << 20
+_NO_BOUND = sys.maxsize // 2
 
 
 @dataclass(frozen=True)
@@ -48,9 +50,10 @@ class Prompts(Sequence[Prompt]):
         index += int(np.searchsorted(self._kept_before, index, "right"))
         file = int(np.searchsorted(self._starts, index, "right")) - 1
         row = self._files[file][index - self._starts[file]]
-        (ids,) = encode([row], self._tokenizer, self._settings.template)
-        opening = self._tokenizer.opening(row.prompt, self._settings.template == "auto")
-        return Prompt(replace(row, opening=opening), np.array(self._fit(row, ids), np.int32))
+        rendered = render(row, self._tokenizer, self._settings)
+        (ids,) = _encode([row], [rendered], self._tokenizer)
+        row = replace(row, opening=rendered.opening)
+        return Prompt(row, np.array(self._fit(row, ids), np.int32))
 
     def digests(self) -> Indices:
         """The digest of each row that was not dropped, in order."""
@@ -79,13 +82,15 @@ def rows_digest(prompts: Sequence[Prompt]) -> str:
     return hashlib.blake2b(digests.astype("<i8").tobytes(), digest_size=8).hexdigest()
 
 
-def encode(rows: list[Row], tokenizer: Tokenizer, template: str) -> list[list[int]]:
-    texts = []
-    for row in rows:
-        try:
-            texts.append(tokenizer.render(row.prompt, template == "auto"))
-        except InputError as error:
-            raise InputError(f"{row.where}: {error}") from None
+def render(row: Row, tokenizer: Tokenizer, settings: Data) -> Rendered:
+    """The text that the model sees of a row."""
+    try:
+        return tokenizer.renderer.render(Chat.of(row, settings))
+    except InputError as error:
+        raise InputError(f"{row.where}: {error}") from None
+
+
+def _encode(rows: list[Row], texts: list[Rendered], tokenizer: Tokenizer) -> list[list[int]]:
     encoded = tokenizer.encode_rendered(texts)
     for row, ids in zip(rows, encoded, strict=True):
         if not ids:
@@ -95,22 +100,23 @@ def encode(rows: list[Row], tokenizer: Tokenizer, template: str) -> list[list[in
 
 def find_overlong(rows: "Rows", tokenizer: Tokenizer, settings: Data, vocab: int) -> Indices:
     """A token takes at least a byte, so only prompts with too many bytes need tokenising."""
-    shapes = {kind.roles: kind.first for kind in reversed(rows.kinds)}
-    added = {roles: _added(rows[i], tokenizer, settings.template) for roles, i in shapes.items()}
-    most = rows.bytes + np.array([added[kind.roles] for kind in rows.kinds])[rows.kind]
+    shapes = {(kind.roles, kind.extras): kind.first for kind in reversed(rows.kinds)}
+    added = {shape: _added(rows[i], shape[1], tokenizer, settings) for shape, i in shapes.items()}
+    most = rows.bytes + np.array([added[kind.roles, kind.extras] for kind in rows.kinds])[rows.kind]
     # A tokenizer that is larger than the model could give any row a token that the model lacks.
     doubtful = np.flatnonzero((most > settings.max_prompt_tokens) | (tokenizer.size > vocab))
     if rows.bytes[doubtful].sum() > _WORTH_A_WORD_BYTES:
         print(f"measuring {len(doubtful):,} long prompts, once", file=sys.stderr, flush=True)
-    lengths = token_counts(rows, doubtful, tokenizer, settings.template, vocab)
+    lengths = token_counts(rows, doubtful, tokenizer, settings, vocab)
     return doubtful[np.fromiter(lengths, np.int64) > settings.max_prompt_tokens]
 
 
 def token_counts(
-    rows: "Rows", indices: Indices, tokenizer: Tokenizer, template: str, vocab: int
+    rows: "Rows", indices: Indices, tokenizer: Tokenizer, settings: Data, vocab: int
 ) -> Iterator[int]:
     for batch in rows.batches(indices):
-        for row, ids in zip(batch, encode(batch, tokenizer, template), strict=True):
+        texts = [render(row, tokenizer, settings) for row in batch]
+        for row, ids in zip(batch, _encode(batch, texts, tokenizer), strict=True):
             if max(ids) >= vocab:
                 raise InputError(
                     f"{row.where} has token {max(ids)}, and the model has only {vocab}. "
@@ -119,13 +125,20 @@ def token_counts(
             yield len(ids)
 
 
-def _added(row: Row, tokenizer: Tokenizer, template: str) -> int:
-    """The most tokens that the template adds to a prompt with this one's roles."""
-    encode([row], tokenizer, template)  # it may refuse them
-    probe: str | Messages = "\0"
+def _added(row: Row, extras: "Extras", tokenizer: Tokenizer, settings: Data) -> int:
+    """The most tokens that the template adds to a prompt with this one's roles and extras."""
+    _encode([row], [render(row, tokenizer, settings)], tokenizer)  # it may refuse them
+    if extras.tools or extras.tool_calls or any(value is None for _, value in extras.arguments):
+        return _NO_BOUND  # a template may write these at any length
+    prompt: str | Messages = "\0"
     if not isinstance(row.prompt, str):
-        probe = [{"role": message["role"], "content": "\0"} for message in row.prompt]
-    rendered = tokenizer.render(probe, template == "auto")
-    if rendered.text.count("\0") > len(probe):  # it repeats a message, so there is no bound
-        return sys.maxsize // 2
-    return len(tokenizer.encode_rendered([rendered])[0]) + _SEAM_TOKENS * len(probe)
+        prompt = [{"role": message["role"], "content": "\0"} for message in row.prompt]
+    probe = replace(row, prompt=prompt, system="\0" if row.system else "")
+    try:
+        rendered = render(probe, tokenizer, settings)
+    except InputError:
+        return _NO_BOUND
+    texts = len(prompt) + len(probe.system)
+    if rendered.text.count("\0") > texts:  # it repeats a message
+        return _NO_BOUND
+    return len(tokenizer.encode_rendered([rendered])[0]) + _SEAM_TOKENS * texts

@@ -1,15 +1,19 @@
 """One row of a prompt file, whichever format it came in."""
 
-import hashlib
-from dataclasses import dataclass
+import zlib
+from dataclasses import dataclass, field
 from typing import Any
 
 Messages = list[dict[str, Any]]
+Tools = list[dict[str, Any]]
 DEFAULT_SOURCE = "default"
+SYSTEM_ROLES = ("system", "developer")
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)  # a frozen one takes four times as long to make, for each of a million
 class Row:
+    """A prompt, what else the chat template gets with it, and what its reward needs."""
+
     prompt: str | Messages
     data_source: str
     ground_truth: Any
@@ -17,9 +21,14 @@ class Row:
     where: str  # file and line, for messages
     # What the prompt has written of the assistant's turn: a template's `<think>`, a prefill.
     opening: str = ""
+    system: str = ""  # from a field of its own; a system message stays among the messages
+    tools: Tools | None = None
+    template_kwargs: dict[str, Any] = field(default_factory=dict)
+    unused_fields: tuple[str, ...] = ()  # those that look as if the model should see them
 
     def digest(self) -> int:
-        """64 bits of what the row says, wherever it lies. Checkpoints hold it: keep it stable."""
-        content = (self.prompt, self.data_source, self.ground_truth, self.extra_info)
-        digest = hashlib.blake2b(ascii(content).encode(), digest_size=8).digest()
-        return int.from_bytes(digest, "little", signed=True)
+        """A checksum of what the row says. Checkpoints hold it, so it must stay stable."""
+        content = f"{self.prompt}\0{self.data_source}\0{self.ground_truth}"
+        if self.extra_info or self.system or self.tools or self.template_kwargs:
+            content += f"\0{self.extra_info}\0{self.system}\0{self.tools}\0{self.template_kwargs}"
+        return zlib.crc32(content.encode(errors="surrogatepass"))

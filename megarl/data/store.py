@@ -3,27 +3,46 @@
 import hashlib
 import os
 import pickle
+import re
 import sys
 import unicodedata
 import weakref
 from array import array
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import fields, replace
+from operator import attrgetter
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from megarl.cache import cached_folder
-from megarl.data.fields import Keys, Malformed, parse
+from megarl.data.fields import Keys, parse
 from megarl.data.files import MAX_ROW_BYTES, open_bytes, too_large
-from megarl.data.formats import read_records
-from megarl.data.row import Messages, Row
+from megarl.data.formats import is_parquet, read_records
+from megarl.data.row import Row
+from megarl.data.values import Malformed
 from megarl.errors import InputError
 
 MAX_PROMPT_BYTES = 8 << 20
 _BATCH_BYTES, _BATCH_ROWS = 1 << 18, 1024
+_SCAN_BYTES = 4 << 20
 _COLUMNS = ("end", "characters", "bytes", "kind", "digest")
-Values = tuple[str | Messages, str, Any, dict[str, Any], str]  # a Row's, with a place for `where`
+_values_of = attrgetter(*(field.name for field in fields(Row)))
+
+
+class Extras(NamedTuple):
+    """What a chat template gets of a row, beside its messages' text."""
+
+    system: bool = False
+    tools: bool = False
+    tool_calls: bool = False
+    arguments: tuple[tuple[str, bool | None], ...] = ()  # each with its value, if it is a switch
+    unused_fields: tuple[str, ...] = ()
+
+
+_NO_EXTRAS = Extras()
 
 
 class Kind(NamedTuple):
@@ -32,6 +51,7 @@ class Kind(NamedTuple):
     source: str
     roles: tuple[str, ...]  # none for a prompt that is a string
     answer: str  # "missing", "empty", "object" (such as code tests), or its type's name
+    extras: Extras
     first: int
     rows: int
 
@@ -56,8 +76,9 @@ class Rows:
     def __getitem__(self, index: int) -> Row:
         size = self._size(index)
         blob = os.pread(self._file, size, self._ends[index] - size)
-        prompt, source, truth, extra, place = pickle.loads(blob)
-        return Row(prompt, source, truth, extra, f"{self.name}, {place}")
+        row = Row(*pickle.loads(blob))
+        row.where = f"{self.name}, {row.where}"
+        return row
 
     def __iter__(self) -> Iterator[Row]:
         return map(self.__getitem__, range(len(self)))
@@ -74,6 +95,18 @@ class Rows:
         if batch:
             yield batch
 
+    def containing(self, texts: list[str]) -> NDArray[np.bool_]:
+        """For each row, whether any of its fields has one of these texts."""
+        found = np.zeros(len(self), bool)
+        needles = [text.encode() for text in texts]
+        overlap = max(map(len, needles), default=0)
+        for start in range(0, self._ends[-1], _SCAN_BYTES):
+            chunk = os.pread(self._file, _SCAN_BYTES + overlap, start)
+            for needle in needles:
+                hits = [start + hit.start() for hit in re.finditer(re.escape(needle), chunk)]
+                found[np.searchsorted(self._ends, hits, "right")] = True
+        return found
+
     def _size(self, index: int) -> int:
         return int(self._ends[index] - (self._ends[index - 1] if index else 0))
 
@@ -81,10 +114,11 @@ class Rows:
 def read_rows(path: Path, keys: Keys = Keys()) -> Rows:  # noqa: B008
     notes: list[str] = []
 
-    def values() -> Iterator[Values]:
+    def values() -> Iterator[Row]:
+        from_parquet = is_parquet(path)
         for place, record in read_records(path, keys, notes):
             try:
-                yield *parse(record, keys), place
+                yield parse(record, keys, place, from_parquet)
             except Malformed as error:
                 raise InputError(f"{path}, {place}{error}") from None
 
@@ -98,11 +132,8 @@ def read_rows(path: Path, keys: Keys = Keys()) -> Rows:  # noqa: B008
 
 def keep_rows(name: str, rows: list[Row]) -> Rows:
     """Generated rows, in the form that a file's have."""
-    values: list[Values] = [
-        (r.prompt, r.data_source, r.ground_truth, r.extra_info, r.where.removeprefix(f"{name}, "))
-        for r in rows
-    ]
-    return _store(name, values, lambda: values, [])
+    placed = [replace(row, where=row.where.removeprefix(f"{name}, ")) for row in rows]
+    return _store(name, placed, lambda: placed, [])
 
 
 def made_once(name: str, key: object, write: Callable[[Path], object]) -> Path:
@@ -112,10 +143,8 @@ def made_once(name: str, key: object, write: Callable[[Path], object]) -> Path:
     return cached_folder(name, content.encode(), write)
 
 
-def _store(
-    name: str, key: object, values: Callable[[], Iterable[Values]], notes: list[str]
-) -> Rows:
-    """`notes` is complete once `values` has been read."""
+def _store(name: str, key: object, values: Callable[[], Iterable[Row]], notes: list[str]) -> Rows:
+    """A row's `where` lacks the file's name. `notes` is complete once `values` has been read."""
 
     def write(folder: Path) -> None:
         _write(name, values(), folder)
@@ -124,26 +153,26 @@ def _store(
     return Rows(name, made_once("rows", key, write))
 
 
-def _write(name: str, rows: Iterable[Values], folder: Path) -> None:
+def _write(name: str, rows: Iterable[Row], folder: Path) -> None:
     index, end = array("q"), 0
-    kinds: dict[tuple[str, tuple[str, ...], str], int] = {}
+    kinds: dict[tuple[str, tuple[str, ...], str, Extras], int] = {}
     with (folder / "rows").open("wb", buffering=1 << 20) as file:
-        for values in rows:
-            prompt, source, truth, _, place = values
-            text, roles = _text(prompt)
+        for row in rows:
+            place = row.where
+            text, roles, extras = _shape(row)
             size = len(text) if text.isascii() else _bytes(text, f"{name}, {place}")
             if size > MAX_PROMPT_BYTES:
                 limit = f"{MAX_PROMPT_BYTES >> 20} MiB"
                 raise InputError(f"{name}, {place}: the prompt is over {limit}. Shorten it.")
             try:
-                blob = pickle.dumps(values)
+                blob = pickle.dumps(_values_of(row))
             except RecursionError:
                 raise InputError(f"{name}, {place} is nested too deeply. Flatten it.") from None
             if len(blob) > MAX_ROW_BYTES:
                 raise too_large(f"{name}, {place}")
             end += file.write(blob)
-            kind = kinds.setdefault((source, roles, _answer(truth)), len(kinds))
-            index.extend((end, len(text), size, kind, Row(*values).digest()))
+            kind = (row.data_source, roles, _answer(row.ground_truth), extras)
+            index.extend((end, len(text), size, kinds.setdefault(kind, len(kinds)), row.digest()))
     if not index:
         raise InputError(f"{name} has no rows. Add prompts, or name another file.")
     columns = np.frombuffer(index, np.int64).reshape(-1, len(_COLUMNS)).T
@@ -153,15 +182,26 @@ def _write(name: str, rows: Iterable[Values], folder: Path) -> None:
     (folder / "kinds").write_bytes(pickle.dumps(found))
 
 
-def _text(prompt: str | Messages) -> tuple[str, tuple[str, ...]]:
-    """All that a template might write of a prompt, and its roles."""
-    if isinstance(prompt, str):
-        return prompt, ()
-    text, roles = "", []
-    for message in prompt:
-        text += message["content"] if len(message) == 2 else str(message)  # tool calls, say
-        roles.append(message["role"])
-    return text, tuple(roles)
+def _shape(row: Row) -> tuple[str, tuple[str, ...], Extras]:
+    """All that a template might write of a row's messages, their roles, and the row's extras."""
+    text = row.system
+    roles = []
+    has_calls = False
+    if isinstance(row.prompt, str):
+        text += row.prompt
+    else:
+        for message in row.prompt:
+            text += message["content"] if len(message) == 2 else str(message)
+            roles.append(message["role"])
+            has_calls |= "tool_calls" in message
+    if not (row.system or row.tools or has_calls or row.template_kwargs or row.unused_fields):
+        return text, tuple(roles), _NO_EXTRAS
+    arguments = tuple(
+        (name, value if isinstance(value, bool) else None)
+        for name, value in row.template_kwargs.items()
+    )
+    extras = Extras(bool(row.system), bool(row.tools), has_calls, arguments, row.unused_fields)
+    return text, tuple(roles), extras
 
 
 def _bytes(text: str, where: str) -> int:

@@ -1,22 +1,18 @@
 """Prompts to ids and responses to text. Sampled ids are never tokenised again."""
 
 import hashlib
-import re
 from collections.abc import Iterable
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
+from megarl.data.rendering import Chat, Rendered, Renderer
 from megarl.data.row import Messages
+from megarl.data.template import ChatTemplate
 from megarl.errors import InputError
 from megarl.models.spec import read_json
 
 _FILES = ("*token*", "chat_template*")
-
-
-class Rendered(NamedTuple):
-    text: str
-    add_special: bool  # whether the tokenizer is still to add its own BOS
 
 
 class Tokenizer:
@@ -24,12 +20,8 @@ class Tokenizer:
         self._folder, self._inner = folder, _load(folder)
         self.size = len(self._inner)
         self.stop_ids = _stop_ids(folder, self._inner.eos_token_id)
-        self._marker, self._template_has_bos = None, False
-        if self._inner.chat_template:
-            before = self._apply([{"role": "user", "content": "\0"}]).partition("\0")[0]
-            # What opens a turn: <|im_start|>, <|end_header_id|>, [INST] and the like.
-            self._marker = (re.findall(r"<[^<>\s]+>|\[[A-Z_]+\]", before) or [before.strip()])[-1]
-            self._template_has_bos = before.startswith(self._inner.bos_token or "\0")
+        self.template = ChatTemplate(self._inner) if self._inner.chat_template else None
+        self.renderer = Renderer(self.template, self._inner.bos_token or "")
 
     @cached_property
     def fingerprint(self) -> str:
@@ -38,23 +30,9 @@ class Tokenizer:
         content = b"".join(path.read_bytes() for path in paths)
         return hashlib.sha256(content + self.render("").text.encode()).hexdigest()
 
-    def wraps(self, prompt: str) -> bool:
-        """Whether this string gets the chat template."""
-        return bool(self._inner.chat_template) and not (self._marker and self._marker in prompt)
-
     def render(self, prompt: str | Messages, wrap: bool = True) -> Rendered:
-        """Without `wrap`, a string never gets the chat template."""
-        bos = self._inner.bos_token or ""
-        if not isinstance(prompt, str):
-            if self._inner.chat_template:
-                return Rendered(self._apply(prompt), False)
-            prompt = "\n".join(message["content"] for message in prompt)
-        if self._marker and self._marker in prompt:
-            text = bos + prompt.removeprefix(bos) if self._template_has_bos else prompt
-            return Rendered(text, False)
-        if wrap and self._inner.chat_template:
-            return Rendered(self._apply([{"role": "user", "content": prompt}]), False)
-        return Rendered(prompt, not (bos and prompt.startswith(bos)))
+        """A prompt on its own. Without `wrap`, a string never gets the chat template."""
+        return self.renderer.render(Chat(prompt, wrap=wrap))
 
     def encode(self, prompt: str | Messages, wrap: bool = True) -> list[int]:
         return self.encode_rendered([self.render(prompt, wrap)])[0]
@@ -82,11 +60,6 @@ class Tokenizer:
         known = [int(i) for i in ids if i < self.size]
         return self._inner.decode(known, skip_special_tokens=False)
 
-    def opening(self, prompt: str | Messages, wrap: bool = True) -> str:
-        """The think tags with which the prompt has begun the assistant's turn."""
-        found = re.search(r"<think>\s*(</think>\s*)?\Z", self.render(prompt, wrap).text)
-        return found[0] if found else ""
-
     @cached_property
     def _framing_ids(self) -> frozenset[int]:
         """The tokens that stand for no text: ends of turns, BOS, padding and the unknown token."""
@@ -94,16 +67,6 @@ class Tokenizer:
         special = {i for i, token in inner.added_tokens_decoder.items() if token.special}
         named = {inner.bos_token_id, inner.eos_token_id, inner.pad_token_id, inner.unk_token_id}
         return frozenset(special.intersection(self.stop_ids) | (named - {None}))
-
-    def _apply(self, messages: Messages) -> str:
-        from jinja2 import TemplateError
-
-        try:
-            return self._inner.apply_chat_template(
-                messages, tokenize=False, add_generation_prompt=True
-            )
-        except TemplateError as error:
-            raise InputError(f"the model's chat template refuses it: {error}") from None
 
 
 def _load(folder: Path) -> Any:

@@ -107,6 +107,9 @@ def _data(keys: Ledger, era: Era) -> None:
     for key, target in (("prompt_key", "prompt_key"), ("reward_fn_key", "source_key")):
         if column := keys.get(f"data.{key}", kind=str):
             keys.put(f"data.{target}", column, f"data.{key}")
+    arguments = "data.apply_chat_template_kwargs"
+    for key in keys.open(arguments + r"(\..+)?"):
+        keys.copy(key, "data.template_kwargs" + key.removeprefix(arguments), None)
 
 
 def _sampling(keys: Ledger, era: Era) -> None:
