@@ -290,6 +290,7 @@ _MARKUP: _Rewrites = (
     (r"\\hspace\*?\{[^{}]*\}", r"\\quad "),
     (r"(?:(?<=\d)|(?<=\d\}))(?: *\\quad)+ *(?=-?(?:\d|\\frac|\\sqrt))", ", "),  # two numbers
     (r"\{:\}", ":"),
+    (r"\\(?:math(?:bf|it|rm|sf)|boldsymbol|bm|textbf)(?![a-zA-Z]| *\{)", " "),  # with no braces
     (r"(?<=\d),\\! ?(?=\d{3})", ""),
     (r"\\!|\\[][()]", ""),
     (r"\\[,;: ]|\\quad|~|\\$", " "),

@@ -420,6 +420,7 @@ KINDS = {
     """,
     "styling": r"""
         \bm{7}  ==  7
+        \mathbf 7\boldsymbol\pi  ==  7\pi
         \mathbf{x}^2  ==  x^2
         \color{red}{7}  ==  7
         {\color{red} 7}  ==  7
