@@ -60,7 +60,9 @@ def load_function(reference: str, key: str) -> Callable[..., Any]:
     if function is None or not callable(function):
         hint = did_you_mean(name, vars(module).keys() - {name})
         raise InputError(f"{key}: {place} has no function {name}.{hint}")
-    if inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(function.__call__):
+    if inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(
+        type(function).__call__
+    ):
         raise InputError(
             f"{key}: {name} is async, and megarl calls only plain functions. "
             "Name a plain one that calls it with asyncio.run."

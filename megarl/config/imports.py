@@ -11,9 +11,10 @@ from importlib.machinery import ModuleSpec
 from pathlib import Path
 
 INIT = "__init__.py"
+_MEGARL = str(Path(__file__).parents[1])
 _LIBRARIES = [
     Path(folder).resolve()
-    for folder in (sysconfig.get_path("stdlib"), *site.getsitepackages(), Path(__file__).parents[1])
+    for folder in (sysconfig.get_path("stdlib"), *site.getsitepackages(), _MEGARL)
 ]
 
 # The text that this process takes for these files, whatever has become of them on the disk.

@@ -228,3 +228,13 @@ def test_an_areal_solution_passes_its_own_problem_only(auto, shared_data):
         for p in problems
     ]
     assert scores == [1, 0, 0, 0, 0]
+
+
+def test_a_suspension_uses_up_little_of_a_programs_time():
+    suspend_the_warden = """import os, signal, time
+os.kill(os.getppid(), signal.SIGSTOP)
+time.sleep(3.2)
+os.kill(os.getppid(), signal.SIGCONT)
+time.sleep(0.1)
+"""
+    assert score(suspend_the_warden + ADD, FUNCTIONAL, Sandbox(kind="unsafe", timeout_s=3)) == 1.1

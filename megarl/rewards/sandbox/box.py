@@ -24,8 +24,10 @@ from megarl.config.sandbox import Sandbox
 from megarl.errors import InputError, RunError
 from megarl.rewards.sandbox import kernel, usage, warden
 from megarl.rewards.sandbox.syscalls import MACHINE, MACHINES
+from megarl.rewards.waiting import Stopwatch
 
 _GRACE_S = 60  # beyond a program's own time, for a warden on a busy machine
+_POLL_MS = 250
 _SYSTEM = "/bin /lib /lib64 /usr/bin /usr/lib /usr/lib64 /usr/local/lib /usr/share/zoneinfo"
 _PREFIX = "megarl-sandbox-"
 _START = "import sys; sys.path.append({!r}); from sandbox.warden import main; main()"
@@ -62,7 +64,11 @@ class Box:
         assert self._process.stdout
         answer = select.poll()
         answer.register(self._process.stdout)
-        if answer.poll(self._wait_s * 1000):
+        stopwatch = Stopwatch()
+        while stopwatch.read() < self._wait_s:
+            if answer.poll(_POLL_MS):
+                break
+        if answer.poll(0):
             with contextlib.suppress(EOFError):
                 return Result(*marshal.load(self._process.stdout))
         self._errors.seek(0)

@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from typing import Any
 
 _TICK_S = 0.02
+_LONGEST_GAP_S = 1.0  # any longer between two ticks, and the job was suspended
 _MIB = 1 << 20
 _CONFINED = b"confined"
 
@@ -170,12 +171,16 @@ class _Run:
         for descriptor in (0, child_ended, self._listener, *self._outputs):
             if descriptor is not None:
                 events.register(descriptor, select.POLLIN)
-        deadline = time.monotonic() + self._settings["timeout_s"]
+        seconds_left = self._settings["timeout_s"]
+        last_reading = time.monotonic()
         tick, limit = time.monotonic() + _TICK_S, ""
         while not limit and not os.waitid(
             os.P_PID, self._pid, os.WEXITED | os.WNOHANG | os.WNOWAIT
         ):
-            if time.monotonic() > deadline:
+            now = time.monotonic()
+            seconds_left -= min(now - last_reading, _LONGEST_GAP_S)
+            last_reading = now
+            if seconds_left < 0:
                 return "time"
             for descriptor, event in events.poll(_TICK_S * 1000):
                 if descriptor == 0:
