@@ -1,7 +1,9 @@
-"""The two failures that the command line reports as a message instead of a traceback."""
+"""The failures that the command line reports as a message instead of a traceback."""
 
 import difflib
+import os
 from collections.abc import Iterable
+from pathlib import Path
 
 
 class InputError(Exception):
@@ -10,6 +12,19 @@ class InputError(Exception):
 
 class RunError(Exception):
     """A run that started cannot go on. Exit status 1."""
+
+
+class DivergedError(RunError):
+    """Too many gradients in a row were not finite. All ranks raise it at the same update."""
+
+
+def check_writable(folder: Path, setting: str) -> None:
+    """Refuses a folder that can neither be written nor made."""
+    existing = next(path for path in (folder, *folder.parents) if os.path.exists(path))
+    if not existing.is_dir() or not os.access(existing, os.W_OK | os.X_OK):
+        raise InputError(
+            f"{setting}: {existing} is not a folder that can be written. Name another."
+        )
 
 
 def did_you_mean(word: str, choices: Iterable[str]) -> str:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import closing
+from pathlib import Path
 
 from safetensors import safe_open
 from torch import Tensor
@@ -16,8 +17,13 @@ from megarl.rollout.source import Source
 from megarl.rollout.start import start_fleet
 
 
-def evaluate(job: Job, config: Config, backend: Backend, world: World) -> Metrics:
-    """`config` is the job's, resolved. Without a limit of its own, it takes the last stage's."""
+def evaluate(
+    job: Job, config: Config, backend: Backend, world: World, samples: Path | None
+) -> Metrics:
+    """Validates once, and writes the samples to `samples` if that is given.
+
+    `config` is the job's, resolved. Without a length limit of its own, it takes the last stage's.
+    """
 
     def weights() -> Iterator[dict[str, Tensor]]:
         for name, path in job.weights.items():
@@ -30,5 +36,7 @@ def evaluate(job: Job, config: Config, backend: Backend, world: World) -> Metric
     fleet, _ = start_fleet(config, job.spec, backend, world)
     with closing(Source(job, fleet, world, monitor)) as source:
         source.load_weights(weights(), 0)
-        source.validate(config.rollout.stages[-1])
-    return monitor.metrics
+        validation = source.validate(config.rollout.stages[-1])
+    if samples:
+        monitor.keep_validation(validation.held, samples)
+    return monitor.metrics | validation.metrics

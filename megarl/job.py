@@ -5,19 +5,21 @@ import os
 import sys
 import time
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from megarl.cluster.layout import Layout
+from megarl.config.algorithm import Critic
 from megarl.config.functions import anchor
-from megarl.config.schema import Config
+from megarl.config.schema import Config, Model
 from megarl.data.prompts import Prompt
 from megarl.data.sample_files import read_samples, step_files
 from megarl.data.tokenizer import Tokenizer
-from megarl.errors import InputError
+from megarl.errors import InputError, check_writable
 from megarl.examples import tasks, tiny_model
 from megarl.inputs import load_prompts
-from megarl.models.folder import about_the_critic, find_model, weight_files
+from megarl.models.folder import about_the_critic, find_model, hub_commit, weight_files
 from megarl.models.spec import ModelSpec, read_spec
 from megarl.models.splits import check_layout
 from megarl.rewards.scorer import Scorer
@@ -25,8 +27,9 @@ from megarl.rewards.scorer import Scorer
 
 @dataclass(frozen=True)
 class Job:
-    config: Config  # with absolute paths
+    config: Config  # with absolute paths, and a hub model's commit
     layout: Layout
+    folder: Path  # the model's
     spec: ModelSpec
     weights: dict[str, Path]
     tokenizer: Tokenizer
@@ -64,8 +67,10 @@ class Job:
         return step >= self.steps or (not self.replay and prompts >= self.total_prompts)
 
 
-def model_folder(path: str, weights: bool = False) -> Path:
-    return tiny_model.tiny_model() if path == tiny_model.NAME else find_model(path, weights)
+def model_folder(path: str, weights: bool = False, revision: str | None = None) -> Path:
+    if path == tiny_model.NAME:
+        return tiny_model.tiny_model()
+    return find_model(path, weights, revision)
 
 
 def prepare(config: Config, ranks: int, train: bool = True) -> Job:
@@ -73,8 +78,8 @@ def prepare(config: Config, ranks: int, train: bool = True) -> Job:
     named = config.run.dir or os.environ.get("MEGARL_RUN_DIR")
     if train and not named and os.environ.get("TORCHELASTIC_MAX_RESTARTS", "0") != "0":
         raise InputError("torchrun's restarts can resume only in a fixed directory. Set run.dir.")
-    config = _anchor(config)
-    folder = model_folder(config.model.path)
+    config, unused_revisions = _pin(_anchor(config))
+    folder = model_folder(config.model.path, revision=config.model.revision)
     spec = read_spec(folder, config.max_sequence_tokens)
     layout = Layout.of(config, ranks)
     check_layout(layout, spec)
@@ -90,10 +95,10 @@ def prepare(config: Config, ranks: int, train: bool = True) -> Job:
         load_prompts(config, split, tokenizer, spec.vocab, scorer) if used else ([], [])
         for split, used in (("train", train and not replay), ("val", config.data.val))
     )
-    notes += [*more, *scorer.notes, *(_cautions(config) if prompts else ())]
+    notes += [*more, *unused_revisions, *scorer.notes, *(_cautions(config) if prompts else ())]
     if replay and config.reward.shapes:
         notes.append("a replay takes its rewards as they were saved: they are not shaped again")
-    job = Job(config, layout, spec, {}, tokenizer, prompts, val, replay, notes)
+    job = Job(config, layout, folder, spec, {}, tokenizer, prompts, val, replay, notes)
     if prompts and not job.epoch_prompts:
         raise InputError(
             f"data.drop_last leaves nothing of {len(prompts)} prompts, which don't fill a step. "
@@ -110,11 +115,34 @@ def prepare(config: Config, ranks: int, train: bool = True) -> Job:
         _check_same_tokens(config, tokenizer)
         if config.critic.warmup_steps >= job.steps:
             notes.append("critic.warmup_steps covers the whole run: the actor will never learn")
-    files = weights = weight_files(model_folder(config.model.path, weights=True), spec)
+    files = weights = weight_files(
+        model_folder(config.model.path, True, config.model.revision), spec
+    )
     if critic and config.critic.path:
         with about_the_critic():
-            files = weight_files(model_folder(config.critic.path, weights=True), critic)
+            files = weight_files(_critic_folder(config, weights=True), critic)
     return replace(job, weights=weights, critic=(critic.as_critic(), files) if critic else None)
+
+
+def _pin(config: Config) -> tuple[Config, list[str]]:
+    """Puts the commit in each hub model's `revision`. Also notes on revisions that aren't used."""
+    notes = []
+    models: dict[str, Model | Critic] = {"model": config.model, "critic": config.critic}
+    for name, model in models.items():
+        commit = None
+        is_used = name == "model" or config.algorithm.has_critic
+        if is_used and model.path and model.path != tiny_model.NAME:
+            with about_the_critic() if name == "critic" else nullcontext():
+                commit = hub_commit(model.path, model.revision)
+        if model.revision and not commit:
+            notes.append(f"{name}.revision is not used, since {name}.path loads no hub model")
+        config = config.replace(**{name: {"revision": commit}})
+    return config, notes
+
+
+def _critic_folder(config: Config, weights: bool = False) -> Path:
+    model = config.critic if config.critic.path else config.model
+    return model_folder(str(model.path), weights, model.revision)
 
 
 def _cautions(config: Config) -> Iterator[str]:
@@ -136,7 +164,7 @@ def _check_critic(config: Config, actor: ModelSpec, layout: Layout) -> ModelSpec
     if not config.algorithm.has_critic:
         return None
     with about_the_critic():
-        folder = model_folder(config.critic.path or config.model.path)
+        folder = _critic_folder(config)
         check_layout(layout, spec := read_spec(folder, config.max_sequence_tokens))
     if spec.vocab < actor.vocab:
         raise InputError(
@@ -147,7 +175,7 @@ def _check_critic(config: Config, actor: ModelSpec, layout: Layout) -> ModelSpec
 
 
 def _check_same_tokens(config: Config, actor: Tokenizer) -> None:
-    if config.critic.path and any((folder := model_folder(config.critic.path)).glob("tokenizer.*")):
+    if config.critic.path and any((folder := _critic_folder(config)).glob("tokenizer.*")):
         ids = range(actor.size * 9 // 10)  # tuned models rename the special tokens at the end
         if Tokenizer(folder).decode(ids) != actor.decode(ids):
             raise InputError(
@@ -189,9 +217,7 @@ def _anchor(config: Config) -> Config:
 
 def _check_run_dir(config: Config) -> None:
     path = Path(str(config.run.dir))
-    existing = next(p for p in (path, *path.parents) if os.path.exists(p))
-    if not existing.is_dir() or not os.access(existing, os.W_OK | os.X_OK):
-        raise InputError(f"run.dir: {existing} is not a folder that can be written. Name another.")
+    check_writable(path, "run.dir")
     named = config.run.resume != "auto" and config.run.resume
     if named and not os.path.isdir(named) and not (path / "checkpoints").exists():
         raise InputError(f"run.resume: {named} is no folder. Use auto, false or a checkpoint.")

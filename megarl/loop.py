@@ -1,33 +1,41 @@
 """The step. Every rank runs this same program."""
 
-from megarl.keeper import Keeper
+from megarl.checkpointing import CheckpointManager
 from megarl.trainer import Trainer
 
 
-def train(t: Trainer, keeper: Keeper) -> None:
-    step = keeper.step  # 0, or a checkpoint's
-    t.sync_engine(step)
-    t.world.barrier()
-    t.world.pulse.starting = False
-    if not keeper.closed:  # validation before training, or one that a signal cut short
-        t.monitor.begin(step)
-        t.monitor.add(keeper.metrics)
-        keeper.close_step(step)
+def train(trainer: Trainer, checkpoints: CheckpointManager) -> None:
+    monitor = trainer.monitor
+    roles = trainer.roles
 
-    while not t.is_last(step):
-        t.monitor.begin(step := step + 1)
-        keeper.save_if_due()  # the step before, in the background
+    def close(step: int) -> None:
+        validation = trainer.validate_if_due(step)
+        checkpoints.log_saves()
+        monitor.end()
+        checkpoints.close_step(step, validation)
 
-        stage = t.begin_stage(step)  # the response limit and the group size
-        held = t.source.samples(step, stage)  # generated and scored, on the ranks that made them
-        t.rest_engine()
+    step = checkpoints.step  # 0, or a checkpoint's
+    trainer.start(step)
+    if checkpoints.unclosed is not None:  # validation before training, or one that a stop cut short
+        monitor.begin(step)
+        monitor.add(checkpoints.unclosed)
+        close(step)
 
-        batch = t.pack(held)  # lengths and rewards to every rank, tokens to those that train
-        t.roles.score(batch)  # the reference's and the old policy's log-probs, the critic's values
-        estimate = t.roles.estimate(batch)  # advantages
-        t.roles.update(batch, estimate, step)
-        keeper.mark(step)
+    while not trainer.is_last(step):
+        step += 1
+        monitor.begin(step)
+        checkpoints.save_if_due()  # the step before, in the background
 
-        t.sync_engine(step)
-        keeper.close_step(step)  # validation and logs
-    keeper.finish()
+        stage = trainer.begin_stage(step)  # the response limit and the group size
+        held = trainer.source.samples(step, stage)  # generated and scored, where they were made
+        trainer.rest_engine()
+
+        batch = trainer.pack(held)  # lengths and rewards to every rank, tokens to those that train
+        roles.score(batch)  # the reference's and the old policy's log-probs, the critic's values
+        estimate = roles.estimate(batch)  # advantages
+        with checkpoints.updating(step):
+            roles.update(batch, estimate, step)
+
+        trainer.sync_engine(step)
+        close(step)
+    checkpoints.finish()

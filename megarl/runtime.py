@@ -2,14 +2,15 @@
 
 import importlib.metadata
 import shlex
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, closing, contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import torch
 
 from megarl.checkpoint.folder import Checkpoint
+from megarl.checkpoint.identity import experiment
 from megarl.checkpoint.resume import find_start, set_aside
 from megarl.cluster.local import local_ranks, own_cores
 from megarl.cluster.preflight import check_agreement, check_gpus_connect, claim
@@ -43,41 +44,56 @@ def run(job: Job) -> None:
         with claim(world, job.run_dir, settings.saves) as notes:
             # Nodes can differ, as in their sandboxes, and only rank 0 speaks.
             heard = dict.fromkeys(note for own in world.gather(job.notes + notes) for note in own)
-            _train(*find_start(replace(job, notes=list(heard)), world), world, watch)
+            _train(replace(job, notes=list(heard)), world, watch)
 
 
-def _train(job: Job, start: Checkpoint | None, world: World, watch: Watch) -> None:
+def _train(job: Job, world: World, watch: Watch) -> None:
     speak = say if world.rank == 0 else lambda text: None
-    if (
-        start
-        and start.state["closed"]
-        and job.ends(start.step, start.state["trainer"]["prompts"]["trained"])
-    ):
+    identity = world.from_first(lambda: experiment(job))
+    job, start = find_start(job, identity, world)
+    if start and _is_the_end(job, start):
         for note in job.notes if world.rank == 0 else ():
             warn(note)
-        return speak(
+        speak(
             f"{start.path} is the end of this run. To train more, raise run.steps or run.epochs; "
             "to start afresh, set run.resume=false."
         )
-    resolved = resolve(job, world)
-    if kept := world.from_first(lambda: set_aside(job, start)):
-        speak(f"{job.run_dir} held an earlier run, which is now in {kept}")
-    with _assembled(
-        job, world, resolved, start.step - (not start.state["closed"]) if start else -1
-    ) as t:
-        from megarl import loop
-        from megarl.keeper import Keeper
+        return
+    config, backend, plan = resolve(job, world)
+    # Megatron may be imported only now that it is patched.
+    from megarl import loop
+    from megarl.checkpointing import CheckpointManager, start_turns
 
-        keeper = Keeper(t, watch, start)
-        try:
-            loop.train(t, keeper)
-        except Exception as error:
-            if not lost_a_rank(error):
-                keeper.rescue()
-            raise
-        world.pulse.enter("the end")
-        world.pulse.starting = True  # W&B may upload for long
+    earlier = world.from_first(lambda: set_aside(job, start))
+    if earlier:
+        speak(f"{job.run_dir} held an earlier run, which is now in {earlier}")
+    with closing(Monitor(job, config, world, _last_logged(start))) as monitor:
+        turns = start_turns(job, world, watch, monitor)
+        with _trainer(job, config, backend, plan, world, monitor, turns.begin) as trainer:
+            checkpoints = CheckpointManager(trainer, turns, watch, identity)
+            if start:
+                checkpoints.resume(start)
+            try:
+                loop.train(trainer, checkpoints)
+            except Exception as error:
+                if not lost_a_rank(error):
+                    checkpoints.rescue()
+                raise
+            world.pulse.enter("the end")
+            world.pulse.starting = True  # W&B may upload for long
     speak(f"done; for the curves: tensorboard --logdir {shlex.quote(str(job.run_dir))}")
+
+
+def _is_the_end(job: Job, checkpoint: Checkpoint) -> bool:
+    prompts = checkpoint.state["trainer"]["prompts"]["trained"]
+    return bool(checkpoint.state["closed"]) and job.ends(checkpoint.step, prompts)
+
+
+def _last_logged(start: Checkpoint | None) -> int:
+    """The last step whose logs stay."""
+    if start is None:
+        return -1
+    return start.step if start.state["closed"] else start.step - 1
 
 
 def _same_dir(job: Job, world: World) -> Job:
@@ -85,24 +101,29 @@ def _same_dir(job: Job, world: World) -> Job:
     return replace(job, config=job.config.replace(run={"dir": world.gather(job.config.run.dir)[0]}))
 
 
-def running(job: Job, world: World) -> AbstractContextManager["Trainer"]:
+@contextmanager
+def running(job: Job, world: World) -> Iterator["Trainer"]:
     """A trainer that writes nothing."""
-    return _assembled(job, world, resolve(job, world), None)
+    config, backend, plan = resolve(job, world)
+    with _trainer(job, config, backend, plan, world, Monitor(job, config, world)) as trainer:
+        yield trainer
 
 
 @contextmanager
-def _assembled(
-    job: Job, world: World, resolved: tuple[Config, Backend, Plan], logged: int | None
+def _trainer(
+    job: Job,
+    config: Config,
+    backend: Backend,
+    plan: Plan,
+    world: World,
+    monitor: Monitor,
+    before_change: Callable[[], None] = lambda: None,
 ) -> Iterator["Trainer"]:
-    config, backend, plan = resolved
-    from megarl.cluster.groups import form_groups  # only now that Megatron is patched
+    from megarl.cluster.groups import form_groups
     from megarl.trainer import Trainer
 
-    with (
-        closing(Monitor(job, config, world, logged)) as monitor,
-        form_groups(world, job.layout) as groups,
-    ):
-        trainer = Trainer(job, config, backend, plan, groups, monitor)
+    with form_groups(world, job.layout) as groups:
+        trainer = Trainer(job, config, backend, plan, groups, monitor, before_change)
         with closing(trainer):
             yield trainer
 

@@ -6,12 +6,12 @@ import random
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from math import prod
-from typing import Any
 
 import numpy as np
 import torch
 
 from megarl.algorithms.schedules import Stages
+from megarl.checkpoint.state import State, Stateful, collect, restore
 from megarl.cluster.groups import Groups
 from megarl.config.schema import Config, Stage
 from megarl.data.sample import Sample
@@ -22,7 +22,7 @@ from megarl.memory.plan import Plan
 from megarl.memory.report import overrides
 from megarl.models.backend import Backend
 from megarl.models.table import tensor_shapes
-from megarl.monitor.metrics import peak_tflops
+from megarl.monitor.metrics import Metrics, peak_tflops
 from megarl.monitor.monitor import Monitor
 from megarl.reshard.stream import stream_weights
 from megarl.rollout.source import Source, summarise
@@ -41,8 +41,9 @@ class Trainer:
         plan: Plan,
         groups: Groups,
         monitor: Monitor,
+        before_change: Callable[[], None] = lambda: None,
     ) -> None:
-        """`config` is the job's, resolved."""
+        """`config` is the job's, resolved. `before_change` is as for `Roles`."""
         self.job, self.config, self.monitor = job, config, monitor
         self.groups, self.world, self._plan = groups, groups.world, plan
         self.stages = Stages(config.rollout.stages)
@@ -54,13 +55,10 @@ class Trainer:
                 self.fleet, self.engine = start_fleet(config, job.spec, backend, self.world)
         if self.engine:
             monitor.peaks.unmapped = self.engine.unmapped
-        self.source = Source(job, self.fleet, self.world, monitor)
-        if self.fleet:  # for a replica that has started again
-            self.source.scheduler.sync = lambda: self.sync_engine(self._version)
+        self.source = Source(job, self.fleet, self.world, monitor, self._sync_again)
         self._sleep()
-        self.before_change: Callable[[], None] = lambda: None
         with monitor.phase("load"):
-            self.roles = Roles(job, config, backend, groups, monitor, lambda: self.before_change())
+            self.roles = Roles(job, config, backend, groups, monitor, before_change)
         self._follow_plan()
         self._model_bytes = (
             sum(map(prod, tensor_shapes(job.spec).values())) * backend.dtype.itemsize
@@ -71,32 +69,35 @@ class Trainer:
         gc.freeze()
         atexit.register(gc.unfreeze)  # or extension modules report leaks
 
-    def state(self) -> dict[str, Any]:
-        """All but the models. Learning rates and random numbers follow from the step."""
-        return {
-            "prompts": self.source.state(),
-            "stage": self.stages.index,
-            "clipped": list(self.stages.clipped),
-            **self.roles.state(),
-            "healthy_gaps": list(self.monitor.alarm.healthy),
-        }
+    @property
+    def _stateful(self) -> list[Stateful]:
+        return [self.source, self.stages, self.roles, self.monitor.alarm]
 
-    def restore(self, state: dict[str, Any]) -> None:
-        self.source.restore(state["prompts"])
-        self.stages.index = min(state["stage"], len(self.stages.stages) - 1)
-        self.stages.clipped = state["clipped"]
-        self.roles.restore(state)
-        self.monitor.alarm.healthy = state["healthy_gaps"]
+    def state(self) -> State:
+        """All but the models. Learning rates and random numbers follow from the step."""
+        return collect(self._stateful)
+
+    def restore(self, saved: State) -> None:
+        restore(self._stateful, saved)
         self._follow_plan()
+
+    def start(self, step: int) -> None:
+        """Ends the start-up, with the weights of this step in the engines."""
+        self.sync_engine(step)
+        self.world.barrier()
+        self.world.pulse.starting = False
 
     def is_last(self, step: int) -> bool:
         return self.job.ends(step, self.source.trained)
 
-    def validate_if_due(self, step: int) -> None:
+    def validate_if_due(self, step: int) -> Metrics | None:
         every = self.config.run.eval_every
         due = self.is_last(step) or (every and step % every == 0)
-        if self.job.val and (due if step else self.config.eval.before_training):
-            self.source.validate(self.stages.now)
+        if not self.job.val or not (due if step else self.config.eval.before_training):
+            return None
+        validation = self.source.validate(self.stages.now)
+        self.monitor.add_validation(validation.held, validation.metrics)
+        return validation.metrics
 
     def _follow_plan(self) -> None:
         """For the present length stage."""
@@ -158,10 +159,7 @@ class Trainer:
         if not self.fleet:
             return
         network, weights = self.roles.actor.network, self.roles.actor.weights
-        frozen, self._version = self._version >= 0 and not self.config.rollout.sync_weights, version
-        if frozen:
-            self.source.load_weights(None, version)
-            return weights.park()
+        self._version = version
         with self.monitor.phase("sync_weights"):
             weights.fetch()
             weights.save()
@@ -174,6 +172,10 @@ class Trainer:
             if self.engine:
                 self.engine.wake()
         self.monitor.add({"perf/sync_bytes": self._model_bytes})
+
+    def _sync_again(self) -> None:
+        """For a replica that has started again."""
+        self.sync_engine(self._version)
 
     def close(self) -> None:
         self.source.close()

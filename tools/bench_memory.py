@@ -24,7 +24,7 @@ from megarl.cluster.layout import Layout
 from megarl.config.load import load_config
 from megarl.data.files import read_jsonl
 from megarl.data.sample import Key, Sample
-from megarl.data.sample_files import write_samples
+from megarl.data.sample_files import replay_record, write_records
 from megarl.memory.footprint import TOKEN_HOST, save_staging, total
 from megarl.memory.hardware import GIB, Hardware, usual_card
 from megarl.memory.plan import choose
@@ -100,7 +100,7 @@ def command(name: str, root: Path) -> list[str]:
         ]
         (replay := run / "replay").mkdir(parents=True, exist_ok=True)
         for step in (1, 2):
-            write_samples(replay / f"step_{step}.jsonl", samples)
+            write_records(replay / f"step_{step}.jsonl", map(replay_record, samples))
         overrides += [f"rollout.replay={replay}", f"data.val={work}/prompts.parquet"]
         overrides += ["eval={max_response_tokens: 4, before_training: false}", "memory.check=false"]
         overrides += [

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
@@ -32,6 +33,13 @@ class Stages:
     @property
     def now(self) -> Stage:
         return self.stages[self.index]
+
+    def state(self) -> dict[str, Any]:
+        return {"stage": self.index, "clipped": list(self.clipped)}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        self.index = min(state["stage"], len(self.stages) - 1)
+        self.clipped = state["clipped"]
 
     def begin(self, step: int) -> Sequence[Stage]:
         """The stages that begin at this step. One whose step has come takes any before it along."""

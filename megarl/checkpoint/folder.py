@@ -4,12 +4,13 @@ import json
 import os
 import re
 import zlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from megarl.checkpoint.measure import same_measure
 from megarl.cluster.local import own_cores
 from megarl.errors import InputError
 
@@ -71,34 +72,52 @@ def holds_checkpoints(path: Path) -> bool:
     return _is_checkpoint(path) or (path / "checkpoints").is_dir() or bool(listed(path))
 
 
-def choose(path: Path, best: bool = False) -> tuple[Checkpoint, list[str]]:
+def choose(path: Path, best: bool = False, team: Team = ALONE) -> tuple[Checkpoint, list[str]]:
     """From a run directory, its checkpoints folder or one checkpoint, as `newest_whole` does."""
-    paths = [p for _, p in listed(path / "checkpoints") or listed(path)]
-    if _is_checkpoint(path):
-        paths = [path]
+    paths = team.gather(_candidates(path) if team.rank == 0 else None)[0]
     if not paths:
         fact = "holds no checkpoint" if path.is_dir() else "is no folder"
         raise InputError(f"{path} {fact}. Name a run's directory, or one of its checkpoints.")
     if best:
-        scores = {p: _score(p) for p in paths}
-        paths = sorted((p for p in paths if scores[p] is not None), key=lambda p: -(scores[p] or 0))
+        paths = _best_first(paths)
         if not paths:
             raise InputError(f"No checkpoint in {path} has a validation score. Leave out --best.")
-    found, damage = _first_whole(paths, ALONE)
+    found, damage = _first_whole(paths, team)
     if not found:
         raise InputError(f"{'; '.join(damage)}. Copy it again, or name another checkpoint.")
     return found, damage
+
+
+def ranked(checkpoints: Sequence[Checkpoint]) -> list[Checkpoint]:
+    """Those with a score, best first, of checkpoints that come newest first.
+
+    Scores from before a change of validation or of the reward don't count.
+    """
+    scored = [checkpoint for checkpoint in checkpoints if checkpoint.score is not None]
+    alike = [other for other in scored if same_measure(other.state, checkpoints[0].state)]
+    return sorted(alike, key=lambda checkpoint: -(checkpoint.score or 0))
+
+
+def _candidates(path: Path) -> list[Path]:
+    if _is_checkpoint(path):
+        return [path]
+    return [found for _, found in listed(path / "checkpoints") or listed(path)]
 
 
 def _is_checkpoint(path: Path) -> bool:
     return (path / INDEX).exists() or (path / ".metadata").exists()
 
 
-def _score(path: Path) -> float | None:
-    try:
-        return _read_manifest(path)["score"]
-    except DamagedError:
-        return float("inf")  # it may have been the best, so it is to be named
+def _best_first(paths: list[Path]) -> list[Path]:
+    """Damaged ones lead, so that they are named: one of them may have been the best."""
+    damaged = []
+    readable = []
+    for path in paths:
+        try:
+            readable.append(verify(path, checksums=False))
+        except DamagedError:
+            damaged.append(path)
+    return damaged + [checkpoint.path for checkpoint in ranked(readable)]
 
 
 def _first_whole(paths: Iterable[Path], team: Team) -> tuple[Checkpoint | None, list[str]]:
@@ -156,20 +175,21 @@ def _checksum(path: Path, advance: Callable[[], None]) -> int:
 
 
 def _read_manifest(path: Path) -> dict[str, Any]:
+    """Every format seals its manifest alike, so that damage is never taken for a newer format."""
     try:
         manifest = json.loads((path / MANIFEST).read_bytes())
-        version, crc = manifest["format"], manifest.pop("crc32", None)
-        if version > FORMAT:
-            raise InputError(
-                f"{path} has checkpoint format {version}, and this megarl reads format {FORMAT}. "
-                "Upgrade megarl."
-            )
+        is_newer = manifest["format"] > FORMAT
     except OSError as error:
         raise _unreadable(error, path) from None
     except (ValueError, KeyError, TypeError):
         raise DamagedError(f"{MANIFEST} is not a manifest") from None
-    if crc != _seal(manifest):
+    if manifest.pop("crc32", None) != _seal(manifest):
         raise DamagedError(f"{MANIFEST} has changed since it was written (wrong checksum)")
+    if is_newer:
+        raise InputError(
+            f"{path} has checkpoint format {manifest['format']}, and this megarl reads format "
+            f"{FORMAT}. Upgrade megarl."
+        )
     return manifest
 
 

@@ -4,7 +4,15 @@ import itertools
 import shutil
 from pathlib import Path
 
-from megarl.checkpoint.folder import Checkpoint, DamagedError, Team, listed, sync_folder, verify
+from megarl.checkpoint.folder import (
+    Checkpoint,
+    DamagedError,
+    Team,
+    listed,
+    ranked,
+    sync_folder,
+    verify,
+)
 from megarl.errors import InputError
 
 
@@ -44,10 +52,7 @@ class Shelf:
             return []
         whole = [checkpoint for _, path in found if (checkpoint := self.whole(path))]
         distinct = [next(same) for _, same in itertools.groupby(whole, lambda c: c.step)]
-        measure = distinct[0].state.get("measure") if distinct else None  # of the scores
-        scored = [c for c in distinct if c.score is not None and c.state.get("measure") == measure]
-        best = max(scored, key=lambda c: c.score or 0, default=None)
-        kept = {c.path for c in (*distinct[: self._keep], best) if c}
+        kept = {c.path for c in (*distinct[: self._keep], *ranked(distinct)[:1])}
         surplus = [c.path for c in whole if c.path not in kept]
         for path in surplus:
             del self.sound[path]

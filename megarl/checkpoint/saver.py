@@ -16,12 +16,14 @@ import torch.distributed as dist
 
 from megarl.checkpoint import folder, tensors
 from megarl.checkpoint.folder import MODEL, STATE, Files, Team, sync_folder, write_file
+from megarl.checkpoint.measure import same_measure
 from megarl.checkpoint.models import parts_to_write, stored_form
 from megarl.checkpoint.retention import Shelf
+from megarl.checkpoint.state import State
 from megarl.checkpoint.tensors import Stored, describe
 from megarl.checkpoint.writer import Buffers, Writer
 from megarl.cluster.world import WATCHED, World
-from megarl.errors import RunError
+from megarl.errors import InputError, RunError
 from megarl.monitor.console import warn
 from megarl.training.role import Role
 
@@ -43,7 +45,7 @@ class Saved(NamedTuple):
 class _Save(NamedTuple):
     step: int
     score: float | None
-    state: str
+    state: State
     roles: dict[str, tensors.Role]
     began: float
 
@@ -57,7 +59,6 @@ class Saver:
         self, root: Path, model_folder: Path, world: World, keep: int, advance: Callable[[], None]
     ) -> None:
         """All ranks, on the main thread. `advance` is called from any thread as bytes move."""
-        self._model_folder = model_folder  # Hugging Face's, for the config and the tokenizer
         # A slow disk is no fault; a stall is for the watch to find.
         group = dist.new_group(backend="gloo", timeout=WATCHED)
         self._root, self._world, self._advance = root, replace(world, host=group), advance
@@ -66,7 +67,8 @@ class Saver:
         self._thread: threading.Thread | None = None
         self._writer: Writer | None = None
         self._ended: list[Saved] = []
-        self._model_files: dict[str, bytes] = {}
+        # At once, since a folder may move or a cache be cleared in the course of a week.
+        self._model_files = _read_model_files(model_folder) if world.rank == 0 else {}
         if world.rank == 0:
             self._shelf.sweep()
 
@@ -80,9 +82,8 @@ class Saver:
             if self._world.device.type == "cuda":
                 torch.cuda.set_device(self._world.device)  # a new thread is on the first card
             score = float(score) if score is not None and math.isfinite(score) else None
-            text = json.dumps(state, indent=1) if self._world.rank == 0 else ""
             stored = {name: stored_form(role) for name, role in roles.items()}
-            save = _Save(step, score, text, stored, time.monotonic())
+            save = _Save(step, score, state, stored, time.monotonic())
             self._writer = Writer(parts_to_write(roles), self._buffers, self._advance)
             self._thread = threading.Thread(
                 target=self._run, args=(save, self._writer), name="checkpoint", daemon=True
@@ -118,7 +119,8 @@ class Saver:
             self._together(save, lambda: first and self._prepare(save))
             own = self._together(save, write)
             written = self._world.exchange([own, *[None] * (self._world.size - 1)])
-            if (earlier := shelf.whole(shelf.place(step))) and save.score is None:
+            earlier = shelf.whole(shelf.place(step))
+            if earlier and save.score is None and same_measure(earlier.state, save.state):
                 save = save._replace(score=earlier.score)
             self._together(save, lambda: first and self._complete(save, written, not earlier))
             shelf.sound[shelf.place(step)] = True
@@ -159,28 +161,29 @@ class Saver:
         # Filling the disk to find that out would make the run's other writes fail.
         if (disk := shutil.disk_usage(self._root)).total and disk.free < save.bytes:
             raise OSError(errno.ENOSPC, f"{_size_text(disk.free)} free")
-        if not self._model_files:  # once, since a cache may be cleared in the course of a week
-            paths = [
-                p
-                for pattern in _MODEL_FILES
-                for p in self._model_folder.glob(pattern)
-                if p.is_file()
-            ]
-            self._model_files = {f"{MODEL}/{path.name}": path.read_bytes() for path in paths}
         return True
 
     def _complete(self, save: _Save, written: list[Any], damaged: bool) -> bool:
         draft = self._shelf.draft(save.step)
         files = {name: entry for own, _ in written for name, entry in own.items()}
         small = describe(save.roles, (box for _, boxes in written for box in boxes))
+        state = json.dumps(save.state, indent=1).encode()
         (draft / MODEL).mkdir()
-        for name, content in (small | self._model_files | {STATE: save.state.encode()}).items():
+        for name, content in (small | self._model_files | {STATE: state}).items():
             files[name] = write_file(draft / name, [content])
             self._advance()
         sync_folder(draft / MODEL)
         folder.write_manifest(draft, save.step, save.score, save.roles, files)
         self._shelf.publish(save.step, damaged)
         return True
+
+
+def _read_model_files(source: Path) -> dict[str, bytes]:
+    """The config and the tokenizer of a Hugging Face folder, which an export needs."""
+    if not (source / "config.json").is_file():
+        raise InputError(f"model.path: {source} has lost its config.json. Put the folder back.")
+    paths = [path for pattern in _MODEL_FILES for path in source.glob(pattern) if path.is_file()]
+    return {f"{MODEL}/{path.name}": path.read_bytes() for path in paths}
 
 
 def _size_text(size: float) -> str:

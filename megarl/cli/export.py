@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from megarl.checkpoint.folder import choose
-from megarl.errors import InputError
+from megarl.errors import InputError, check_writable
 from megarl.monitor.console import say, warn
 
 Dtype = StrEnum("Dtype", ["bfloat16", "float16", "float32"])
@@ -33,9 +33,7 @@ def export(
 
 
 def _check_target(out: Path) -> None:
-    existing = next(path for path in out.parents or [out] if os.path.exists(path))
-    if not existing.is_dir() or not os.access(existing, os.W_OK | os.X_OK):
-        raise InputError(f"{existing} is not a folder that can be written. Name another OUT_DIR.")
+    check_writable(out.parent, "OUT_DIR")
     if out.exists() and (not out.is_dir() or not os.access(out, os.R_OK) or os.listdir(out)):
         raise InputError(f"{out} exists and is not an empty folder. Name a new one.")
     if out.is_mount() or out == Path.cwd():

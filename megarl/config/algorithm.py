@@ -186,6 +186,7 @@ class Critic(Section):
     path: str | None = Field(
         None, description="The model under the fresh value head. `null`: `model.path`."
     )
+    revision: str | None = Field(None, description="As `model.revision`, for `critic.path`.")
     value_clip: Positive = Field(0.5, description="How far a value may move in a step, unclipped.")
     warmup_steps: int = Field(0, ge=0, description="First steps in which only the critic learns.")
     prompts_per_update: Count | None = Field(

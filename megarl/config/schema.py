@@ -26,6 +26,9 @@ class Model(Section):
     """The model to train, its precision and its layers."""
 
     path: str = Field(description="A Hugging Face folder or name, or `builtin:tiny`.")
+    revision: str | None = Field(
+        None, description="A hub model's branch, tag or commit. `null`: the newest."
+    )
     dtype: Literal["auto", "bfloat16", "float32"] = Field(
         "auto", description="Precision of the weights. `auto`: bfloat16 on a GPU, else float32."
     )
@@ -161,6 +164,9 @@ class Eval(Section):
         None, description="The response limit. `null`: that of training at the time."
     )
     before_training: bool = Field(True, description="Validate at step 0 too.")
+    keep_samples: bool = Field(
+        False, description="Write each validation's samples and their scores to `validation/`."
+    )
 
 
 class Parallel(Section):

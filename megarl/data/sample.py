@@ -36,6 +36,7 @@ class Sample:
     reward: float = 0.0
     extras: dict[str, float] = field(default_factory=dict)  # other numbers from the reward
     failed: bool = False  # the reward crashed, timed out or was no number
+    data_source: str = ""  # of its row
     spans: Ids | None = None  # [n, 2], the trained ranges of `response_ids`. None: all of it
 
     @property

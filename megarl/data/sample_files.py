@@ -1,4 +1,4 @@
-"""`samples/step_N.jsonl`: written by run.keep_samples, read by rollout.replay."""
+"""Kept samples: written by run.keep_samples and eval.keep_samples, read by rollout.replay."""
 
 import json
 import math
@@ -6,31 +6,71 @@ import re
 from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from megarl.data.files import read_jsonl
+from megarl.data.row import Row
 from megarl.data.sample import Key, Sample
 from megarl.errors import InputError
 
+if TYPE_CHECKING:
+    from megarl.data.tokenizer import Tokenizer
 
-def write_samples(path: Path, samples: Iterable[Sample]) -> None:
-    path.parent.mkdir(exist_ok=True)
+_ADVICE = "Use the fields that run.keep_samples=true writes."
+
+
+def replay_record(sample: Sample) -> dict[str, Any]:
+    """What a replay needs of a sample."""
+    return {
+        "prompt_ids": sample.prompt_ids.tolist(),
+        "response_ids": sample.response_ids.tolist(),
+        "logprobs": sample.logprobs.tolist(),
+        "reward": sample.reward,
+        "group": sample.key.group,
+        "finish": sample.finish,
+        "versions": [int(sample.versions.min()), int(sample.versions.max())],
+    }
+
+
+def sample_record(sample: Sample, tokenizer: "Tokenizer") -> dict[str, Any]:
+    """A sample's line. What people read comes first."""
+    readable = {
+        "group": sample.key.group,
+        "member": sample.key.member,
+        "data_source": sample.data_source,
+        "reward": sample.reward,
+        "extras": {name: x if math.isfinite(x) else None for name, x in sample.extras.items()},
+        "failed": sample.failed,
+        "finish": sample.finish,
+        "prompt": tokenizer.decode_prompt(sample.prompt_ids),
+        "response": tokenizer.decode_response(sample.response_ids),
+    }
+    return readable | replay_record(sample)
+
+
+def validation_record(sample: Sample, row: Row, tokenizer: "Tokenizer") -> dict[str, Any]:
+    """A sample's line, with what `megarl score` needs to score it again."""
+    return sample_record(sample, tokenizer) | {
+        "row": row.where,
+        "ground_truth": row.ground_truth,
+        "extra_info": row.extra_info,
+        "opening": row.opening,
+    }
+
+
+def write_records(path: Path, records: Iterable[dict[str, Any]]) -> None:
+    """The file appears whole, or not at all."""
+    path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_suffix(".partial")
-    with partial.open("w") as file:
-        for s in samples:
-            record = {
-                "prompt_ids": s.prompt_ids.tolist(),
-                "response_ids": s.response_ids.tolist(),
-                "logprobs": s.logprobs.tolist(),
-                "reward": s.reward,
-                "group": s.key.group,
-                "finish": s.finish,
-                "versions": [int(s.versions.min()), int(s.versions.max())],
-            }
-            file.write(json.dumps(record) + "\n")
-    partial.replace(path)
+    try:
+        with partial.open("w", encoding="utf-8") as file:
+            for record in records:
+                file.write(json.dumps(record, default=str) + "\n")
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
 
 
 def step_files(folder: Path) -> list[Path]:
@@ -54,9 +94,9 @@ def read_samples(path: Path, vocab: int, max_tokens: int) -> list[Sample]:
         try:
             sample = _parse(record, vocab, members)
         except KeyError as error:
-            raise InputError(f"{where} lacks {error}. See docs/runs.md for the format.") from None
+            raise InputError(f"{where} lacks {error}. {_ADVICE}") from None
         except (TypeError, ValueError, OverflowError) as error:
-            raise InputError(f"{where}: {error}. See docs/runs.md for the format.") from None
+            raise InputError(f"{where}: {error}. {_ADVICE}") from None
         if (tokens := len(sample.prompt_ids) + len(sample.response_ids)) > max_tokens:
             raise InputError(
                 f"{where} has {tokens} tokens, and this run allows {max_tokens}. "

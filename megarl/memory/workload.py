@@ -134,13 +134,15 @@ class Workload:
 def read_workload(config: Config) -> Workload:
     """Reads nothing but config.json."""
 
-    def spec(path: str) -> ModelSpec:
-        folder: Path = tiny_model.tiny_model() if path == tiny_model.NAME else find_config(path)
+    def spec(path: str, revision: str | None) -> ModelSpec:
+        is_tiny = path == tiny_model.NAME
+        folder: Path = tiny_model.tiny_model() if is_tiny else find_config(path, revision)
         return read_spec(folder, config.max_sequence_tokens)
 
-    actor, critic = spec(config.model.path), None
+    actor, critic = spec(config.model.path, config.model.revision), None
     if config.algorithm.has_critic:
         with about_the_critic():
-            critic = spec(config.critic.path or config.model.path).as_critic()
+            model = config.critic if config.critic.path else config.model
+            critic = spec(str(model.path), model.revision).as_critic()
     generate = not config.rollout.replay or bool(config.data.val)
     return Workload(config, actor, critic, generate=generate)

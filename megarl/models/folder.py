@@ -15,13 +15,13 @@ _SETTINGS = ["*.json", "*.jinja", "tokenizer.model"]
 _WEIGHTS = "model*.safetensors"
 
 
-def find_config(path: str) -> Path:
+def find_config(path: str, revision: str | None = None) -> Path:
     """A folder with at least the model's config.json, which `path` may also name itself."""
     file = Path(path).expanduser()
     return (
         file.parent
         if file.name == "config.json" and file.is_file()
-        else _find(path, ["config.json"])
+        else _find(path, ["config.json"], revision)
     )
 
 
@@ -34,12 +34,19 @@ def about_the_critic() -> Iterator[None]:
         raise InputError(f"critic.path: {str(error).removeprefix('model.path: ')}") from None
 
 
-def find_model(path: str, weights: bool = False) -> Path:
+def find_model(path: str, weights: bool = False, revision: str | None = None) -> Path:
     """The folder that `path` names. From a hub, weights are fetched only when asked for."""
-    return _find(path, _SETTINGS + [_WEIGHTS] * weights)
+    return _find(path, _SETTINGS + [_WEIGHTS] * weights, revision)
 
 
-def _find(path: str, patterns: list[str]) -> Path:
+def hub_commit(path: str, revision: str | None) -> str | None:
+    """The commit that a hub model's branch or tag stands for now. None for a folder."""
+    if Path(path).expanduser().is_dir():
+        return None
+    return find_model(path, revision=revision).name  # the hub's cache names a snapshot by it
+
+
+def _find(path: str, patterns: list[str], revision: str | None) -> Path:
     folder = Path(path).expanduser()
     if folder.is_dir():
         if not (folder / "config.json").is_file():
@@ -52,11 +59,12 @@ def _find(path: str, patterns: list[str]) -> Path:
 
     try:
         with nullcontext() if _WEIGHTS in patterns else disable_progress_bars():
-            return Path(snapshot_download(path, allow_patterns=patterns))
+            return Path(snapshot_download(path, revision=revision, allow_patterns=patterns))
     except Exception as error:  # the hub client raises its HTTP library's errors too
         reason = str(error).strip().partition("\n")[0]
+        wanted = f"its revision {revision} " if revision else ""
         raise InputError(
-            f"model.path: {path} is no folder, and could not be downloaded ({reason}). "
+            f"model.path: {path} is no folder, and {wanted}could not be downloaded ({reason}). "
             "Check the name; on offline nodes, download it beforehand and give its folder."
         ) from None
 

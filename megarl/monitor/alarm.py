@@ -1,6 +1,7 @@
 """The alarm for a wrong weight sync: the engine's log-probs part from the trainer's."""
 
 import statistics
+from typing import Any
 
 # bf16 rounding alone leaves a gap of 0.01 to 0.04.
 _MARGIN, _FACTOR, _NEVER_ROUNDING = 0.002, 2.0, 0.1
@@ -11,6 +12,12 @@ class GapAlarm:
         """Top-p and top-k, if `truncated`, add a gap of their own from the start."""
         self._truncated = truncated
         self.healthy: list[float] = []
+
+    def state(self) -> dict[str, Any]:
+        return {"healthy_gaps": list(self.healthy)}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        self.healthy = state["healthy_gaps"]
 
     def check(self, gap: float) -> str | None:
         """Compares with the first steps, because an engine that misses its syncs drifts slowly."""

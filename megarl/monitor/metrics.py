@@ -1,5 +1,6 @@
 """A step's figures under their tags, which are verl's where verl has one."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
@@ -23,6 +24,13 @@ def means(records: Iterable[Metrics]) -> Metrics:
     return {tag: float(np.mean(found)) for tag, found in values.items()}
 
 
+def finite_means(records: Iterable[Metrics]) -> Metrics:
+    """As `means`, over the finite values. A tag that has none is NaN."""
+    records = list(records)
+    tags = dict.fromkeys((tag for record in records for tag in record), math.nan)
+    return tags | means({tag: x for tag, x in r.items() if math.isfinite(x)} for r in records)
+
+
 def spread(tag: str, values: ArrayLike, weights: ArrayLike | None = None) -> Metrics:
     array = np.asarray(values, float)
     mean = np.average(array, weights=None if weights is None else np.asarray(weights, float))
@@ -30,7 +38,9 @@ def spread(tag: str, values: ArrayLike, weights: ArrayLike | None = None) -> Met
 
 
 def batch_metrics(batch: Sequence[Summary]) -> Metrics:
-    lengths, groups = [s.response_tokens for s in batch], defaultdict(list)
+    lengths = [s.response_tokens for s in batch]
+    extras = finite_means(s.extras for s in batch)
+    groups = defaultdict(list)
     for s in batch:
         groups[s.key.group].append(s.reward)
     equal = [len(set(rewards)) == 1 for rewards in groups.values() if len(rewards) > 1]
@@ -40,7 +50,7 @@ def batch_metrics(batch: Sequence[Summary]) -> Metrics:
         **spread("response_length", lengths),
         **spread("prompt_length", [s.prompt_tokens for s in batch]),
         "response_length/clip_ratio": float(np.mean([s.finish == "length" for s in batch])),
-        **{f"reward/{name}/mean": mean for name, mean in means(s.extras for s in batch).items()},
+        **{f"reward/{name}/mean": mean for name, mean in extras.items()},
     }
 
 

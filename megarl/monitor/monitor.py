@@ -1,8 +1,10 @@
 """Times a step's phases, and sends its figures to the console and the run directory."""
 
+import math
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from pathlib import Path
 
 import torch
 from numpy.typing import ArrayLike
@@ -10,12 +12,13 @@ from numpy.typing import ArrayLike
 from megarl.cluster.world import World
 from megarl.config.schema import Config
 from megarl.data.sample import Sample, Summary
-from megarl.data.sample_files import write_samples
+from megarl.data.sample_files import sample_record, validation_record, write_records
 from megarl.errors import RunError
 from megarl.job import Job
 from megarl.monitor import console
 from megarl.monitor.alarm import GapAlarm
 from megarl.monitor.flow import Flow
+from megarl.monitor.guard import LogGuard
 from megarl.monitor.journal import Journal
 from megarl.monitor.metrics import Metrics, batch_metrics, speed_metrics
 from megarl.monitor.peaks import Peaks, is_out_of_memory
@@ -27,15 +30,19 @@ SHOWN_SAMPLES = 4
 
 
 class Monitor:
-    """Every rank makes the same calls; rank 0 writes."""
+    """A step's timings, metrics and samples. Every rank makes the same calls; rank 0 writes."""
 
     def __init__(self, job: Job, config: Config, world: World, logged: int | None = None) -> None:
         """The run directory holds the steps up to `logged`. With None, nothing is written."""
-        self._job, self._world, self.peaks = job, world, Peaks(world)
+        self._job = job
+        self._world = world
+        self.peaks = Peaks(world)
+        self.guard = LogGuard()
         self._files = None
         if logged is not None and world.rank == 0:
-            self._files = RunDirectory(job.run_dir, config, logged)
-            console.say(f"{config.model.path}: {job.steps} step(s), into {job.run_dir}")
+            self._files = RunDirectory(job.run_dir, config, logged, self.guard)
+            revision = f" at {config.model.revision}" if config.model.revision else ""
+            console.say(f"{config.model.path}{revision}: {job.steps} step(s), into {job.run_dir}")
             for note in job.notes:
                 console.warn(note)
         self.alarm = GapAlarm(config.rollout.truncated)
@@ -125,20 +132,44 @@ class Monitor:
         self.histogram("reward", [s.reward for s in batch])
         self.histogram("response_length", [s.response_tokens for s in batch])
         if self._job.config.run.keep_samples:
-            parcels = self._world.exchange([held, *[()] * (self._world.size - 1)])
+            samples = self._collect(held)
             if self._files:
-                samples = sorted((s for parcel in parcels for s in parcel), key=lambda s: s.key)
                 path = self._files.path / "samples" / f"step_{self._step}.jsonl"
-                with self._files.writing():
-                    write_samples(path, samples)
+                with self.guard.writing("the samples", self._step):
+                    write_records(path, (sample_record(s, self._job.tokenizer) for s in samples))
+
+    def add_validation(self, held: Sequence[Sample], metrics: Metrics) -> None:
+        self.add(metrics)
+        self.show_samples("samples/validation", held)
+        if self._job.config.eval.keep_samples:
+            path = self._job.run_dir / "validation" / f"step_{self._step}.jsonl"
+            self.keep_validation(held, path)
+
+    def keep_validation(self, held: Sequence[Sample], path: Path) -> None:
+        """Writes all ranks' validation samples, with their rows' answers."""
+        job = self._job
+        samples = self._collect(held)
+        if self._world.rank == 0:
+            records = (
+                validation_record(s, job.val[s.key.group].row, job.tokenizer) for s in samples
+            )
+            with self.guard.writing("the validation samples", self._step):
+                write_records(path, records)
+
+    def _collect(self, held: Sequence[Sample]) -> list[Sample]:
+        """Brings every rank's samples to rank 0, in order."""
+        parcels = self._world.exchange([held, *[()] * (self._world.size - 1)])
+        return sorted((sample for parcel in parcels for sample in parcel), key=lambda s: s.key)
 
     def show_samples(self, tag: str, held: Sequence[Sample]) -> None:
         if self._files and held:
-            decode = self._job.tokenizer.decode
+            tokenizer = self._job.tokenizer
+            stride = math.ceil(len(held) / SHOWN_SAMPLES)
             texts = [
-                f"[prompt]\n{decode(s.prompt_ids)}\n"
-                f"[response: reward {s.reward:g}, finish {s.finish}]\n{decode(s.response_ids)}"
-                for s in held[:: -(-len(held) // SHOWN_SAMPLES)]
+                f"[prompt]\n{tokenizer.decode_prompt(sample.prompt_ids)}\n"
+                f"[response: reward {sample.reward:g}, finish {sample.finish}]\n"
+                + tokenizer.decode_response(sample.response_ids)
+                for sample in held[::stride]
             ]
             self._files.texts(self._step, tag, texts)
 
@@ -146,11 +177,7 @@ class Monitor:
         flows, picture = self._timeline.end(len(self._batch))
         self._seconds["step"] = time.perf_counter() - self._began
         if self._profile:
-            self._profile.stop()
-            (folder := self._job.run_dir / "profile").mkdir(parents=True, exist_ok=True)
-            path = folder / f"step_{self._step}_rank_{self._world.rank}.json.gz"
-            self._profile.export_chrome_trace(str(path))
-            self.say(f"step {self._step} is traced in {folder}")
+            self._write_profile(self._profile)
         metrics = self.metrics
         if self._batch:
             metrics |= speed_metrics(
@@ -177,3 +204,18 @@ class Monitor:
     def close(self) -> None:
         if self._files:
             self._files.close()
+        if losses := self.guard.losses():
+            console.warn(losses)
+
+    def _write_profile(self, profile: torch.profiler.profile) -> None:
+        profile.stop()
+        folder = self._job.run_dir / "profile"
+        path = folder / f"step_{self._step}_rank_{self._world.rank}.json.gz"
+        with self.guard.writing(f"rank {self._world.rank}'s profile", self._step):
+            folder.mkdir(parents=True, exist_ok=True)
+            try:
+                profile.export_chrome_trace(str(path))
+            except Exception:
+                path.unlink(missing_ok=True)
+                raise
+            self.say(f"step {self._step} is traced in {folder}")

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from megarl.data.sample import Summary
-from megarl.monitor.metrics import Metrics, means
+from megarl.monitor.metrics import Metrics, finite_means
 
 
 def best_of(values: NDArray[np.float64], k: int) -> NDArray[np.float64]:
@@ -25,10 +25,12 @@ def validation_metrics(scored: Iterable[tuple[str, Summary]], n: int) -> Metrics
         by_source[source or "unnamed"].append(record | {"clip_ratio": s.finish == "length"})
     metrics = Metrics()
     for source, records in sorted(by_source.items()):
-        averages = means(records)
+        averages = finite_means(records)
         core = "acc" if "acc" in averages else "reward"
-        # A reward that failed returned no `acc`, and counts as wrong.
-        table = np.array([record.get(core, 0) for record in records], float).reshape(-1, n)
+        table = np.array([record.get(core, np.nan) for record in records], float).reshape(-1, n)
+        scored = np.isfinite(table)
+        # A missing score counts as wrong, but with none at all there is nothing to measure.
+        table[~scored] = 0 if scored.any() else np.nan
         sizes = sorted({n, *(2**i for i in range(1, n.bit_length()))} - {1})
         figures = {f"mean@{n}": table.mean(1)} | {f"pass@{k}": best_of(table, k) for k in sizes}
         for name, by_prompt in figures.items():

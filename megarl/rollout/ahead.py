@@ -29,6 +29,11 @@ class Ahead:
     def ready(self) -> int:
         return len(self._backlog.ready)
 
+    @property
+    def under_way(self) -> list[Order]:
+        """The groups that no step has taken yet, and those dropped since the last one."""
+        return [*self._orders.values(), *self._dropped]
+
     def admit(self, running: int) -> list[Order]:
         if not self.stage:
             return []

@@ -1,5 +1,6 @@
 """DAPO's dynamic sampling: which groups can teach something."""
 
+import math
 from collections import defaultdict
 from collections.abc import Sequence
 
@@ -21,7 +22,8 @@ def informative_groups(batch: Sequence[Summary], metric: str) -> list[int]:
                 f"algorithm.dynamic_sampling.metric is {metric}, which the reward doesn't return. "
                 f"Use one of {', '.join(found)}."
             )
-        values[s.key.group].append(found.get(metric, 0.0))
+        value = found.get(metric, 0.0)
+        values[s.key.group].append(value if math.isfinite(value) else 0.0)  # as a failure does
     return [group for group, found in values.items() if len(found) == 1 or len(set(found)) > 1]
 
 

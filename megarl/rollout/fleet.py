@@ -6,9 +6,12 @@ from typing import Protocol
 from torch import Tensor
 
 from megarl.cluster.world import World
+from megarl.config.schema import Rollout
 from megarl.data.sample import Sample
+from megarl.monitor.console import warn
 from megarl.rollout.engine import Engine, Request
 from megarl.rollout.runner import Runner
+from megarl.rollout.weight_check import WeightCheck, alarm
 
 Group = Sequence[Request]  # of one prompt
 
@@ -28,11 +31,8 @@ class Fleet(Protocol):
     def pause(self) -> None:
         """Gives the trainer its GPUs, if the engines share them."""
 
-    def load_weights(self, buckets: Iterable[dict[str, Tensor]] | None, version: int) -> None:
-        """All ranks. Every token sampled after it has this version.
-
-        None keeps the old weights, and is for engines inside the ranks alone.
-        """
+    def load_weights(self, buckets: Iterable[dict[str, Tensor]], version: int) -> None:
+        """All ranks. Every token sampled after it has this version."""
 
     def wants_weights(self) -> bool:
         """On rank 0: a replica has started again, and waits for `load_weights`."""
@@ -45,9 +45,14 @@ class Colocated:
 
     remote, restarts = False, 0
 
-    def __init__(self, engine: Engine, world: World, tp: int, keep_kv_cache: bool) -> None:
-        self._engine, self._world, self._tp = engine, world, tp
-        self._runner, self.replicas = Runner(engine, keep_kv_cache), world.size // tp
+    def __init__(self, engine: Engine, world: World, settings: Rollout) -> None:
+        self._engine = engine
+        self._world = world
+        self._settings = settings
+        self._tp = settings.tp
+        self._runner = Runner(engine, settings.keep_kv_cache)
+        self._has_weights = False
+        self.replicas = world.size // settings.tp
 
     def submit(self, groups: Sequence[Group]) -> None:
         own, loads = (
@@ -71,11 +76,25 @@ class Colocated:
     def pause(self) -> None:
         self._runner.pause()
 
-    def load_weights(self, buckets: Iterable[dict[str, Tensor]] | None, version: int) -> None:
+    def load_weights(self, buckets: Iterable[dict[str, Tensor]], version: int) -> None:
         self._runner.pause()
-        if buckets is not None:
-            self._engine.load_weights(buckets)
+        if self._settings.max_staleness:
+            check = WeightCheck(self._engine, version)
+            self._load(check.watch(buckets))
+            wrong = max(self._world.gather(check.wrong))
+            if wrong and self._world.rank == 0:
+                warn(alarm(version, wrong))
+        else:
+            self._load(buckets)
         self._runner.resume(version)
+
+    def _load(self, buckets: Iterable[dict[str, Tensor]]) -> None:
+        if self._settings.sync_weights or not self._has_weights:
+            self._engine.load_weights(buckets)
+            self._has_weights = True
+        else:
+            for _ in buckets:  # they still come, for the alarms to miss them
+                pass
 
     def wants_weights(self) -> bool:
         return False

@@ -5,6 +5,7 @@ on the same news, and so makes the same decisions. For remote engines, a thread 
 rounds all the time.
 """
 
+import math
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -90,12 +91,20 @@ class Feed(Protocol):
 
 class Scheduler:
     def __init__(
-        self, job: Job, fleet: Fleet, pool: Pool, world: World, monitor: Monitor, feed: Feed
+        self,
+        job: Job,
+        fleet: Fleet,
+        pool: Pool,
+        world: World,
+        monitor: Monitor,
+        feed: Feed,
+        sync: Callable[[], None],
     ) -> None:
+        """`sync` sends the weights again, on the main thread, to a replica that has restarted."""
         self._fleet, self._pool, self._world = fleet, pool, world
         self._monitor, self._feed = monitor, feed
         self._decode, self._seed = job.tokenizer.decode_response, job.config.run.seed
-        self.sync: Callable[[], None] = lambda: None  # sends the weights again, on the main thread
+        self._sync = sync
         self.lock = threading.Condition()
         self._running = self._unscored = self._tokens = 0
         self._orders: dict[int, Order] = {}
@@ -137,7 +146,7 @@ class Scheduler:
             if found is not None:
                 return found
             if wants:
-                self.sync()
+                self._sync()
 
     def close(self) -> None:
         self._closed = True
@@ -185,7 +194,11 @@ class Scheduler:
     def _reward(self, key: Key, score: Score) -> tuple[int, Summary, Score | None]:
         sample, order = self._scoring.pop(key), self._orders[key.group]
         sample.key, sample.failed = Key(order.draw.group, key.member), score.status != "ok"
-        sample.reward, sample.extras = score.value, dict(score.extras)
+        sample.reward, sample.extras = (
+            score.value,
+            score.extras | dict.fromkeys(score.invalid, math.nan),
+        )
+        sample.data_source = order.draw.prompt.row.data_source
         order.shape(sample)
         order.held.append(sample)
         return key.group, Summary.of(sample), score if sample.failed else None

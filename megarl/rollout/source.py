@@ -1,9 +1,10 @@
 """Where a step's samples come from: the engine and the reward, or a folder to replay."""
 
+import math
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import nullcontext
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -14,6 +15,7 @@ from megarl.data.sample import Sample, Summary
 from megarl.data.sample_files import read_samples
 from megarl.data.sampler import Draw, Sampler
 from megarl.job import Job
+from megarl.monitor.metrics import Metrics
 from megarl.monitor.monitor import Monitor
 from megarl.monitor.progress import Advance
 from megarl.monitor.validation import validation_metrics
@@ -33,9 +35,23 @@ def summarise(held: Sequence[Sample], world: World) -> list[Summary]:
     return sorted((s for part in gathered for s in part), key=lambda s: s.key)
 
 
+class Validation(NamedTuple):
+    """What one pass over `data.val` gave."""
+
+    held: list[Sample]  # on this rank
+    metrics: Metrics
+
+
 class Source:
-    def __init__(self, job: Job, fleet: Fleet | None, world: World, monitor: Monitor) -> None:
-        """Only a replay without validation has no engines."""
+    def __init__(
+        self,
+        job: Job,
+        fleet: Fleet | None,
+        world: World,
+        monitor: Monitor,
+        sync: Callable[[], None] = lambda: None,
+    ) -> None:
+        """Only a replay without validation has no engines. `sync` is as for `Scheduler`."""
         self._job, self._fleet, self._world, self._monitor = job, fleet, world, monitor
         config, settings = job.config, job.config.rollout
         self._sampler = Sampler(
@@ -48,9 +64,10 @@ class Source:
         self._filter = Filter(config.algorithm.dynamic_sampling, settings.prompts_per_step)
         self._ahead = Ahead(config, self._backlog, self._filter, self._orders)
         self._seen_failures = set[str]()
+        self._invalid_extras = set[str]()
         if fleet:
             self._pool = start_rewards(config, world)
-            self.scheduler = Scheduler(job, fleet, self._pool, world, monitor, self._ahead)
+            self.scheduler = Scheduler(job, fleet, self._pool, world, monitor, self._ahead, sync)
 
     def close(self) -> None:
         if self._fleet:
@@ -60,19 +77,22 @@ class Source:
     def state(self) -> dict[str, Any]:
         """Groups in flight are saved as their prompts, and start again."""
         with self.scheduler.lock if self._fleet else nullcontext():
-            position, pending = self._sampler.position, self._backlog.pending + self._sampler.again
-        return {"trained": position - len(pending), "position": position, "pending": pending}
+            position = self._sampler.position
+            pending = self._backlog.pending + self._sampler.again
+        trained = position - len(pending)
+        return {"prompts": {"trained": trained, "position": position, "pending": pending}}
 
     def restore(self, state: dict[str, Any]) -> None:
-        self._sampler.position, self._sampler.again = state["position"], sorted(state["pending"])
-        self.trained = state["trained"]
+        prompts = state["prompts"]
+        self._sampler.position = prompts["position"]
+        self._sampler.again = sorted(prompts["pending"])
+        self.trained = prompts["trained"]
 
     def pause(self) -> None:
         if self._fleet:
             self._fleet.pause()
 
-    def load_weights(self, buckets: Iterable[dict[str, Tensor]] | None, version: int) -> None:
-        """With None, the engines keep their weights and only count them as this version."""
+    def load_weights(self, buckets: Iterable[dict[str, Tensor]], version: int) -> None:
         assert self._fleet is not None
         self._fleet.load_weights(buckets, version)
         with self.scheduler.lock:
@@ -95,14 +115,14 @@ class Source:
         else:
             orders = self._round(stage, config.rollout.prompts_per_step)
         with self.scheduler.lock:
-            own = self.state()["trained"], self._filter.end_step()
+            own = self.state()["prompts"]["trained"], self._filter.end_step()
         self.trained, metrics = self._world.gather(own)[0]  # with remote engines, rank 0 knows
         self._monitor.add(metrics)
         if self._fleet and self._fleet.remote:
             self._monitor.add({"rollout/replica_restarts": self._fleet.restarts})
         return _held(orders)
 
-    def validate(self, stage: Stage) -> None:
+    def validate(self, stage: Stage) -> Validation:
         """No weights arrive meanwhile, so every token has one version."""
         job, settings = self._job, self._job.config.eval
         limit, size = settings.max_response_tokens or stage.tokens, settings.samples_per_prompt
@@ -111,10 +131,10 @@ class Source:
         )
         orders = [Order(Draw(prompt, i, -1), size, sampling) for i, prompt in enumerate(job.val)]
         self._complete(orders, "testing", "testing")
-        batch = summarise(held := _held(orders), self._world)
+        held = _held(orders)
+        batch = summarise(held, self._world)
         scored = [(orders[s.key.group].draw.prompt.row.data_source, s) for s in batch]
-        self._monitor.add(validation_metrics(scored, size))
-        self._monitor.show_samples("samples/validation", held)
+        return Validation(held, validation_metrics(scored, size))
 
     def _orders(self, draws: Sequence[Draw], stage: Stage) -> list[Order]:
         settings, stops = self._job.config.rollout, self._job.tokenizer.stop_ids
@@ -144,13 +164,14 @@ class Source:
         return kept[:wanted] or new  # if the prompts end, the last step trains on what it has
 
     def _complete(self, orders: list[Order], generating: str, scoring: str) -> None:
+        total = sum(order.size for order in orders)
+
+        def done() -> bool:
+            self._check_failures(orders, total)  # a judge that hangs needn't time out for all
+            return all(order.done for order in orders)
+
         self.scheduler.add(orders)
-        self._wait(
-            lambda: all(order.done for order in orders),
-            lambda: sum(order.finished for order in orders),
-            sum(order.size for order in orders),
-            (generating, scoring),
-        )
+        self._wait(done, lambda: sum(o.finished for o in orders), total, (generating, scoring))
         self._count_failures(orders, "reward" if generating == "gen" else "val-aux")
 
     def _next_ready(self, stage: Stage) -> list[Order]:
@@ -161,6 +182,9 @@ class Source:
         def done() -> bool:
             nonlocal taken, dropped
             self._ahead.stage = stage
+            under_way = self._ahead.under_way
+            step_size = wanted * (stage.samples_per_prompt or 1)
+            self._check_failures(under_way, max(sum(o.size for o in under_way), step_size))
             taken, dropped = self._ahead.take() or ([], [])
             return bool(taken)
 
@@ -189,20 +213,37 @@ class Source:
         with self._monitor.timed(phases[1]):  # so that the tag is there at every step
             pass
 
+    def _check_failures(self, orders: Sequence[Order], total: int) -> None:
+        """Stops the run once the failures so far are too many of `total`. Rank 0 says so."""
+        if self._world.rank == 0:
+            failed = [score for order in orders for score in order.failures]
+            check_failures(failed, total, self._job.config.reward)
+
     def _count_failures(self, orders: Sequence[Order], prefix: str) -> None:
         failed = [score for order in orders for score in order.failures]
         for status in ("error", "timeout", "nan"):
             self._monitor.count(
                 f"{prefix}/failed/{status}", sum(s.status == status for s in failed)
             )
-        if self._world.rank == 0:
-            check_failures(failed, sum(order.size for order in orders), self._job.config.reward)
+        self._check_failures(orders, sum(order.size for order in orders))
         for score in failed:
             if score.status not in self._seen_failures:
                 self._seen_failures.add(score.status)
                 self._monitor.warn(
                     f"{score.detail}\nIt scored {score.value:g}; {prefix}/failed/* counts such."
                 )
+        self._warn_of_invalid_extras(orders)
+
+    def _warn_of_invalid_extras(self, orders: Sequence[Order]) -> None:
+        for order in orders:
+            extras = (pair for summary in order.scored for pair in summary.extras.items())
+            for name, value in extras:
+                if not math.isfinite(value) and name not in self._invalid_extras:
+                    self._invalid_extras.add(name)
+                    self._monitor.warn(
+                        f"the reward returned {value} for {name} on {order.draw.prompt.row.where}. "
+                        "Such values are no scores, and are left out of the means."
+                    )
 
 
 def _held(orders: Sequence[Order]) -> list[Sample]:

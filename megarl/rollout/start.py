@@ -34,8 +34,8 @@ def start_fleet(
         from megarl.rollout.remote.fleet import Split
 
         return Split(config, spec, backend, world), None
-    engine, settings = start_engine(config, spec, backend, world), config.rollout
-    return Colocated(engine, world, settings.tp, settings.keep_kv_cache), engine
+    engine = start_engine(config, spec, backend, world)
+    return Colocated(engine, world, config.rollout), engine
 
 
 def start_rewards(config: Config, world: World) -> Pool:

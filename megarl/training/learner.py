@@ -20,7 +20,7 @@ from torch import Tensor
 
 from megarl.config.algorithm import Optimizer
 from megarl.config.memory import Memory
-from megarl.errors import RunError
+from megarl.errors import DivergedError
 from megarl.models.entry import Entry
 from megarl.monitor.progress import Advance, silent
 from megarl.training.batch import Batch, Update
@@ -121,7 +121,7 @@ class Learner(ABC):
         if not self._keeps_gradients:
             self._size_gradients(0)
         if self.skipped and self.skipped >= self._guards.max_skipped:
-            raise RunError(
+            raise DivergedError(
                 f"The {role}'s gradient norm is {norm}, and has not been finite for {self.skipped} "
                 "update(s) in a row. Check the rewards' scale, or lower its learning rate."
             )

@@ -15,7 +15,6 @@ from megarl.algorithms.advantages import grpo
 from megarl.data.prompts import Prompt
 from megarl.data.sample import Floats, Sample
 from megarl.data.sampler import Draw
-from megarl.job import model_folder
 from megarl.models.entry import Entry
 from megarl.models.ownership import Place, held
 from megarl.reshard.stream import stream_weights
@@ -43,7 +42,7 @@ class Verifier:
         if self._world.rank == 0:
             config, spec = trainer.config, trainer.job.spec
             self._plain = PlainModel(
-                model_folder(config.model.path),
+                trainer.job.folder,
                 spec.layers,
                 spec.window,
                 self._network.dtype,

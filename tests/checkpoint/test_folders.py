@@ -10,6 +10,7 @@ import torch
 from safetensors.torch import load_file
 from typer.testing import CliRunner
 
+from megarl.checkpoint import folder
 from megarl.checkpoint.folder import DamagedError, choose, listed, newest_whole, verify
 from megarl.checkpoint.load import load
 from megarl.cli import app
@@ -61,6 +62,10 @@ def flip(path, at=None):
     path.write_bytes(data)
 
 
+def _claim_a_newer_format(path):
+    path.write_text(path.read_text().replace('"format": 1', '"format": 5'))
+
+
 def command(*arguments):
     return CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
 
@@ -76,6 +81,7 @@ def command(*arguments):
         ("model/config.json", os.unlink, "is missing"),
         ("state.json", lambda path: flip(path, b'"step": '), "has changed"),
         ("manifest.json", lambda path: flip(path, b'"score": '), "has changed"),
+        ("manifest.json", _claim_a_newer_format, "has changed"),
         ("manifest.json", os.unlink, "is missing"),
         *(
             ("manifest.json", lambda path, text=text: path.write_bytes(text), "is not a manifest")
@@ -92,9 +98,11 @@ def test_damage_is_named_left_in_place_and_passed_over(root, file, harm, reason)
     assert names(root) == ["step_1", "step_2"]
 
 
-def test_a_newer_format_is_refused_and_no_folder_is_no_checkpoint(root):
-    path = root / "step_2/manifest.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | {"format": 2}))
+def test_a_newer_format_is_refused_and_no_folder_is_no_checkpoint(root, monkeypatch):
+    files = json.loads((root / "step_2/manifest.json").read_text())["files"]
+    with monkeypatch.context() as newer:
+        newer.setattr(folder, "FORMAT", 2)
+        folder.write_manifest(root / "step_2", 2, None, ["actor"], files)
     with pytest.raises(InputError, match=r"format 2.*Upgrade"):
         newest_whole(root)
     assert newest_whole(root / "absent") == (None, [])

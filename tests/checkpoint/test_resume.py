@@ -163,7 +163,9 @@ def _fail_during_a_slow_save(number):
     at("step 3 gen", fail)()
 
 
-@pytest.mark.parametrize(("number", "every", "status"), [(0, 2, 1), (signal.SIGTERM, 9, TERM)])
+@pytest.mark.parametrize(
+    ("number", "every", "status"), [(0, 2, 1), (0, 9, 1), (signal.SIGTERM, 9, TERM)]
+)
 def test_an_error_lets_a_save_end(number, every, status, tmp_path):
     before = partial(_fail_during_a_slow_save, number)
     train(tmp_path, *SMALL, f"run.save_every={every}", before=before, status=status)

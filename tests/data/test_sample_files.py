@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from megarl.data.sample_files import read_samples, step_files, write_samples
+from megarl.data.sample_files import read_samples, replay_record, step_files, write_records
 from megarl.errors import InputError
 
 RECORD = {
@@ -20,7 +20,7 @@ def test_the_format_survives_reading_and_writing(tmp_path):
     (tmp_path / "a").write_text(text := 2 * (json.dumps(RECORD) + "\n"))
     samples = read_samples(tmp_path / "a", vocab=6, max_tokens=5)
     assert [s.key for s in samples] == [(7, 0), (7, 1)]
-    write_samples(tmp_path / "b", samples)
+    write_records(tmp_path / "b", map(replay_record, samples))
     assert (tmp_path / "b").read_text() == text
 
 

@@ -1,3 +1,4 @@
+import math
 from dataclasses import replace
 from itertools import combinations
 from types import SimpleNamespace
@@ -6,13 +7,14 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.plugin_util import markdown_to_safe_html
 
 from megarl.data.sample import Key, Summary
-from megarl.monitor import console
+from megarl.monitor import board, console
 from megarl.monitor.alarm import GapAlarm
+from megarl.monitor.board import as_code_block
 from megarl.monitor.metrics import batch_metrics, speed_metrics
-from megarl.monitor.run_dir import as_code_block
 from megarl.monitor.validation import best_of, validation_metrics
 
 BATCH = [
@@ -67,6 +69,25 @@ def test_validation_by_hand():
 def test_the_best_of_three_is_the_mean_over_all_triples(values):
     expected = np.mean([max(triple) for triple in combinations(values, 3)])
     assert best_of(np.array([values]), 3) == pytest.approx([expected], abs=1e-9)
+
+
+def test_a_value_that_is_no_number_is_no_score():
+    right, wrong = BATCH
+    unknown = replace(right, extras={"acc": math.nan})
+    assert batch_metrics([right, unknown, wrong])["reward/acc/mean"] == 0.5
+    some = validation_metrics([("a", right), ("a", unknown)], 1)
+    assert some["val-core/a/acc/mean@1"] == 0.5  # it counts as wrong
+    assert math.isnan(validation_metrics([("a", unknown)], 1)["val-core/a/acc/mean@1"])
+
+
+@given(st.lists(st.floats(), min_size=1), st.integers(0, 3))
+def test_any_numbers_make_a_histogram(values, roundings):
+    values = np.array(values)
+    if roundings:
+        values = np.array([values[0], *[np.nextafter(values[0], 0)] * roundings])
+    record = board.histogram(3, "reward", values)
+    chart = Event.FromString(record[12:-4]).summary.value
+    assert sum(sum(one.histo.bucket) for one in chart) == np.isfinite(values).sum()
 
 
 def test_throughput_is_for_each_gpu_of_trainer_and_engines():

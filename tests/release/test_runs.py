@@ -37,6 +37,7 @@ def assert_same_samples(found, released):
 def test_a_checkpoint_resumes_as_the_release_went_on(release):
     done = megarl("train", "ppo.yaml", "run.keep_checkpoints=1")
     assert "resuming after step 4" in done.stdout
+    assert "warning" not in done.stderr
     assert_same_steps(read_jsonl("ppo/metrics.jsonl"), read_jsonl(release / "ppo/metrics.jsonl"))
     assert_same_samples("ppo/samples/step_6.jsonl", release / "ppo/samples/step_6.jsonl")
     kept = sorted(path.name for path in Path("ppo/checkpoints").iterdir())
@@ -62,6 +63,7 @@ def test_a_backlog_resumes_with_each_prompt_once(release):
     assert state["trainer"]["prompts"]["pending"]
     done = megarl("train", "async.yaml")
     assert "resuming after step 4" in done.stdout
+    assert "warning" not in done.stderr
 
     def prompts(run):
         samples = [sample for path in run.glob("samples/*") for sample in read_jsonl(path)]

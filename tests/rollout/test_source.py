@@ -9,6 +9,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import torch
 
 from megarl.config.load import validate
 from megarl.data.prompts import Prompt
@@ -46,7 +47,7 @@ def make_job(truths, seed, rollout, dynamic, **run):
     settings = {"model": {"path": "none"}, "rollout": rollout, "run": {"seed": seed, **run}}
     config = validate(settings | {"algorithm": {"dynamic_sampling": dynamic}})
     tokenizer = SimpleNamespace(decode_response=str, stop_ids=())
-    return Job(config, None, None, {}, tokenizer, prompts, prompts[:2], [], [])
+    return Job(config, None, None, None, {}, tokenizer, prompts, prompts[:2], [], [])
 
 
 def attempt(job, world, remote, steps, state, most):
@@ -57,17 +58,16 @@ def attempt(job, world, remote, steps, state, most):
     def on_token():
         assert world.pulse.where.endswith(("gen", "testing")), "generation in another phase"
 
-    fleet = Colocated(scripted.Engine(slots, on_token), world, settings.tp, keeps)
+    fleet = Colocated(scripted.Engine(slots, on_token), world, settings)
     if remote:
         fleet = scripted.Remote(slots, keeps, world.rank, random.Random(chance.random()))
-    monitor, step, saves, shown = Monitor(job, job.config, world), len(steps), [], []
-    monitor.show_samples = lambda tag, held: shown.extend(held)
-    with closing(source.Source(job, fleet, world, monitor)) as it:
+    monitor, step, saves = Monitor(job, job.config, world), len(steps), []
 
-        def sync():
-            it.load_weights([{"version": version}], version)
+    def sync():
+        it.load_weights([{"version": torch.tensor(version)}], version)
 
-        it.scheduler.sync, version = sync, step
+    with closing(source.Source(job, fleet, world, monitor, sync)) as it:
+        version = step
         if state:
             it.restore(state)
         sync()
@@ -81,11 +81,9 @@ def attempt(job, world, remote, steps, state, most):
             version = step
             sync()
             if chance.random() < 0.3:
-                it.validate(stage)
-                seen = [s for part in world.gather(shown) for s in part]
+                seen = [s for part in world.gather(it.validate(stage).held) for s in part]
                 assert sorted(s.key for s in seen) == [(0, 0), (1, 0)]
                 assert {token for s in seen for token in s.response_ids} == {step}
-                shown.clear()
             saves.append((steps, it.state()))
     return saves, job.ends(step, it.trained)
 
@@ -121,7 +119,7 @@ def check_run(seed, remote):
         }
         discards |= dynamic and not rollout["max_staleness"]  # a round's surplus, as in DAPO
         if state and rollout["prompts_per_step"] != size:
-            origin = (len(steps), state["trained"])
+            origin = (len(steps), state["prompts"]["trained"])
         job = replace(make_job(truths, seed, rollout, filters, epochs=epochs), origin=origin)
         size, given = rollout["prompts_per_step"], (remote, steps, state, chance.randint(1, 8))
         saves, ended = scripted.on_ranks(ranks, lambda w, j=job, g=given: attempt(j, w, *g))
@@ -142,6 +140,16 @@ def check_run(seed, remote):
 @BOTH_WAYS
 def test_the_bound_holds_and_no_prompt_is_lost_or_repeated(remote):
     assert {check_run(seed, remote) for seed in range(30)} >= {0, 1, 2}
+
+
+@BOTH_WAYS
+@pytest.mark.parametrize("staleness", [0, 2])
+def test_failures_stop_the_run_as_soon_as_they_are_too_many(remote, staleness):
+    """The other rewards never come back, as when each has hours of time-outs ahead of it."""
+    rollout = {"max_staleness": staleness, "prompts_per_step": 4}
+    job = make_job(["fails", "never", "never", "never"], 1, rollout, {}, steps=3)
+    with pytest.raises(RunError, match="judge"):
+        scripted.on_ranks(1, lambda world: attempt(job, world, remote, [], None, 1))
 
 
 @BOTH_WAYS

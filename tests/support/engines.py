@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 
+from megarl.config.schema import Rollout
 from megarl.data.prompts import Prompt
 from megarl.data.sample import Key
 from megarl.data.sampler import Draw
@@ -33,7 +34,8 @@ def draws(*lengths):
 
 def generate(engine, world, prompts, count, sampling, tp=1, seed=0):
     """Every replica's samples, on every rank."""
-    (fleet := Colocated(engine, world, tp, False)).load_weights(None, 0)
+    fleet = Colocated(engine, world, Rollout(tp=tp))
+    fleet._runner.resume(0)  # with the weights that the engine has
     return unscored(fleet, [Order(draw, count, sampling) for draw in prompts], world, seed)
 
 

@@ -58,7 +58,8 @@ class Engine:
         return not self._running
 
     def load_weights(self, buckets):
-        self._version = buckets[0]["version"]
+        for bucket in buckets:
+            self._version = int(bucket["version"])
 
     def _output(self, key, finish):
         pairs, unsent = list(self._running[key][2]), self._running[key][2]
@@ -126,6 +127,8 @@ class Pool:
         score = Score(key.member * (row.ground_truth != "dull"), {})
         if row.ground_truth == "fails":
             score = Score.failure("error", row, "The judge is down.")
+        if row.ground_truth == "never":
+            return
         self._tasks[key] = self._round + self._chance.randint(0, self._slowest), score
 
     def ready(self, seconds):

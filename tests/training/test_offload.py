@@ -93,6 +93,8 @@ def test_a_run_with_everything_offloaded_is_the_same_run(world, tmp_path, estima
     tags, runs = ["actor/loss", "actor/kl_loss", "actor/grad_norm", "critic/vf_loss"], []
     for offload in ("none", "all"):
         more = [f"memory.offload={offload}", f"memory.engine_sleep={offload == 'all'}"]
-        megarl("train", "tiny", f"run.dir={tmp_path}", *settings, *more)
-        runs.append([step[tag] for step in read_jsonl(tmp_path / "metrics.jsonl") for tag in tags])
+        done = megarl("train", "tiny", f"run.dir={tmp_path / offload}", *settings, *more)
+        assert "step 4/4" in done.stdout
+        steps = read_jsonl(tmp_path / offload / "metrics.jsonl")
+        runs.append([step[tag] for step in steps for tag in tags])
     assert runs[1] == pytest.approx(runs[0], rel=1e-3)

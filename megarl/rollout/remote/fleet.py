@@ -62,9 +62,8 @@ class Split:
     def wants_weights(self) -> bool:
         return self._replicas.wants_weights()
 
-    def load_weights(self, buckets: Iterable[Bucket] | None, version: int) -> None:
+    def load_weights(self, buckets: Iterable[Bucket], version: int) -> None:
         """A replica that is lost meanwhile drops out, and the stream runs to its end."""
-        assert buckets is not None
         world = self._world
         due = world.from_first(lambda: self._replicas.begin_load(self._meeting, version))
         senders = [self._sender(i, at) for i, at in due.items() if i % world.size == world.rank]

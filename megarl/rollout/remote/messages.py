@@ -35,3 +35,4 @@ class Report:
 
     finished: list[Sample] = field(default_factory=list)
     error: Exception | None = None  # its last words
+    warning: str = ""

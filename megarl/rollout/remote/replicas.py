@@ -172,6 +172,8 @@ class Replicas:
             raise RunError(f"replica {index} failed to start: {report.error}")
         if report.error:
             raise LostError(report.error)
+        if report.warning:
+            warn(f"replica {index}: {report.warning}")
         with self._changed:
             life.up, life.heard = not life.failure, awake_time()
             for sample in report.finished:

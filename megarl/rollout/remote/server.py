@@ -18,6 +18,7 @@ from megarl.rollout.remote.messages import Command, Load, Report, Setup
 from megarl.rollout.remote.site import card_name
 from megarl.rollout.runner import Runner
 from megarl.rollout.start import start_engine
+from megarl.rollout.weight_check import WeightCheck, alarm
 
 REPORT_SECONDS = 0.5  # between signs of progress, while nothing finishes
 _BYSTANDER_SECONDS = 5
@@ -73,9 +74,13 @@ class Server:
         if self._link is None:
             self._link = Link(load.address, 1 + self._world.rank, self._world.device)
             self._link.connect()
-        self._engine.load_weights(self._link.receive())
+        check = WeightCheck(self._engine, load.version)
+        self._engine.load_weights(check.watch(self._link.receive()))
         self._runner.resume(load.version)
         self._link.meet()
+        wrong = max(self._world.gather(check.wrong))
+        if wrong and self._world.rank == 0:
+            self._channel.send(Report(warning=alarm(load.version, wrong)))
 
 
 def main() -> None:

@@ -1,0 +1,159 @@
+"""What a checkpoint knows its experiment by, and how a job differs from that."""
+
+import hashlib
+import json
+import os
+from collections.abc import Iterable, Iterator
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from safetensors import safe_open
+
+from megarl.checkpoint import measure
+from megarl.checkpoint.folder import MODEL, Checkpoint
+from megarl.checkpoint.state import State, saved_config
+from megarl.config.functions import is_users, source_files
+from megarl.config.load import flatten
+from megarl.config.schema import Config
+from megarl.data.prompts import rows_digest
+from megarl.errors import InputError
+from megarl.job import Job
+from megarl.models.spec import ModelSpec, read_spec
+
+AFRESH = "name another run.dir, or start afresh with run.resume=false"
+# What may change between attempts without a word, because nothing learned depends on it, or
+# because its content is compared instead.
+_FREE = (
+    *("memory.", "parallel.", "eval.", "run.", "data.train", "data.val"),
+    *("model.path", "model.revision", "model.backend", "critic.path", "critic.revision"),
+    *("reward.workers", "reward.nodes"),
+    *("rollout.engine", "rollout.tp", "rollout.gpus", "rollout.samples_in_flight"),
+)
+_BOUND = ("run.steps", "run.epochs", "run.seed")
+_FUNCTIONS = ("reward.function", "reward.sources.", "algorithm.advantage", "algorithm.loss")
+_SAMPLED_PROMPTS = 256
+
+
+def experiment(job: Job) -> State:
+    """The part of a checkpoint's state that stays the same while one command runs."""
+    config = job.config
+    functions = [*config.reward.references, config.algorithm.advantage, config.algorithm.loss]
+    identity = {
+        "code": _code_digests(functions),
+        "model": _fields(job.spec) | {"weights": _weights_digest(job)},
+        "prompts": f"{len(job.train)} prompts with digest {_sampled_ids_digest(job)}",
+        "rows": rows_digest(job.train),
+    }
+    reward_code = _code_digests(config.reward.references)
+    return {
+        "identity": identity,
+        # As asked for, so that an `auto` compares equal on other hardware.
+        "config": config.model_dump(mode="json"),
+        "measure": measure.describe(config, rows_digest(job.val), reward_code),
+    }
+
+
+def prompt_count(state: State) -> int:
+    return int(state["identity"]["prompts"].partition(" ")[0])
+
+
+def differences(job: Job, now: State, checkpoint: Checkpoint) -> Iterator[str]:
+    """Warnings for a resume, given the job's `experiment`. Another model is refused."""
+    then = checkpoint.state
+    _check_models(job, now, checkpoint)
+    # The first release has only a sample of the prompts' ids.
+    digest = "rows" if "rows" in then["identity"] else "prompts"
+    if then["identity"][digest] != now["identity"][digest]:
+        yield (
+            f"this resume changes the experiment: the rows of data.train differ (it had "
+            f"{prompt_count(then)} prompts, and has {prompt_count(now)}). Its position in them "
+            "stays, so some may be skipped or repeated"
+        )
+    if not measure.same_validation_rows(then, now):
+        yield "the rows of data.val differ, so new validation scores don't compare with old ones"
+    for name, digest in now["identity"]["code"].items():
+        if then["identity"]["code"].get(name, digest) != digest:
+            yield f"this resume may change the experiment: {name} has been edited"
+    earlier = saved_config(then)
+    if job.config.model.dtype == then["dtype"]:  # config.yaml spells `auto` out
+        earlier = earlier.replace(model={"dtype": then["dtype"]})
+    changes = list(changed_settings(earlier, job.config))
+    if changes:
+        yield f"this resume changes the experiment: {'; '.join(changes)}"
+
+
+def changed_settings(then: Config, now: Config) -> Iterator[str]:
+    before = _bound_settings(then)
+    after = _bound_settings(now)
+    for key in after | before:
+        # Only a key inside a mapping, such as reward.kwargs, can be absent.
+        old = before.get(key)
+        new = after.get(key)
+        if old != new and {} not in (old, new):
+            yield f"{key} was {json.dumps(old)} and is {json.dumps(new)}"
+
+
+def _bound_settings(config: Config) -> dict[str, Any]:
+    """The settings on which learning depends. A user's file may move."""
+    settings = {}
+    for key, value in flatten(config.model_dump(mode="json")).items():
+        if key.startswith(_FUNCTIONS) and isinstance(value, str) and is_users(value):
+            settings[key] = Path(value).name
+        elif key in _BOUND or not key.startswith(_FREE):
+            settings[key] = value
+    return settings
+
+
+def _check_models(job: Job, now: State, checkpoint: Checkpoint) -> None:
+    then = checkpoint.state["identity"]["model"]
+    folder = checkpoint.path / MODEL
+    if (folder / "config.json").is_file():  # parsed again, it has the fields added since
+        then = then | _fields(read_spec(folder, max_tokens=1))
+    fields = now["identity"]["model"]
+    changed = [name for name, value in fields.items() if then.get(name, value) != value]
+    if changed:
+        model = saved_config(checkpoint.state).model
+        pinned = f" and model.revision={model.revision}" if model.revision else ""
+        raise InputError(
+            f"{checkpoint.path} was trained from another model ({model.path}; they differ in "
+            f"{', '.join(changed)}). Set model.path back{pinned}, {AFRESH}."
+        )
+    if job.critic and "critic" not in checkpoint.roles:
+        raise InputError(f"{checkpoint.path} has no critic. Set algorithm.name back, {AFRESH}.")
+
+
+def _fields(spec: ModelSpec) -> dict[str, Any]:
+    """As they read back from JSON."""
+    return dict(json.loads(json.dumps(asdict(spec))))
+
+
+def _weights_digest(job: Job) -> str:
+    """Of the first rows of each tensor."""
+    digest = hashlib.blake2b(digest_size=8)
+    for name, path in sorted(job.weights.items()):
+        with safe_open(path, "pt") as file:
+            digest.update(file.get_slice(name)[:4].float().numpy().tobytes())
+    return digest.hexdigest()
+
+
+def _sampled_ids_digest(job: Job) -> str:
+    digest = hashlib.blake2b(digest_size=8)
+    for index in range(0, len(job.train), len(job.train) // _SAMPLED_PROMPTS + 1):
+        prompt = job.train[index]
+        digest.update(prompt.ids.tobytes() + str(prompt.row.ground_truth).encode())
+    return digest.hexdigest()
+
+
+def _code_digests(references: Iterable[str]) -> dict[str, str]:
+    """Of users' files and those that they import, by their paths from the function's folder."""
+    paths: dict[str, Path] = {}
+    for files in map(source_files, references):
+        for path in files:
+            name = os.path.relpath(path, files[0].parent)
+            if paths.get(name, path) != path:  # another function's folder has this name too
+                name = f"{files[0].parent.name}/{name}"
+            paths[name] = path
+    return {
+        name: hashlib.blake2b(path.read_bytes()).hexdigest()[:16] for name, path in paths.items()
+    }

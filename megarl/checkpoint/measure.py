@@ -1,0 +1,57 @@
+"""What a validation score measures. Only scores of the same measure compete for the best."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from megarl.checkpoint.state import saved_config
+from megarl.config.schema import Config
+
+# The settings of each section on which a score depends.
+_SETTINGS = {
+    "run": {"best_metric"},
+    "eval": {"samples_per_prompt", "temperature", "top_p", "top_k", "max_response_tokens"},
+    "data": {"template", "template_kwargs", "system_prompt"},
+    "reward": {"format_score", "kwargs"},
+}
+
+
+def describe(config: Config, rows: str, reward_code: dict[str, str]) -> list[Any]:
+    """A state's `measure`. `rows` and `reward_code` are digests, which the first release lacks."""
+    names = [Path(name).name for name in config.data.val]
+    digests = {"rows": rows, "code": reward_code}
+    return [config.run.best_metric, names, config.eval.model_dump(mode="json"), digests]
+
+
+def same_measure(first: Mapping[str, Any], second: Mapping[str, Any]) -> bool:
+    """Whether the scores of two checkpoints' states mean the same."""
+    if all(first.get(key) == second.get(key) for key in ("measure", "config")):
+        return True
+    if _settings(saved_config(first)) != _settings(saved_config(second)):
+        return False
+    ours = _reward_code(first)
+    theirs = _reward_code(second)
+    edited = any(ours[name] != theirs[name] for name in ours.keys() & theirs.keys())
+    return same_validation_rows(first, second) and not edited
+
+
+def same_validation_rows(first: Mapping[str, Any], second: Mapping[str, Any]) -> bool:
+    """By their content where both states know it, and otherwise by their files' names."""
+    if _digests(first) and _digests(second):
+        return bool(_digests(first)["rows"] == _digests(second)["rows"])
+    return bool(first["measure"][1] == second["measure"][1])
+
+
+def _settings(config: Config) -> dict[str, Any]:
+    reward = config.reward
+    choices = {"": reward.function, **reward.sources}
+    functions = {source: name and Path(name).name for source, name in choices.items()}
+    return config.model_dump(mode="json", include=_SETTINGS) | {"functions": functions}
+
+
+def _digests(state: Mapping[str, Any]) -> dict[str, Any]:
+    return state["measure"][3] if len(state["measure"]) > 3 else {}
+
+
+def _reward_code(state: Mapping[str, Any]) -> dict[str, str]:
+    return dict((_digests(state) or state["identity"])["code"])

@@ -1,0 +1,60 @@
+"""Revisions of hub models, against a cache in the hub client's own layout."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import yaml
+from safetensors.numpy import load_file, save_file
+
+from megarl.job import model_folder
+from tests.support.runs import train, write_inputs
+
+OLD, NEW = "a" * 40, "b" * 40
+
+
+def _offline():
+    from huggingface_hub import constants
+
+    constants.HF_HUB_OFFLINE = True
+    constants.HF_HUB_CACHE = str(Path("hub").resolve())
+
+
+@pytest.fixture(autouse=True)
+def refs(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write_inputs()
+    repository = Path("hub/models--someone--tiny")
+    for commit in (OLD, NEW):
+        shutil.copytree(model_folder("builtin:tiny"), repository / "snapshots" / commit)
+    newer = repository / "snapshots" / NEW / "model.safetensors"
+    save_file({name: 2 * tensor for name, tensor in load_file(newer).items()}, newer)
+    (repository / "refs").mkdir()
+    (repository / "refs/main").write_text(OLD)
+    (repository / "refs/v1").write_text(OLD)
+    return repository / "refs"
+
+
+def recorded():
+    return yaml.safe_load(Path("run/config.yaml").read_text())["model"]["revision"]
+
+
+def test_a_run_records_its_commit_and_can_be_pinned_to_it(refs):
+    done = train("model.path=someone/tiny", "run.steps=1", before=_offline)
+    assert f"someone/tiny at {OLD}" in done.stdout
+    state = json.loads(Path("run/checkpoints/step_1/state.json").read_text())
+    assert recorded() == state["config"]["model"]["revision"] == OLD
+
+    (refs / "main").write_text(NEW)
+    refused = train("model.path=someone/tiny", before=_offline, status=2)
+    assert f"model.revision={OLD}" in refused.stderr
+    done = train("model={path: someone/tiny, revision: v1}", before=_offline)
+    assert "resuming after step 1" in done.stdout
+    assert recorded() == OLD
+
+
+def test_an_unknown_revision_is_named_and_an_unused_one_is_noted():
+    refused = train("model={path: someone/tiny, revision: v9}", before=_offline, status=2)
+    assert "its revision v9" in refused.stderr
+    assert "model.revision is not used" in train("model.revision=v1", "run.steps=1").stderr
