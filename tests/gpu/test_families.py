@@ -31,6 +31,7 @@ RUN = [
     "data.val=[]",
     "optimizer.lr=1e-4",
     "model.backend=torch",
+    "rollout.engine=vllm",
     "rollout.prompts_per_step=4",
     "rollout.max_response_tokens=300",
     "rollout.vllm.max_num_seqs=32",
