@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from megarl import __version__
+from megarl.builtin import tasks
 from megarl.config.data import Data
 from megarl.config.reward import Reward
 from megarl.config.schema import Config
@@ -18,7 +19,6 @@ from megarl.data.row import Row
 from megarl.data.store import Kind, Rows, keep_rows, made_once, read_rows
 from megarl.data.tokenizer import Tokenizer
 from megarl.errors import InputError
-from megarl.examples import tasks
 from megarl.rewards.builtin import scored_as
 from megarl.rewards.scorer import Scorer
 

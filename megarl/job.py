@@ -9,6 +9,7 @@ from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from megarl.builtin import tasks, tiny_model
 from megarl.cluster.layout import Layout
 from megarl.config.algorithm import Critic
 from megarl.config.functions import anchor
@@ -17,7 +18,6 @@ from megarl.data.prompts import Prompt
 from megarl.data.sample_files import read_samples, step_files
 from megarl.data.tokenizer import Tokenizer
 from megarl.errors import InputError, check_writable
-from megarl.examples import tasks, tiny_model
 from megarl.inputs import load_prompts
 from megarl.models.folder import about_the_critic, find_model, hub_commit, weight_files
 from megarl.models.spec import ModelSpec, read_spec

@@ -27,7 +27,7 @@ def train(trainer: Trainer, checkpoints: CheckpointManager) -> None:
         checkpoints.save_if_due()  # the step before, in the background
 
         stage = trainer.begin_stage(step)  # the response limit and the group size
-        held = trainer.source.samples(step, stage)  # generated and scored, where they were made
+        held = trainer.rollouts.samples(step, stage)  # generated and scored, where they were made
         trainer.rest_engine()
 
         batch = trainer.pack(held)  # lengths and rewards to every rank, tokens to those that train

@@ -12,7 +12,7 @@ import torch
 
 from megarl.algorithms.schedules import Stages
 from megarl.checkpoint.state import State, Stateful, collect, restore
-from megarl.cluster.groups import Groups
+from megarl.cluster.groups import ProcessGroups
 from megarl.config.schema import Config, Stage
 from megarl.data.sample import Sample
 from megarl.job import Job
@@ -25,7 +25,7 @@ from megarl.models.table import tensor_shapes
 from megarl.monitor.metrics import Metrics, peak_tflops
 from megarl.monitor.monitor import Monitor
 from megarl.reshard.stream import stream_weights
-from megarl.rollout.source import Source, summarise
+from megarl.rollout.manager import RolloutManager, summarise
 from megarl.rollout.start import start_fleet
 from megarl.training.batch import Batch
 from megarl.training.packer import Lag, Packer
@@ -39,7 +39,7 @@ class Trainer:
         config: Config,
         backend: Backend,
         plan: Plan,
-        groups: Groups,
+        groups: ProcessGroups,
         monitor: Monitor,
         before_change: Callable[[], None] = lambda: None,
     ) -> None:
@@ -55,7 +55,7 @@ class Trainer:
                 self.fleet, self.engine = start_fleet(config, job.spec, backend, self.world)
         if self.engine:
             monitor.peaks.unmapped = self.engine.unmapped
-        self.source = Source(job, self.fleet, self.world, monitor, self._sync_again)
+        self.rollouts = RolloutManager(job, self.fleet, self.world, monitor, self._sync_again)
         self._sleep()
         with monitor.phase("load"):
             self.roles = Roles(job, config, backend, groups, monitor, before_change)
@@ -71,7 +71,7 @@ class Trainer:
 
     @property
     def _stateful(self) -> list[Stateful]:
-        return [self.source, self.stages, self.roles, self.monitor.alarm]
+        return [self.rollouts, self.stages, self.roles, self.monitor.alarm]
 
     def state(self) -> State:
         """All but the models. Learning rates and random numbers follow from the step."""
@@ -88,14 +88,14 @@ class Trainer:
         self.world.pulse.starting = False
 
     def is_last(self, step: int) -> bool:
-        return self.job.ends(step, self.source.trained)
+        return self.job.ends(step, self.rollouts.trained)
 
     def validate_if_due(self, step: int) -> Metrics | None:
         every = self.config.run.eval_every
         due = self.is_last(step) or (every and step % every == 0)
         if not self.job.val or not (due if step else self.config.eval.before_training):
             return None
-        validation = self.source.validate(self.stages.now)
+        validation = self.rollouts.validate(self.stages.now)
         self.monitor.add_validation(validation.held, validation.metrics)
         return validation.metrics
 
@@ -118,7 +118,7 @@ class Trainer:
     def rest_engine(self) -> None:
         """Hands the GPU to the trainer. Offloaded weights arrive while the samples are packed."""
         with self.monitor.phase("sleep") if self.config.rollout.max_staleness else nullcontext():
-            self.source.pause()
+            self.rollouts.pause()
         self._sleep()
         with self.monitor.phase("offload"):
             self.roles.prefetch()
@@ -165,7 +165,7 @@ class Trainer:
             weights.save()
             size = int(self.config.memory.bucket_mib * 2**20)
             buckets = stream_weights(network.parameters, network.spec, self.groups, size)
-            self.source.load_weights(buckets, version)
+            self.rollouts.load_weights(buckets, version)
         with self.monitor.phase("wake"):
             weights.park()
             self.monitor.peaks.note("sync_weights")
@@ -178,7 +178,7 @@ class Trainer:
         self.sync_engine(self._version)
 
     def close(self) -> None:
-        self.source.close()
+        self.rollouts.close()
         if self.fleet:
             self.fleet.close()
 

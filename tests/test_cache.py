@@ -2,10 +2,10 @@ import os
 
 import pytest
 
+from megarl.builtin.tiny_model import tiny_model
 from megarl.cache import cached_folder
 from megarl.data.store import read_rows
 from megarl.errors import InputError
-from megarl.examples.tiny_model import tiny_model
 
 DAMAGE = {
     "emptied": lambda path: os.truncate(path, 0),

@@ -33,7 +33,7 @@ import importlib.machinery, sys, time
 
 class Finder:
     def find_spec(self, name, path, target=None):
-        if name != "megarl.rollout.embedded":
+        if name != "megarl.engines.embedded":
             return None
         spec = importlib.machinery.PathFinder.find_spec(name, path)
         load = spec.loader.exec_module

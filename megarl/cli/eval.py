@@ -67,7 +67,7 @@ def _evaluate(
         samples = job.run_dir / time.strftime("validation/eval_%Y%m%d-%H%M%S.jsonl")
     result = reserve_stdout()
     from megarl.cluster.world import join_world
-    from megarl.evaluate import evaluate
+    from megarl.evaluation import evaluate
     from megarl.runtime import resolve
 
     with join_world() as world:

@@ -12,7 +12,7 @@ from megarl.cluster.world import World
 
 
 @dataclass(frozen=True)
-class Groups:
+class ProcessGroups:
     world: World
     layout: Layout
     tp: ProcessGroup
@@ -32,7 +32,7 @@ class Groups:
 
 
 @contextmanager
-def form_groups(world: World, layout: Layout) -> Iterator[Groups]:
+def form_groups(world: World, layout: Layout) -> Iterator[ProcessGroups]:
     parallel_state.initialize_model_parallel(
         tensor_model_parallel_size=layout.tp,
         pipeline_model_parallel_size=layout.pp,
@@ -41,7 +41,7 @@ def form_groups(world: World, layout: Layout) -> Iterator[Groups]:
         distributed_timeout_minutes=int(world.timeout.total_seconds() // 60),
     )
     tensor_parallel.model_parallel_cuda_manual_seed(0)  # no dropout, so it is never drawn from
-    yield Groups(
+    yield ProcessGroups(
         world,
         layout,
         tp=parallel_state.get_tensor_model_parallel_group(),

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
+from megarl.builtin import tiny_model
 from megarl.config.schema import Config, Stage
-from megarl.examples import tiny_model
 from megarl.memory import kv_cache
 from megarl.models.folder import about_the_critic, find_config
 from megarl.models.spec import ModelSpec, read_spec

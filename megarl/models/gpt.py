@@ -12,7 +12,7 @@ from megatron.core.transformer.transformer_block import TransformerBlockSubmodul
 from safetensors import safe_open
 from torch import Tensor
 
-from megarl.cluster.groups import Groups
+from megarl.cluster.groups import ProcessGroups
 from megarl.models.backend import Backend
 from megarl.models.builders.kit import make_kit
 from megarl.models.builders.layer import layer_spec
@@ -53,7 +53,7 @@ class Trunk(GPTModel):
         return self.output_layer.weight
 
 
-def build_chunks(spec: ModelSpec, backend: Backend, groups: Groups) -> list[Trunk]:
+def build_chunks(spec: ModelSpec, backend: Backend, groups: ProcessGroups) -> list[Trunk]:
     """One chunk for each virtual stage, with its weights not yet set."""
     layout = groups.layout
     ranges = layout.layer_ranges(spec.layers)
@@ -83,7 +83,9 @@ def build_chunks(spec: ModelSpec, backend: Backend, groups: Groups) -> list[Trun
     return chunks
 
 
-def _transformer_config(spec: ModelSpec, backend: Backend, groups: Groups) -> TransformerConfig:
+def _transformer_config(
+    spec: ModelSpec, backend: Backend, groups: ProcessGroups
+) -> TransformerConfig:
     layout = groups.layout
     stages = [["decoder"] * count for count in layout.layers_by_chunk(spec.layers)]
     stages[0].insert(0, "embedding")

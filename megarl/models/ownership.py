@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from megarl.models.entry import Entry
 
 if TYPE_CHECKING:  # it imports Megatron
-    from megarl.cluster.groups import Groups
+    from megarl.cluster.groups import ProcessGroups
 
 
 class Place(NamedTuple):
@@ -18,7 +18,7 @@ class Place(NamedTuple):
     pp_rank: int = 0
 
     @classmethod
-    def of(cls, groups: "Groups") -> "Place":
+    def of(cls, groups: "ProcessGroups") -> "Place":
         return cls(groups.tp.rank(), groups.pp.rank())
 
 

@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from megarl.cluster.groups import Groups
+from megarl.cluster.groups import ProcessGroups
 from megarl.models.entry import Entry
 from megarl.models.ownership import Piece, Place, owned
 from megarl.models.spec import ModelSpec
@@ -24,7 +24,10 @@ Bucket = dict[str, Tensor]
 
 
 def stream_weights(
-    shards: Sequence[tuple[Entry, Tensor]], spec: ModelSpec, groups: Groups, bucket_bytes: int
+    shards: Sequence[tuple[Entry, Tensor]],
+    spec: ModelSpec,
+    groups: ProcessGroups,
+    bucket_bytes: int,
 ) -> Iterator[Bucket]:
     """Every rank must run this to its end. A bucket is valid until the next one is asked for.
 

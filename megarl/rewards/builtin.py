@@ -4,11 +4,11 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
+from megarl.builtin import tasks
 from megarl.config.functions import BUILTIN, is_users
 from megarl.config.reward import Reward
 from megarl.data.row import Row
 from megarl.errors import InputError, did_you_mean
-from megarl.examples import tasks
 from megarl.rewards import code
 from megarl.rewards import math as answers
 from megarl.rewards.thinking import after_thinking

@@ -8,8 +8,8 @@ from torch import Tensor
 from megarl.cluster.world import World
 from megarl.config.schema import Rollout
 from megarl.data.sample import Sample
+from megarl.engines.engine import Engine, Request
 from megarl.monitor.console import warn
-from megarl.rollout.engine import Engine, Request
 from megarl.rollout.runner import Runner
 from megarl.rollout.weight_check import WeightCheck, alarm
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from megarl.data.sample import Key, Sample
+from megarl.engines.engine import Engine, Output, Request
 from megarl.errors import RunError
-from megarl.rollout.engine import Engine, Output, Request
 
 TOKENS_PER_ROUND = 32
 

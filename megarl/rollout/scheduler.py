@@ -16,12 +16,12 @@ import numpy as np
 from megarl.cluster.world import World
 from megarl.data.sample import Key, Sample, Summary
 from megarl.data.sampler import Draw
+from megarl.engines.engine import Request, Sampling
 from megarl.job import Job
 from megarl.monitor.flow import Flow
 from megarl.monitor.monitor import Monitor
 from megarl.rewards.pool import Pool
 from megarl.rewards.scorer import Score
-from megarl.rollout.engine import Request, Sampling
 from megarl.rollout.fleet import Fleet
 
 T = TypeVar("T")

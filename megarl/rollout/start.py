@@ -7,21 +7,21 @@ from megarl.cluster.local import local_ranks
 from megarl.cluster.ray_connect import attach
 from megarl.cluster.world import World
 from megarl.config.schema import Config
+from megarl.engines.engine import Engine
 from megarl.errors import InputError
 from megarl.models.backend import Backend
 from megarl.models.spec import ModelSpec
 from megarl.rewards.pool import Pool, RewardPool
-from megarl.rollout.engine import Engine
 from megarl.rollout.fleet import Colocated, Fleet
 
 
 def start_engine(config: Config, spec: ModelSpec, backend: Backend, world: World) -> Engine:
     """The engine has no real weights until its first `load_weights`."""
     if config.rollout.engine == "vllm":
-        from megarl.rollout.vllm_engine import VllmEngine
+        from megarl.engines.vllm_engine import VllmEngine
 
         return VllmEngine(config, spec, world)
-    from megarl.rollout.embedded import EmbeddedEngine
+    from megarl.engines.embedded import EmbeddedEngine
 
     return EmbeddedEngine(spec, backend.dtype, world.device)
 

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 
 from torch import Tensor
 
-from megarl.rollout.engine import Engine
+from megarl.engines.engine import Engine
 
 Bucket = dict[str, Tensor]
 _MOST_ELEMENTS = 2**26  # comparing takes a byte for each

@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 
 from megarl.algorithms.advantages import Array
-from megarl.cluster.groups import Groups
+from megarl.cluster.groups import ProcessGroups
 from megarl.data.packing import Pack
 from megarl.data.sample import Sample, Summary
 
@@ -35,7 +35,7 @@ class Update:
 class Batch:
     """Every rank calls each method. A list of arrays has one for each of the `own` responses."""
 
-    groups: Groups
+    groups: ProcessGroups
     summaries: Sequence[Summary]  # of all ranks' samples
     lengths: Indices  # of all responses
     own: Indices  # the samples that this rank's data-parallel replica trains on

@@ -10,7 +10,7 @@ from megatron.core import tensor_parallel
 from megatron.core.pipeline_parallel import get_forward_backward_func
 from torch import Tensor
 
-from megarl.cluster.groups import Groups
+from megarl.cluster.groups import ProcessGroups
 from megarl.data.packing import Pack
 from megarl.kernels.chunks import chunk_rows
 from megarl.kernels.head import Head
@@ -29,7 +29,7 @@ class Network:
         spec: ModelSpec,
         files: dict[str, Path],
         backend: Backend,
-        groups: Groups,
+        groups: ProcessGroups,
         temperature: float,
         recompute: str = "none",
         load: bool = True,

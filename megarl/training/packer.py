@@ -8,7 +8,7 @@ import numpy as np
 
 from megarl.algorithms.advantages import Array
 from megarl.algorithms.losses import LOSSES, token_weights
-from megarl.cluster.groups import Groups
+from megarl.cluster.groups import ProcessGroups
 from megarl.config.algorithm import Algorithm
 from megarl.data.packing import Pack, build_pack
 from megarl.data.planning import bundle, plan_packs
@@ -39,7 +39,7 @@ class _Plan(NamedTuple):
 @dataclass(frozen=True)
 class Packer:
     spec: ModelSpec
-    groups: Groups
+    groups: ProcessGroups
     algorithm: Algorithm
     budget: int
     response_limit: int = 1  # what `seq_mean_token_sum_norm` divides by, unless that is set

@@ -9,7 +9,7 @@ import torch
 from megarl.algorithms import kl
 from megarl.algorithms.order import POLICY, Pass, Training, step_order
 from megarl.algorithms.schedules import learning_rate
-from megarl.cluster.groups import Groups
+from megarl.cluster.groups import ProcessGroups
 from megarl.config.schema import Config, Stage
 from megarl.job import Job
 from megarl.models.backend import Backend
@@ -39,7 +39,7 @@ class Roles:
         job: Job,
         config: Config,
         backend: Backend,
-        groups: Groups,
+        groups: ProcessGroups,
         monitor: Monitor,
         before_change: Callable[[], None] = lambda: None,
     ) -> None:

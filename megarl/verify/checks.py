@@ -15,12 +15,12 @@ from megarl.algorithms.advantages import grpo
 from megarl.data.prompts import Prompt
 from megarl.data.sample import Floats, Sample
 from megarl.data.sampler import Draw
+from megarl.engines.engine import Sampling
 from megarl.models.entry import Entry
 from megarl.models.ownership import Place, held
 from megarl.reshard.stream import stream_weights
-from megarl.rollout.engine import Sampling
+from megarl.rollout.manager import summarise
 from megarl.rollout.scheduler import Order, unscored
-from megarl.rollout.source import summarise
 from megarl.trainer import Trainer
 from megarl.training.batch import Update
 from megarl.training.network import Network

@@ -10,13 +10,13 @@ import torch
 from safetensors.torch import load_file
 from typer.testing import CliRunner
 
+from megarl.builtin.tiny_model import tiny_model
 from megarl.checkpoint import folder
 from megarl.checkpoint.folder import DamagedError, choose, listed, newest_whole, verify
 from megarl.checkpoint.load import load
 from megarl.cli import app
 from megarl.data.tokenizer import Tokenizer
 from megarl.errors import InputError, RunError
-from megarl.examples.tiny_model import tiny_model
 from tests.support.checkpoints import assert_equal, save, training, without
 from tests.support.models import make_samples, plain_model, write_model
 from tests.support.processes import megarl

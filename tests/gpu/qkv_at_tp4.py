@@ -20,8 +20,8 @@ def number_the_heads(model):
 
 def main(folder, *settings):
     with join_world() as world, stack(world, Path(folder), "bfloat16", tp=2, pp=2) as s:
+        from megarl.engines.vllm_engine import VllmEngine
         from megarl.reshard.stream import stream_weights
-        from megarl.rollout.vllm_engine import VllmEngine
 
         fixed = ["rollout.tp=4", "model.dtype=bfloat16", "memory.engine_sleep=false"]
         engine = VllmEngine(load_config("tiny", [*settings, *fixed]), s.spec, world)

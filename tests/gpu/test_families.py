@@ -7,8 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
+from megarl.builtin.tiny_model import tiny_model
 from megarl.config.load import load_config
-from megarl.examples.tiny_model import tiny_model
 from megarl.models.spec import read_spec
 from tests.support.engines import check_engine
 from tests.support.families import FAMILIES, write_family
@@ -106,7 +106,7 @@ def test_a_run_through_vllm_has_a_plain_models_gap(folders):
 
 
 def contract(world, folders):
-    from megarl.rollout.vllm_engine import VllmEngine
+    from megarl.engines.vllm_engine import VllmEngine
 
     settings = ["model.dtype=bfloat16", "memory.engine_sleep=true"]
     settings += ["rollout.max_response_tokens=240", "rollout.vllm.max_num_seqs=12"]

@@ -18,7 +18,7 @@ QWEN_1M = {
 
 
 def contract(world, folders):
-    from megarl.rollout.vllm_engine import VllmEngine
+    from megarl.engines.vllm_engine import VllmEngine
 
     settings = "model.dtype=bfloat16 memory.engine_sleep=true rollout.max_response_tokens=240"
     # So small that prompts come in chunks, and requests wait and are pre-empted.

@@ -3,10 +3,10 @@
 import pytest
 import torch
 
+from megarl.engines.embedded import EmbeddedEngine
 from megarl.memory.footprint import parameters
 from megarl.models.families import model_types
 from megarl.models.spec import read_spec
-from megarl.rollout.embedded import EmbeddedEngine
 from tests.support.engines import PLAIN, draws, generate, load
 from tests.support.families import FAMILIES, write_family
 from tests.support.models import make_samples, plain_model, plain_scores

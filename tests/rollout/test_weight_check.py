@@ -16,7 +16,7 @@ def _inputs(tmp_path, monkeypatch):
 def _lose_later_weights_on_rank_1():
     import os
 
-    from megarl.rollout.embedded import EmbeddedEngine
+    from megarl.engines.embedded import EmbeddedEngine
 
     load = EmbeddedEngine.load_weights
 

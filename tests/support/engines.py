@@ -11,8 +11,8 @@ from megarl.config.schema import Rollout
 from megarl.data.prompts import Prompt
 from megarl.data.sample import Key
 from megarl.data.sampler import Draw
+from megarl.engines.engine import Request, Sampling
 from megarl.errors import RunError
-from megarl.rollout.engine import Request, Sampling
 from megarl.rollout.fleet import Colocated
 from megarl.rollout.runner import Runner
 from megarl.rollout.scheduler import Order, unscored

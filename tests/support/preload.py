@@ -12,6 +12,6 @@ with warnings.catch_warnings(action="ignore"):
         "megatron.core.optimizer",
         "transformers.models.llama.modeling_llama",
         "megarl.runtime",
-        "megarl.rollout.embedded",
+        "megarl.engines.embedded",
     ):
         importlib.import_module(name)

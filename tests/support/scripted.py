@@ -10,8 +10,8 @@ from dataclasses import dataclass
 import torch
 
 from megarl.cluster.world import World
+from megarl.engines.engine import Output
 from megarl.rewards.scorer import Score
-from megarl.rollout.engine import Output
 from megarl.rollout.runner import Runner
 
 DEADLOCK_SECONDS = 30

@@ -18,7 +18,7 @@ from megarl.models.backend import choose_backend
 from megarl.models.folder import weight_files
 from megarl.models.spec import read_spec
 from megarl.models.splits import check_layout
-from megarl.rollout.source import summarise
+from megarl.rollout.manager import summarise
 from tests.support.models import plain_distributions, plain_model, plain_scores
 
 TEMPERATURE = 0.7

@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 
 import megatron_patches
-from megarl.examples.tiny_model import tiny_model
+from megarl.builtin.tiny_model import tiny_model
 from megarl.verify.sizing import layers_that_fit
 from tests.support.families import write_family
 from tests.support.models import QWEN_1_5B
@@ -31,7 +31,7 @@ def swap_k_and_v_shards():
 
 
 def swap_k_and_v_for_the_engine():
-    from megarl.rollout.embedded import EmbeddedEngine
+    from megarl.engines.embedded import EmbeddedEngine
 
     load, other = EmbeddedEngine.load_weights, {"k_proj": "v_proj", "v_proj": "k_proj"}
 
@@ -64,7 +64,7 @@ def skip_the_norms_reduction():
 
 
 def skip_the_sync():
-    from megarl.rollout.embedded import EmbeddedEngine
+    from megarl.engines.embedded import EmbeddedEngine
 
     load = EmbeddedEngine.load_weights
 

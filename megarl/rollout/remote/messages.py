@@ -4,9 +4,9 @@ from dataclasses import dataclass, field
 
 from megarl.config.schema import Config
 from megarl.data.sample import Sample
+from megarl.engines.engine import Request
 from megarl.models.backend import Backend
 from megarl.models.spec import ModelSpec
-from megarl.rollout.engine import Request
 from megarl.rollout.remote.link import Address
 
 

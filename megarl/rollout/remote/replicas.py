@@ -10,9 +10,9 @@ from megarl.cluster.clock import awake_time
 from megarl.cluster.pulse import Pulse
 from megarl.cluster.ray_servers import LostError, Servers
 from megarl.data.sample import Key, Sample
+from megarl.engines.engine import Request
 from megarl.errors import InputError, RunError
 from megarl.monitor.console import say, warn
-from megarl.rollout.engine import Request
 from megarl.rollout.fleet import Group
 from megarl.rollout.remote.link import Address
 from megarl.rollout.remote.messages import Load, Report, Setup

@@ -10,7 +10,7 @@ from megarl.rollout.dynamic import Filter
 from megarl.rollout.scheduler import Order
 
 
-class Ahead:
+class Admission:
     """The scheduler's feed. Call it with the scheduler's lock held."""
 
     def __init__(

@@ -1,4 +1,4 @@
-"""The real source and scheduler, over random lengths, delays, losses and resumes."""
+"""The real rollout manager and scheduler, over random lengths, delays, losses and resumes."""
 
 import random
 import time
@@ -18,7 +18,7 @@ from megarl.data.sample import Key
 from megarl.errors import RunError
 from megarl.job import Job
 from megarl.monitor.monitor import Monitor
-from megarl.rollout import scheduler, source
+from megarl.rollout import manager, scheduler
 from megarl.rollout.fleet import Colocated
 from megarl.rollout.scheduler import request_seed
 from tests.support import scripted
@@ -33,7 +33,7 @@ def _scripted(monkeypatch):
         chance = random.Random(f"{config.run.seed} {world.rank}")
         return scripted.Pool(chance, slowest=config.run.seed % 3 * 5)
 
-    monkeypatch.setattr(source, "start_rewards", start_rewards)
+    monkeypatch.setattr(manager, "start_rewards", start_rewards)
     monkeypatch.setattr(scheduler, "LOOK_SECONDS", 0.002)
 
 
@@ -66,7 +66,7 @@ def attempt(job, world, remote, steps, state, most):
     def sync():
         it.load_weights([{"version": torch.tensor(version)}], version)
 
-    with closing(source.Source(job, fleet, world, monitor, sync)) as it:
+    with closing(manager.RolloutManager(job, fleet, world, monitor, sync)) as it:
         version = step
         if state:
             it.restore(state)

@@ -11,11 +11,11 @@ from torch import Tensor
 from transformers import AutoConfig, AutoModelForCausalLM, DynamicCache
 
 from megarl.data.sample import Finish, Key
+from megarl.engines.engine import Output, Request, Sampling
 from megarl.errors import RunError
 from megarl.memory import kv_cache
 from megarl.memory.workload import EMBEDDED_CACHE
 from megarl.models.spec import ModelSpec
-from megarl.rollout.engine import Output, Request, Sampling
 
 MAX_BATCH = 128
 

@@ -14,16 +14,16 @@ from megarl.config.schema import Stage
 from megarl.data.sample import Sample, Summary
 from megarl.data.sample_files import read_samples
 from megarl.data.sampler import Draw, Sampler
+from megarl.engines.engine import Sampling
 from megarl.job import Job
 from megarl.monitor.metrics import Metrics
 from megarl.monitor.monitor import Monitor
 from megarl.monitor.progress import Advance
 from megarl.monitor.validation import validation_metrics
 from megarl.rewards.pool import check_failures
-from megarl.rollout.ahead import Ahead
+from megarl.rollout.admission import Admission
 from megarl.rollout.backlog import Backlog
 from megarl.rollout.dynamic import Filter
-from megarl.rollout.engine import Sampling
 from megarl.rollout.fleet import Fleet
 from megarl.rollout.scheduler import Order, Scheduler
 from megarl.rollout.start import start_rewards
@@ -42,7 +42,7 @@ class Validation(NamedTuple):
     metrics: Metrics
 
 
-class Source:
+class RolloutManager:
     def __init__(
         self,
         job: Job,
@@ -62,12 +62,14 @@ class Source:
             self._sampler, settings.prompts_per_step, settings.max_staleness, job.steps
         )
         self._filter = Filter(config.algorithm.dynamic_sampling, settings.prompts_per_step)
-        self._ahead = Ahead(config, self._backlog, self._filter, self._orders)
+        self._admission = Admission(config, self._backlog, self._filter, self._orders)
         self._seen_failures = set[str]()
         self._invalid_extras = set[str]()
         if fleet:
             self._pool = start_rewards(config, world)
-            self.scheduler = Scheduler(job, fleet, self._pool, world, monitor, self._ahead, sync)
+            self.scheduler = Scheduler(
+                job, fleet, self._pool, world, monitor, self._admission, sync
+            )
 
     def close(self) -> None:
         if self._fleet:
@@ -181,14 +183,14 @@ class Source:
 
         def done() -> bool:
             nonlocal taken, dropped
-            self._ahead.stage = stage
-            under_way = self._ahead.under_way
+            self._admission.stage = stage
+            under_way = self._admission.under_way
             step_size = wanted * (stage.samples_per_prompt or 1)
             self._check_failures(under_way, max(sum(o.size for o in under_way), step_size))
-            taken, dropped = self._ahead.take() or ([], [])
+            taken, dropped = self._admission.take() or ([], [])
             return bool(taken)
 
-        self._wait(done, lambda: min(self._ahead.ready, wanted), wanted, ("gen", "reward"))
+        self._wait(done, lambda: min(self._admission.ready, wanted), wanted, ("gen", "reward"))
         self._count_failures(taken + dropped, "reward")
         return taken
 

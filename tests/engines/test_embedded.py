@@ -7,10 +7,10 @@ import pytest
 import torch
 
 from megarl.data.sample import Key
+from megarl.engines.embedded import EmbeddedEngine, distribution
+from megarl.engines.engine import Sampling
 from megarl.errors import RunError
 from megarl.models.spec import read_spec
-from megarl.rollout.embedded import EmbeddedEngine, distribution
-from megarl.rollout.engine import Sampling
 from megarl.rollout.scheduler import request_seed
 from tests.support.engines import (
     PLAIN,

@@ -13,7 +13,7 @@ from megarl.job import Job
 from megarl.models.backend import Backend
 from megarl.monitor.metrics import Metrics
 from megarl.monitor.monitor import Monitor
-from megarl.rollout.source import Source
+from megarl.rollout.manager import RolloutManager
 from megarl.rollout.start import start_fleet
 
 
@@ -34,9 +34,9 @@ def evaluate(
     for note in job.notes:
         monitor.warn(note)
     fleet, _ = start_fleet(config, job.spec, backend, world)
-    with closing(Source(job, fleet, world, monitor)) as source:
-        source.load_weights(weights(), 0)
-        validation = source.validate(config.rollout.stages[-1])
+    with closing(RolloutManager(job, fleet, world, monitor)) as rollouts:
+        rollouts.load_weights(weights(), 0)
+        validation = rollouts.validate(config.rollout.stages[-1])
     if samples:
         monitor.keep_validation(validation.held, samples)
     return monitor.metrics | validation.metrics

@@ -19,9 +19,9 @@ from vllm.v1.sample.ops.topk_topp_sampler import apply_top_k_top_p
 from vllm.v1.worker.gpu.attn_utils import build_slot_mappings_by_layer
 from vllm.v1.worker.gpu.input_batch import prepare_pos_seq_lens
 
+from megarl.engines.engine import Request
 from megarl.kernels.sampling_triton import draw
 from megarl.memory.workload import BURST_TOKENS
-from megarl.rollout.engine import Request
 
 
 @dataclass(frozen=True)

@@ -14,11 +14,11 @@ from megarl.cache import cached_folder
 from megarl.cluster.world import World
 from megarl.config.schema import Config
 from megarl.data.sample import Finish, Key
+from megarl.engines.engine import Output, Request
 from megarl.errors import InputError, RunError, did_you_mean
 from megarl.memory.workload import ENGINE_SEQUENCES, ENGINE_TOKENS, KV_BLOCK
 from megarl.models.spec import ModelSpec
 from megarl.monitor.console import warn
-from megarl.rollout.engine import Output, Request
 
 # vLLM reads these as it is imported.
 os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
@@ -34,8 +34,8 @@ from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.request import Request as VllmRequest
 from vllm.v1.request import RequestStatus
 
-from megarl.rollout.vllm_burst import Burst, Decoder
-from megarl.rollout.vllm_windows import layer_windows
+from megarl.engines.vllm_burst import Burst, Decoder
+from megarl.engines.vllm_windows import layer_windows
 
 # These would warn of the trainer's own kernels, and of the tokenizer that we leave out on purpose.
 for _logger in ("vllm.utils.jit_monitor", "vllm.renderers.base"):

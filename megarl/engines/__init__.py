@@ -1,0 +1,1 @@
+"""The engines that generate responses: vLLM, and an embedded one that also runs on a CPU."""
