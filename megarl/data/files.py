@@ -58,19 +58,20 @@ def read_jsonl(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
 
 def json_objects(path: Path) -> Iterator[tuple[str, dict[str, Any], str]]:
     """The place, value and text of each object, in JSONL or in one array. Neither is held whole."""
+    name = str(path)  # formatting a Path for each row is slow
     with open_text(path) as file:
         text = _Text(file)
         if text.peek() != "[":
             while text.peek():
                 place = f"line {text.line}"
-                yield place, *text.take(f"{path}, {place}")
+                yield place, *text.take(f"{name}, {place}")
             return
         text.position += 1
         count = 0
         while text.peek() not in ("]", ""):
             count += 1
             place = f"line {text.line}, row {count}"  # an array is often on one line
-            yield place, *text.take(f"{path}, {place}")
+            yield place, *text.take(f"{name}, {place}")
         if not text.peek():
             raise InputError(f"{path} ends before its array does. Copy the file again.")
         text.position += 1

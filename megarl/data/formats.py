@@ -62,6 +62,7 @@ def _checked_json(path: Path, doubts: Doubts, any_unicode: Collection[str] = ())
     for place, record, text in json_objects(path):
         if "\\" in text:
             check_backslashes(text, place, doubts)
+        if "\\u" in text:
             fields = {name: value for name, value in record.items() if name not in any_unicode}
             check_unicode(text, fields, f"{path}, {place}")
         yield place, record

@@ -28,7 +28,7 @@ class Chat:
     @classmethod
     def of(cls, row: Row, settings: Data) -> "Chat":
         """A row's chat. What the row says wins over the settings."""
-        kwargs = settings.template_kwargs | row.template_kwargs
+        kwargs: dict[str, Any] = settings.template_kwargs | row.template_kwargs
         tools = kwargs.pop("tools", None)
         system = row.system or settings.system_prompt or ""
         return cls(

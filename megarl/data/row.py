@@ -28,7 +28,16 @@ class Row:
 
     def digest(self) -> int:
         """A checksum of what the row says. Checkpoints hold it, so it must stay stable."""
-        content = f"{self.prompt}\0{self.data_source}\0{self.ground_truth}"
-        if self.extra_info or self.system or self.tools or self.template_kwargs:
-            content += f"\0{self.extra_info}\0{self.system}\0{self.tools}\0{self.template_kwargs}"
-        return zlib.crc32(content.encode(errors="surrogatepass"))
+        # A repr of every text would slow the reading of a large file.
+        if isinstance(self.prompt, str):
+            content = self.prompt
+        else:
+            content = ""
+            for message in self.prompt:
+                content += f"{message['role']}\0{message['content']}\0"
+                if len(message) > 2:
+                    content += str(message)
+        content += f"\0{self.data_source}\0{self.ground_truth}\0{self.extra_info or ''}"
+        if self.system or self.tools or self.template_kwargs:
+            content += f"\0{self.system}\0{self.tools}\0{self.template_kwargs}"
+        return zlib.crc32(content.encode("utf-8", "surrogatepass"))

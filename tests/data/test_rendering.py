@@ -14,7 +14,9 @@ from typer.testing import CliRunner
 
 from megarl.cli import app
 from megarl.config.load import load_config
+from megarl.config.reward import Reward
 from megarl.data.prompts import rows_digest
+from megarl.data.tokenizer import Tokenizer
 from megarl.errors import InputError
 from megarl.inputs import load_prompts
 from megarl.rewards.scorer import Scorer
@@ -282,6 +284,46 @@ def test_the_date_is_fixed_for_a_run_and_is_no_part_of_the_rows(tmp_path, monkey
         time.tzset()
     assert rows_digest(west) == rows_digest(east)
     assert rows_digest(west) != rows_digest(Model(tmp_path, OWN["dated"]).load({"system": "A"})[0])
+
+
+def test_any_change_to_any_row_changes_the_digest(model):
+    changes = [
+        {},
+        {"answer": "12"},
+        {"prompt": "5 + 7?"},
+        {"prompt": [SYSTEM, USER]},
+        {"prompt": [SYSTEM | {"role": "user"}, USER]},
+        {"prompt": [USER, call({"a": 1}), USER]},
+        {"prompt": [USER, call({"a": 2}), USER]},
+        {"data_source": "math_dapo"},
+        {"extra_info": {"level": 1}},
+        {"tools": TOOLS},
+        {"enable_thinking": False},
+    ]
+    digests = {rows_digest(model("switch").load(*[{}] * 301, row)[0]) for row in changes}
+    assert len(digests) == len(changes)
+
+
+@pytest.mark.parametrize(
+    ("name", "prompt", "response", "reward"),
+    [
+        ("switch", [USER], r"<think>\boxed{11}? No</think>", 0),
+        ("switch", [USER], r"<think>Easy</think>\boxed{11}", 1),
+        ("opened", [USER], r"\boxed{11}? No", 0),
+        ("opened", [USER], r"Easy</think>\boxed{11}", 1),
+        ("switch", [USER, said(r"It is \boxed{1")], "1}", 1),
+        ("switch", [USER | {"content": "What is <think>?"}], r"\boxed{11}", 1),
+    ],
+)
+def test_the_reward_reads_the_whole_turn(tmp_path, name, prompt, response, reward):
+    model = Model(tmp_path, OWN[name])
+    library = transformers.PreTrainedTokenizerFast.from_pretrained(tmp_path, eos_token="<|end|>")
+    library.add_special_tokens({"additional_special_tokens": ["<think>", "</think>"]})
+    library.save_pretrained(tmp_path)
+    text = Tokenizer(tmp_path).decode_response(library.encode(response + "<|end|>"))
+    assert text == response
+    (loaded,), _ = model.load({"prompt": prompt})
+    assert Scorer(Reward()).score(loaded.row, text).value == reward
 
 
 def test_the_data_command_takes_the_settings(model):
