@@ -2,7 +2,7 @@
 
 import hashlib
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -10,6 +10,14 @@ from numpy.typing import ArrayLike, NDArray
 Ids = NDArray[np.int32]
 Floats = NDArray[np.float32]
 Finish = Literal["stop", "length"]
+# The experts that each token went to: [tokens, expert layers, top k].
+Routes = NDArray[np.uint8] | NDArray[np.uint16]
+ROUTES = "routes"  # their name in `Sample.inputs`
+
+
+def route_dtype(experts: int) -> type[np.uint8] | type[np.uint16]:
+    """The smallest type that holds an expert's number."""
+    return np.uint8 if experts <= 256 else np.uint16
 
 
 class Key(NamedTuple):
@@ -38,6 +46,9 @@ class Sample:
     failed: bool = False  # the reward crashed, timed out or was no number
     data_source: str = ""  # of its row
     spans: Ids | None = None  # [n, 2], the trained ranges of `response_ids`. None: all of it
+    # What the model reads beside the ids, such as ROUTES. Each has a row for every token that
+    # runs through the model: those of the prompt and the response, except the very last.
+    inputs: dict[str, NDArray[Any]] = field(default_factory=dict)
 
     @property
     def mask(self) -> NDArray[np.bool_]:
@@ -48,6 +59,15 @@ class Sample:
         for start, end in self.spans:
             mask[start:end] = True
         return mask
+
+    def prompt_digest(self) -> bytes:
+        """Equal for samples whose prompts can be computed once: the same ids and inputs."""
+        digest = hashlib.blake2b(self.prompt_ids.tobytes(), digest_size=16)
+        shared = len(self.prompt_ids) - 1  # each response computes the last token for itself
+        for name, rows in sorted(self.inputs.items()):
+            digest.update(name.encode())
+            digest.update(rows[:shared].tobytes())
+        return digest.digest()
 
 
 def spans_of(mask: ArrayLike) -> Ids:
@@ -82,7 +102,7 @@ class Summary:
             finish=sample.finish,
             reward=sample.reward,
             extras=sample.extras,
-            prompt_digest=hashlib.blake2b(sample.prompt_ids.tobytes(), digest_size=16).digest(),
+            prompt_digest=sample.prompt_digest(),
             surprisal=-float(sample.logprobs.sum()),
             failed=sample.failed,
             oldest=int(sample.versions[0]),
