@@ -9,10 +9,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from megarl.data.files import read_jsonl
 from megarl.data.row import Row
-from megarl.data.sample import Key, Sample
+from megarl.data.sample import Key, Sample, spans_of
 from megarl.errors import InputError
 
 if TYPE_CHECKING:
@@ -23,10 +24,14 @@ _ADVICE = "Use the fields that run.keep_samples=true writes."
 
 def replay_record(sample: Sample) -> dict[str, Any]:
     """What a replay needs of a sample."""
+    mask = sample.mask
+    logprobs = np.zeros(len(mask), np.float32)
+    logprobs[mask] = sample.logprobs
     return {
         "prompt_ids": sample.prompt_ids.tolist(),
         "response_ids": sample.response_ids.tolist(),
-        "logprobs": sample.logprobs.tolist(),
+        **({} if mask.all() else {"response_mask": mask.astype(int).tolist()}),
+        "logprobs": logprobs.tolist(),
         "reward": sample.reward,
         "group": sample.key.group,
         "finish": sample.finish,
@@ -124,9 +129,24 @@ def _parse(record: dict[str, Any], vocab: int, members: Counter[int]) -> Sample:
     if not isinstance(group := record["group"], int):
         raise ValueError("group must be an integer")
     oldest, newest = record["versions"]
-    versions = np.full(len(response), newest, np.int32)
+    mask = _mask(record.get("response_mask"), len(response))
+    versions = np.full(mask.sum(), newest, np.int32)
     versions[0] = oldest
     key = Key(group, members[group])
     members[group] += 1
     prompt = np.array(record["prompt_ids"], np.int32)
-    return Sample(key, prompt, response, logprobs, versions, record["finish"], record["reward"])
+    finish = record["finish"]
+    spans = spans_of(mask)
+    return Sample(
+        key, prompt, response, logprobs[mask], versions, finish, record["reward"], spans=spans
+    )
+
+
+def _mask(given: Any, length: int) -> NDArray[np.bool_]:
+    if given is None:
+        return np.ones(length, bool)
+    if not isinstance(given, list) or len(given) != length or any(x not in (0, 1) for x in given):
+        raise ValueError("response_mask must hold a 0 or a 1 for each response id")
+    if not any(given):
+        raise ValueError("response_mask must have a 1, or the sample trains nothing")
+    return np.array(given, bool)

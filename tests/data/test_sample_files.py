@@ -24,6 +24,15 @@ def test_the_format_survives_reading_and_writing(tmp_path):
     assert (tmp_path / "b").read_text() == text
 
 
+def test_inserted_tokens_survive_reading_and_writing(tmp_path):
+    record = RECORD | {"response_mask": [1, 0, 1], "logprobs": [-0.5, 0.0, -0.25]}
+    (tmp_path / "a").write_text(json.dumps(record))
+    (sample,) = read_samples(tmp_path / "a", vocab=6, max_tokens=5)
+    assert sample.spans.tolist() == [[0, 1], [2, 3]]
+    assert sample.logprobs.tolist() == [-0.5, -0.25]
+    assert replay_record(sample) == record
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [
@@ -33,6 +42,9 @@ def test_the_format_survives_reading_and_writing(tmp_path):
         ({"prompt_ids": [1, 2, 3]}, "has 6 tokens"),
         ({"logprobs": [0.0]}, "for each response id"),
         ({"reward": float("nan")}, "finite number"),
+        ({"response_mask": [1, 0]}, "a 0 or a 1 for each"),
+        ({"response_mask": [1, 2, 0]}, "a 0 or a 1 for each"),
+        ({"response_mask": [0, 0, 0]}, "must have a 1"),
         ({"finish": "eos"}, "stop or length"),
         ({"group": "a"}, "an integer"),
     ],
