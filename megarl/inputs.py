@@ -1,6 +1,7 @@
 """From the files that a setting names to prompts that are checked and ready to draw."""
 
 import pickle
+from collections import Counter
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
@@ -50,8 +51,9 @@ def load_prompts(
     return prompts, notes + omissions + remarks(files, data, tokenizer, config.reward)
 
 
-def open_files(names: list[str], data: Data) -> list[Rows]:
-    keys = Keys(data.prompt_key, data.answer_key, data.source_key)
+def open_files(names: list[str], data: Data, supervised: bool = False) -> list[Rows]:
+    """With `supervised`, each row's response is set apart from its prompt."""
+    keys = Keys(data.prompt_key, data.answer_key, data.source_key, data.response_key, supervised)
     return [
         keep_rows(n, tasks.task_rows(n)) if n.startswith(tasks.PREFIX) else read_rows(Path(n), keys)
         for n in names
@@ -77,21 +79,12 @@ def remarks(
     def asks_for_tags(row: Row) -> bool:
         return "<answer>" in str(Chat.of(row, data).messages)
 
-    def has_unused(name: str) -> Callable[[Rows, Kind], bool]:
-        return lambda _, kind: name in kind.extras.unused_fields
-
     remark(
         "end with the assistant's message, which the model continues",
         lambda _, kind: kind.roles[-1:] == ("assistant",),
         ". If it is the answer and no prefill, remove it",
     )
-    unused = {name for rows in files for kind in rows.kinds for name in kind.extras.unused_fields}
-    for name in sorted(unused):
-        remark(
-            f'have a field "{name}" that the model doesn\'t see',
-            has_unused(name),
-            ". If it should, put it in the prompt's text",
-        )
+    notes += unseen_fields(files)
     if data.template == "auto":
         remark(
             "of AReaL's get the chat template",
@@ -107,6 +100,22 @@ def remarks(
         ". Ask for them, or set reward.function=builtin:code, which needs none",
     )
     return notes
+
+
+def unseen_fields(files: list[Rows]) -> list[str]:
+    """A note for each field that looks as if the model should see it."""
+    places: dict[str, str] = {}
+    counts = Counter[str]()
+    for rows in files:
+        for kind in rows.kinds:
+            for name in kind.extras.unused_fields:
+                places.setdefault(name, rows[kind.first].where)
+                counts[name] += kind.rows
+    return [
+        f'{counts[name]} prompt(s) have a field "{name}" that the model doesn\'t see, the first '
+        f"at {where}. If it should, put it in the prompt's text"
+        for name, where in sorted(places.items())
+    ]
 
 
 def _examine(

@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from megarl.builtin import tasks, tiny_model
+from megarl.checkpoint.as_model import checkpoint_model, newest_checkpoint
 from megarl.cluster.layout import Layout
 from megarl.config.algorithm import Critic
 from megarl.config.functions import anchor
@@ -23,6 +24,7 @@ from megarl.models.folder import about_the_critic, find_model, hub_commit, weigh
 from megarl.models.spec import ModelSpec, read_spec
 from megarl.models.splits import check_layout
 from megarl.rewards.scorer import Scorer
+from megarl.supervised import load_demonstrations, validation_files
 
 
 @dataclass(frozen=True)
@@ -34,12 +36,17 @@ class Job:
     weights: dict[str, Path]
     tokenizer: Tokenizer
     train: Sequence[Prompt]
-    val: Sequence[Prompt]
+    val: Sequence[Prompt]  # validated by reward
     replay: list[Path]
     notes: list[str]  # what the user should hear at start-up
     critic: tuple[ModelSpec, dict[str, Path]] | None = None  # with its weights
     origin: tuple[int, ...] = (0, 0)  # the step and prompt since which steps have had this size
     kept_epoch: int = 0  # an epoch's prompts before a resume, which must not shift the epochs
+    held_out: Sequence[Prompt] = ()  # a supervised run's rows of data.val that have responses
+
+    @property
+    def needs_engine(self) -> bool:
+        return bool(self.val) or self.config.generates_samples
 
     @property
     def run_dir(self) -> Path:
@@ -70,6 +77,9 @@ class Job:
 def model_folder(path: str, weights: bool = False, revision: str | None = None) -> Path:
     if path == tiny_model.NAME:
         return tiny_model.tiny_model()
+    checkpoint = newest_checkpoint(path)
+    if checkpoint:
+        return checkpoint_model(checkpoint, weights)
     return find_model(path, weights, revision)
 
 
@@ -91,14 +101,13 @@ def prepare(config: Config, ranks: int, train: bool = True) -> Job:
             raise InputError("data.train is empty. Name a prompt file: data.train=prompts.jsonl")
 
     scorer, tokenizer = Scorer(config.reward), Tokenizer(folder)
-    (prompts, notes), (val, more) = (
-        load_prompts(config, split, tokenizer, spec.vocab, scorer) if used else ([], [])
-        for split, used in (("train", train and not replay), ("val", config.data.val))
-    )
-    notes += [*more, *unused_revisions, *scorer.notes, *(_cautions(config) if prompts else ())]
+    job = Job(config, layout, folder, spec, {}, tokenizer, [], [], replay, notes=[])
+    job = _with_rows(job, scorer, train)
+    prompts = job.train
+    notes = job.notes
+    notes += [*unused_revisions, *scorer.notes, *(_cautions(config) if prompts else ())]
     if replay and config.reward.shapes:
         notes.append("a replay takes its rewards as they were saved: they are not shaped again")
-    job = Job(config, layout, folder, spec, {}, tokenizer, prompts, val, replay, notes)
     if prompts and not job.epoch_prompts:
         raise InputError(
             f"data.drop_last leaves nothing of {len(prompts)} prompts, which don't fill a step. "
@@ -115,13 +124,44 @@ def prepare(config: Config, ranks: int, train: bool = True) -> Job:
         _check_same_tokens(config, tokenizer)
         if config.critic.warmup_steps >= job.steps:
             notes.append("critic.warmup_steps covers the whole run: the actor will never learn")
-    files = weights = weight_files(
-        model_folder(config.model.path, True, config.model.revision), spec
-    )
+    folder = model_folder(config.model.path, True, config.model.revision)
+    files = weights = weight_files(folder, spec)
     if critic and config.critic.path:
         with about_the_critic():
             files = weight_files(_critic_folder(config, weights=True), critic)
-    return replace(job, weights=weights, critic=(critic.as_critic(), files) if critic else None)
+    job = replace(job, folder=folder, weights=weights)
+    return replace(job, critic=(critic.as_critic(), files) if critic else None)
+
+
+def _with_rows(job: Job, scorer: Scorer, train: bool) -> Job:
+    """The job with its rows for training and for validation, and the notes on them."""
+    config = job.config
+    model = (job.tokenizer, job.spec.vocab)
+    notes: list[str] = []
+    if train and not job.replay:
+        if config.algorithm.supervised:
+            rows, notes = load_demonstrations(config, "train", config.data.train, *model)
+        else:
+            rows, notes = load_prompts(config, "train", *model, scorer)
+        job = replace(job, train=rows)
+
+    if config.algorithm.supervised and config.data.val:
+        files = validation_files(config)
+        if not train and not files.by_reward:
+            raise InputError(
+                "Evaluation scores what the model generates, and the rows of data.val have "
+                "responses for a held-out loss. Name prompts with answers: data.val=test.jsonl"
+            )
+        if train and files.by_loss:
+            rows, more = load_demonstrations(config, "val", files.by_loss, *model)
+            job = replace(job, held_out=rows)
+            notes += more
+        config = config.replace(data={"val": files.by_reward})
+    if config.data.val:
+        rows, more = load_prompts(config, "val", *model, scorer)
+        job = replace(job, val=rows)
+        notes += more
+    return replace(job, notes=notes)
 
 
 def _pin(config: Config) -> tuple[Config, list[str]]:
@@ -191,7 +231,9 @@ def _anchor(config: Config) -> Config:
         return path if path.startswith(tasks.PREFIX) else os.path.abspath(os.path.expanduser(path))
 
     def model(path: str | None) -> str | None:
-        return absolute(path) if path and os.path.isdir(absolute(path)) else path
+        if not (path and os.path.isdir(absolute(path))):
+            return path
+        return str(newest_checkpoint(absolute(path)) or absolute(path))  # a run may go on
 
     def function(name: str | None) -> str | None:
         return name and anchor(name)
@@ -221,6 +263,8 @@ def _check_run_dir(config: Config) -> None:
     named = config.run.resume != "auto" and config.run.resume
     if named and not os.path.isdir(named) and not (path / "checkpoints").exists():
         raise InputError(f"run.resume: {named} is no folder. Use auto, false or a checkpoint.")
+    if Path(config.model.path).is_relative_to(path / "checkpoints"):
+        raise InputError("model.path is a checkpoint of run.dir. Give this run another run.dir.")
     if config.rollout.replay in (str(path), str(path / "samples")):
         raise InputError("rollout.replay reads from run.dir. Give this run another run.dir.")
 

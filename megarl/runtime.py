@@ -136,7 +136,7 @@ def resolve(job: Job, world: World, train: bool = True) -> tuple[Config, Backend
         engine = "vllm" if gpu else "embedded"
     if engine == "vllm" and not gpu:
         raise InputError("rollout.engine=vllm needs a GPU. Use rollout.engine=embedded.")
-    if engine == "vllm":
+    if engine == "vllm" and job.needs_engine:
         _check_vllm()
     backend = choose_backend(config.model, world.device)
     config = config.replace(
@@ -144,8 +144,8 @@ def resolve(job: Job, world: World, train: bool = True) -> tuple[Config, Backend
         rollout={"engine": engine},
         parallel={"sequence_parallel": job.layout.sequence_parallel},
     )
-    critic, generate = job.critic[0] if job.critic else None, bool(job.val) or not job.replay
-    work = Workload(config, job.spec, critic, train, generate)
+    critic = job.critic[0] if job.critic else None
+    work = Workload(config, job.spec, critic, train, job.needs_engine)
     plan = (plan_on_gpus if gpu else plan_on_cpus)(work, _hardware(world, config), job.layout)
     return config.replace(memory=plan.memory_settings()), backend, plan
 

@@ -22,7 +22,7 @@ from megarl.memory.plan import Plan
 from megarl.memory.report import overrides
 from megarl.models.backend import Backend
 from megarl.models.table import tensor_shapes
-from megarl.monitor.metrics import Metrics, peak_tflops
+from megarl.monitor.metrics import HELD_OUT_LOSS, Metrics, peak_tflops
 from megarl.monitor.monitor import Monitor
 from megarl.reshard.stream import stream_weights
 from megarl.rollout.manager import RolloutManager, summarise
@@ -49,7 +49,7 @@ class Trainer:
         self.stages = Stages(config.rollout.stages)
         self.fleet, self.engine, self._version = None, None, -1  # that the engines have
         monitor.peaks.planned = {phase: total(parts) for phase, parts in plan.gpu[0].items()}
-        if job.val or not job.replay:
+        if job.needs_engine:
             monitor.say(f"starting the {config.rollout.engine} engine")
             with monitor.phase("load"):
                 self.fleet, self.engine = start_fleet(config, job.spec, backend, self.world)
@@ -93,11 +93,36 @@ class Trainer:
     def validate_if_due(self, step: int) -> Metrics | None:
         every = self.config.run.eval_every
         due = self.is_last(step) or (every and step % every == 0)
-        if not self.job.val or not (due if step else self.config.eval.before_training):
+        if not (due if step else self.config.eval.before_training):
             return None
+        metrics = {}
+        if self.job.held_out:
+            metrics[HELD_OUT_LOSS] = self._held_out_loss()
+            self.monitor.add(metrics)
+        if self.job.val:
+            metrics |= self._validate_by_reward(step)
+        return metrics or None
+
+    def _validate_by_reward(self, step: int) -> Metrics:
+        """A supervised run's engine rests but for this."""
+        if self.config.algorithm.supervised:
+            self._sync(step)
         validation = self.rollouts.validate(self.stages.now)
         self.monitor.add_validation(validation.held, validation.metrics)
+        if self.config.algorithm.supervised:
+            self._rest()
         return validation.metrics
+
+    def _held_out_loss(self) -> float:
+        """The mean over all held-out trained tokens."""
+        total = 0.0
+        tokens = 0
+        with self.monitor.phase("testing", len(self.job.held_out)) as advance:
+            for held in self.rollouts.held_out(advance):
+                batch = self.packer(held, summarise(held, self.world), None)
+                total += self.roles.summed_loss(batch)
+                tokens += int(batch.lengths.sum())
+        return total / tokens
 
     def _follow_plan(self) -> None:
         """For the present length stage."""
@@ -117,11 +142,15 @@ class Trainer:
 
     def rest_engine(self) -> None:
         """Hands the GPU to the trainer. Offloaded weights arrive while the samples are packed."""
+        if not self.config.algorithm.supervised:
+            self._rest()
+        with self.monitor.phase("offload"):
+            self.roles.prefetch()
+
+    def _rest(self) -> None:
         with self.monitor.phase("sleep") if self.config.rollout.max_staleness else nullcontext():
             self.rollouts.pause()
         self._sleep()
-        with self.monitor.phase("offload"):
-            self.roles.prefetch()
 
     def begin_stage(self, step: int) -> Stage:
         # Only users' own functions draw from these.
@@ -155,6 +184,11 @@ class Trainer:
         return Lag(self._version, settings.keep_kv_cache) if settings.max_staleness else None
 
     def sync_engine(self, version: int) -> None:
+        """Readies the engines for the next step, unless training is supervised."""
+        if not self.config.algorithm.supervised:
+            self._sync(version)
+
+    def _sync(self, version: int) -> None:
         """Hands the GPU to the engine, in the order that needs the least memory."""
         if not self.fleet:
             return

@@ -21,7 +21,10 @@ class Choice:
         return self.function(**{name: offered[name] for name in self.wants})
 
 
-def choose_advantage(algorithm: Algorithm) -> Choice:
+def choose_advantage(algorithm: Algorithm) -> Choice | None:
+    """None for supervised fine-tuning, which has no advantages."""
+    if algorithm.supervised:
+        return None
     choice = _choose("algorithm.advantage", algorithm.advantage_name, advantages.ADVANTAGES)
     by_token = "token_rewards" in choice.wants
     _check(choice, advantages.OF_TOKENS if by_token else advantages.OF_RESPONSES)
@@ -31,6 +34,8 @@ def choose_advantage(algorithm: Algorithm) -> Choice:
 
 
 def choose_loss(algorithm: Algorithm) -> Choice:
+    if algorithm.supervised:
+        return Choice("algorithm.name=sft", losses.likelihood, ("logprobs",))
     choice = _choose("algorithm.loss", algorithm.loss_name, losses.LOSSES)
     _check(choice, losses.KEYWORDS)
     return choice

@@ -61,6 +61,12 @@ def cispo(
     return -weight * advantages * logprobs, (weight != ratio) & (advantages != 0)
 
 
+def likelihood(logprobs: Tensor) -> Tensor:
+    """Supervised fine-tuning's loss."""
+    return -logprobs
+
+
+# The policy losses, which have no gradient where the advantage is 0.
 LOSSES: dict[str, Callable[..., Any]] = {"ppo": ppo, "gspo": gspo, "cispo": cispo}
 
 

@@ -8,23 +8,41 @@ from megarl.algorithms.losses import importance_weights
 from megarl.config.algorithm import Algorithm
 from megarl.errors import RunError
 
-# Summed with the loss's weights, and so means over an update.
-WEIGHTED = ("actor/loss", "actor/pg_loss", "actor/kl_loss")
-# Summed plainly, to be divided by the number of tokens.
+LOSS = "actor/loss"
+POLICY_LOSS = "actor/pg_loss"
+SUPERVISED_LOSS = "train/loss"
+KL_LOSS = "actor/kl_loss"
+ENTROPY = "actor/entropy"
+KL_PER_TOKEN = "actor/kl_per_token"
+OLD_POLICY_KL = "actor/ppo_kl"
+STALE_GAP = "staleness/logprob_gap"
+STALE_SHARE = "staleness/token_ratio"
 GAPS = ("training/rollout_logprob_gap", "training/rollout_probs_diff_mean")
-STALE = ("staleness/logprob_gap", "staleness/token_ratio")
 CLIPS = ("actor/pg_clipfrac", "actor/pg_clipfrac_lower")
 IMPORTANCE = ("rollout_corr/rollout_is_mean", "rollout_corr/rollout_is_ratio_fraction_high")
+
+# Summed with the loss's weights, and so means over an update.
+WEIGHTED = (LOSS, POLICY_LOSS, KL_LOSS)
+# Summed plainly, to be divided by the number of tokens.
 PER_TOKEN = (
-    *("actor/entropy", "actor/kl_per_token", "actor/ppo_kl"),
-    *(*CLIPS, *GAPS, *STALE, *IMPORTANCE),
+    ENTROPY,
+    KL_PER_TOKEN,
+    OLD_POLICY_KL,
+    *CLIPS,
+    *GAPS,
+    STALE_GAP,
+    STALE_SHARE,
+    *IMPORTANCE,
 )
 
 
 class Objective:
+    """The algorithm's loss of each token, with its KL and entropy terms."""
+
     def __init__(self, settings: Algorithm) -> None:
-        self.settings, self._policy = settings, choose_loss(settings)
-        self.kl_coef = settings.kl.coef * settings.kl_in_loss  # an adaptive weight changes it
+        self.settings = settings
+        self.kl_coef = settings.kl.coef if settings.kl_in_loss else 0.0  # which may adapt
+        self._policy = choose_loss(settings)
 
     def needs_sequences(self, on_policy: bool) -> bool:
         """Whether the columns must have `sequence_log_ratio` and `sequence_log_weight`."""
@@ -38,9 +56,13 @@ class Objective:
 
         Without an `old` column, this pass is the old policy.
         """
-        settings, old = self.settings, columns.get("old", logprobs.detach())
-        weights, engine, advantages = (columns[k] for k in ("weight", "engine", "advantage"))
+        settings = self.settings
+        weights = columns["weight"]
+        engine = columns["engine"]
         zero = torch.zeros_like(weights)
+        old = columns.get("old", logprobs.detach())
+        advantages = zero if settings.supervised else columns["advantage"]
+
         result = self._policy(
             logprobs=logprobs,
             old_logprobs=old,
@@ -54,25 +76,50 @@ class Objective:
         policy, clipped = result if isinstance(result, tuple) else (result, zero)
         if not isinstance(policy, Tensor) or policy.shape != logprobs.shape:
             raise RunError(f"{self._policy.setting} must return a loss for each token, not a sum.")
-        importance = above = lower = zero
-        if (level := settings.importance.level) != "none":
+
+        importance = above_cap = zero
+        level = settings.importance.level
+        if level != "none":
             log_ratio = old - engine if level == "token" else columns["sequence_log_weight"]
-            importance, above = importance_weights(log_ratio, settings.importance)
+            importance, above_cap = importance_weights(log_ratio, settings.importance)
             policy = policy * importance
         losses = weights * (policy + self.kl_coef * kl - settings.entropy_coef * entropy)
+
         with torch.no_grad():
+            dual_clipped = zero
             if settings.dual_clip and "dual_clip" in self._policy.wants:
-                lower = (advantages < 0) & ((logprobs - old).exp() > settings.dual_clip)
-            weighted = [losses, weights * policy, weights * kl]
+                dual_clipped = (advantages < 0) & ((logprobs - old).exp() > settings.dual_clip)
             # A stale token's gap is the policy's own drift, and says nothing of the weight sync.
-            gap, stale = (old - engine).abs(), 1 - columns["fresh"] if "fresh" in columns else zero
-            gaps = [x * (1 - stale) for x in (gap, (old.exp() - engine.exp()).abs())]
-            gaps += [gap * stale, stale]
-            plain = [entropy, kl, old - logprobs, clipped, lower, *gaps, importance, above]
-            sums = torch.stack([x.float() for x in (*weighted, *plain)]).sum(1)
+            stale = 1 - columns["fresh"] if "fresh" in columns else zero
+            gap = (old - engine).abs()
+            probability_gap = (old.exp() - engine.exp()).abs()
+            figures = {
+                LOSS: losses,
+                POLICY_LOSS: weights * policy,
+                KL_LOSS: weights * kl,
+                ENTROPY: entropy,
+                KL_PER_TOKEN: kl,
+                OLD_POLICY_KL: old - logprobs,
+                CLIPS[0]: clipped,
+                CLIPS[1]: dual_clipped,
+                GAPS[0]: gap * (1 - stale),
+                GAPS[1]: probability_gap * (1 - stale),
+                STALE_GAP: gap * stale,
+                STALE_SHARE: stale,
+                IMPORTANCE[0]: importance,
+                IMPORTANCE[1]: above_cap,
+            }
+            sums = torch.stack([figures[tag].float() for tag in WEIGHTED + PER_TOKEN]).sum(1)
         return losses.sum(), sums
 
-    def unmeasured(self) -> list[str]:
-        """The tags that mean nothing under these settings. They are unknown, not 0."""
-        tags = [] if self.settings.kl_in_loss else ["actor/kl_loss", "actor/kl_per_token"]
-        return [*tags, *IMPORTANCE * (self.settings.importance.level == "none")]
+    def measured(self, metrics: dict[str, float]) -> dict[str, float]:
+        """The figures that mean something under these settings. The rest are unknown, not 0."""
+        unknown = set()
+        if not self.settings.kl_in_loss:
+            unknown |= {KL_LOSS, KL_PER_TOKEN}
+        if self.settings.importance.level == "none":
+            unknown |= {*IMPORTANCE}
+        if self.settings.supervised:
+            metrics = metrics | {SUPERVISED_LOSS: metrics[POLICY_LOSS]}
+            unknown |= {POLICY_LOSS, OLD_POLICY_KL, *CLIPS, *GAPS}
+        return {tag: value for tag, value in metrics.items() if tag not in unknown}

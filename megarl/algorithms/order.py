@@ -34,11 +34,21 @@ class Order(NamedTuple):
     trained_passes: list[Pass]
     trainings: list[Training]
 
+    @property
+    def frozen(self) -> list[str]:
+        """The roles that never learn."""
+        beside = [role for training in self.trainings for role in training.beside]
+        return [forward.role for forward in self.frozen_passes] + beside
+
+    @property
+    def learners(self) -> list[str]:
+        return [training.role for training in self.trainings]
+
 
 def step_order(config: Config) -> Order:
     algorithm = config.algorithm
     frozen_passes = []
-    trained_passes = [Pass("actor", "old", "old_log_prob")]
+    trained_passes = [] if algorithm.supervised else [Pass("actor", "old", "old_log_prob")]
     trainings = []
     actor = Training("actor", algorithm.epochs)
 

@@ -6,12 +6,13 @@ from collections.abc import Callable, Mapping
 from statistics import fmean
 
 from megarl.errors import InputError, did_you_mean
+from megarl.monitor.metrics import HELD_OUT_LOSS
 
 _CORE = re.compile(r"val-core/.*/mean@[0-9]+")
 
 
 class BestScore:
-    """The highest score so far. `metric` is `run.best_metric`."""
+    """The highest score so far. A loss scores its negative. `metric` is `run.best_metric`."""
 
     def __init__(self, metric: str | None, warn: Callable[[str], None]) -> None:
         self._metric = metric
@@ -29,6 +30,8 @@ class BestScore:
             self._warn(fact)  # too late to stop for it
             return None
         tags = [self._metric] if self._metric else list(filter(_CORE.fullmatch, validation))
+        if not tags and HELD_OUT_LOSS in validation:
+            tags = [HELD_OUT_LOSS]
         if step == 0 or not tags:
             return None
         for tag in tags:
@@ -37,6 +40,8 @@ class BestScore:
                     f"{tag} is {validation[tag]}, so step {step} can't be the best checkpoint"
                 )
                 return None
+        if tags == [HELD_OUT_LOSS]:
+            return -validation[HELD_OUT_LOSS]
         return fmean(validation[tag] for tag in tags)
 
     def improves(self, score: float | None) -> bool:

@@ -46,11 +46,12 @@ def experiment(job: Job) -> State:
         "rows": rows_digest(job.train),
     }
     reward_code = _code_digests(config.reward.references)
+    validation_rows = rows_digest(job.val) + (rows_digest(job.held_out) if job.held_out else "")
     return {
         "identity": identity,
         # As asked for, so that an `auto` compares equal on other hardware.
         "config": config.model_dump(mode="json"),
-        "measure": measure.describe(config, rows_digest(job.val), reward_code),
+        "measure": measure.describe(config, validation_rows, reward_code),
     }
 
 

@@ -40,6 +40,10 @@ def data(
     system_prompt: Annotated[
         str | None, typer.Option(help="The system message of prompts that have none.")
     ] = None,
+    sft: Annotated[
+        bool, typer.Option("--sft", help="Show what algorithm.name=sft trains. Needs --model.")
+    ] = False,
+    response_key: Annotated[str | None, typer.Option(help="The response's field.")] = None,
 ) -> None:
     """Check prompt files, and show their rows, lengths, sources and first prompt."""
     from megarl.config.data import Data
@@ -50,10 +54,15 @@ def data(
         prompt_key=prompt_key,
         answer_key=answer_key,
         source_key=source_key,
+        response_key=response_key,
         template=template,
         template_kwargs=_mapping(template_kwargs),
         system_prompt=system_prompt,
     )
+    if sft or response_key:
+        from megarl.cli.data_sft import show_demonstrations
+
+        return show_demonstrations(files, settings, model, as_json, every_row)
     opened, tokenizer = open_files(files, settings), None
     if model:
         from megarl.data.tokenizer import Tokenizer

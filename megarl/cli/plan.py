@@ -6,6 +6,7 @@ from typing import Annotated
 
 import typer
 
+from megarl.checkpoint.as_model import checkpoint_model, newest_checkpoint
 from megarl.cli.arguments import AsJson, Overrides
 from megarl.config.load import load_config
 from megarl.config.schema import Config
@@ -49,7 +50,7 @@ def plan(
         gpus, gpu_memory * GIB * USABLE, card, gpus_per_node, host_memory and host_memory * GIB
     )
     config = _load(recipe, overrides or [], hardware.local)
-    work = read_workload(config)
+    work = read_workload(_with_model_folder(config))
     fixed = {axis: getattr(config.parallel, axis) for axis in config.parallel.model_fields_set}
     fixed |= {"engine_tp": config.rollout.tp} if "tp" in config.rollout.model_fields_set else {}
 
@@ -70,6 +71,14 @@ def plan(
     else:
         say(f"{report.as_text(found)}\n\n{verdict}")
     raise typer.Exit(0 if found.fits else 1)
+
+
+def _with_model_folder(config: Config) -> Config:
+    """A run's directory has the model's config.json in its checkpoints."""
+    checkpoint = newest_checkpoint(config.model.path)
+    if not checkpoint:
+        return config
+    return config.replace(model={"path": str(checkpoint_model(checkpoint, weights=False))})
 
 
 def _load(recipe: str, overrides: list[str], gpus: int) -> Config:

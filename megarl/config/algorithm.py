@@ -8,7 +8,7 @@ from megarl.config.section import Amount, Beta, Count, Positive, Section
 
 Name = Literal[
     "grpo", "dr_grpo", "rloo", "reinforce_pp", "reinforce_pp_baseline", "ppo", "dapo", "gspo",
-    "cispo",
+    "cispo", "sft",
 ]  # fmt: skip
 Aggregation = Literal[
     "token_mean", "seq_mean_token_mean", "seq_mean_token_sum", "seq_mean_token_sum_norm"
@@ -71,7 +71,9 @@ class DynamicSampling(Section):
 
 class Algorithm(Section):
     name: Name = Field(
-        "grpo", description="Chooses the advantage and the loss, and some defaults below."
+        "grpo",
+        description="Chooses the advantage and the loss, and some defaults below. `sft` learns "
+        "the responses that the rows give.",
     )
     advantage: str = Field(
         "auto", description="An estimator from docs/algorithms.md, or `file.py:name`."
@@ -105,12 +107,17 @@ class Algorithm(Section):
     dynamic_sampling: DynamicSampling = Field(DynamicSampling(), description="DAPO's filter.")
 
     @property
+    def supervised(self) -> bool:
+        """Whether it learns given responses, with no reward, advantage or old policy."""
+        return self.name == "sft"
+
+    @property
     def advantage_name(self) -> str:
         return _ADVANTAGES.get(self.name, self.name) if self.advantage == "auto" else self.advantage
 
     @property
     def loss_name(self) -> str:
-        by_name = self.name if self.name in ("gspo", "cispo") else "ppo"
+        by_name = self.name if self.name in ("gspo", "cispo", "sft") else "ppo"
         return by_name if self.loss == "auto" else self.loss
 
     @property
@@ -128,17 +135,25 @@ class Algorithm(Section):
 
     @property
     def summary(self) -> str:
-        kl, metric = self.kl, self.dynamic_sampling.metric
-        facts = {
-            f"advantage {self.advantage_name}" + " with a critic" * self.has_critic: True,
-            f"loss {self.loss_name}, clips {self.clip_low:g} and {self.clip_high:g}": True,
-            f"dual clip {self.dual_clip}": self.dual_clip,
-            self.loss_aggregation: True,
-            f"{kl.estimator} KL in the {kl.placement} at {kl.coef:g}": kl.coef,
-            f"importance weights by {self.importance.level}": self.importance.level != "none",
-            f"dynamic sampling by {metric}": metric,
-        }
-        return "; ".join(fact for fact, holds in facts.items() if holds)
+        """The settings in one line, for the console."""
+        facts = ["supervised fine-tuning"] if self.supervised else self._policy_facts()
+        if self.kl.coef:
+            facts.append(f"{self.kl.estimator} KL in the {self.kl.placement} at {self.kl.coef:g}")
+        if self.importance.level != "none":
+            facts.append(f"importance weights by {self.importance.level}")
+        if self.dynamic_sampling.metric:
+            facts.append(f"dynamic sampling by {self.dynamic_sampling.metric}")
+        return "; ".join(facts)
+
+    def _policy_facts(self) -> list[str]:
+        critic = " with a critic" if self.has_critic else ""
+        facts = [
+            f"advantage {self.advantage_name}{critic}",
+            f"loss {self.loss_name}, clips {self.clip_low:g} and {self.clip_high:g}",
+        ]
+        if self.dual_clip:
+            facts.append(f"dual clip {self.dual_clip}")
+        return [*facts, self.loss_aggregation]
 
     @model_validator(mode="before")
     @classmethod

@@ -29,4 +29,7 @@ class Data(Section):
     )
     prompt_key: str | None = Field(None, description="The prompt's field. `null`: a usual name.")
     answer_key: str | None = Field(None, description="The answer's field. `null`: a usual name.")
+    response_key: str | None = Field(
+        None, description="The field that `algorithm.name=sft` learns. `null`: a usual name."
+    )
     source_key: str = Field("data_source", description="The field that chooses the reward.")

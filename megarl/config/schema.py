@@ -20,12 +20,16 @@ from megarl.config.memory import Memory
 from megarl.config.reward import Reward
 from megarl.config.run import Run
 from megarl.config.section import Amount, Auto, Count, Positive, Section
+from megarl.config.supervised import check_supervised
 
 
 class Model(Section):
     """The model to train, its precision and its layers."""
 
-    path: str = Field(description="A Hugging Face folder or name, or `builtin:tiny`.")
+    path: str = Field(
+        description="A Hugging Face folder or name, a run's directory or checkpoint, "
+        "or `builtin:tiny`."
+    )
     revision: str | None = Field(
         None, description="A hub model's branch, tag or commit. `null`: the newest."
     )
@@ -202,6 +206,11 @@ class Config(Section):
         limits = [self.eval.max_response_tokens or 0, *(s.tokens for s in self.rollout.stages)]
         return self.data.max_prompt_tokens + max(limits)
 
+    @property
+    def generates_samples(self) -> bool:
+        """Whether training takes its samples from an engine."""
+        return not (self.rollout.replay or self.algorithm.supervised)
+
     def replace(self, **sections: dict[str, Any] | Section) -> "Config":
         """A copy with some keys of some sections changed, as overrides would change them."""
         values = self.model_dump()
@@ -244,6 +253,8 @@ class Config(Section):
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
+        if self.algorithm.supervised:
+            check_supervised(self)
         if self.rollout.keep_kv_cache and self.memory.engine_sleep is True:
             raise ValueError(
                 "rollout.keep_kv_cache=true needs memory.engine_sleep=false: "

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from megarl.data.context import add_context, context_name
 from megarl.data.messages import read_prompt
+from megarl.data.responses import RESPONSE_FIELDS, with_response
 from megarl.data.row import DEFAULT_SOURCE, Row
 from megarl.data.values import Malformed, decoded, is_nan
 
@@ -26,11 +27,13 @@ _AREAL_TASKS = {"math": "areal/math", "stem": "areal/math", "code": "areal/code"
 
 
 class Keys(NamedTuple):
-    """`data.prompt_key`, `data.answer_key` and `data.source_key`."""
+    """The fields that `data.prompt_key` and its like name."""
 
     prompt: str | None = None
     answer: str | None = None
     source: str = "data_source"
+    response: str | None = None
+    supervised: bool = False  # whether rows have responses
 
 
 class _Layout(NamedTuple):
@@ -40,11 +43,12 @@ class _Layout(NamedTuple):
     names: dict[str, str]  # plain spelling -> the file's
     published: bool  # whether it may be AReaL's, HumanEval's or MBPP's
     context: dict[str, str]  # the other fields that may change the prompt
+    responses: list[str]
 
 
 def parse(record: dict[str, Any], keys: Keys, where: str, from_parquet: bool = False) -> Row:
     """A record's row. Parquet pads structs with nulls, which are not the author's."""
-    prompts, answers, sources, names, published, context = _layout(tuple(record), keys)
+    prompts, answers, sources, names, published, context, responses = _layout(tuple(record), keys)
     prompt = read_prompt(_value(record, prompts, "prompt"), prompts[0], from_parquet)
     source, truth = _published(record, names) if published else (None, None)
     if "reward_model" in names and not keys.answer:
@@ -59,7 +63,12 @@ def parse(record: dict[str, Any], keys: Keys, where: str, from_parquet: bool = F
         source = named.strip()
     extra = _object(record, names["extra_info"]) if "extra_info" in names else {}
     row = Row(prompt, DEFAULT_SOURCE if source is None else source, truth, extra, where)
-    return add_context(row, record, context, from_parquet) if context else row
+    if context:
+        row = add_context(row, record, context, from_parquet)
+    if keys.supervised:
+        response = _value(record, responses, "response")
+        row = with_response(row, response, "".join(responses[:1]), from_parquet)
+    return row
 
 
 def prompt_fields(fields: Iterable[str], keys: Keys) -> list[str]:
@@ -108,10 +117,13 @@ def _layout(fields: tuple[str, ...], keys: Keys) -> _Layout:
         raise Malformed(_lacks(fields, keys.source, "source"))
     names = {_plain(field): field for field in fields}
     published = bool(names.keys() & {"input_output", "solutions", "test_list", "entry_point"})
-    used = {field.partition(".")[0] for field in (*prompts, *answers, *sources)}
+    responses = _find(list(fields), keys.response, RESPONSE_FIELDS) if keys.supervised else []
+    if keys.supervised and not (responses or keys.prompt) and "messages" in names:
+        prompts = [names["messages"]]  # a "prompt" beside a whole chat repeats its start
+    used = {field.partition(".")[0] for field in (*prompts, *answers, *sources, *responses)}
     known = {field: context_name(_plain(field)) for field in fields if field not in used}
     context = {field: name for field, name in known.items() if name}
-    return _Layout(prompts, answers, sources, names, published, context)
+    return _Layout(prompts, answers, sources, names, published, context, responses)
 
 
 def _value(record: dict[str, Any], fields: list[str], role: str) -> Any:

@@ -130,6 +130,12 @@ def _open_thinking(text: str) -> str:
     return thinking[0] if thinking else ""
 
 
+def closed_text(template: ChatTemplate, chat: Chat) -> str:
+    """The text of a chat whose last turn is over."""
+    messages = [_with_usable_arguments(template, message) for message in chat.messages]
+    return template.apply(messages, "closed", chat.tools, chat.kwargs)
+
+
 def _templated(template: ChatTemplate, chat: Chat) -> Rendered:
     messages = [_with_usable_arguments(template, message) for message in chat.messages]
     if messages[-1] == {"role": "assistant", "content": ""}:

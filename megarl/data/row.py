@@ -25,6 +25,7 @@ class Row:
     tools: Tools | None = None
     template_kwargs: dict[str, Any] = field(default_factory=dict)
     unused_fields: tuple[str, ...] = ()  # those that look as if the model should see them
+    response: dict[str, Any] | None = None  # the assistant's last message, in a supervised run
 
     def digest(self) -> int:
         """A checksum of what the row says. Checkpoints hold it, so it must stay stable."""
@@ -40,4 +41,6 @@ class Row:
         content += f"\0{self.data_source}\0{self.ground_truth}\0{self.extra_info or ''}"
         if self.system or self.tools or self.template_kwargs:
             content += f"\0{self.system}\0{self.tools}\0{self.template_kwargs}"
+        if self.response:
+            content += f"\0{self.response}"
         return zlib.crc32(content.encode("utf-8", "surrogatepass"))

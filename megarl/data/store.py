@@ -160,7 +160,7 @@ def _write(name: str, rows: Iterable[Row], folder: Path) -> None:
         for row in rows:
             place = row.where
             text, roles, extras = _shape(row)
-            size = len(text) if text.isascii() else _bytes(text, f"{name}, {place}")
+            size = len(text) if text.isascii() else text_bytes(text, f"{name}, {place}")
             if size > MAX_PROMPT_BYTES:
                 limit = f"{MAX_PROMPT_BYTES >> 20} MiB"
                 raise InputError(f"{name}, {place}: the prompt is over {limit}. Shorten it.")
@@ -204,7 +204,7 @@ def _shape(row: Row) -> tuple[str, tuple[str, ...], Extras]:
     return text, tuple(roles), extras
 
 
-def _bytes(text: str, where: str) -> int:
+def text_bytes(text: str, where: str) -> int:
     """Before or after a tokenizer's normalisation, whichever is more."""
     try:
         return max(len(text.encode()), len(unicodedata.normalize("NFKC", text).encode()))

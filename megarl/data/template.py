@@ -100,6 +100,15 @@ class ChatTemplate:
         return marker[0] if marker else between.strip()
 
     @cached_property
+    def end_of_call(self) -> str:
+        """The first marker between a turn that calls a tool and the tool's result, if any."""
+        call = {"type": "function", "id": "123456789", "function": {"name": "f", "arguments": {}}}
+        messages: Messages = [_USER, {**_ASSISTANT, "tool_calls": [call]}]
+        answered = self._probe([*messages, {"role": "tool", "content": "\0"}], "new")
+        marker = _MARKER.search(answered.removeprefix(self._probe(messages, "closed")))
+        return marker[0] if marker else ""
+
+    @cached_property
     def takes_arguments_as_text(self) -> bool:
         """Whether it writes a tool call's JSON text as it is. Most quote it again, or fail."""
         arguments = '{"a":1}'

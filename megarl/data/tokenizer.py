@@ -30,6 +30,18 @@ class Tokenizer:
         content = b"".join(path.read_bytes() for path in paths)
         return hashlib.sha256(content + self.render("").text.encode()).hexdigest()
 
+    @cached_property
+    def eos(self) -> str:
+        """The text of the token that ends a document."""
+        return self._inner.eos_token or self.decode_prompt(self.stop_ids[:1])
+
+    @cached_property
+    def special_tokens(self) -> tuple[str, ...]:
+        """The texts of the tokens that mark a text's parts, and of those that end generation."""
+        added = self._inner.added_tokens_decoder.values()
+        stops = [self.decode_prompt([stop]) for stop in self.stop_ids]
+        return (*filter(None, stops), *(token.content for token in added if token.special))
+
     def render(self, prompt: str | Messages, wrap: bool = True) -> Rendered:
         """A prompt on its own. Without `wrap`, a string never gets the chat template."""
         return self.renderer.render(Chat(prompt, wrap=wrap))

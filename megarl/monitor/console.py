@@ -14,6 +14,7 @@ from megarl.monitor.progress import Advance
 
 PLAIN_PROGRESS_SECONDS = 30.0
 _COLUMNS = {
+    "train/loss": "loss {:.4f}",
     "critic/score/mean": "reward {:.3f}",
     "response_length/mean": "length {:.0f}",
     "response_length/clip_ratio": "cut {:.0%}",
@@ -53,6 +54,8 @@ def step_lines(step: int, steps: int, metrics: dict[str, float]) -> list[str]:
     shown = metrics.keys() - ({"staleness/mean"} if not metrics.get("staleness/mean") else set())
     cells = [form.format(metrics[tag]) for tag, form in _COLUMNS.items() if tag in shown]
     lines = ["  ".join(cells), *(f"validation on {line}" for line in validation_lines(metrics))]
+    if "val/loss" in metrics:
+        lines.append(f"held-out loss {metrics['val/loss']:.4f}")
     return [f"{label}  {line}" for line in lines if line]
 
 

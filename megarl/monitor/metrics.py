@@ -13,6 +13,7 @@ from megarl.data.sample import Summary
 from megarl.memory.hardware import find_card
 
 Metrics = dict[str, float]
+HELD_OUT_LOSS = "val/loss"
 
 
 def means(records: Iterable[Metrics]) -> Metrics:
@@ -37,8 +38,15 @@ def spread(tag: str, values: ArrayLike, weights: ArrayLike | None = None) -> Met
     return {f"{tag}/mean": float(mean), f"{tag}/max": array.max(), f"{tag}/min": array.min()}
 
 
+def length_metrics(batch: Sequence[Summary]) -> Metrics:
+    return {
+        **spread("response_length", [s.response_tokens for s in batch]),
+        **spread("prompt_length", [s.prompt_tokens for s in batch]),
+        "response_length/clip_ratio": float(np.mean([s.finish == "length" for s in batch])),
+    }
+
+
 def batch_metrics(batch: Sequence[Summary]) -> Metrics:
-    lengths = [s.response_tokens for s in batch]
     extras = finite_means(s.extras for s in batch)
     groups = defaultdict(list)
     for s in batch:
@@ -47,9 +55,7 @@ def batch_metrics(batch: Sequence[Summary]) -> Metrics:
     return {
         **({"training/equal_reward_ratio": float(np.mean(equal))} if equal else {}),
         **spread("critic/score", [s.reward for s in batch]),
-        **spread("response_length", lengths),
-        **spread("prompt_length", [s.prompt_tokens for s in batch]),
-        "response_length/clip_ratio": float(np.mean([s.finish == "length" for s in batch])),
+        **length_metrics(batch),
         **{f"reward/{name}/mean": mean for name, mean in extras.items()},
     }
 

@@ -20,7 +20,7 @@ from megarl.monitor.alarm import GapAlarm
 from megarl.monitor.flow import Flow
 from megarl.monitor.guard import LogGuard
 from megarl.monitor.journal import Journal
-from megarl.monitor.metrics import Metrics, batch_metrics, speed_metrics
+from megarl.monitor.metrics import Metrics, batch_metrics, length_metrics, speed_metrics
 from megarl.monitor.peaks import Peaks, is_out_of_memory
 from megarl.monitor.progress import Advance, silent
 from megarl.monitor.run_dir import RunDirectory
@@ -122,14 +122,18 @@ class Monitor:
 
     def add_batch(self, held: Sequence[Sample], batch: Sequence[Summary]) -> None:
         self._batch = batch
-        self.add(batch_metrics(batch) | {"training/global_step": self._step})
-        if not self._job.replay:  # whose versions are another run's
+        if self._job.config.algorithm.supervised:
+            self.add(length_metrics(batch))
+        else:
+            self.add(batch_metrics(batch))
+            self.histogram("reward", [s.reward for s in batch])
+            if self._files:
+                self._journal.choose_texts(self._step, held, self._job.tokenizer.decode)
+        self.add({"training/global_step": self._step})
+        if self._job.config.generates_samples:  # a replay's versions are another run's
             self._staleness = ages = [self._step - 1 - s.oldest for s in batch]
             self.add({"staleness/mean": sum(ages) / len(ages), "staleness/max": max(ages)})
         self.show_samples("samples/train", held)
-        if self._files:
-            self._journal.choose_texts(self._step, held, self._job.tokenizer.decode)
-        self.histogram("reward", [s.reward for s in batch])
         self.histogram("response_length", [s.response_tokens for s in batch])
         if self._job.config.run.keep_samples:
             samples = self._collect(held)
@@ -187,7 +191,7 @@ class Monitor:
                 self._world,
                 self._job.config.rollout.gpus,
             )
-            metrics |= self.peaks.take() | ({} if self._job.replay else flows)
+            metrics |= self.peaks.take() | (flows if self._job.config.generates_samples else {})
         if not (self._files and metrics):
             return
         if self._batch:

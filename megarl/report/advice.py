@@ -73,7 +73,7 @@ def changes(run: Run, s: Step) -> list[Change]:
     def rank(c: Change) -> tuple[bool, bool, float]:
         return name not in c.helps, not c.is_free(s), c.seconds
 
-    found = [*_trainer(run, s), *([] if run.config.rollout.replay else _rollout(run, s))]
+    found = [*_trainer(run, s), *(_rollout(run, s) if run.config.generates_samples else [])]
     found = [c for c in found if c.seconds <= (1 - WORTHWHILE) * s.total and _accepted(run, c)]
     return sorted(found, key=rank)
 

@@ -14,6 +14,8 @@ CUT, CLIPPED = "response_length/clip_ratio", "actor/pg_clipfrac"
 ENTROPY, GAP = "actor/entropy", "training/rollout_logprob_gap"
 EQUAL, KLS = "training/equal_reward_ratio", ("actor/kl_per_token", "actor/reward_kl_penalty")
 STALE_GAP = "staleness/logprob_gap"
+HELD_OUT = "val/loss"
+OVERFITTED = 1.05  # times the lowest held-out loss
 # What dynamic sampling saw, before its filter.
 ALL_CUT, ALL_SCORE = "train/unfiltered_clip_ratio", "train/unfiltered_score"
 KEPT = "train/informative_ratio"
@@ -34,11 +36,15 @@ class Flag:
 
 
 def flags(run: Run) -> list[Flag]:
+    if run.config.algorithm.supervised:  # whose entropy and KL move as they should
+        return list(_overfitting(run))
     return [*_clipping(run), *_entropy(run), *_kl(run), *_gap(run), *_equal(run)]
 
 
 def judged(run: Run) -> list[str]:
     """The signs that have enough steps for a trend."""
+    if run.config.algorithm.supervised:
+        return ["the held-out loss"] if len(_curve(run, HELD_OUT)) > 1 else []
     return [name for name, tags in SIGNS.items() if any(_trend(run, tag) for tag in tags)]
 
 
@@ -80,6 +86,14 @@ def _progress(run: Run) -> list[float]:
         return [0, 0]
     means = _trend(run, ALL_SCORE if ALL_SCORE in run.tags else "critic/score/mean")
     return [(x - low.min()) / span for x in means] or [0, 0]
+
+
+def _overfitting(run: Run) -> Iterator[Flag]:
+    losses = _curve(run, HELD_OUT)
+    if len(losses) and losses[-1] > OVERFITTED * losses.min():
+        text = f"The held-out loss is {losses[-1]:.3g}, up from {losses.min():.3g}."
+        advice = "Train for fewer steps, lower optimizer.lr, or use `megarl export --best`."
+        yield Flag("rising held-out loss", HELD_OUT, f"{text} {advice}")
 
 
 def _clipping(run: Run) -> Iterator[Flag]:

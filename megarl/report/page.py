@@ -17,6 +17,8 @@ TIMELINE_STEPS = 6
 _PARTS = ("engines wait", "reward wait", "training", "handover", "other")  # as in Step.parts
 _LEARNING = {
     "critic/score/mean": "Reward",
+    "train/loss": "Loss",
+    health.HELD_OUT: "Held-out loss",
     health.ALL_SCORE: "Reward, before the filter",
     health.ENTROPY: "Entropy",
     **dict.fromkeys(health.KLS, "KL to the reference"),

@@ -25,7 +25,7 @@ Column = NDArray[np.float64]
 STEADY_STEPS = 200
 # A week of short steps is a gigabyte of tags, of which the report needs a third.
 _KEPT = re.compile(
-    r"timing_s/|staleness/|val-core/|critic/(score/|vf_)|train(ing)?/|rollout/"
+    r"timing_s/|staleness/|val-core/|val/loss|critic/(score/|vf_)|train(ing)?/|rollout/"
     r"|response_length/|prompt_length/mean"
     r"|perf/(engine|reward|generated|total|skipped)|actor/(entropy|kl_per|reward_kl|grad|pg_clip)"
 )

@@ -65,7 +65,7 @@ def engine_waits(run: Run) -> tuple[Column, Column]:
     beyond the run's quickest is therefore a wait for engines.
     """
     settings, sync = run.config.rollout, run.seconds("sync_weights")
-    if settings.replay:  # its `gen` only reads files
+    if not run.config.generates_samples:  # its `gen` only reads files
         return 0 * sync, run.seconds(*HANDOVER)
     late = (sync - sync.min()) * bool(settings.gpus and settings.max_staleness)
     return run.seconds("gen") + late, run.seconds(*HANDOVER) - late

@@ -43,7 +43,9 @@ class Findings:
         facts = [
             f"step {run.steps[-1]:,.0f} of {run.launch.steps:,} in {duration(total_seconds(run))}",
             f"{ranks} rank{'s' * (ranks > 1)}",
-            *(["a replay"] if rollout.replay else [engines, mode]),
+            *["supervised"] * run.config.algorithm.supervised,
+            *["a replay"] * bool(rollout.replay),
+            *[engines, mode] * run.config.generates_samples,
             *[resumed] * (len(run.launches) > 1),
             *[f"{restarts} replica restart(s)"] * bool(restarts),
         ]
@@ -89,7 +91,10 @@ class Findings:
         return [f"Validation took {share:.0%} of the run.{fewer}"]
 
     def all_clear(self) -> str:
-        if not (seen := judged(self.run)):
+        seen = judged(self.run)
+        if self.run.config.algorithm.supervised:
+            return f"No flag on {seen[0]}." if seen else "No flag, but no held-out loss to judge."
+        if not seen:
             return f"No flag, but trends take {FEWEST_STEPS} steady steps to judge."
         rest = ", ".join(name for name in SIGNS if name not in seen)
         return f"No flag on {', '.join(seen)}." + f" Not measured: {rest}." * bool(rest)

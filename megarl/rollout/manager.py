@@ -1,7 +1,7 @@
-"""Where a step's samples come from: the engine and the reward, or a folder to replay."""
+"""Where a step's samples come from: the engine and the reward, given chats, or a replay."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import nullcontext
 from functools import partial
 from typing import Any, NamedTuple
@@ -27,6 +27,7 @@ from megarl.rollout.dynamic import Filter
 from megarl.rollout.fleet import Fleet
 from megarl.rollout.scheduler import Order, Scheduler
 from megarl.rollout.start import start_rewards
+from megarl.supervised import demonstrator_of
 
 
 def summarise(held: Sequence[Sample], world: World) -> list[Summary]:
@@ -51,7 +52,7 @@ class RolloutManager:
         monitor: Monitor,
         sync: Callable[[], None] = lambda: None,
     ) -> None:
-        """Only a replay without validation has no engines. `sync` is as for `Scheduler`."""
+        """`fleet` is None if the job needs no engine. `sync` is as for `Scheduler`."""
         self._job, self._fleet, self._world, self._monitor = job, fleet, world, monitor
         config, settings = job.config, job.config.rollout
         self._sampler = Sampler(
@@ -110,6 +111,11 @@ class RolloutManager:
                 )
             return everything[self._world.rank :: self._world.size]
         self._monitor.add({"training/epoch": self.trained // job.epoch_prompts})
+        if config.algorithm.supervised:
+            with self._monitor.phase("gen"):
+                draws = self._sampler.take(config.rollout.prompts_per_step)
+                self.trained += len(draws)
+                return self._demonstrations(draws, version=step - 1)
         if config.rollout.max_staleness:
             orders = self._next_ready(stage)
         elif config.algorithm.dynamic_sampling.metric:
@@ -137,6 +143,24 @@ class RolloutManager:
         batch = summarise(held, self._world)
         scored = [(orders[s.key.group].draw.prompt.row.data_source, s) for s in batch]
         return Validation(held, validation_metrics(scored, size))
+
+    def held_out(self, advance: Advance) -> Iterator[list[Sample]]:
+        """This rank's part of the held-out chats, as many at a time as a step takes."""
+        rows = self._job.held_out
+        sampler = Sampler(rows, seed=0, shuffle=False, total=len(rows))
+        while sampler.left:
+            draws = sampler.take(self._job.config.rollout.prompts_per_step)
+            yield self._demonstrations(draws, version=0)
+            advance(len(draws))
+
+    def _demonstrations(self, draws: Sequence[Draw], version: int) -> list[Sample]:
+        """The samples of this rank's share of the rows."""
+        demonstrator = demonstrator_of(self._job.config, self._job.tokenizer)
+        return [
+            sample
+            for draw in draws[self._world.rank :: self._world.size]
+            for sample in demonstrator.samples(draw.prompt.row, draw.group, version)
+        ]
 
     def _orders(self, draws: Sequence[Draw], stage: Stage) -> list[Order]:
         settings, stops = self._job.config.rollout, self._job.tokenizer.stop_ids

@@ -5,7 +5,16 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from megarl.algorithms.objective import CLIPS, GAPS, PER_TOKEN, STALE, WEIGHTED, Objective
+from megarl.algorithms.objective import (
+    CLIPS,
+    ENTROPY,
+    GAPS,
+    PER_TOKEN,
+    STALE_GAP,
+    STALE_SHARE,
+    WEIGHTED,
+    Objective,
+)
 from megarl.config.algorithm import Algorithm, Optimizer
 from megarl.config.memory import Memory
 from megarl.data.packing import Pack
@@ -98,18 +107,20 @@ class Actor(Learner):
         totals[len(WEIGHTED) :] /= update.computed_tokens
         metrics = dict(zip(WEIGHTED + PER_TOKEN, totals.tolist(), strict=True))
         # Skipped tokens never clip. They count in the entropy too, or its collapse would be hidden.
-        for tag in (*CLIPS, "actor/entropy"):
+        for tag in (*CLIPS, ENTROPY):
             metrics[tag] *= update.computed_tokens / update.response_tokens
-        metrics["actor/entropy"] += update.skipped_entropy / update.response_tokens
-        stale = metrics[STALE[1]]
-        for tag, share in (*((tag, 1 - stale) for tag in GAPS), (STALE[0], stale)):
-            # With the engine as the old policy, the gap would compare it with itself.
+        metrics[ENTROPY] += update.skipped_entropy / update.response_tokens
+
+        stale = metrics[STALE_SHARE]
+        shares = dict.fromkeys(GAPS, 1 - stale) | {STALE_GAP: stale}
+        for tag, share in shares.items():
             gap = metrics.pop(tag)
+            # With the engine as the old policy, the gap would compare it with itself.
             if share and update.old != "engine":
                 metrics[tag] = gap / share
-        for tag in (*self.objective.unmeasured(), *[STALE[1]] * (not stale)):
-            del metrics[tag]
-        return metrics
+        if not stale:
+            del metrics[STALE_SHARE]
+        return self.objective.measured(metrics)
 
     def _windows(self, packs: Sequence[Pack]) -> Iterator[Sequence[Pack]]:
         """The reference runs ahead by just enough packs to keep a pipeline full."""

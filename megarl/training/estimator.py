@@ -7,7 +7,7 @@ import numpy as np
 
 from megarl.algorithms import kl
 from megarl.algorithms.advantages import Array, lambda_returns
-from megarl.algorithms.choice import choose_advantage
+from megarl.algorithms.choice import Choice, choose_advantage
 from megarl.config.algorithm import Algorithm
 from megarl.data.sample import Summary
 from megarl.errors import RunError
@@ -24,26 +24,33 @@ class Estimate(NamedTuple):
 
 
 class Estimator:
+    """Turns rewards into advantages. It sees a response as its trained tokens alone."""
+
     def __init__(self, algorithm: Algorithm) -> None:
-        self._algorithm, self._advantage = algorithm, choose_advantage(algorithm)
-        self._by_token = "token_rewards" in self._advantage.wants
+        self._algorithm = algorithm
+        self._advantage = choose_advantage(algorithm)
 
     def early(self, summaries: Sequence[Summary]) -> Array | None:
-        """Each response's advantage, if no model's pass is needed for it."""
-        if self._by_token or self._algorithm.kl_in_reward or self._algorithm.has_critic:
+        """Each response's advantage, if it has one that needs no model's pass."""
+        needs_passes = self._algorithm.kl_in_reward or self._algorithm.has_critic
+        if not self._advantage or _is_by_token(self._advantage) or needs_passes:
             return None
-        return self._of_responses(summaries, np.array([s.reward for s in summaries], float))
+        return _of_responses(self._advantage, summaries, _rewards(summaries))
 
     def __call__(self, batch: Batch, kl_coef: float) -> Estimate:
         """Writes the advantages into the packs, which must have been scored."""
-        algorithm, lengths = self._algorithm, batch.lengths
-        rewards, metrics = np.array([s.reward for s in batch.summaries], float), Metrics()
+        if not self._advantage:
+            return Estimate(np.empty(0), {})
+        algorithm = self._algorithm
+        lengths = batch.lengths
+        rewards = _rewards(batch.summaries)
         if batch.advantages is not None:
             metrics = spread("critic/advantages", batch.advantages, lengths)
             return Estimate(batch.advantages, metrics | spread("critic/rewards", rewards))
 
-        token_rewards = [np.append(np.zeros(lengths[i] - 1), rewards[i]) for i in batch.own]
+        metrics = {}
         reward_kl = None
+        token_rewards = [np.append(np.zeros(lengths[i] - 1), rewards[i]) for i in batch.own]
         if algorithm.kl_in_reward:
             pairs = zip(batch.read("old"), batch.read("reference"), strict=True)
             terms = [kl.estimate(old - ref, algorithm.kl.estimator) for old, ref in pairs]
@@ -52,51 +59,78 @@ class Estimator:
             rewards -= kl_coef * totals
             reward_kl = float((totals / lengths).mean())
             metrics["actor/reward_kl_penalty"] = reward_kl
-        values = batch.read("values") if algorithm.has_critic else []
-        if algorithm.has_critic:
-            metrics |= self._targets(batch, token_rewards, values)
 
-        if self._by_token:
-            offered = {"token_rewards": token_rewards, "values": values, "whiten": batch.whiten}
-            result = self._advantage(**offered, gamma=algorithm.gamma, lam=algorithm.lam)
-            self._checked(np.zeros(len(result)), len(batch.own), "array for each response")
-            advantages = [
-                self._checked(x, n, "finite number for each token")
-                for x, n in zip(result, lengths[batch.own], strict=True)
-            ]
+        values = []
+        if algorithm.has_critic:
+            values = batch.read("values")
+            metrics |= self._write_targets(batch, token_rewards, values)
+
+        if _is_by_token(self._advantage):
+            advantages = self._of_tokens(self._advantage, batch, token_rewards, values)
         else:
-            numbers = self._of_responses(batch.summaries, rewards)
+            numbers = _of_responses(self._advantage, batch.summaries, rewards)
             advantages = [np.full(lengths[i], numbers[i]) for i in batch.own]
         batch.write("advantage", advantages, batch.updates)
         metrics |= spread("critic/rewards", rewards) | _over_tokens("advantages", batch, advantages)
         return Estimate(batch.each(np.mean, advantages), metrics, reward_kl)
 
-    def _of_responses(self, summaries: Sequence[Summary], rewards: Array) -> Array:
-        groups, lengths = np.array([(s.key.group, s.response_tokens) for s in summaries]).T
-        result = self._advantage(rewards=rewards.copy(), groups=groups, lengths=lengths)
-        return self._checked(result, len(rewards), "finite number for each response")
+    def _of_tokens(
+        self, advantage: Choice, batch: Batch, token_rewards: list[Array], values: list[Array]
+    ) -> list[Array]:
+        result = advantage(
+            token_rewards=token_rewards,
+            values=values,
+            whiten=batch.whiten,
+            gamma=self._algorithm.gamma,
+            lam=self._algorithm.lam,
+        )
+        _checked(advantage, np.zeros(len(result)), len(batch.own), "array for each response")
+        return [
+            _checked(advantage, array, length, "finite number for each token")
+            for array, length in zip(result, batch.lengths[batch.own], strict=True)
+        ]
 
-    def _targets(self, batch: Batch, token_rewards: list[Array], values: list[Array]) -> Metrics:
-        gamma, lam = self._algorithm.gamma, self._algorithm.lam
-        pairs = zip(token_rewards, values, strict=True)
-        returns = [lambda_returns(r, v, gamma, lam) for r, v in pairs]
+    def _write_targets(
+        self, batch: Batch, token_rewards: list[Array], values: list[Array]
+    ) -> Metrics:
+        returns = [
+            lambda_returns(own_rewards, own_values, self._algorithm.gamma, self._algorithm.lam)
+            for own_rewards, own_values in zip(token_rewards, values, strict=True)
+        ]
         batch.write("values", values, batch.critic_updates)
         batch.write("returns", returns, batch.critic_updates)
-        missed = batch.moments([r - v for r, v in zip(returns, values, strict=True)])[1]
+        _, missed = batch.moments([r - v for r, v in zip(returns, values, strict=True)])
+        _, variance = batch.moments(returns)
         return {
-            "critic/vf_explained_var": 1 - missed / (batch.moments(returns)[1] + 1e-5),
+            "critic/vf_explained_var": 1 - missed / (variance + 1e-5),
             **_over_tokens("values", batch, values),
             **_over_tokens("returns", batch, returns),
         }
 
-    def _checked(self, result: Any, count: int, what: str) -> Array:
-        array = np.asarray(result, np.float64)
-        if array.shape != (count,) or not np.isfinite(array).all():
-            raise RunError(
-                f"{self._advantage.setting} must give one {what}, {count} here, "
-                f"and gave {np.array2string(array, threshold=8)} of shape {array.shape}."
-            )
-        return array
+
+def _is_by_token(advantage: Choice) -> bool:
+    return "token_rewards" in advantage.wants
+
+
+def _rewards(summaries: Sequence[Summary]) -> Array:
+    return np.array([summary.reward for summary in summaries], float)
+
+
+def _of_responses(advantage: Choice, summaries: Sequence[Summary], rewards: Array) -> Array:
+    groups = np.array([summary.key.group for summary in summaries])
+    lengths = np.array([summary.response_tokens for summary in summaries])
+    result = advantage(rewards=rewards.copy(), groups=groups, lengths=lengths)
+    return _checked(advantage, result, len(rewards), "finite number for each response")
+
+
+def _checked(advantage: Choice, result: Any, count: int, what: str) -> Array:
+    array = np.asarray(result, np.float64)
+    if array.shape != (count,) or not np.isfinite(array).all():
+        raise RunError(
+            f"{advantage.setting} must give one {what}, {count} here, "
+            f"and gave {np.array2string(array, threshold=8)} of shape {array.shape}."
+        )
+    return array
 
 
 def _over_tokens(name: str, batch: Batch, arrays: Sequence[Array]) -> Metrics:

@@ -141,6 +141,8 @@ class Roles:
 
     def estimate(self, batch: Batch) -> Estimate:
         """Gives the batch its advantages."""
+        if self._algorithm.supervised:
+            return self.estimator(batch, self.kl_coef)
         with self._monitor.phase("adv"):
             estimate = self.estimator(batch, self.kl_coef)
             self._monitor.add(estimate.metrics)
@@ -160,6 +162,17 @@ class Roles:
             if step > training.idle_steps:
                 results[training.role] = self._train(training, batch, step)
         self._adapt_kl_coef(estimate, results.get(POLICY), responses=len(batch.lengths))
+
+    def summed_loss(self, batch: Batch) -> float:
+        """Minus the actor's log-probs, summed over the batch's trained tokens on all ranks."""
+        policy = self.by_name[POLICY]
+        packs = [pack for update in batch.updates for pack in update.packs]
+        policy.weights.fetch()
+        policy.network.score(packs, "current", lambda _: self._world.pulse.tick())
+        own = 0.0
+        if batch.groups.reports:  # each token counts once
+            own = -sum(float(pack.columns["current"].sum(dtype="float64")) for pack in packs)
+        return sum(self._world.gather(own))
 
     def _replace_with_policy(self, role: Role) -> None:
         policy = self.by_name[POLICY]

@@ -19,13 +19,13 @@ from megarl.models.folder import weight_files
 from megarl.models.spec import read_spec
 from megarl.models.splits import check_layout
 from megarl.rollout.manager import summarise
-from tests.support.models import plain_distributions, plain_model, plain_scores
+from tests.support.models import plain_distributions, plain_model, plain_scores, trained_places
 
 TEMPERATURE = 0.7
 
 
 @contextmanager
-def stack(world, folder, dtype="float32", backend="torch", **axes):
+def stack(world, folder, dtype="float32", backend="torch", temperature=TEMPERATURE, **axes):
     """Megatron on this world, with a way to load any folder of the same shape."""
     chosen = choose_backend(Model(path="", dtype=dtype, backend=backend), world.device)
     from megarl.cluster.groups import form_groups
@@ -39,7 +39,7 @@ def stack(world, folder, dtype="float32", backend="torch", **axes):
     with form_groups(world, layout) as groups:
 
         def network(spec, files, recompute, load=True):
-            return Network(spec, files, chosen, groups, TEMPERATURE, recompute, load)
+            return Network(spec, files, chosen, groups, temperature, recompute, load)
 
         def load(source=folder, recompute="none"):
             return network(spec, weight_files(source, spec), recompute)
@@ -132,6 +132,38 @@ def plain_update(actor, older, samples, algorithm, dtype=torch.float32):
         "norm": torch.cat([g.flatten() for g in gradients.values()]).double().norm().item(),
     }
     return metrics, gradients
+
+
+def plain_supervised_update(actor, samples):
+    """transformers' own loss with -100 for each untrained label, over one padded batch."""
+    model = plain_model(actor).double()
+    width = max(len(s.prompt_ids) + len(s.response_ids) for s in samples)
+    ids = torch.zeros(len(samples), width, dtype=torch.long)
+    labels = torch.full_like(ids, -100)
+    for row, sample in enumerate(samples):
+        tokens = [*sample.prompt_ids, *sample.response_ids]
+        ids[row, : len(tokens)] = torch.tensor(tokens)
+        for place in trained_places(sample):
+            labels[row, len(sample.prompt_ids) + place] = int(sample.response_ids[place])
+    loss = model(ids, labels=labels).loss
+    loss.backward()
+    gradients = {name: p.grad for name, p in model.named_parameters()}
+    norm = torch.cat([g.flatten() for g in gradients.values()]).norm().item()
+    return {"train/loss": loss.item(), "actor/loss": loss.item(), "norm": norm}, gradients
+
+
+def megarl_supervised_update(world, actor, samples, **axes):
+    with stack(world, actor, temperature=1.0, **axes) as s:
+        from megarl.training.actor import Actor
+        from megarl.training.packer import Packer
+
+        settings = Algorithm(name="sft")
+        learner = Actor(s.load(), settings, Optimizer())
+        held = samples[world.rank :: world.size]
+        batch = Packer(s.spec, s.groups, settings, 40)(held, summarise(held, world), None)
+        metrics = learner.compute_gradients(batch.updates[0]) | {"norm": learner.gradient_norm()}
+        gradients = s.whole(learner.gradient_shards())
+        return metrics, gradients if world.rank == 0 else None
 
 
 def assert_same_update(ours, plain, tolerance=1e-4):

@@ -10,7 +10,15 @@ from megarl.models.ownership import Place, held
 from tests.support import steps
 from tests.support.models import make_samples, plain_model, with_inserted_tokens, write_model
 from tests.support.processes import on_ranks
-from tests.support.training import assert_same_update, megarl_update, nudged, plain_update, stack
+from tests.support.training import (
+    assert_same_update,
+    megarl_supervised_update,
+    megarl_update,
+    nudged,
+    plain_supervised_update,
+    plain_update,
+    stack,
+)
 
 MODELS = {  # five layers divide by no pipeline size, and the vocabulary of 101 by no TP size
     "tied": {"model_type": "qwen2", "tie_word_embeddings": True, "num_hidden_layers": 5},
@@ -81,6 +89,7 @@ WHOLE = [
     *((layout, "GSPO") for layout in ("CP3", "TP2 PP2 CP2")),
     *(("TP2 CP2", f"{name} in turns") for name in ("PPO", "GSPO")),
 ]
+SUPERVISED = ["PP2", "TP2 CP2"]
 
 
 def algorithm_for(model):
@@ -149,6 +158,10 @@ def results(models, whole_steps, tmp_path_factory):
     for layout, name in WHOLE:
         ranks, axes = LAYOUTS[layout]
         calls[ranks][layout, name] = steps.megarl_step, whole_steps[name] | axes
+    for layout in SUPERVISED:
+        ranks, axes = LAYOUTS[layout]
+        arguments = {"actor": models["tied"]["actor"], "samples": TURNS}
+        calls[ranks][layout, "SFT"] = megarl_supervised_update, arguments | axes
     done = {}
 
     def result(layout, key):
@@ -173,6 +186,17 @@ def test_whole_steps_of_actor_and_critic(world, results, whole_steps, layout, na
     ours = results(layout, (layout, name))[0] if layout else steps.megarl_step(world, **arguments)
     for found, expected in zip(ours, steps.plain_step(**arguments), strict=True):
         assert_same_update(found, expected)
+
+
+@pytest.mark.parametrize("layout", [None, *SUPERVISED])
+def test_supervised_gradients(world, results, models, layout):
+    actor = models["tied"]["actor"]
+    if layout:
+        ours = results(layout, (layout, "SFT"))[0]
+    else:
+        ours = megarl_supervised_update(world, actor, TURNS)
+    assert_same_update(ours, plain_supervised_update(actor, TURNS))
+    assert "training/rollout_logprob_gap" not in ours[0]
 
 
 @pytest.mark.parametrize("layout", STEPPED)
