@@ -91,10 +91,11 @@ def remedies(plan: Plan, fixed: dict[str, int]) -> tuple[list[str], list[str]]:
     other = []
     if config.rollout.keep_kv_cache and attempt(changed(rollout={"keep_kv_cache": False})):
         other.append("rollout.keep_kv_cache=false, which computes the cache again at each step")
-    if work.reference and attempt(changed(algorithm={"kl": {}})):
+    if config.algorithm.kl.coef and attempt(changed(algorithm={"kl": {}})):
         target = " algorithm.kl.target=null" * bool(config.algorithm.kl.target)
         other.append(f"algorithm.kl.coef=0{target}, which drops the reference")
-    if work.critic and attempt(replace(work, critic=None)):
+    without_critic = {"name": "grpo", "advantage": "auto"}
+    if work.critic and attempt(replace(changed(algorithm=without_critic), critic=None)):
         other.append("algorithm.name=grpo, which drops the critic")
     longest = max(stage.tokens for stage in work.stages)
     for limit in filter(None, (longest * n // 8 for n in (6, 4, 2, 1))):

@@ -57,7 +57,7 @@ def _traffic(spec: ModelSpec, layout: Layout) -> Traffic:
 def generation(setup: Setup, stage: Stage, alone: bool = False) -> Cost:
     """`alone`: of one step's samples from start to end, as in a synchronous run."""
     work, tp, card = setup.work, setup.layout.engine_tp, setup.hardware.card
-    if not work.generate:
+    if not work.generate or work.config.algorithm.supervised:
         return Cost(0)
     spec, prompt, response = work.spec, work.config.data.max_prompt_tokens / 2, stage.tokens / 2
     replicas = setup.layout.engine_ranks // tp
@@ -109,13 +109,23 @@ def passes(
     whole, trunk = spec.flops(length, response), spec.flops(length, 0)
     selective = spec.total(lambda block: block.flops(length) if block.recomputed else 0)
     again = {"none": 0, "selective": selective, "full": trunk}[packing.recompute]
-    forwards = work.reference + (1 if algorithm.kl_in_reward else _ring(work.updates))
-    flops = forwards * whole + algorithm.epochs * (3 * whole + again)
-    learners = [(spec, algorithm.epochs)]
-    if work.critic:
-        learners.append((work.critic, epochs := work.config.critic.epochs or algorithm.epochs))
-        critic = work.critic.flops(length, 0)
-        flops, forwards = flops + critic * (1 + epochs * (3 + again / trunk)), forwards + 1
+
+    def forward_flops(role: str) -> float:
+        model = work.roles[role]
+        return model.flops(length, 0 if model.values else response)
+
+    shares = dict.fromkeys(work.order.frozen, 1.0)  # of the batch, that a role's pass covers
+    for forward in work.order.trained_passes:
+        skips_first_update = forward.column == "old" and not algorithm.kl_in_reward
+        shares[forward.role] = _ring(work.updates) if skips_first_update else 1
+    forwards = sum(shares.values())
+    flops = sum(share * forward_flops(role) for role, share in shares.items())
+    learners = []
+    for training in work.order.trainings:
+        model = work.roles[training.role]
+        recomputed = again * model.flops(length, 0) / trunk
+        flops += training.epochs * (3 * forward_flops(training.role) + recomputed)
+        learners.append((model, training.epochs))
 
     share = samples * length / work.updates
     packs = max(share / max(packing.tokens, length), 1)
@@ -156,20 +166,23 @@ def passes(
 def hand_over(setup: Setup) -> Cost:
     """The weight sync, the engine's sleep, and what is offloaded."""
     work, layout, away = setup.work, setup.layout, setup.offload
-    own, whole = parameters(work.spec, layout), parameters(work.spec) * work.size
-    critic = parameters(work.critic, layout) if work.critic else 0
-    trips = {"actor": 2 * own, "reference": own * work.reference, "critic": 2 * critic}
-    seconds = work.size * sum(n for who, n in trips.items() if who in away) / PCIE
-    seconds += ("gradients" in away) * 4 * (own + critic) / MAP_RATE
+    whole = parameters(work.spec) * work.size
+    counts = {name: parameters(model, layout) for name, model in work.roles.items()}
+    learned = sum(counts[name] for name in work.order.learners)
+    # Frozen weights needn't be copied back.
+    trips = {name: 2 if name in work.order.learners else 1 for name in counts if name in away}
+    seconds = work.size * sum(number * counts[name] for name, number in trips.items()) / PCIE
+    seconds += ("gradients" in away) * 4 * learned / MAP_RATE
     if "optimizer" in away:
         steps = work.updates * work.config.algorithm.epochs
         each = (
             max(1 / (HOST_ADAM * setup.hardware.cores), 4 / PCIE) if setup.host_step else 12 / PCIE
         )
-        seconds += steps * each * (own + critic) / (layout.dp * layout.cp)
+        seconds += steps * each * learned / (layout.dp * layout.cp)
     if setup.sleep:
         seconds += SLEEP + (whole / layout.engine_tp + setup.kv_bytes) / MAP_RATE
     span = layout.ranks if layout.pp > 1 else layout.tp
-    synced = 2 * whole * _ring(layout.tp * layout.pp) * work.generate
+    syncs = work.generate and not work.config.algorithm.supervised
+    synced = 2 * whole * _ring(layout.tp * layout.pp) * syncs
     sent = _send(whole * setup.split, layout.ranks + layout.engine_gpus, setup.hardware)
     return Cost(seconds).plus(_send(synced, span, setup.hardware), sent)

@@ -4,6 +4,7 @@ import math
 from functools import lru_cache
 from typing import NamedTuple
 
+from megarl.algorithms.order import POLICY
 from megarl.cluster.layout import Layout
 from megarl.config.schema import Stage
 from megarl.kernels.chunks import chunk_rows
@@ -155,17 +156,16 @@ def _communicators(setup: Setup) -> float:
 def _rank_phases(setup: Setup, stage: int, packing: Packing, longest: int) -> dict[str, Parts]:
     work, layout, away = setup.work, setup.layout, setup.offload
     spec, size, shards = work.spec, work.size, layout.dp * layout.cp
-    own = parameters(spec, layout, stage) * work.train
-    counts = {"actor": own, "reference": own * work.reference}
-    counts["critic"] = parameters(work.critic, layout, stage) if work.critic else 0
-    state = 0 if "optimizer" in away else (8 + 4 * (size == 2)) * (own + counts["critic"]) / shards
+    counts = {name: parameters(m, layout, stage) * work.train for name, m in work.roles.items()}
+    learned = sum(counts[name] for name in work.order.learners)
+    state = 0 if "optimizer" in away else (8 + 4 * (size == 2)) * learned / shards
     inside = work.generate and not setup.split
     engine = _engine_weights(work, layout.engine_tp) * inside
     overhead = CONTEXT + _communicators(setup) + _engine_context(work) * inside
 
     def phase(*present: str, learner: str = "", active: _Work = _Work(0, 0)) -> Parts:  # noqa: B008
         weights = sum(n for who, n in counts.items() if who in present or who not in away)
-        gradients = counts.get(learner, 0) if "gradients" in away else own + counts["critic"]
+        gradients = counts.get(learner, 0) if "gradients" in away else learned
         # The optimizer's chunks pass through once the activations are gone.
         streams = bool(learner) and "optimizer" in away and not setup.host_step
         chunks = streams * 12 * ADAM_CHUNK * ADAM_SLOTS
@@ -191,30 +191,30 @@ def _rank_phases(setup: Setup, stage: int, packing: Packing, longest: int) -> di
         return {"load": phases["generate"], **phases}
 
     sizes = (packing, size, work.config.model.backend == "te", longest)
-    forward, training = _passes(spec, layout, stage, *sizes)
-    if work.reference and not work.exact_kl:
-        phases["reference"] = phase("actor", "reference", active=forward)
-    if work.critic:
-        critic = _passes(work.critic, layout, stage, *sizes)[1]
-        phases["critic"] = phase("actor", "critic", learner="critic", active=critic)
-    present = ("actor", *["reference"] * work.exact_kl)
-    phases["update"] = phase(*present, learner="actor", active=training)
-    if work.exact_kl:  # the reference's hidden rows, for a window of packs
-        window = 1 if layout.pp == 1 else 8 * layout.pp
-        phases["update"]["head"] += window * packing.tokens / layout.cp * spec.hidden * size
+    for forward in work.order.frozen_passes:
+        active, _ = _passes(work.roles[forward.role], layout, stage, *sizes)
+        phases[forward.role] = phase(POLICY, forward.role, active=active)
+    for training in work.order.trainings:
+        _, active = _passes(work.roles[training.role], layout, stage, *sizes)
+        parts = phase(POLICY, training.role, *training.beside, learner=training.role, active=active)
+        for name in training.beside:  # its hidden rows, for a window of packs
+            window = 1 if layout.pp == 1 else 8 * layout.pp
+            parts["head"] += window * packing.tokens / layout.cp * work.roles[name].hidden * size
+        phases["update" if training.role == POLICY else training.role] = parts
     if work.generate:
-        phases["reshard"] = phase("actor", "engine")
+        phases["reshard"] = phase(POLICY, "engine")
         bucket, table = work.config.memory.bucket_mib * 2**20, spec.vocab * spec.hidden * size
         phases["reshard"]["buffers"] += max(bucket, table) + max(bucket, table * (not spec.tied))
     # A save begins once the engine is ready again, and reads the optimizer where it lies.
-    phases["checkpoint"] = phase("engine", "cache") if work.generate else phase("actor")
+    phases["checkpoint"] = phase("engine", "cache") if work.generate else phase(POLICY)
 
     # A new learner's gradients are freed until its first update, which also brings Adam's moments.
-    last, masters = "critic" if work.critic else "actor", state * (size == 2) / 3
-    load = phase("actor", last) | {"gradients": 4 * counts[last]}
-    load["optimizer"] = masters * (1 - counts[last] / (own + counts["critic"]))
-    load["weights"] -= size * counts["reference"] * ("reference" not in away)
-    loaded = phase("actor", "reference") | {"gradients": 0, "optimizer": masters}
+    last = work.order.learners[0]  # they load in the reverse of the order in which they train
+    masters = state * (size == 2) / 3
+    load = phase(POLICY, last) | {"gradients": 4 * counts[last]}
+    load["optimizer"] = masters * (1 - counts[last] / learned)
+    load["weights"] -= size * sum(counts[name] for name in work.order.frozen if name not in away)
+    loaded = phase(POLICY, *work.order.frozen) | {"gradients": 0, "optimizer": masters}
     moments = [load, loaded]
     if inside:  # the engine starts first, and tries its largest batch
         alone = {"weights": engine, "gradients": 0, "optimizer": 0, "activations": prefill}
@@ -227,10 +227,11 @@ def _rank_phases(setup: Setup, stage: int, packing: Packing, longest: int) -> di
 def host_parts(setup: Setup, stage: Stage) -> Parts:
     """Of the first trainer's node."""
     work, layout, ranks = setup.work, setup.layout, setup.hardware.local
-    own = max(parameters(work.spec, layout, end) for end in (0, layout.pp - 1)) * work.train
-    counts = {"actor": own, "reference": own * work.reference}
-    counts["critic"] = parameters(work.critic, layout) if work.critic else 0
-    state = 12 * (own + counts["critic"]) / (layout.dp * layout.cp)
+    counts = {
+        name: max(parameters(model, layout, end) for end in (0, layout.pp - 1)) * work.train
+        for name, model in work.roles.items()
+    }
+    state = 12 * sum(counts[name] for name in work.order.learners) / (layout.dp * layout.cp)
     staging = 6 * ADAM_CHUNK * ADAM_SLOTS * setup.host_step
     # A pool of reward workers serves an engine replica, or a whole split run.
     served = ranks if setup.split else layout.engine_tp
@@ -257,9 +258,11 @@ def engine_host(setup: Setup) -> Parts:
 
 def checkpoint_bytes(work: Workload) -> float:
     """Float32 master weights and Adam's two moments, and a reference that a stage has replaced."""
-    learners = parameters(work.spec) + (parameters(work.critic) if work.critic else 0)
-    replaced = work.reference and any(stage.reset_reference for stage in work.stages)
-    return 12 * learners + work.size * parameters(work.spec) * replaced
+    counts = {name: parameters(model) for name, model in work.roles.items()}
+    learned = sum(counts[name] for name in work.order.learners)
+    frozen = sum(counts[name] for name in work.order.frozen)
+    is_replaced = any(stage.reset_reference for stage in work.stages)
+    return 12 * learned + work.size * frozen * is_replaced
 
 
 def save_staging(setup: Setup) -> float:

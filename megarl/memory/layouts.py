@@ -37,4 +37,4 @@ def _divisors(number: int) -> list[int]:
 
 
 def _works(work: Workload, layout: Layout) -> bool:
-    return all(layout_works(layout, spec) for spec in filter(None, (work.spec, work.critic)))
+    return all(layout_works(layout, spec) for spec in work.roles.values())

@@ -56,7 +56,7 @@ def _divided(work: Workload, everything: Hardware, engines: int) -> tuple[Worklo
 def _plan(work: Workload, everything: Hardware, fixed: dict[str, int], engines: int) -> Plan:
     work, hardware = _divided(work, everything, engines)
     if not (layouts := open_layouts(work, hardware, fixed)):
-        for spec in filter(None, (work.spec, work.critic)):
+        for spec in work.roles.values():
             check_layout(Layout.of(work.config, hardware.gpus), spec)
     return choose(work, hardware, layouts)
 

@@ -187,7 +187,7 @@ def _offloads(work: Workload) -> list[frozenset[str]]:
     forced = given.offloaded
     if given.offload != "auto" or not work.train:
         return [forced]
-    parts = ["optimizer", "actor", *["reference"] * work.reference, *["critic"] * bool(work.critic)]
+    parts = ["optimizer", *work.roles]
     subsets = (c for count in range(len(parts) + 1) for c in combinations(parts, count))
     return list(dict.fromkeys([forced, *(forced | {"gradients", *c} for c in subsets)]))
 

@@ -95,9 +95,9 @@ def as_json(plan: Plan) -> dict[str, Any]:
 def as_text(plan: Plan) -> str:
     setup, found = plan.setup, as_json(plan)
     work, hardware = setup.work, setup.hardware
-    models = ["actor", *["reference"] * work.reference, *["critic"] * bool(work.critic)]
+    models = ", ".join(work.roles)
     lines = [
-        f"{parameters(work.spec) / 1e9:.2f}B parameters ({', '.join(models)}) on {hardware.gpus} "
+        f"{parameters(work.spec) / 1e9:.2f}B parameters ({models}) on {hardware.gpus} "
         f"GPU(s) with {hardware.gpu_bytes / GIB:.1f} usable GiB, as {setup.layout} "
         f"with engines at TP{setup.layout.engine_tp}"
         + f" on {setup.layout.engine_gpus} more"

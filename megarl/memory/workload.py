@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
+from megarl.algorithms.order import POLICY, Order, step_order
 from megarl.builtin import tiny_model
 from megarl.config.schema import Config, Stage
 from megarl.memory import kv_cache
@@ -24,7 +25,7 @@ class Workload:
     spec: ModelSpec
     critic: ModelSpec | None = None
     train: bool = True  # False: an engine alone
-    generate: bool = True  # False: a replay without validation
+    generate: bool = True  # False: no engine
 
     @cached_property
     def size(self) -> int:
@@ -36,12 +37,14 @@ class Workload:
         return self.config.rollout.stages
 
     @cached_property
-    def reference(self) -> bool:
-        return self.config.algorithm.kl.coef > 0
+    def order(self) -> Order:
+        return step_order(self.config)
 
     @cached_property
-    def exact_kl(self) -> bool:
-        return self.reference and self.config.algorithm.kl.estimator == "exact"
+    def roles(self) -> dict[str, ModelSpec]:
+        """Each model of the run, by its name."""
+        specs = dict.fromkeys([POLICY, *self.order.frozen], self.spec)
+        return specs | ({"critic": self.critic} if self.critic else {})
 
     @cached_property
     def engine_sequences(self) -> int:
@@ -77,7 +80,8 @@ class Workload:
         return self.spec.up_to(self._sequence_tokens)
 
     def samples(self, stage: Stage) -> int:
-        return self.config.rollout.prompts_per_step * (stage.samples_per_prompt or 1)
+        each = 1 if self.config.algorithm.supervised else stage.samples_per_prompt or 1
+        return self.config.rollout.prompts_per_step * each
 
     def in_flight(self, stage: Stage, prompts: int = 0) -> int:
         """The most unfinished samples. Dynamic sampling may draw other `prompts` at a time."""
@@ -87,12 +91,12 @@ class Workload:
         return min(max(settings.wanted_in_flight(stage), step), (self.staleness + 1) * step)
 
     def largest_update(self, stage: Stage) -> float:
-        """Tokens in an update of either learner. A replay's files may hold any number."""
+        """Tokens in an update of either learner. Files may hold any number."""
         config, step = self.config, self.config.rollout.prompts_per_step
         actor = config.algorithm.prompts_per_update or step
         prompts = min(max(actor, bool(self.critic) * (config.critic.prompts_per_update or 0)), step)
         tokens = prompts * (stage.samples_per_prompt or 1) * self.longest(stage)
-        return math.inf if config.rollout.replay else tokens
+        return tokens if config.generates_samples else math.inf
 
     def at_once(self, replicas: int) -> int:
         """The most requests that one engine replica is given, in training or in validation."""
@@ -104,6 +108,8 @@ class Workload:
             filtering.metric and filtering.prompts_per_round
         ) or config.rollout.prompts_per_step
         training = max(self.in_flight(stage, prompts) for stage in self.stages) / replicas
+        if config.algorithm.supervised:
+            training = 1
         validation = VALIDATION_PROMPTS * config.eval.samples_per_prompt * bool(config.data.val)
         return min(math.ceil(max(training, validation)), self.engine_sequences)
 
@@ -144,5 +150,5 @@ def read_workload(config: Config) -> Workload:
         with about_the_critic():
             model = config.critic if config.critic.path else config.model
             critic = spec(str(model.path), model.revision).as_critic()
-    generate = not config.rollout.replay or bool(config.data.val)
+    generate = config.generates_samples or bool(config.data.val)
     return Workload(config, actor, critic, generate=generate)
