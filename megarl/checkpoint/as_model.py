@@ -4,15 +4,8 @@ import sys
 from pathlib import Path
 
 from megarl.cache import cached_folder
-from megarl.checkpoint.folder import (
-    MANIFEST,
-    MODEL,
-    Checkpoint,
-    DamagedError,
-    holds_checkpoints,
-    listed,
-    verify,
-)
+from megarl.checkpoint.folder import MODEL, Checkpoint, holds_checkpoints, list_steps, verify
+from megarl.checkpoint.manifest import MANIFEST, DamagedError
 from megarl.errors import InputError
 
 
@@ -21,7 +14,7 @@ def newest_checkpoint(path: str) -> Path | None:
     folder = Path(path).expanduser()
     if not holds_checkpoints(folder):
         return None
-    found = listed(folder / "checkpoints") or listed(folder)
+    found = list_steps(folder / "checkpoints") or list_steps(folder)
     return _verified(found[0][1] if found else folder, checksums=False).path
 
 

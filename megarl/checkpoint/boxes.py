@@ -1,4 +1,4 @@
-"""From a flat range of a rank's parameter to rectangles of the Hugging Face tensors."""
+"""Cutting a flat range of a rank's parameter into rectangles of the Hugging Face tensors."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -6,20 +6,21 @@ from typing import NamedTuple
 
 from megarl.models.ownership import Piece
 
-BOX_ELEMENTS = 2**22  # at most, unless one row has more
+BOX_ELEMENTS = 2**22  # a box has at most so many, unless a single row has more
 
 
 class Box(NamedTuple):
-    """A rectangle of the tensor `name`. In the range, it is contiguous from `at`."""
+    """A rectangle of the Hugging Face tensor `name`. Its elements are contiguous in the range."""
 
     name: str
-    offsets: tuple[int, ...]
+    offsets: tuple[int, ...]  # of its first element in the Hugging Face tensor
     sizes: tuple[int, ...]
-    at: int
+    range_offset: int  # of its first element in the flat range
 
     @property
     def span(self) -> slice:
-        return slice(self.at, self.at + math.prod(self.sizes))
+        """Its elements in the flat range."""
+        return slice(self.range_offset, self.range_offset + math.prod(self.sizes))
 
 
 def cut(
@@ -28,23 +29,42 @@ def cut(
     shape: Sequence[int],
     start: int,
     length: int,
-    most: int = BOX_ELEMENTS,
+    max_elements: int = BOX_ELEMENTS,
 ) -> Iterator[Box]:
-    """Covers what `pieces` have of `length` elements from `start` of a shard with this `shape`."""
-    width, dims = math.prod(shape[1:]), len(shape)
+    """The boxes that cover a flat range of a shard, as far as the range lies in `pieces`.
+
+    The shard has this `shape`, with one or two dimensions, and its pieces lie along `dim`. The
+    range has `length` elements from `start`, so it may begin and end in the middle of a row.
+    """
+    width = math.prod(shape[1:])
+    ndim = len(shape)
     for piece in pieces:
+        # The shifts lead from a place in the shard to that in the Hugging Face tensor.
         if dim == 0:
-            at, end = piece.offset * width, (piece.offset + piece.length) * width
-            down, right = piece.start - piece.offset, 0
+            piece_start = piece.offset * width
+            piece_end = (piece.offset + piece.length) * width
+            row_shift = piece.start - piece.offset
+            column_shift = 0
         else:
             assert (piece.offset, piece.length) == (0, width), "columns come from one tensor"
-            at, end, down, right = 0, math.prod(shape), 0, piece.start
-        at, end = max(at, start), min(end, start + length)
-        while at < end:
-            row, column = divmod(at, width)
-            if column or end - at < width:
-                sizes = (1, min(width - column, end - at))
-            else:
-                sizes = (max(min(end - at, most) // width, 1), width)
-            yield Box(piece.name, (row + down, column + right)[:dims], sizes[:dims], at - start)
-            at += math.prod(sizes)
+            piece_start = 0
+            piece_end = math.prod(shape)
+            row_shift = 0
+            column_shift = piece.start
+
+        position = max(piece_start, start)
+        end = min(piece_end, start + length)
+        while position < end:
+            row, column = divmod(position, width)
+            offsets = (row + row_shift, column + column_shift)
+            sizes = _next_box_sizes(column, end - position, width, max_elements)
+            yield Box(piece.name, offsets[:ndim], sizes[:ndim], position - start)
+            position += math.prod(sizes)
+
+
+def _next_box_sizes(column: int, remaining: int, width: int, max_elements: int) -> tuple[int, int]:
+    """The rows and columns of a box that begins at `column`: whole rows, or else part of one."""
+    if column or remaining < width:
+        return 1, min(width - column, remaining)
+    rows = min(remaining, max_elements) // width
+    return max(rows, 1), width

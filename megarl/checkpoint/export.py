@@ -1,4 +1,4 @@
-"""A checkpoint's actor as a Hugging Face folder, a few rows at a time."""
+"""Writing a checkpoint's actor as a Hugging Face folder, a few rows at a time."""
 
 import json
 import math
@@ -10,70 +10,109 @@ from pathlib import Path
 import torch
 
 from megarl.checkpoint.boxes import BOX_ELEMENTS
-from megarl.checkpoint.folder import MODEL, Checkpoint, sync_folder, write_file
+from megarl.checkpoint.disk import sync_folder, write_file
+from megarl.checkpoint.folder import MODEL, Checkpoint
 from megarl.checkpoint.tensors import Reader, as_bytes
 from megarl.errors import RunError
 from megarl.models.spec import read_json
 from megarl.reshard.buckets import plan_buckets
 
 SHARD_BYTES = 5 * 10**9
-_DTYPES = {"float32": "F32", "bfloat16": "BF16", "float16": "F16"}
+_SAFETENSORS_DTYPES = {"float32": "F32", "bfloat16": "BF16", "float16": "F16"}
+_HEADER_ALIGNMENT = 8
 
 
 def export(
     checkpoint: Checkpoint, out: Path, dtype: str | None = None, shard_bytes: int = SHARD_BYTES
 ) -> tuple[str, int]:
-    """`out` is absent or empty, and appears whole. Gives the dtype, and the weights' bytes."""
+    """Writes the actor to `out`, and returns the dtype and the size of the weights in bytes.
+
+    `out` must be absent or empty. It appears whole, or not at all.
+    """
     try:
         reader = Reader(checkpoint.path)
         dtype = dtype or reader.roles["actor"].trained_in
         out.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(".partial", f".{out.name}.", out.parent) as scratch:
-            (draft := Path(scratch) / "model").mkdir()
-            config = read_json(checkpoint.path / MODEL / "config.json") | {"dtype": dtype}
-            if "torch_dtype" in config:  # what transformers 4 reads
-                config["torch_dtype"] = dtype
-            for path in filter(Path.is_file, (checkpoint.path / MODEL).iterdir()):
-                write_file(draft / path.name, [path.read_bytes()])
-            index = _write_weights(reader, draft, dtype, shard_bytes)
-            for name, value in (("config.json", config), ("model.safetensors.index.json", index)):
-                write_file(draft / name, [json.dumps(value, indent=2).encode(), b"\n"])
+            draft = Path(scratch) / "model"
+            draft.mkdir()
+            _copy_model_files(checkpoint.path / MODEL, draft, dtype)
+            weight_bytes = _write_weights(reader, draft, dtype, shard_bytes)
             sync_folder(draft)
             draft.rename(out)
         sync_folder(out.parent)
     except OSError as error:
         raise RunError(f"{checkpoint.path} could not be exported to {out}: {error}") from None
-    return dtype, index["metadata"]["total_size"]
+    return dtype, weight_bytes
 
 
-def _write_weights(reader: Reader, folder: Path, dtype: str, shard_bytes: int) -> dict[str, dict]:
-    shapes, width = reader.roles["actor"].shapes, getattr(torch, dtype).itemsize
-    sizes = {name: math.prod(shape) * width for name, shape in shapes.items()}
+def _copy_model_files(source: Path, folder: Path, dtype: str) -> None:
+    """Copies the tokenizer and the config, which then names the exported dtype."""
+    config = read_json(source / "config.json") | {"dtype": dtype}
+    if "torch_dtype" in config:  # what transformers 4 reads
+        config["torch_dtype"] = dtype
+    for path in source.iterdir():
+        if path.is_file():
+            write_file(folder / path.name, [path.read_bytes()])
+    _write_json(folder / "config.json", config)
+
+
+def _write_weights(reader: Reader, folder: Path, dtype: str, shard_bytes: int) -> int:
+    """Writes the safetensors files and their index. Returns the size of the weights in bytes."""
+    itemsize = getattr(torch, dtype).itemsize
+    shapes = reader.roles["actor"].shapes
+    sizes = {name: math.prod(shape) * itemsize for name, shape in shapes.items()}
     shards = plan_buckets(sizes, shard_bytes)
-    files: dict[str, str] = {}
+
+    weight_map: dict[str, str] = {}
     for number, names in enumerate(shards, 1):
-        file = f"model-{number:05}-of-{len(shards):05}.safetensors"
-        write_file(
-            folder / file, _safetensors(reader, {name: sizes[name] for name in names}, dtype)
-        )
-        files |= dict.fromkeys(names, file)
-    return {"metadata": {"total_size": sum(sizes.values())}, "weight_map": files}
+        file_name = f"model-{number:05}-of-{len(shards):05}.safetensors"
+        shard_sizes = {name: sizes[name] for name in names}
+        write_file(folder / file_name, _safetensors_blocks(reader, shard_sizes, dtype))
+        weight_map |= dict.fromkeys(names, file_name)
+
+    total_size = sum(sizes.values())
+    index = {"metadata": {"total_size": total_size}, "weight_map": weight_map}
+    _write_json(folder / "model.safetensors.index.json", index)
+    return total_size
 
 
-def _safetensors(reader: Reader, sizes: dict[str, int], dtype: str) -> Iterator[bytes | memoryview]:
-    """The library's own writer wants all of a file's tensors in memory."""
-    shapes, at = reader.roles["actor"].shapes, 0
-    header: dict[str, dict] = {"__metadata__": {"format": "pt"}}
-    for name, size in sizes.items():
-        span = [at, at := at + size]
-        header[name] = {"dtype": _DTYPES[dtype], "shape": shapes[name], "data_offsets": span}
-    text = json.dumps(header).encode()
-    text += b" " * (-len(text) % 8)
-    yield struct.pack("<Q", len(text)) + text
+def _write_json(path: Path, value: object) -> None:
+    write_file(path, [json.dumps(value, indent=2).encode(), b"\n"])
+
+
+def _safetensors_blocks(
+    reader: Reader, sizes: dict[str, int], dtype: str
+) -> Iterator[bytes | memoryview]:
+    """The content of a safetensors file with the tensors in `sizes`, a few rows at a time.
+
+    The library's own writer needs all of a file's tensors in memory.
+    """
+    shapes = reader.roles["actor"].shapes
+    yield _safetensors_header(shapes, sizes, dtype)
     for name in sizes:
-        height, *rest = shapes[name]
-        most = max(BOX_ELEMENTS // math.prod(rest), 1)
-        for top in range(0, height, most):
-            rows = torch.empty(min(most, height - top), *rest, dtype=getattr(torch, dtype))
-            reader.read("actor", "weight", name, (top, *[0] * len(rest)), rows)
+        height, *row_shape = shapes[name]
+        rows_per_block = max(BOX_ELEMENTS // math.prod(row_shape), 1)
+        for first_row in range(0, height, rows_per_block):
+            row_count = min(rows_per_block, height - first_row)
+            rows = torch.empty(row_count, *row_shape, dtype=getattr(torch, dtype))
+            offsets = [first_row] + [0] * len(row_shape)
+            reader.read("actor", "weight", name, offsets, rows)
             yield as_bytes(rows)
+
+
+def _safetensors_header(
+    shapes: dict[str, tuple[int, ...]], sizes: dict[str, int], dtype: str
+) -> bytes:
+    header: dict[str, dict] = {"__metadata__": {"format": "pt"}}
+    offset = 0
+    for name, size in sizes.items():
+        header[name] = {
+            "dtype": _SAFETENSORS_DTYPES[dtype],
+            "shape": shapes[name],
+            "data_offsets": [offset, offset + size],
+        }
+        offset += size
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % _HEADER_ALIGNMENT)
+    return struct.pack("<Q", len(text)) + text

@@ -5,7 +5,7 @@ import shutil
 from dataclasses import replace
 from pathlib import Path
 
-from megarl.checkpoint.folder import Checkpoint, Team, choose, listed, newest_whole
+from megarl.checkpoint.folder import Checkpoint, Team, choose, list_steps, newest_whole
 from megarl.checkpoint.identity import AFRESH, differences, prompt_count
 from megarl.checkpoint.state import State, saved_config
 from megarl.cluster.status import restarted
@@ -18,66 +18,97 @@ from megarl.monitor.run_dir import OUTPUTS
 
 def find_start(job: Job, experiment: State, world: World) -> tuple[Job, Checkpoint | None]:
     """The checkpoint to resume, if any, and the job with notes on what differs from its run."""
-    wanted = job.config.run.resume
-    team = Team(world.rank, world.size, world.gather, world.pulse.tick)
-    found = None
-    damage: list[str] = []
-    if wanted or any(world.gather(restarted())):
-        found, damage = newest_whole(job.run_dir / "checkpoints", team)
-    # Other values say how a run starts. After a requeue, its own checkpoints count.
-    if wanted != "auto" and not (found and _came_from(found) == wanted):
-        found, damage = choose(Path(wanted), team=team) if wanted else (None, [])
-    for sentence in damage if world.rank == 0 else ():
-        warn(f"{sentence}. It stays where it is, and is passed over.")
-    if not found:
+    checkpoint, damage = _find_checkpoint(job, world)
+    if world.rank == 0:
+        for sentence in damage:
+            warn(f"{sentence}. It stays where it is, and is passed over.")
+    if not checkpoint:
         if damage:
             raise InputError(f"No checkpoint in {job.run_dir} is whole. Restore one, {AFRESH}.")
         return job, None
-    notes = world.from_first(lambda: list(differences(job, experiment, found)))
-    return _continued(replace(job, notes=[*job.notes, *notes]), found), found
+    notes = world.from_first(lambda: list(differences(job, experiment, checkpoint)))
+    job = replace(job, notes=[*job.notes, *notes])
+    return _continued(job, checkpoint), checkpoint
+
+
+def _find_checkpoint(job: Job, world: World) -> tuple[Checkpoint | None, list[str]]:
+    """The checkpoint that `run.resume` means, and a sentence on each damaged one passed over."""
+    resume = job.config.run.resume
+    team = Team(world.rank, world.size, world.gather, world.pulse.tick)
+    if resume or any(world.gather(restarted())):
+        newest, damage = newest_whole(job.run_dir / "checkpoints", team)
+        # A path or `false` says how a run starts. After a requeue, its own checkpoints count.
+        if resume == "auto" or (newest and _saved_resume_setting(newest) == resume):
+            return newest, damage
+    if resume:
+        return choose(Path(resume), team=team)
+    return None, []
 
 
 def _continued(job: Job, checkpoint: Checkpoint) -> Job:
-    """Counts steps and epochs so that no prompt is lost or repeated."""
+    """The job with its steps and epochs counted so that no prompt is lost or repeated."""
     state = checkpoint.state
-    then = saved_config(state)
-    size = job.config.rollout.prompts_per_step
+    saved = saved_config(state)
+    prompts_per_step = job.config.rollout.prompts_per_step
+
+    # Steps have had one size since the origin. A short step or a new size moves it.
     origin = tuple(state["origin"])
+    origin_step, origin_prompts = origin
     trained = state["trainer"]["prompts"]["trained"]
-    short = trained < origin[1] + (checkpoint.step - origin[0]) * size  # as a run's last step is
-    if short or then.rollout.prompts_per_step != size:
+    had_short_step = trained < origin_prompts + (checkpoint.step - origin_step) * prompts_per_step
+    if had_short_step or saved.rollout.prompts_per_step != prompts_per_step:
         origin = (checkpoint.step, trained)
-    drops = then.data.drop_last and job.config.data.drop_last
-    same_count = prompt_count(state) == len(job.train)
-    return replace(job, origin=origin, kept_epoch=state["epoch"] if drops and same_count else 0)
+
+    drops_last = saved.data.drop_last and job.config.data.drop_last
+    has_same_count = prompt_count(state) == len(job.train)
+    kept_epoch = state["epoch"] if drops_last and has_same_count else 0
+    return replace(job, origin=origin, kept_epoch=kept_epoch)
 
 
-def _came_from(checkpoint: Checkpoint) -> object:
+def _saved_resume_setting(checkpoint: Checkpoint) -> object:
+    """`run.resume` of the command that wrote the checkpoint."""
     return saved_config(checkpoint.state).run.resume
 
 
 def set_aside(job: Job, start: Checkpoint | None) -> Path | None:
-    """Moves another run's files, or the checkpoints past a named one, into `earlier/N`."""
+    """Moves another run's files, or the checkpoints past a named one, into `earlier/N`.
+
+    It returns that folder, if anything was in the way.
+    """
     run_dir = job.run_dir
     root = run_dir / "checkpoints"
-    is_own = start is not None and start.lies_in(root)
-    if start is None or not is_own:
-        old = [run_dir / name for name in OUTPUTS if (run_dir / name).exists()]
-    elif job.config.run.resume not in ("auto", _came_from(start)):
-        old = [path for step, path in listed(root) if step > start.step]
-    else:
-        old = []
-    if not old:
+    if start is None or not start.lies_in(root):
+        outputs = [run_dir / name for name in OUTPUTS]
+        return _move_to_earlier(run_dir, [path for path in outputs if path.exists()])
+    if job.config.run.resume in ("auto", _saved_resume_setting(start)):
         return None
-    places = (run_dir / f"earlier/{number}" for number in itertools.count(1))
-    kept = next(place for place in places if not place.exists())
-    for path in old:
-        target = kept / path.relative_to(run_dir)
+
+    later = [folder.path for folder in list_steps(root) if folder.step > start.step]
+    earlier = _move_to_earlier(run_dir, later)
+    if earlier:
+        _copy_logs(run_dir, earlier)  # their later steps are about to be cut
+    return earlier
+
+
+def _move_to_earlier(run_dir: Path, paths: list[Path]) -> Path | None:
+    """Moves the paths into a new `earlier/N`, if there are any, and returns that folder."""
+    if not paths:
+        return None
+    candidates = (run_dir / f"earlier/{number}" for number in itertools.count(1))
+    earlier = next(folder for folder in candidates if not folder.exists())
+    for path in paths:
+        target = earlier / path.relative_to(run_dir)
         target.parent.mkdir(parents=True, exist_ok=True)
         path.rename(target)
-    for name in OUTPUTS[1:] if is_own else ():  # their later steps are about to be cut
+    return earlier
+
+
+def _copy_logs(run_dir: Path, target: Path) -> None:
+    """Copies all of a run's outputs but its checkpoints."""
+    for name in OUTPUTS:
+        if name == "checkpoints":
+            continue
         if (run_dir / name).is_dir():
-            shutil.copytree(run_dir / name, kept / name)
+            shutil.copytree(run_dir / name, target / name)
         elif (run_dir / name).exists():
-            shutil.copy(run_dir / name, kept / name)
-    return kept
+            shutil.copy(run_dir / name, target / name)

@@ -19,18 +19,19 @@ class Stateful(Protocol):
     """A part of the trainer that resumes. Its keys are its own among all parts."""
 
     def state(self) -> State:
-        """A copy, because a signal saves it from another thread."""
+        """A copy of its state, because a signal saves it from another thread."""
 
     def restore(self, state: State) -> None:
-        """Gets every key that `state` gives."""
+        """Takes up a saved state, which has every key that `state` gives."""
 
 
 def collect(parts: Iterable[Stateful]) -> State:
+    """The states of all parts, as one."""
     return {key: value for part in parts for key, value in part.state().items()}
 
 
 def restore(parts: Iterable[Stateful], saved: State) -> None:
-    """What `saved` lacks stays as it is in a new run."""
+    """Restores each part. What `saved` lacks stays as it is in a new run."""
     for part in parts:
         fresh = part.state()
         part.restore(merge(fresh, {key: saved[key] for key in fresh if key in saved}))

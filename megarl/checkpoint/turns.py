@@ -17,7 +17,7 @@ from megarl.errors import RunError
 from megarl.monitor.monitor import Monitor
 from megarl.training.role import Role
 
-# After a fault, a rank gets so long to end a turn that another has ended.
+# After a fault, how long a rank has to end a turn that another rank has ended.
 _STRAGGLER_SECONDS = 10
 
 
@@ -57,6 +57,7 @@ class Turns:
                 self._saver.settle()
 
     def end(self, snapshot: Snapshot) -> None:
+        """Call it after a step's updates. From now on, a save holds this snapshot."""
         self._watch.gate.enter(self.ended + 1)  # for a step that has changed no tensor
         with self._lock:
             self.ended += 1
@@ -70,7 +71,7 @@ class Turns:
             self._snapshot = replace(self._snapshot, state=state, score=score)
 
     def close(self) -> None:
-        """From here on, a signal comes too late."""
+        """Ends the last turn of the run. A signal that comes later saves nothing more."""
         self._watch.gate.enter(self.ended + 1)
 
     def wait_for(self, turn: int) -> None:
@@ -82,7 +83,7 @@ class Turns:
                 raise RunError("nothing new is saved, since a step's updates were half done.")
 
     def start_save(self) -> None:
-        """Each turn once, by whichever thread comes first. So all ranks save the same turns."""
+        """Begins to save the last turn, unless another thread has. So all ranks save alike."""
         with self._lock:
             if self.ended > self._saved_turn:
                 snapshot = self._snapshot
@@ -92,11 +93,12 @@ class Turns:
                 self.last_save_time = time.monotonic()
 
     def finish_saves(self) -> list[Saved]:
+        """Waits for the save in progress, and returns all that have ended."""
         self._saver.finish()
         return self.saves()
 
     def saves(self) -> list[Saved]:
-        """All that have ended, well or not."""
+        """All saves that have ended, well or not."""
         with self._lock:
             for saved in self._saver.take():
                 self._saves_ended.append(saved)

@@ -42,6 +42,13 @@ class World:
         """Every rank's value, on every rank."""
         return self.exchange([value] * self.size)
 
+    def gather_to_first(self, value: T) -> list[T]:
+        """Every rank's value on rank 0, and an empty list on the others."""
+        outgoing: list[T | None] = [None] * self.size
+        outgoing[0] = value
+        received = self.exchange(outgoing)  # unlike gather_object, it pads no value
+        return cast(list[T], received) if self.rank == 0 else []
+
     def from_first(self, action: Callable[[], T]) -> T:
         """Rank 0 runs it. Every rank gets its result, or its complaint of bad input."""
         result: T | InputError | None = None

@@ -7,7 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from megarl.checkpoint.folder import write_file, write_manifest
+from megarl.checkpoint.disk import write_file
+from megarl.checkpoint.manifest import write_manifest
 from tests.support.processes import megarl, read_jsonl
 from tests.support.runs import saved, train, write_inputs, write_reward, write_rows
 

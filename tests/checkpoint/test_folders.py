@@ -11,9 +11,10 @@ from safetensors.torch import load_file
 from typer.testing import CliRunner
 
 from megarl.builtin.tiny_model import tiny_model
-from megarl.checkpoint import folder
-from megarl.checkpoint.folder import DamagedError, choose, listed, newest_whole, verify
+from megarl.checkpoint import manifest
+from megarl.checkpoint.folder import choose, list_steps, newest_whole, verify
 from megarl.checkpoint.load import load
+from megarl.checkpoint.manifest import DamagedError
 from megarl.cli import app
 from megarl.data.tokenizer import Tokenizer
 from megarl.errors import InputError, RunError
@@ -101,8 +102,8 @@ def test_damage_is_named_left_in_place_and_passed_over(root, file, harm, reason)
 def test_a_newer_format_is_refused_and_no_folder_is_no_checkpoint(root, monkeypatch):
     files = json.loads((root / "step_2/manifest.json").read_text())["files"]
     with monkeypatch.context() as newer:
-        newer.setattr(folder, "FORMAT", 2)
-        folder.write_manifest(root / "step_2", 2, None, ["actor"], files)
+        newer.setattr(manifest, "FORMAT", 2)
+        manifest.write_manifest(root / "step_2", 2, None, ["actor"], files)
     with pytest.raises(InputError, match=r"format 2.*Upgrade"):
         newest_whole(root)
     assert newest_whole(root / "absent") == (None, [])
@@ -141,7 +142,7 @@ def test_a_kill_between_any_two_operations_would_lose_nothing(t, tmp_path, monke
             operation(*arguments, **options)
             found, damage = newest_whole(tmp_path)
             seen.append(
-                (found and found.step, damage, [verify(p).step for _, p in listed(tmp_path)])
+                (found and found.step, damage, [verify(p).step for _, p in list_steps(tmp_path)])
             )
 
         return call
