@@ -18,33 +18,43 @@ from megarl.memory.workload import EMBEDDED_CACHE
 from megarl.models.spec import ModelSpec
 
 MAX_BATCH = 128
+_PADDING = -1  # marks the positions before a prompt that is shorter than its batch
 
 
 @dataclass
 class _Running:
+    """A request in the current batch, and what it has generated."""
+
     request: Request
     ids: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
-    given: int = 0
+    tokens_returned: int = 0
 
-    def output(self, finish: Finish | None) -> Output:
-        start, self.given = self.given, len(self.ids)
+    def take_output(self, finish: Finish | None) -> Output:
+        """Returns the tokens that no earlier output had."""
+        start = self.tokens_returned
+        self.tokens_returned = len(self.ids)
         return Output(self.request.key, self.ids[start:], self.logprobs[start:], finish)
 
 
 def distribution(logits: Tensor, sampling: Sampling) -> Tensor:
-    """Log-probs after temperature, then top-k, then top-p: vLLM's order."""
+    """Log-probs after temperature, then top-k, then top-p, which is vLLM's order."""
     logits = logits.float() / (sampling.temperature or 1.0)
     if sampling.top_k is not None and sampling.top_k < len(logits):
-        logits = logits.masked_fill(logits < logits.topk(sampling.top_k).values[-1], -math.inf)
+        lowest_kept = logits.topk(sampling.top_k).values[-1]
+        logits = logits.masked_fill(logits < lowest_kept, -math.inf)
     if sampling.top_p < 1:
-        ranked, order = logits.softmax(0).sort(descending=True, stable=True)
-        logits[order[ranked.cumsum(0) - ranked >= sampling.top_p]] = -math.inf
+        probabilities, tokens = logits.softmax(0).sort(descending=True, stable=True)
+        mass_before = probabilities.cumsum(0) - probabilities
+        logits[tokens[mass_before >= sampling.top_p]] = -math.inf
     return logits.log_softmax(0)
 
 
 class EmbeddedEngine:
-    """Every rank has the whole model. A batch runs to its end before the next one starts."""
+    """An `Engine` that runs a transformers model.
+
+    Every rank has the whole model. A batch runs to its end before the next one starts.
+    """
 
     tokens_per_step = 1
 
@@ -52,14 +62,16 @@ class EmbeddedEngine:
         config = AutoConfig.for_model(**spec.engine_config())
         with device:
             self._model = AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
-        self._weights = {name: p.detach() for name, p in self._model.named_parameters()}
-        self._token_bytes = kv_cache.whole(spec.caches(1), 1) * dtype.itemsize
+        self._weights = {name: weight.detach() for name, weight in self._model.named_parameters()}
+        self._cache_bytes_per_token = kv_cache.whole(spec.caches(1), 1) * dtype.itemsize
         self._device = device
-        renamed = "cache" in inspect.signature(self._model.forward).parameters  # within 5.x
-        self._cache_argument = "cache" if renamed else "past_key_values"
+        # transformers renamed this argument within 5.x.
+        parameters = inspect.signature(self._model.forward).parameters
+        self._cache_argument = "cache" if "cache" in parameters else "past_key_values"
         self._waiting: dict[Key, Request] = {}
         self._batch: list[_Running] = []
-        self._cache, self._mask = DynamicCache(), torch.empty(0, 0)
+        self._cache = DynamicCache()
+        self._attention_mask = torch.empty(0, 0)
 
     def submit(self, request: Request) -> None:
         self._waiting[request.key] = request
@@ -68,20 +80,41 @@ class EmbeddedEngine:
     def step(self) -> list[Output]:
         if self.idle():
             return []
-        logits = self._decode() if self._batch else self._prefill()
-        finishes = [self._draw(*row) for row in zip(self._batch, logits.cpu(), strict=True)]
-        done = [r.output(finish) for r, finish in zip(self._batch, finishes, strict=True) if finish]
-        self._keep([i for i, finish in enumerate(finishes) if not finish])
-        return done
+        if self._batch:
+            logits = self._decode()
+        else:
+            self._fill_batch()
+            logits = self._prefill()
+
+        outputs = []
+        unfinished_rows = []
+        logits = logits.cpu()
+        for row, running in enumerate(self._batch):
+            finish = _draw_token(running, logits[row])
+            if finish:
+                outputs.append(running.take_output(finish))
+            else:
+                unfinished_rows.append(row)
+        self._keep_rows(unfinished_rows)
+        return outputs
 
     def abort(self, keys: Collection[Key]) -> list[Output]:
-        outputs = [Output(key, [], [], None) for key in keys if self._waiting.pop(key, None)]
-        outputs += [r.output(None) for r in self._batch if r.request.key in keys]
-        self._keep([i for i, r in enumerate(self._batch) if r.request.key not in keys])
+        outputs = []
+        for key in keys:
+            if key in self._waiting:
+                del self._waiting[key]
+                outputs.append(Output(key, [], [], None))
+        remaining_rows = []
+        for row, running in enumerate(self._batch):
+            if running.request.key in keys:
+                outputs.append(running.take_output(None))
+            else:
+                remaining_rows.append(row)
+        self._keep_rows(remaining_rows)
         return outputs
 
     def flush(self) -> list[Output]:
-        return [running.output(None) for running in self._batch]
+        return [running.take_output(None) for running in self._batch]
 
     def idle(self) -> bool:
         return not self._batch and not self._waiting
@@ -98,78 +131,92 @@ class EmbeddedEngine:
         for bucket in buckets:
             for name, tensor in bucket.items():
                 weight = missing.pop(name)
-                if not weight.untyped_storage().size():
-                    weight.untyped_storage().resize_(weight.nbytes)
+                storage = weight.untyped_storage()
+                if storage.size() == 0:  # freed by `sleep`
+                    storage.resize_(weight.nbytes)
                 weight.copy_(tensor)
         if missing:
             raise RunError(f"The weight sync left out {next(iter(missing))}.")
 
     def wake(self) -> None:
-        """Nothing to do: each batch allocates its own KV cache."""
+        """Does nothing, because each batch allocates its own KV cache."""
 
     def holds(self, name: str, tensor: Tensor) -> bool:
         return self._weights[name].equal(tensor)
 
-    def _prefill(self) -> Tensor:
+    def _fill_batch(self) -> None:
+        """Starts a batch with as many waiting requests as the KV cache holds, and at least one."""
         longest = 0
         for request in list(self._waiting.values())[:MAX_BATCH]:
             longest = max(longest, len(request.ids) + request.sampling.max_tokens)
-            if (
-                self._batch
-                and (len(self._batch) + 1) * longest * self._token_bytes > EMBEDDED_CACHE
-            ):
+            cache_bytes = (len(self._batch) + 1) * longest * self._cache_bytes_per_token
+            if self._batch and cache_bytes > EMBEDDED_CACHE:
                 break
-            self._batch.append(_Running(self._waiting.pop(request.key)))
-        width = max(len(r.request.ids) for r in self._batch)
-        padded = [
-            np.pad(r.request.ids + 1, (width - len(r.request.ids), 0)) - 1 for r in self._batch
-        ]
-        # A group's prompt is computed once.
-        distinct, source = (
-            torch.from_numpy(x).to(self._device).long()
-            for x in np.unique(padded, axis=0, return_inverse=True)
-        )
-        self._cache, self._mask = DynamicCache(), distinct >= 0
-        logits = self._forward(distinct.clamp(min=0))
-        self._select(source.flatten())
-        return logits[source.flatten()]
+            del self._waiting[request.key]
+            self._batch.append(_Running(request))
+
+    def _prefill(self) -> Tensor:
+        """Reads the batch's prompts, and returns the logits of each row's first token."""
+        prompts = [running.request.ids for running in self._batch]
+        width = max(len(ids) for ids in prompts)
+        padded = [np.pad(ids, (width - len(ids), 0), constant_values=_PADDING) for ids in prompts]
+        # The rows of a group share a prompt, which is computed once.
+        unique, inverse = np.unique(padded, axis=0, return_inverse=True)
+        unique_prompts = torch.from_numpy(unique).to(self._device).long()
+        prompt_of_row = torch.from_numpy(inverse).to(self._device).long().flatten()
+        self._cache = DynamicCache()
+        self._attention_mask = unique_prompts != _PADDING
+        logits = self._forward(unique_prompts.clamp(min=0))
+        self._select_cache_rows(prompt_of_row)
+        return logits[prompt_of_row]
 
     def _decode(self) -> Tensor:
-        self._mask = torch.nn.functional.pad(self._mask, (0, 1), value=True)
-        return self._forward(torch.tensor([r.ids[-1:] for r in self._batch], device=self._device))
+        """Reads each row's last token, and returns the logits of its next one."""
+        self._attention_mask = torch.nn.functional.pad(self._attention_mask, (0, 1), value=True)
+        last_tokens = [running.ids[-1:] for running in self._batch]
+        return self._forward(torch.tensor(last_tokens, device=self._device))
 
     def _forward(self, ids: Tensor) -> Tensor:
-        positions = (self._mask.cumsum(1) - 1).clamp(min=0)[:, -ids.shape[1] :]
-        return self._model(
+        positions = (self._attention_mask.cumsum(1) - 1).clamp(min=0)
+        output = self._model(
             input_ids=ids,
-            attention_mask=self._mask,
-            position_ids=positions,
+            attention_mask=self._attention_mask,
+            position_ids=positions[:, -ids.shape[1] :],
             use_cache=True,
             logits_to_keep=1,
             **{self._cache_argument: self._cache},
-        ).logits[:, -1]
+        )
+        return output.logits[:, -1]
 
-    def _draw(self, running: _Running, logits: Tensor) -> Finish | None:
-        request, sampling = running.request, running.request.sampling
-        scores = logprobs = distribution(logits, sampling).numpy()
-        if sampling.temperature:
-            # Gumbel noise by seed and position: neither batch nor rank nor a pause changes it.
-            random = np.random.default_rng([request.seed, len(request.ids) + len(running.ids)])
-            scores = logprobs - np.log(random.standard_exponential(len(logprobs)))
-        token = int(scores.argmax())
-        running.ids.append(token)
-        running.logprobs.append(float(logprobs[token]))
-        if token in sampling.stop_ids:
-            return "stop"
-        return "length" if len(running.ids) >= sampling.max_tokens else None
-
-    def _keep(self, rows: list[int]) -> None:
+    def _keep_rows(self, rows: list[int]) -> None:
+        """Drops all other rows from the batch and from its KV cache."""
         if not rows:
             self._cache = DynamicCache()
         elif len(rows) < len(self._batch):
-            self._select(torch.tensor(rows, device=self._device))
-        self._batch = [self._batch[i] for i in rows]
+            self._select_cache_rows(torch.tensor(rows, device=self._device))
+        self._batch = [self._batch[row] for row in rows]
 
-    def _select(self, rows: Tensor) -> None:
+    def _select_cache_rows(self, rows: Tensor) -> None:
         self._cache.batch_select_indices(rows)
-        self._mask = self._mask[rows]
+        self._attention_mask = self._attention_mask[rows]
+
+
+def _draw_token(running: _Running, logits: Tensor) -> Finish | None:
+    """Appends the next token to a response. Returns why the response ends, if it does."""
+    request = running.request
+    sampling = request.sampling
+    logprobs = distribution(logits, sampling).numpy()
+    scores = logprobs
+    if sampling.temperature:
+        # Gumbel noise by seed and position, so that no batch, rank or pause changes the draw.
+        position = len(request.ids) + len(running.ids)
+        random = np.random.default_rng([request.seed, position])
+        scores = logprobs - np.log(random.standard_exponential(len(logprobs)))
+    token = int(scores.argmax())
+    running.ids.append(token)
+    running.logprobs.append(float(logprobs[token]))
+    if token in sampling.stop_ids:
+        return "stop"
+    if len(running.ids) >= sampling.max_tokens:
+        return "length"
+    return None

@@ -1,4 +1,4 @@
-"""What an engine does. The ranks of one replica must make the same calls in the same order."""
+"""The interface of a generation engine, and the requests and outputs that pass through it."""
 
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ from megarl.data.sample import Finish, Ids, Key
 
 @dataclass(frozen=True)
 class Sampling:
-    """All that shapes the distribution. Nothing comes from the model's generation config."""
+    """How tokens are drawn. Nothing comes from the model's generation config."""
 
     max_tokens: int
     stop_ids: tuple[int, ...]
@@ -22,6 +22,8 @@ class Sampling:
 
 @dataclass(frozen=True)
 class Request:
+    """One response to generate."""
+
     key: Key
     ids: Ids  # the prompt, and any response so far
     sampling: Sampling
@@ -30,6 +32,8 @@ class Request:
 
 @dataclass(frozen=True)
 class Output:
+    """The tokens that a request has generated since its last output."""
+
     key: Key
     ids: Sequence[int]  # the new tokens, with the stop id
     logprobs: Sequence[float]  # after temperature, top-k and top-p
@@ -37,9 +41,15 @@ class Output:
 
 
 class Engine(Protocol):
-    tokens_per_step: int
+    """Generates tokens for many requests at once, with weights that the trainer sends.
 
-    def submit(self, request: Request) -> None: ...
+    The ranks of one replica must make the same calls in the same order.
+    """
+
+    tokens_per_step: int  # the most that one `step` adds to a request
+
+    def submit(self, request: Request) -> None:
+        """Queues a request. No unfinished request may have the same key."""
 
     def step(self) -> list[Output]:
         """Advances each request by up to `tokens_per_step`, and returns those that finished."""
@@ -48,7 +58,7 @@ class Engine(Protocol):
         """Withdraws requests, and returns what they have generated. One may just have finished."""
 
     def flush(self) -> list[Output]:
-        """Hands over all tokens so far. The requests stay, with their KV cache."""
+        """Returns the tokens generated so far. The requests stay, with their KV cache."""
 
     def idle(self) -> bool:
         """Whether it has no request left."""
@@ -57,7 +67,7 @@ class Engine(Protocol):
         """Frees the device's memory, weights included. No request may be unfinished."""
 
     def unmapped(self) -> int:
-        """How many of the freed bytes torch still counts as allocated."""
+        """The bytes that `sleep` freed, but that torch still counts as allocated."""
 
     def load_weights(self, buckets: Iterable[dict[str, Tensor]]) -> None:
         """Replaces every weight, asleep or awake, and forgets what the old ones computed.

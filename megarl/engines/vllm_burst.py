@@ -1,4 +1,4 @@
-"""Many tokens for each decision of vLLM's scheduler.
+"""Decoding in bursts: many tokens for each decision of vLLM's scheduler.
 
 By itself vLLM returns to its scheduler after every token, at a cost in Python for each request
 that exceeds a small model's time on the GPU. While every request is decoding, nothing in the next
@@ -26,71 +26,87 @@ from megarl.memory.workload import BURST_TOKENS
 
 @dataclass(frozen=True)
 class Burst:
-    """Work that the GPU may still be doing."""
+    """The decoding steps of one launch, which the GPU may still be running."""
 
     scheduled: Any  # vLLM's SchedulerOutput
-    names: list[str]
-    drew: list[bool]  # false for a prompt that is not yet through
+    request_ids: list[str]
+    sampled: list[bool]  # for each request. False while part of its prompt is still unread
     tokens: Tensor  # [steps, requests], on their way to the host
     logprobs: Tensor
-    copied: torch.cuda.Event
+    copied: torch.cuda.Event  # both have reached the host
 
     def result(self) -> list[tuple[list[int], list[float]]]:
-        """Each request's new tokens and their log-probs."""
+        """Waits for the GPU, and returns each request's new tokens and their log-probs."""
         self.copied.synchronize()
-        rows = zip(self.drew, self.tokens.T.tolist(), self.logprobs.T.tolist(), strict=True)
-        return [(ids, logprobs) if drew else ([], []) for drew, ids, logprobs in rows]
+        rows = zip(self.sampled, self.tokens.T.tolist(), self.logprobs.T.tolist(), strict=True)
+        return [(ids, logprobs) if sampled else ([], []) for sampled, ids, logprobs in rows]
 
 
 class Decoder:
+    """Launches bursts on `runner`, which is vLLM's GPUModelRunner."""
+
     def __init__(self, runner: Any) -> None:
-        """`runner` is vLLM's GPUModelRunner."""
         self._runner = runner
         # Sliding layers and full ones are in groups of their own, each with its block table.
         kernels = {group.backend.get_name() for groups in runner.attn_groups for group in groups}
         self.attention = " and ".join(sorted(kernels))
         # Other kernels plan each step on the host, and can't be queued ahead.
-        self.longest = BURST_TOKENS if self.attention == "FLASH_ATTN" else 1
+        self.max_steps = BURST_TOKENS if self.attention == "FLASH_ATTN" else 1
 
     @torch.inference_mode()
     def launch(self, scheduled: Any, requests: Mapping[str, Request]) -> Burst | None:
-        """Each request must have KV blocks for `longest - 1` tokens beyond those scheduled."""
+        """Queues the scheduled step and the rest of its burst, without waiting for the GPU.
+
+        Each request must have KV blocks for `max_steps - 1` tokens beyond those scheduled.
+        """
         runner = self._runner
         runner.execute_model(scheduled)
-        state, runner.execute_model_state = runner.execute_model_state, None
-        if state is None:  # it only had finished requests to forget
+        state = runner.execute_model_state
+        runner.execute_model_state = None
+        if state is None:  # the step only removed finished requests
             return None
-        batch = state.input_batch
-        rows, asked = batch.num_reqs, [requests[name] for name in batch.req_ids]
-        lengths = batch.seq_lens_cpu_upper_bound[:rows].numpy().copy()
-        drew, steps = lengths >= batch.prefill_len_np, 1
-        if not batch.is_prefilling_np.any():
-            wanted = np.array([len(r.ids) + r.sampling.max_tokens for r in asked]) - lengths
-            steps = int(min(self.longest, wanted.max(), runner.max_model_len - lengths.max()))
 
-        sampler = _Sampler(asked, runner.vocab_size, runner.device)
+        batch = state.input_batch
+        rows = batch.num_reqs
+        batch_requests = [requests[request_id] for request_id in batch.req_ids]
+        lengths = batch.seq_lens_cpu_upper_bound[:rows].numpy().copy()
+        sampled = (lengths >= batch.prefill_len_np).tolist()
+        prefilling = batch.is_prefilling_np.any()
+        steps = 1 if prefilling else self._count_steps(batch_requests, lengths)
+
+        sample = _Sampler(batch_requests, runner.vocab_size, runner.device)
         tokens = torch.empty(steps, rows, dtype=torch.int64, device=runner.device)
         logprobs = torch.empty_like(tokens, dtype=torch.float32)
-        accepted = _upload(drew.tolist(), torch.int32, runner.device)
+        accepted = _upload(sampled, torch.int32, runner.device)
         rejected = torch.zeros_like(accepted)
-        hidden, positions = (
-            x[batch.logits_indices] for x in (state.hidden_states, batch.positions)
-        )
-        for step, (ids, scores) in enumerate(zip(tokens, logprobs, strict=True), 1):
-            sampler(runner.model.compute_logits(hidden), positions, ids, scores)
+        hidden = state.hidden_states[batch.logits_indices]
+        positions = batch.positions[batch.logits_indices]
+        for step, (step_tokens, step_logprobs) in enumerate(zip(tokens, logprobs, strict=True), 1):
+            sample(runner.model.compute_logits(hidden), positions, step_tokens, step_logprobs)
             runner.postprocess_sampled(
-                batch.idx_mapping, ids[:, None], accepted, rejected, batch.query_start_loc
+                batch.idx_mapping, step_tokens[:, None], accepted, rejected, batch.query_start_loc
             )
             if step < steps:
-                hidden, positions = self._decode(batch, ids)[:rows], batch.positions[:rows]
+                hidden = self._decode(batch, step_tokens)[:rows]
+                positions = batch.positions[:rows]
 
-        on_host = [x.to("cpu", non_blocking=True) for x in (tokens, logprobs)]
-        (copied := torch.cuda.Event()).record()
-        return Burst(scheduled, batch.req_ids, drew.tolist(), on_host[0], on_host[1], copied)
+        host_tokens = tokens.to("cpu", non_blocking=True)
+        host_logprobs = logprobs.to("cpu", non_blocking=True)
+        copied = torch.cuda.Event()
+        copied.record()
+        return Burst(scheduled, batch.req_ids, sampled, host_tokens, host_logprobs, copied)
+
+    def _count_steps(self, requests: Sequence[Request], lengths: np.ndarray) -> int:
+        """A burst's steps: no more than some request can use, or than the model has positions."""
+        final_lengths = [len(request.ids) + request.sampling.max_tokens for request in requests]
+        tokens_left = np.array(final_lengths) - lengths
+        positions_left = self._runner.max_model_len - lengths.max()
+        return int(min(self.max_steps, tokens_left.max(), positions_left))
 
     def _decode(self, batch: Any, ids: Tensor) -> Tensor:
-        """What execute_model does for the same requests, one token on."""
-        runner, rows = self._runner, batch.num_reqs
+        """Runs the model on one more token of each request, as vLLM's `execute_model` would."""
+        runner = self._runner
+        rows = batch.num_reqs
         batch.input_ids[:rows] = ids
         batch.seq_lens_cpu_upper_bound[:rows] += 1
         prepare_pos_seq_lens(
@@ -114,32 +130,40 @@ class Decoder:
             cudagraph_runtime_mode=graph.cg_mode,
             slot_mapping=build_slot_mappings_by_layer(slots, runner.kv_cache_config),
         ):
-            inputs = {"input_ids": batch.input_ids, "positions": batch.positions}
-            return runner.model(**inputs, inputs_embeds=None, intermediate_tensors=None)
+            return runner.model(
+                input_ids=batch.input_ids,
+                positions=batch.positions,
+                inputs_embeds=None,
+                intermediate_tensors=None,
+            )
 
 
 class _Sampler:
-    """Takes the place of vLLM's, whose log-probs cost more passes and a Python object a token."""
+    """Draws a token for each request of a batch, and gives its log-prob.
+
+    It replaces vLLM's sampler, whose log-probs cost more passes and a Python object a token.
+    """
 
     def __init__(self, requests: Sequence[Request], vocab: int, device: torch.device) -> None:
-        samplings = [request.sampling for request in requests]
-        self._seeds = _upload([request.seed for request in requests], torch.int64, device)
-        self._temperatures = _upload([s.temperature for s in samplings], torch.float32, device)
-        top_k, top_p = (
-            [min(s.top_k or vocab, vocab) for s in samplings],
-            [s.top_p for s in samplings],
-        )
+        seeds = [request.seed for request in requests]
+        temperatures = [request.sampling.temperature for request in requests]
+        top_k = [min(request.sampling.top_k or vocab, vocab) for request in requests]
+        top_p = [request.sampling.top_p for request in requests]
+        self._seeds = _upload(seeds, torch.int64, device)
+        self._temperatures = _upload(temperatures, torch.float32, device)
         self._top_k = _upload(top_k, torch.int32, device) if min(top_k) < vocab else None
         self._top_p = _upload(top_p, torch.float32, device) if min(top_p) < 1 else None
 
     def __call__(self, logits: Tensor, positions: Tensor, tokens: Tensor, logprobs: Tensor) -> None:
+        """Writes its results into `tokens` and `logprobs`."""
         temperatures = self._temperatures
         if self._top_k is not None or self._top_p is not None:
             tempered = logits / temperatures.where(temperatures > 0, 1)[:, None]
             logits = apply_top_k_top_p(tempered, self._top_k, self._top_p)
-            temperatures = temperatures.sign()
+            temperatures = temperatures.sign()  # already applied, so 1, or still 0 for greedy
         draw(logits, temperatures, self._seeds, positions, tokens, logprobs)
 
 
 def _upload(values: Sequence[float], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Copies values to the GPU without making the host wait."""
     return torch.tensor(values, dtype=dtype, pin_memory=True).to(device, non_blocking=True)

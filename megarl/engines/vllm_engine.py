@@ -5,6 +5,7 @@ import logging
 import os
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field, fields
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ from megarl.config.schema import Config
 from megarl.data.sample import Finish, Key
 from megarl.engines.engine import Output, Request
 from megarl.errors import InputError, RunError, did_you_mean
+from megarl.memory.hardware import GIB
 from megarl.memory.workload import ENGINE_SEQUENCES, ENGINE_TOKENS, KV_BLOCK
 from megarl.models.spec import ModelSpec
 from megarl.monitor.console import warn
@@ -45,19 +47,34 @@ _FINISHES: dict[Any, Finish] = {
     RequestStatus.FINISHED_STOPPED: "stop",
     RequestStatus.FINISHED_LENGTH_CAPPED: "length",
 }
-# The tensors that vLLM joins into one, in its order.
-_JOINED = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}
+# The projections that vLLM fuses into one parameter, in its order.
+_FUSED = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}
 
 
 def engine_arguments(config: Config, spec: ModelSpec) -> dict[str, Any]:
-    """`config` has no `auto` left in it."""
-    # fp32 logits: in bf16, rounding alone would move a log-prob by up to 0.1.
-    model_config = spec.vllm_config() | {"head_dtype": "float32"}
-    # vLLM keys its compiled graphs by the model's path, so the path must not change between runs.
-    text = json.dumps(model_config).encode()
-    folder = cached_folder("vllm", text, lambda draft: (draft / "config.json").write_bytes(text))
+    """vLLM's `EngineArgs` for a config that has no `auto` left in it."""
+    defaults = {
+        "block_size": KV_BLOCK,  # half the default's hashing and bookkeeping between bursts
+        "enable_prefix_caching": True,
+        "disable_log_stats": True,
+        "use_tqdm_on_load": False,
+        "max_num_seqs": ENGINE_SEQUENCES,
+        "max_num_batched_tokens": ENGINE_TOKENS,
+    }
+    fixed = _fixed_arguments(config, spec)
+    known = [argument.name for argument in fields(EngineArgs)]
+    for name in config.rollout.vllm:
+        if name in fixed:
+            raise InputError(f"rollout.vllm.{name} is set by megarl. Remove it.")
+        if name not in known:
+            raise InputError(f"rollout.vllm.{name} is unknown to vLLM.{did_you_mean(name, known)}")
+    return defaults | config.rollout.vllm | fixed
+
+
+def _fixed_arguments(config: Config, spec: ModelSpec) -> dict[str, Any]:
+    """The arguments that `rollout.vllm` may not change."""
     fixed = {
-        "model": str(folder),
+        "model": str(_model_folder(spec)),
         "load_format": "dummy",  # the first sync brings the weights
         "skip_tokenizer_init": True,
         "generation_config": "vllm",
@@ -68,7 +85,7 @@ def engine_arguments(config: Config, spec: ModelSpec) -> dict[str, Any]:
         "dtype": config.model.dtype,
         "max_model_len": config.max_sequence_tokens,
         "enable_sleep_mode": config.memory.engine_sleep,
-        "kv_cache_memory_bytes": int(float(config.memory.kv_cache_gib) * 2**30),
+        "kv_cache_memory_bytes": int(float(config.memory.kv_cache_gib) * GIB),
         "gpu_memory_utilization": 0.01,  # with a fixed cache, only a check on free memory
         "seed": config.run.seed,
     }
@@ -76,126 +93,125 @@ def engine_arguments(config: Config, spec: ModelSpec) -> dict[str, Any]:
         fixed["disable_sliding_window"] = False
         # Without that manager all layers form one group, and the full ones get its window too.
         fixed["disable_hybrid_kv_cache_manager"] = None
-    known = [argument.name for argument in fields(EngineArgs)]
-    for name in config.rollout.vllm:
-        if name in fixed:
-            raise InputError(f"rollout.vllm.{name} is set by megarl. Remove it.")
-        if name not in known:
-            raise InputError(f"rollout.vllm.{name} is unknown to vLLM.{did_you_mean(name, known)}")
-    defaults = {
-        "block_size": KV_BLOCK,  # half the default's hashing and bookkeeping between bursts
-        "enable_prefix_caching": True,
-        "disable_log_stats": True,
-        "use_tqdm_on_load": False,
-        "max_num_seqs": ENGINE_SEQUENCES,
-        "max_num_batched_tokens": ENGINE_TOKENS,
-    }
-    return defaults | config.rollout.vllm | fixed
+    return fixed
+
+
+def _model_folder(spec: ModelSpec) -> Path:
+    """A folder that holds the model's config.json, and no weights."""
+    # fp32 logits: in bf16, rounding alone would move a log-prob by up to 0.1.
+    model_config = spec.vllm_config() | {"head_dtype": "float32"}
+    text = json.dumps(model_config).encode()
+    # vLLM keys its compiled graphs by the model's path, so the path must not change between runs.
+    return cached_folder("vllm", text, lambda draft: (draft / "config.json").write_bytes(text))
 
 
 @dataclass
 class _Running:
-    theirs: Any  # vLLM's request, which has the tokens
-    stops: frozenset[int]
-    logprobs: list[float] = field(default_factory=list)  # of the tokens not yet handed over
+    """A request that vLLM is working on."""
 
-    def output(self, key: Key, finish: Finish | None) -> Output:
-        ids, logprobs, self.logprobs = self.theirs.output_token_ids, self.logprobs, []
+    vllm_request: Any  # which holds the tokens
+    stop_ids: frozenset[int]
+    logprobs: list[float] = field(default_factory=list)  # of the tokens not yet returned
+
+    def count_kept(self, ids: list[int]) -> int:
+        """How many of a burst's tokens belong to the response, which may end among them."""
+        tokens_left = self.vllm_request.max_tokens - self.vllm_request.num_output_tokens
+        ids = ids[:tokens_left]
+        if self.stop_ids.isdisjoint(ids):
+            return len(ids)
+        return next(count for count, token in enumerate(ids, 1) if token in self.stop_ids)
+
+    def take_output(self, key: Key, finish: Finish | None) -> Output:
+        """Returns the tokens that no earlier output had."""
+        logprobs = self.logprobs
+        self.logprobs = []
+        ids = self.vllm_request.output_token_ids
         return Output(key, ids[len(ids) - len(logprobs) :], logprobs, finish)
 
 
 class VllmEngine:
-    """Drives vLLM's scheduler and model runner directly. The GPU works on between two steps."""
+    """An `Engine` that drives vLLM's scheduler and model runner directly.
+
+    Each `step` collects one burst and launches the next, so the GPU works between two steps.
+    """
 
     def __init__(self, config: Config, spec: ModelSpec, world: World) -> None:
         spec = spec.up_to(config.max_sequence_tokens)
-        self._spec, self._world, self._tp = spec, world, config.rollout.tp
+        self._spec = spec
+        self._world = world
+        self._tp = config.rollout.tp
         with layer_windows(spec.windows):
             self._llm = LLMEngine.from_engine_args(EngineArgs(**engine_arguments(config, spec)))
         self._core = self._llm.engine_core.engine_core
         runner = self._core.model_executor.driver_worker.model_runner
-        self._model, self._decoder = runner.get_model(), Decoder(runner)
-        self.tokens_per_step = self._decoder.longest
+        self._model = runner.get_model()
+        self._decoder = Decoder(runner)
+        self.tokens_per_step = self._decoder.max_steps
         self._core.scheduler.num_lookahead_tokens = self.tokens_per_step - 1
         if self.tokens_per_step == 1 and world.rank == 0:
             warn(f"vLLM's attention is {self._decoder.attention}: decoding can't run in bursts")
-        self._requests: dict[str, Request] = {}
+        self._requests: dict[str, Request] = {}  # by vLLM's request id, as is the next
         self._running: dict[str, _Running] = {}
         self._burst: Burst | None = None
         self._finished: dict[Key, Output] = {}
-        self._asleep: set[str] = set()
-        self._salt: str | None = None
+        self._asleep: set[str] = set()  # vLLM's tags for the memory that is freed
+        self._cache_salt: str | None = None  # only requests with equal salts share prefixes
 
     def submit(self, request: Request) -> None:
-        name, stops = _name(request.key), request.sampling.stop_ids
-        limits = SamplingParams(max_tokens=request.sampling.max_tokens, stop_token_ids=list(stops))
-        hasher = self._core.request_block_hasher
-        theirs = VllmRequest(
-            name, request.ids.tolist(), limits, None, cache_salt=self._salt, block_hasher=hasher
+        request_id = _request_id(request.key)
+        sampling = request.sampling
+        limits = SamplingParams(
+            max_tokens=sampling.max_tokens, stop_token_ids=list(sampling.stop_ids)
         )
-        self._core.add_request(theirs)
-        self._requests[name], self._running[name] = request, _Running(theirs, frozenset(stops))
+        vllm_request = VllmRequest(
+            request_id,
+            request.ids.tolist(),
+            limits,
+            None,
+            cache_salt=self._cache_salt,
+            block_hasher=self._core.request_block_hasher,
+        )
+        self._core.add_request(vllm_request)
+        self._requests[request_id] = request
+        self._running[request_id] = _Running(vllm_request, frozenset(sampling.stop_ids))
 
     def step(self) -> list[Output]:
-        self._collect()
+        self._collect_burst()
         if self._core.scheduler.has_requests():
             self._burst = self._decoder.launch(self._core.scheduler.schedule(), self._requests)
-        finished, self._finished = self._finished, {}
-        return list(finished.values())
+        return self._take_finished()
 
     def abort(self, keys: Collection[Key]) -> list[Output]:
-        self._collect()
-        names = [name for key in keys if (name := _name(key)) in self._running]
-        self._core.abort_requests(names)
-        for name in names:
-            self._finish(name, None)
+        self._collect_burst()
+        request_ids = [_request_id(key) for key in keys]
+        unfinished = [request_id for request_id in request_ids if request_id in self._running]
+        self._core.abort_requests(unfinished)
+        for request_id in unfinished:
+            self._finish(request_id, None)
         return [self._finished.pop(key) for key in keys]
 
     def flush(self) -> list[Output]:
-        self._collect()
-        finished, self._finished = self._finished, {}
-        rest = [r.output(self._requests[name].key, None) for name, r in self._running.items()]
-        return [*finished.values(), *rest]
+        self._collect_burst()
+        outputs = self._take_finished()
+        for request_id, running in self._running.items():
+            outputs.append(running.take_output(self._requests[request_id].key, None))
+        return outputs
 
     def idle(self) -> bool:
         return not self._running and not self._finished
 
-    def _collect(self) -> None:
-        """Waits for the burst. vLLM gets each request's last token as if it were the only one."""
-        if (burst := self._burst) is None:
-            return
-        self._burst, last = None, []
-        for name, (ids, logprobs) in zip(burst.names, burst.result(), strict=True):
-            running = self._running[name]
-            theirs = running.theirs
-            del ids[theirs.max_tokens - theirs.num_output_tokens :]
-            if not running.stops.isdisjoint(ids):
-                del ids[next(i for i, token in enumerate(ids, 1) if token in running.stops) :]
-            running.logprobs += logprobs[: len(ids)]
-            if earlier := ids[:-1]:
-                theirs.append_output_token_ids(earlier)
-                theirs.num_computed_tokens += len(earlier)
-            last.append(ids[-1:])
-        places = {name: i for i, name in enumerate(burst.names)}
-        output = ModelRunnerOutput(burst.names, places, last)
-        self._core.scheduler.update_from_output(burst.scheduled, output)
-        for name in burst.names:
-            if (theirs := self._running[name].theirs).is_finished():
-                self._finish(name, _FINISHES[theirs.status])
-
-    def _finish(self, name: str, finish: Finish | None) -> None:
-        key, running = self._requests.pop(name).key, self._running.pop(name)
-        self._finished[key] = running.output(key, finish)
-
     def sleep(self) -> None:
         # vLLM asserts that the device's free memory grew, so nobody may allocate meanwhile.
         self._world.barrier()
-        self._llm.sleep(level=2)
+        self._llm.sleep(level=2)  # this level discards the weights too
         self._world.barrier()
         self._asleep = {"weights", "kv_cache"}
 
     def unmapped(self) -> int:
-        blocks = get_mem_allocator_instance().pointer_to_data.values() if self._asleep else ()
+        if not self._asleep:
+            return 0
+        blocks = get_mem_allocator_instance().pointer_to_data.values()
+        # A handle's second field is the block's size.
         return sum(block.handle[1] for block in blocks if block.tag in self._asleep)
 
     @torch.no_grad()
@@ -207,7 +223,7 @@ class VllmEngine:
         if missing:
             raise RunError(f"The weight sync left out {min(missing)}.")
         if self._running:  # their blocks must stay, and no later request may find them
-            self._salt = str(int(self._salt or 0) + 1)
+            self._cache_salt = str(int(self._cache_salt or 0) + 1)
         elif not self._llm.reset_prefix_cache():
             raise RunError("vLLM kept its prefix cache: requests ran during a weight sync.")
 
@@ -215,31 +231,90 @@ class VllmEngine:
         self._wake("kv_cache")
 
     def holds(self, name: str, tensor: Tensor) -> bool:
-        """Works the shard out afresh, so that it checks vLLM's loader instead of trusting it."""
-        spec, tp, rank = self._spec, self._tp, self._world.rank % self._tp
+        """Compares with a shard that is worked out here, so as to check vLLM's loader too."""
+        tp_rank = self._world.rank % self._tp
         module = name.split(".")[-2]
-        kv_parts = min(tp, spec.kv_heads)
-        rows = {"q_proj": spec.heads * spec.head_dim // tp}
-        rows |= dict.fromkeys(("k_proj", "v_proj"), spec.kv_heads * spec.head_dim // kv_parts)
-        rows |= dict.fromkeys(("gate_proj", "up_proj"), spec.ffn // tp)
-        for joined, parts in _JOINED.items():
+        for fused, parts in _FUSED.items():
             if module in parts:
-                own = self._model.get_parameter(name.replace(module, joined))
-                own = own.split([rows[part] for part in parts])[parts.index(module)]
-                index = rank * kv_parts // tp if module in ("k_proj", "v_proj") else rank
-                return own.equal(tensor.split(len(own))[index])
-        own = self._model.get_parameter(name)
+                parameter = self._model.get_parameter(name.replace(module, fused))
+                shards = parameter.split([self._shard_rows(part) for part in parts])
+                shard = shards[parts.index(module)]
+                # With fewer KV heads than ranks, consecutive ranks hold the same shard.
+                index = tp_rank * self._shard_count(module) // self._tp
+                return shard.equal(tensor.split(len(shard))[index])
+
+        shard = self._model.get_parameter(name)
         if module in ("embed_tokens", "lm_head"):
-            tensor = tensor[rank * len(own) : (rank + 1) * len(own)]
-            return own[: len(tensor)].equal(tensor)
-        return own.equal(tensor.chunk(tp, 1)[rank] if tensor.ndim == 2 else tensor)
+            expected = tensor[tp_rank * len(shard) : (tp_rank + 1) * len(shard)]
+            return shard[: len(expected)].equal(expected)  # vLLM pads the vocabulary
+        if tensor.ndim == 2:  # the other matrices are split by columns
+            return shard.equal(tensor.chunk(self._tp, 1)[tp_rank])
+        return shard.equal(tensor)
 
-    def _wake(self, part: str) -> None:
-        if part in self._asleep:
+    def _shard_count(self, projection: str) -> int:
+        """The number of different shards of a projection, over the replica's ranks."""
+        if projection in ("k_proj", "v_proj"):
+            return min(self._tp, self._spec.kv_heads)
+        return self._tp
+
+    def _shard_rows(self, projection: str) -> int:
+        """The rows that one rank holds of a projection in `_FUSED`."""
+        spec = self._spec
+        whole_rows = {
+            "q_proj": spec.heads * spec.head_dim,
+            "k_proj": spec.kv_heads * spec.head_dim,
+            "v_proj": spec.kv_heads * spec.head_dim,
+            "gate_proj": spec.ffn,
+            "up_proj": spec.ffn,
+        }
+        return whole_rows[projection] // self._shard_count(projection)
+
+    def _collect_burst(self) -> None:
+        """Waits for the burst under way, if any, and records its tokens.
+
+        vLLM's scheduler expects one token a step. So all but a request's last token are appended
+        to it directly, and the scheduler gets the last one as if it were the only one.
+        """
+        burst = self._burst
+        if burst is None:
+            return
+        self._burst = None
+
+        last_tokens = []
+        for request_id, (ids, logprobs) in zip(burst.request_ids, burst.result(), strict=True):
+            running = self._running[request_id]
+            kept = running.count_kept(ids)
+            ids = ids[:kept]
+            running.logprobs += logprobs[:kept]
+            if kept > 1:
+                running.vllm_request.append_output_token_ids(ids[:-1])
+                running.vllm_request.num_computed_tokens += kept - 1
+            last_tokens.append(ids[-1:])
+
+        rows = {request_id: row for row, request_id in enumerate(burst.request_ids)}
+        output = ModelRunnerOutput(burst.request_ids, rows, last_tokens)
+        self._core.scheduler.update_from_output(burst.scheduled, output)
+        for request_id in burst.request_ids:
+            vllm_request = self._running[request_id].vllm_request
+            if vllm_request.is_finished():
+                self._finish(request_id, _FINISHES[vllm_request.status])
+
+    def _finish(self, request_id: str, finish: Finish | None) -> None:
+        key = self._requests.pop(request_id).key
+        running = self._running.pop(request_id)
+        self._finished[key] = running.take_output(key, finish)
+
+    def _take_finished(self) -> list[Output]:
+        outputs = list(self._finished.values())
+        self._finished = {}
+        return outputs
+
+    def _wake(self, tag: str) -> None:
+        if tag in self._asleep:
             torch.cuda.empty_cache()  # vLLM maps its memory outside torch's allocator
-            self._llm.wake_up([part])
-            self._asleep.remove(part)
+            self._llm.wake_up([tag])
+            self._asleep.remove(tag)
 
 
-def _name(key: Key) -> str:
+def _request_id(key: Key) -> str:
     return f"{key.group}.{key.member}"

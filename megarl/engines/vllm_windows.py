@@ -16,25 +16,25 @@ from megarl.errors import RunError
 
 @contextmanager
 def layer_windows(windows: Sequence[int | None]) -> Iterator[None]:
-    """A model that vLLM builds in here has these windows. None is full attention."""
+    """Gives these windows to the layers that vLLM builds meanwhile. None is full attention."""
     if not any(windows):
         yield
         return
-    build = Attention.__init__
-    built: dict[int, int | None] = {}
+    original_init = Attention.__init__
+    built_windows: dict[int, int | None] = {}
 
-    def build_with_window(layer: Any, *args: Any, prefix: str, **options: Any) -> None:
+    def init_with_window(layer: Any, *args: Any, prefix: str, **options: Any) -> None:
         index = extract_layer_index(prefix)
         options["per_layer_sliding_window"] = windows[index]
-        build(layer, *args, prefix=prefix, **options)
-        built[index] = layer.sliding_window
+        original_init(layer, *args, prefix=prefix, **options)
+        built_windows[index] = layer.sliding_window
 
-    Attention.__init__ = build_with_window
+    Attention.__init__ = init_with_window
     try:
         yield
     finally:
-        Attention.__init__ = build
-    if built != dict(enumerate(windows)):
+        Attention.__init__ = original_init
+    if built_windows != dict(enumerate(windows)):
         raise RunError(
             "vLLM didn't give this model's layers their sliding windows. "
             "Install vllm==0.26.0, or use rollout.engine=embedded."
