@@ -91,6 +91,8 @@ def prepare(config: Config, ranks: int, train: bool = True) -> Job:
     config, unused_revisions = _pin(_anchor(config))
     folder = model_folder(config.model.path, revision=config.model.revision)
     spec = read_spec(folder, config.max_sequence_tokens)
+    if spec.router:
+        raise InputError(f"model.path: the experts of a {spec.family} model can't be trained yet.")
     layout = Layout.of(config, ranks)
     check_layout(layout, spec)
     replay, critic = [], None

@@ -18,7 +18,12 @@ class ProcessGroups:
     tp: ProcessGroup
     pp: ProcessGroup
     cp: ProcessGroup
-    model: ProcessGroup  # TP x PP: one whole copy of the weights
+    model: ProcessGroup  # TP x PP: one whole copy of the weights, experts aside
+    ep: ProcessGroup
+    etp: ProcessGroup
+    experts: ProcessGroup  # ETP x EP, with ETP ranks adjacent: the ranks that exchange tokens
+    expert_model: ProcessGroup  # ETP x EP x PP: one whole copy of the experts
+    expert_dp: ProcessGroup  # the ranks that hold the same experts
     dp_ranks: list[int]  # of every rank in the world
 
     @property
@@ -38,6 +43,8 @@ def form_groups(world: World, layout: Layout) -> Iterator[ProcessGroups]:
         pipeline_model_parallel_size=layout.pp,
         virtual_pipeline_model_parallel_size=layout.vpp if layout.vpp > 1 else None,
         context_parallel_size=layout.cp,
+        expert_model_parallel_size=layout.ep,
+        expert_tensor_parallel_size=layout.etp,
         distributed_timeout_minutes=int(world.timeout.total_seconds() // 60),
     )
     tensor_parallel.model_parallel_cuda_manual_seed(0)  # no dropout, so it is never drawn from
@@ -48,6 +55,11 @@ def form_groups(world: World, layout: Layout) -> Iterator[ProcessGroups]:
         pp=parallel_state.get_pipeline_model_parallel_group(),
         cp=parallel_state.get_context_parallel_group(),
         model=parallel_state.get_model_parallel_group(),
+        ep=parallel_state.get_expert_model_parallel_group(),
+        etp=parallel_state.get_expert_tensor_parallel_group(),
+        experts=parallel_state.get_expert_tensor_and_model_parallel_group(),
+        expert_model=parallel_state.get_expert_tensor_model_pipeline_parallel_group(),
+        expert_dp=parallel_state.get_expert_data_parallel_group(),
         dp_ranks=world.gather(parallel_state.get_data_parallel_rank()),
     )
     world.barrier()

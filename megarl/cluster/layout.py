@@ -16,16 +16,39 @@ class Layout:
     sequence_parallel: bool = False
     engine_tp: int = 1
     engine_gpus: int = 0  # beside the trainer's ranks. 0: the engines are inside those
+    # Experts are split over the same ranks of a stage as TP, CP and DP divide.
+    ep: int = 1
+    etp: int = 1
 
     @classmethod
     def of(cls, config: Config, ranks: int) -> "Layout":
-        p = config.parallel
-        sp = p.tp > 1 and p.sequence_parallel is not False
-        return cls(ranks, p.tp, p.pp, p.vpp, p.cp, sp, config.rollout.tp, config.rollout.gpus)
+        parallel = config.parallel
+        return cls(
+            ranks,
+            tp=parallel.tp,
+            pp=parallel.pp,
+            vpp=parallel.vpp,
+            cp=parallel.cp,
+            sequence_parallel=parallel.tp > 1 and parallel.sequence_parallel is not False,
+            engine_tp=config.rollout.tp,
+            engine_gpus=config.rollout.gpus,
+            ep=parallel.ep,
+            etp=parallel.etp,
+        )
 
     @property
     def dp(self) -> int:
         return self.ranks // (self.tp * self.pp * self.cp)
+
+    @property
+    def expert_dp(self) -> int:
+        """The copies of each expert."""
+        return self.ranks // (self.etp * self.ep * self.pp)
+
+    @property
+    def exchanges_tokens(self) -> bool:
+        """Whether tokens travel to other ranks' experts."""
+        return self.ep * self.etp > 1
 
     @property
     def engine_ranks(self) -> int:
@@ -43,5 +66,6 @@ class Layout:
 
     def __str__(self) -> str:
         sizes = {"TP": self.tp, "PP": self.pp, "VPP": self.vpp, "CP": self.cp}
+        sizes |= {"EP": self.ep, "ETP": self.etp}
         named = [f"{axis}{size}" for axis, size in sizes.items() if size > 1]
         return " ".join([*named, *["SP"] * self.sequence_parallel, f"DP{self.dp}"])

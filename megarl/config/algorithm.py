@@ -102,6 +102,13 @@ class Algorithm(Section):
     entropy_coef: Amount = Field(0.0, description="Weight of the entropy bonus.")
     gamma: Share = Field(1.0, description="Discount for each token, in GAE and REINFORCE++.")
     lam: Share = Field(1.0, description="GAE's lambda.")
+    routing_replay: Literal["auto", "engine", "trainer", "none"] = Field(
+        "auto",
+        description="Whose choice of experts the updates follow: the `engine`'s, the `trainer`'s "
+        "at the step's start, or `none`. `auto`: `engine`.",
+    )
+    balance_coef: Amount = Field(0.0, description="Weight of the loss that balances experts' load.")
+    freeze_router: bool = Field(False, description="The actor's routers don't learn.")
     kl: KL = Field(KL(), description="The KL term against the initial model.")
     importance: Importance = Field(Importance(), description="Truncated importance sampling.")
     dynamic_sampling: DynamicSampling = Field(DynamicSampling(), description="DAPO's filter.")
@@ -124,6 +131,11 @@ class Algorithm(Section):
     def has_critic(self) -> bool:
         """A user's own advantage gets a critic's values under the name `ppo`."""
         return self.advantage_name == "gae" or (self.name == "ppo" and ".py" in self.advantage)
+
+    @property
+    def replays_engine_routes(self) -> bool:
+        """Whether a model with experts needs the routes that its engine chose."""
+        return self.routing_replay in ("auto", "engine")
 
     @property
     def kl_in_loss(self) -> bool:

@@ -180,6 +180,10 @@ class Parallel(Section):
     pp: Count = Field(1, description="Pipeline parallelism: stages that share the layers.")
     vpp: Count = Field(1, description="Chunks of layers in each stage. Above 1: interleaved.")
     cp: Count = Field(1, description="Ulysses context parallelism: ranks that share each pack.")
+    ep: Count = Field(
+        1, description="Expert parallelism: ranks of a stage that share out each layer's experts."
+    )
+    etp: Count = Field(1, description="Expert tensor parallelism: ranks that share each expert.")
     sequence_parallel: Auto | bool = Field(
         "auto", description="Split norms and residuals among TP ranks. `auto`: when `tp` > 1."
     )

@@ -14,9 +14,21 @@ class Run(NamedTuple):
     length: int
 
 
+class Stack(NamedTuple):
+    """The experts of a parameter of the shape [local experts, rows, columns]."""
+
+    experts: int  # in the layer
+    local: int  # on each EP rank, which has a consecutive run of them
+    fused: bool  # the files have one tensor for all experts, and not one for each
+
+
 @dataclass(frozen=True)
 class Entry:
-    """One Megatron parameter: `runs` laid end to end along `dim`, then cut among TP ranks."""
+    """One Megatron parameter: `runs` laid end to end along `dim`, then cut among TP ranks.
+
+    With a `stack`, that describes one expert's matrix, and the ranks that cut it are ETP ranks.
+    Unless the stack is fused, a run's name then has `{expert}` in the place of the number.
+    """
 
     parameter: str
     shapes: dict[str, Shape]  # of the Hugging Face tensors in it
@@ -24,6 +36,8 @@ class Entry:
     dim: int
     shard_length: int | None  # None: every TP rank holds it whole
     tied: bool = False  # it is on the first pipeline stage, and the last has a copy
+    stack: Stack | None = None
+    buffer: bool = False  # it never changes, and is float32 whatever the model's precision
 
     def prefixed(self, megatron: str, hugging_face: str) -> "Entry":
         """The same entry with a prefix before each kind of name."""

@@ -11,7 +11,7 @@ from megarl.models.blocks.mlp import MLP
 from megarl.models.blocks.norms import HeadNorms, InputNorm
 from megarl.models.blocks.residual import Residual
 from megarl.models.families import UNIMPLEMENTED, not_implemented, refuse_fields
-from megarl.models.rope import Rope, yarn_amplitude
+from megarl.models.rope import Rope, rotary_share, yarn_amplitude
 from megarl.models.spec import ModelSpec
 
 Json = dict[str, Any]
@@ -27,6 +27,9 @@ class Family:
     defaults: ClassVar[Json]
     # Fields that are refused when they are set.
     unimplemented: ClassVar[tuple[str, ...]] = UNIMPLEMENTED
+    usual_theta: ClassVar[float] = 10_000
+    # The share of a head that RoPE turns. None: transformers turns all of it, whatever is set.
+    usual_rotary_share: ClassVar[float | None] = None
 
     def read(self, config: Json, max_tokens: int) -> ModelSpec:
         """The spec of a config.json. Refuses what we can't compute exactly up to `max_tokens`."""
@@ -63,6 +66,7 @@ class Family:
         kv_heads = int(config.get("num_key_value_heads") or heads)
         if heads % kv_heads:
             raise InputError(f"num_key_value_heads={kv_heads} must divide the {heads} heads.")
+        head_dim = int(config.get("head_dim") or hidden // heads)
         return ModelSpec(
             family=config["model_type"],
             layers=int(config["num_hidden_layers"]),
@@ -70,15 +74,31 @@ class Family:
             ffn=int(config["intermediate_size"]),
             heads=heads,
             kv_heads=kv_heads,
-            head_dim=int(config.get("head_dim") or hidden // heads),
+            head_dim=head_dim,
             vocab=int(config["vocab_size"]),
             norm_eps=float(config.get("rms_norm_eps", 1e-6)),
             tied=bool(config.get("tie_word_embeddings")),
             qkv_bias=False,
             output_bias=False,
             qk_norm=False,
-            rope=Rope.from_config(config, int(config["max_position_embeddings"])),
+            rope=Rope.from_config(config, int(config["max_position_embeddings"]), self.usual_theta),
+            rotary_share=self._rotary_share(config, head_dim),
         )
+
+    def _rotary_share(self, config: Json, head_dim: int) -> float:
+        share = rotary_share(config)
+        if self.usual_rotary_share is None:
+            if share not in (None, 1):
+                raise InputError("partial_rotary_factor is not implemented.")
+            return 1.0
+        if share is None:
+            share = self.usual_rotary_share
+        if not 0 < share <= 1 or head_dim * share % 2:
+            raise InputError(
+                f"partial_rotary_factor={share} must give an even number of a head's "
+                f"{head_dim} channels."
+            )
+        return share
 
     def layer(self, spec: ModelSpec, index: int) -> Layer:
         """The blocks of one layer, in the order of the forward pass."""
@@ -87,12 +107,12 @@ class Family:
             self.attention(spec, index),
         ]
         if spec.qk_norm:
-            blocks.append(HeadNorms(spec.heads, spec.kv_heads, spec.head_dim))
+            blocks.append(self.query_key_norms(spec))
         return (
             *blocks,
             Residual("attention", spec.residual_scale),
             InputNorm("mlp", "post_attention_layernorm", spec.hidden),
-            MLP(spec.hidden, spec.ffn),
+            self.mlp(spec, index),
             Residual("mlp", spec.residual_scale),
         )
 
@@ -107,6 +127,16 @@ class Family:
             scale=spec.attention_scale,
             window=spec.windows[index],
         )
+
+    def query_key_norms(self, spec: ModelSpec) -> Block:
+        return HeadNorms(spec.heads, spec.kv_heads, spec.head_dim)
+
+    def mlp(self, spec: ModelSpec, index: int) -> Block:
+        return MLP(spec.hidden, spec.ffn)
+
+    def is_unused(self, spec: ModelSpec, tensor: str) -> bool:
+        """Whether the files may hold this tensor, though it is no part of the model."""
+        return tensor.endswith("rotary_emb.inv_freq")
 
     def engine_config(self, spec: ModelSpec) -> Json:
         """A config.json that says `spec` and no more, so an engine can't read it differently."""

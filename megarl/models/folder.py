@@ -8,6 +8,7 @@ from pathlib import Path
 from safetensors import SafetensorError, safe_open
 
 from megarl.errors import InputError
+from megarl.models.families import family_named
 from megarl.models.spec import ModelSpec, read_json
 from megarl.models.table import EMBEDDING, HEAD, tensor_shapes
 
@@ -102,7 +103,7 @@ def weight_files(folder: Path, spec: ModelSpec) -> dict[str, Path]:
             raise InputError(
                 f"{folder}: {HEAD} differs from the embedding. Set tie_word_embeddings to false."
             )
-        if not name.endswith("rotary_emb.inv_freq"):
+        if not family_named(spec.family).is_unused(spec, name):
             raise InputError(
                 f"{folder} holds {name}, which a {spec.family} model with this config.json lacks. "
                 "Use the config.json that came with these weights."

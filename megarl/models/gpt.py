@@ -13,11 +13,12 @@ from safetensors import safe_open
 from torch import Tensor
 
 from megarl.cluster.groups import ProcessGroups
+from megarl.cluster.layout import Layout
 from megarl.models.backend import Backend
 from megarl.models.builders.kit import make_kit
 from megarl.models.builders.layer import layer_spec
 from megarl.models.entry import Entry, shard_length
-from megarl.models.ownership import Place, held
+from megarl.models.ownership import Place, held, in_shard, in_tensor
 from megarl.models.spec import ModelSpec
 from megarl.models.table import weight_table
 
@@ -125,9 +126,11 @@ def _transformer_config(
     )
 
 
-def match_table(chunks: Sequence[Trunk], spec: ModelSpec, tp: int) -> list[tuple[Entry, Tensor]]:
+def match_table(
+    chunks: Sequence[Trunk], spec: ModelSpec, layout: Layout
+) -> list[tuple[Entry, Tensor]]:
     """Each parameter of this rank with its entry. Both copies of a tied matrix have the same."""
-    table = {entry.parameter: entry for entry in weight_table(spec, tp)}
+    table = {entry.parameter: entry for entry in weight_table(spec, layout)}
     table.setdefault("output_layer.weight", table["embedding.word_embeddings.weight"])
     matched = []
     for chunk in chunks:
@@ -150,9 +153,9 @@ def load_shards(
             # as copies, and all but the first would be missing from the gradient norm.
             parameter.tensor_model_parallel = True  # type: ignore[attr-defined]
         parameter.zero_()  # vocabulary padding
-        for name, start, length, offset in held(entry, place):
-            if name.startswith("score.") and name not in files:
+        for piece in held(entry, place):
+            if piece.name.startswith("score.") and piece.name not in files:
                 continue  # a fresh value head is 0, so its first values add no noise
-            index = (*[slice(None)] * entry.dim, slice(start, start + length))
-            with safe_open(files[name], "pt") as file:
-                parameter.narrow(entry.dim, offset, length).copy_(file.get_slice(name)[index])
+            with safe_open(files[piece.name], "pt") as file:
+                values = file.get_slice(piece.name)[in_tensor(entry, piece)]
+            parameter[in_shard(entry, piece)].copy_(values)

@@ -21,6 +21,14 @@ def yarn_amplitude(factor: float, weight: float = 1.0) -> float:
     return 1.0 + 0.1 * weight * math.log(max(factor, 1.0))
 
 
+def rotary_share(config: dict[str, Any]) -> float | None:
+    """config.json's `partial_rotary_factor`, wherever it stands."""
+    for source in (config.get("rope_scaling"), config.get("rope_parameters"), config):
+        if source and source.get("partial_rotary_factor") is not None:
+            return float(source["partial_rotary_factor"])
+    return None
+
+
 @dataclass(frozen=True)
 class Rope:
     kind: str
@@ -30,7 +38,9 @@ class Rope:
     scaling: dict[str, Any] = field(default_factory=dict, hash=False)
 
     @classmethod
-    def from_config(cls, config: dict[str, Any], trained_positions: int) -> "Rope":
+    def from_config(
+        cls, config: dict[str, Any], trained_positions: int, usual_theta: float
+    ) -> "Rope":
         """Reads `rope_theta` with `rope_scaling`, or the newer `rope_parameters`."""
         name = "rope_scaling" if config.get("rope_scaling") else "rope_parameters"
         given = {k: v for k, v in (config.get(name) or {}).items() if v is not None}
@@ -41,11 +51,9 @@ class Rope:
             )
         if unknown := sorted(given.keys() - _COMMON - _FIELDS[kind] - {_ORIGINAL}):
             raise InputError(f"{name}.{unknown[0]} is not implemented for RoPE of type {kind}.")
-        if given.get("partial_rotary_factor", config.get("partial_rotary_factor")) not in (None, 1):
-            raise InputError("partial_rotary_factor is not implemented.")
         # A rope_scaling added by hand to a newer file must not lose that file's theta.
         sources = (given, config, config.get("rope_parameters") or {})
-        theta = float(next((s["rope_theta"] for s in sources if s.get("rope_theta")), 10_000))
+        theta = float(next((s["rope_theta"] for s in sources if s.get("rope_theta")), usual_theta))
         if kind == "default":
             return cls(kind, theta, trained_positions)
         factor = float(given["factor"])

@@ -10,6 +10,7 @@ from typing import Any
 
 from megarl.errors import InputError
 from megarl.models.blocks.block import Block, Cache, Layer
+from megarl.models.blocks.experts import Router
 from megarl.models.families import family_named, family_of
 from megarl.models.rope import Rope
 
@@ -43,6 +44,11 @@ class ModelSpec:
     residual_scale: float = 1.0  # of what attention and the MLP add to the stream
     attention_scale: float | None = None  # of the scores. None: 1 / sqrt(head_dim)
     logit_divisor: float = 1.0
+    rotary_share: float = 1.0  # of a head's channels, from the first, that RoPE turns
+    router: Router | None = None  # None: the model has no experts
+    expert_layers: tuple[int, ...] = ()  # the others have an MLP of width `ffn`
+    expert_ffn: int = 0  # the width of one expert
+    shared_ffn: int = 0  # the width of the shared expert, if there is one
 
     def as_critic(self) -> "ModelSpec":
         return replace(self, tied=False, values=True)

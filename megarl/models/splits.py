@@ -1,6 +1,7 @@
 """Which layouts can split a model: checked by arithmetic, before anything loads."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import replace
 from itertools import product
 
@@ -9,17 +10,13 @@ from megarl.errors import InputError
 from megarl.models.entry import shard_length
 from megarl.models.spec import ModelSpec
 
+_AXES = ("tp", "pp", "vpp", "cp", "ep", "etp")
+
 
 def check_layout(layout: Layout, spec: ModelSpec) -> None:
     """Refuses an impossible layout, and names the nearest that work."""
     if problem := _trainer_problem(layout, spec):
-        sizes = [n for n in range(1, layout.ranks + 1) if layout.ranks % n == 0]
-        others = [
-            replace(layout, tp=tp, pp=pp, cp=cp, vpp=vpp)
-            for tp, pp, cp in product(sizes, repeat=3)
-            for vpp in range(1, (layout.vpp if pp > 1 else 1) + 1)
-        ]
-        working = [other for other in others if not _trainer_problem(other, spec)]
+        working = [other for other in _alternatives(layout) if not _trainer_problem(other, spec)]
         nearest = sorted(working, key=lambda other: _distance(layout, other))[:3]
         tries = "".join(f"\n  {_overrides(layout, other)}" for other in nearest)
         raise InputError(f"{problem} On {layout.ranks} rank(s), these work:{tries}")
@@ -27,6 +24,17 @@ def check_layout(layout: Layout, spec: ModelSpec) -> None:
     if problem := _engine_problem(layout.engine_tp, ranks, spec):
         sizes = [n for n in range(1, ranks + 1) if not _engine_problem(n, ranks, spec)]
         raise InputError(f"{problem} Set rollout.tp to {' or '.join(map(str, sizes))}.")
+
+
+def _alternatives(layout: Layout) -> Iterator[Layout]:
+    """Other layouts of the same ranks. EP and ETP only shrink, since experts may be absent."""
+    sizes = [n for n in range(1, layout.ranks + 1) if layout.ranks % n == 0]
+    eps = [ep for ep in sizes if ep <= layout.ep]
+    etps = [etp for etp in sizes if etp <= layout.etp]
+    for tp, pp, cp, ep, etp in product(sizes, sizes, sizes, eps, etps):
+        most_vpp = layout.vpp if pp > 1 else 1
+        for vpp in range(1, most_vpp + 1):
+            yield replace(layout, tp=tp, pp=pp, cp=cp, vpp=vpp, ep=ep, etp=etp)
 
 
 def layout_works(layout: Layout, spec: ModelSpec) -> bool:
@@ -60,6 +68,14 @@ def _trainer_problem(layout: Layout, spec: ModelSpec) -> str | None:
             f"parallel.tp x pp x cp is {replica}, so the number of ranks (--nproc) "
             f"must be a multiple of {replica}."
         )
+    if layout.exchanges_tokens and spec.router is None:
+        return f"parallel.ep and parallel.etp split experts, and a {spec.family} model has none."
+    expert_replica = layout.ep * layout.etp * layout.pp
+    if layout.ranks % expert_replica:
+        return (
+            f"parallel.ep x etp x pp is {expert_replica}, so the number of ranks (--nproc) "
+            f"must be a multiple of {expert_replica}."
+        )
     return None
 
 
@@ -84,9 +100,10 @@ def _split_problem(tp: int, spec: ModelSpec) -> str | None:
 def _distance(a: Layout, b: Layout) -> float:
     """Keeping the ranks that share a sample counts too: they were likely chosen for memory."""
     ratios = [a.tp / b.tp, a.pp / b.pp, a.cp / b.cp]
-    return sum(abs(math.log(r)) for r in [*ratios, a.vpp / b.vpp, math.prod(ratios)])
+    others = [a.vpp / b.vpp, a.ep / b.ep, a.etp / b.etp]
+    return sum(abs(math.log(r)) for r in [*ratios, *others, math.prod(ratios)])
 
 
 def _overrides(old: Layout, new: Layout) -> str:
-    axes = [axis for axis in ("tp", "pp", "vpp", "cp") if getattr(old, axis) != getattr(new, axis)]
+    axes = [axis for axis in _AXES if getattr(old, axis) != getattr(new, axis)]
     return " ".join(f"parallel.{axis}={getattr(new, axis)}" for axis in axes)

@@ -5,6 +5,7 @@ Loading reads it one way, and resharding the other.
 
 from dataclasses import replace
 
+from megarl.cluster.layout import Layout
 from megarl.models.entry import Entry, Shape, replicated, split
 from megarl.models.spec import ModelSpec
 
@@ -12,17 +13,18 @@ EMBEDDING = "model.embed_tokens.weight"
 HEAD = "lm_head.weight"
 
 
-def weight_table(spec: ModelSpec, tp: int) -> list[Entry]:
+def weight_table(spec: ModelSpec, layout: Layout) -> list[Entry]:
     """Parameters have the names of Megatron's torch layers, numbered over the whole model.
 
     A tied model has no entry for its output layer.
     """
+    tp = layout.tp
     vocab_shape = (spec.vocab, spec.hidden)
     embedding = split("embedding.word_embeddings.weight", EMBEDDING, vocab_shape, 0, tp)
     table = [replace(embedding, tied=spec.tied)]
     for index, layer in enumerate(spec.layer_blocks):
         for block in layer:
-            for entry in block.entries(tp):
+            for entry in block.entries(layout):
                 table.append(entry.prefixed(f"decoder.layers.{index}.", f"model.layers.{index}."))
     table.append(replicated("decoder.final_layernorm.weight", "model.norm.weight", (spec.hidden,)))
     if spec.values:
@@ -34,4 +36,5 @@ def weight_table(spec: ModelSpec, tp: int) -> list[Entry]:
 
 
 def tensor_shapes(spec: ModelSpec) -> dict[str, Shape]:
-    return {name: shape for entry in weight_table(spec, 1) for name, shape in entry.shapes.items()}
+    table = weight_table(spec, Layout())
+    return {name: shape for entry in table for name, shape in entry.shapes.items()}

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from megarl.cluster.groups import ProcessGroups
 from megarl.models.entry import Entry
-from megarl.models.ownership import Piece, Place, owned
+from megarl.models.ownership import Index, Place, in_shard, in_tensor, owned
 from megarl.models.spec import ModelSpec
 from megarl.models.table import tensor_shapes
 from megarl.reshard.buckets import plan_buckets
@@ -50,8 +50,8 @@ def stream_weights(
             plan[index], flat.split([sizes[n] for n in plan[index]]), strict=True
         ):
             bucket[name] = whole = slot[: math.prod(shapes[name])].view(shapes[name])
-            for (_, first, length, offset), dim, shard in supplied[name]:
-                whole.narrow(dim, first, length).copy_(shard.narrow(dim, offset, length))
+            for index_in_whole, values in supplied[name]:
+                whole[index_in_whole].copy_(values)
         if not shared:
             return bucket, None
         return bucket, dist.all_reduce(flat.view(torch.int32), group=groups.model, async_op=True)
@@ -68,10 +68,11 @@ def stream_weights(
 
 def _owned_pieces(
     shards: Sequence[tuple[Entry, Tensor]], place: Place
-) -> dict[str, list[tuple[Piece, int, Tensor]]]:
-    """For each tensor, this rank's pieces, with the dimension and the shard that they lie in."""
+) -> dict[str, list[tuple[Index, Tensor]]]:
+    """For each tensor, where this rank's pieces lie in it, and their values."""
     pieces = defaultdict(list)
     for entry, shard in shards:
         for piece in owned(entry, place):
-            pieces[piece.name].append((piece, entry.dim, shard.detach()))
+            values = shard.detach()[in_shard(entry, piece)]
+            pieces[piece.name].append((in_tensor(entry, piece), values))
     return pieces

@@ -39,7 +39,7 @@ class Network:
         self.dtype, self._temperature = backend.dtype, temperature
         self.chunks = build_chunks(spec, backend, groups)
         self.set_recompute(recompute)
-        self.parameters = match_table(self.chunks, spec, groups.layout.tp)
+        self.parameters = match_table(self.chunks, spec, groups.layout)
         self._files, self._rotary = files, Rotary(spec, self.device)
         if load:
             self.load()

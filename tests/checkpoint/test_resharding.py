@@ -17,6 +17,7 @@ from safetensors.torch import load_file
 from megarl.checkpoint.boxes import cut
 from megarl.checkpoint.export import export
 from megarl.checkpoint.folder import Team, newest_whole, verify
+from megarl.cluster.layout import Layout
 from megarl.errors import RunError
 from megarl.models.ownership import Place, held
 from megarl.models.table import weight_table
@@ -243,7 +244,7 @@ def test_all_ranks_skip_an_update_and_it_leaves_no_trace(results):
 @given(st.sampled_from([1, 2, 4]), st.integers(5, 23), st.integers(1, 60), st.data())
 def test_boxes_rebuild_every_element_once_from_any_flat_split(tp, vocab, most, data):
     spec = make_spec(layers=1, hidden=5, ffn=8, head_dim=2, vocab=vocab, qkv_bias=True)
-    entry = data.draw(st.sampled_from(weight_table(spec, tp)))
+    entry = data.draw(st.sampled_from(weight_table(spec, Layout(tp=tp))))
     numbers = torch.arange(1, 10**4).split(10**3)
     wholes = {
         k: n[: math.prod(s)].view(s)

@@ -8,7 +8,7 @@ from megarl.memory.footprint import parameters
 from megarl.models.families import model_types
 from megarl.models.spec import read_spec
 from tests.support.engines import PLAIN, draws, generate, load
-from tests.support.families import FAMILIES, write_family
+from tests.support.families import FAMILIES, MIXTURES, write_family
 from tests.support.models import make_samples, plain_model, plain_scores
 from tests.support.processes import on_ranks
 from tests.support.training import (
@@ -54,7 +54,8 @@ def through_megatron(world, folder, older, recompute, **axes):
 
 
 def test_every_family_has_a_config_here():
-    assert {fields["model_type"] for fields in FAMILIES.values()} == set(model_types())
+    configs = [*FAMILIES.values(), *MIXTURES.values()]
+    assert {fields["model_type"] for fields in configs} == set(model_types())
 
 
 def test_one_rank(world, folder, older, expected):

@@ -21,8 +21,8 @@ def spec_of(folder, tokens, **fields):
 @pytest.mark.parametrize(
     ("fields", "name"),
     [
-        ({"model_type": "mixtral", "num_local_experts": 8}, "num_local_experts=8"),
-        ({"model_type": "gemma2"}, "model_type=gemma2 .* one of these types: granite, llama, "),
+        ({"model_type": "llama", "num_local_experts": 8}, "num_local_experts=8"),
+        ({"model_type": "gemma2"}, "model_type=gemma2 .* one of these types: glm4_moe, granite, "),
         ({"model_type": "__init__"}, "model_type=__init__"),
         ({"model_type": "qwen3", "attention_bias": True}, "attention_bias"),
         ({"model_type": "granite", "mlp_bias": True}, "mlp_bias"),
@@ -69,6 +69,10 @@ def test_a_length_limit_is_accepted_while_sequences_fit(tmp_path, fields, name):
         ("Qwen3-0.6B", 0.60, 128),
         ("Qwen3-8B", 8.19, 128),
         ("Llama-3.1-8B", 8.03, 128),
+        ("Qwen3-30B-A3B", 30.53, 128),
+        ("Qwen3-235B-A22B", 235.09, 128),
+        ("Mixtral-8x7B-v0.1", 46.70, 128),
+        ("GLM-4.5-Air", 106.85, 128),
     ],
 )
 def test_real_configs_give_the_published_sizes(shared_data, name, billions, head_dim):
@@ -77,9 +81,9 @@ def test_real_configs_give_the_published_sizes(shared_data, name, billions, head
     assert spec.head_dim == head_dim
 
 
-def test_a_real_mixture_of_experts_is_refused(shared_data):
-    with pytest.raises(InputError, match="num_experts=128"):
-        read_spec(shared_data / "model_configs/Qwen3-30B-A3B", 1)
+def test_a_quantised_mixture_of_experts_is_refused(shared_data):
+    with pytest.raises(InputError, match="quantization_config"):
+        read_spec(shared_data / "model_configs/Qwen3-30B-A3B-FP8", 1)
 
 
 @pytest.mark.parametrize(

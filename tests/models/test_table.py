@@ -4,6 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from megarl.cluster.layout import Layout
 from megarl.models.ownership import Place, held, owned
 from megarl.models.table import tensor_shapes, weight_table
 from tests.support.models import make_spec
@@ -11,7 +12,8 @@ from tests.support.models import make_spec
 
 def labels(spec, tp, parameter):
     """For each rank, a label for each row of its shard."""
-    (entry,) = (e for e in weight_table(spec, tp) if e.parameter.endswith(f"0.{parameter}.weight"))
+    table = weight_table(spec, Layout(tp=tp))
+    (entry,) = (e for e in table if e.parameter.endswith(f"0.{parameter}.weight"))
     return [
         " ".join(
             f"{p.name.split('.')[-2][0]}{row}"
@@ -47,7 +49,7 @@ def test_the_ranks_own_every_slice_once(tp, kv_heads, vocab):
     shapes = tensor_shapes(spec)
     found = Counter()
     expected = Counter()
-    for entry in weight_table(spec, tp):
+    for entry in weight_table(spec, Layout(tp=tp)):
         for rank in range(tp):
             for piece in owned(entry, Place(rank)):
                 found.update((piece.name, piece.start + i) for i in range(piece.length))
@@ -57,8 +59,8 @@ def test_the_ranks_own_every_slice_once(tp, kv_heads, vocab):
 
 
 def test_the_last_stage_holds_a_tied_embedding_and_the_first_owns_it():
-    embedding = weight_table(make_spec(tied=True), 2)[0]
-    second_half = [("model.embed_tokens.weight", 51, 50, 0)]
+    embedding = weight_table(make_spec(tied=True), Layout(tp=2))[0]
+    second_half = [("model.embed_tokens.weight", 51, 50, 0, None)]
     assert held(embedding, Place(tp_rank=1, pp_rank=3)) == second_half
     assert owned(embedding, Place(tp_rank=1, pp_rank=3)) == []
     assert owned(embedding, Place(tp_rank=1, pp_rank=0)) == second_half

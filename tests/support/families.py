@@ -42,8 +42,67 @@ FAMILIES = {
     },
 }
 
+# The same for the families with experts.
+MIXTURES = {
+    "qwen3_moe": {
+        "model_type": "qwen3_moe",
+        "head_dim": 16,
+        "num_experts": 8,
+        "num_experts_per_tok": 3,
+        "moe_intermediate_size": 32,
+        "norm_topk_prob": True,
+        "num_hidden_layers": 4,
+        "mlp_only_layers": [1],
+    },
+    "qwen2_moe": {
+        "model_type": "qwen2_moe",
+        "num_experts": 4,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 16,
+        "shared_expert_intermediate_size": 40,
+        "num_hidden_layers": 4,
+        "decoder_sparse_step": 2,
+    },
+    "mixtral": {
+        "model_type": "mixtral",
+        "num_local_experts": 4,
+        "num_experts_per_tok": 3,
+        "intermediate_size": 32,
+        "sliding_window": WINDOW,
+    },
+    "olmoe": {
+        "model_type": "olmoe",
+        "num_experts": 8,
+        "num_experts_per_tok": 2,
+        "intermediate_size": 16,
+    },
+    "granitemoe": {
+        **FAMILIES["granite"],
+        "model_type": "granitemoe",
+        "attention_bias": False,
+        "num_local_experts": 4,
+        "num_experts_per_tok": 3,
+        "intermediate_size": 32,
+    },
+    "glm4_moe": {
+        "model_type": "glm4_moe",
+        "head_dim": 16,
+        "attention_bias": True,
+        "use_qk_norm": True,
+        "n_routed_experts": 12,
+        "num_experts_per_tok": 3,
+        "moe_intermediate_size": 32,
+        "n_shared_experts": 2,
+        "n_group": 4,
+        "topk_group": 2,
+        "routed_scaling_factor": 2.5,
+        "num_hidden_layers": 4,
+        "first_k_dense_replace": 2,
+    },
+}
+
 
 def write_family(folder, name, seed=0, **changes):
     # transformers gives a padding token's embedding no gradient.
     shared = {"num_hidden_layers": 3, "pad_token_id": None}
-    return write_model(folder, seed, **shared | FAMILIES[name] | changes)
+    return write_model(folder, seed, **shared | (FAMILIES | MIXTURES)[name] | changes)

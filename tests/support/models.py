@@ -5,6 +5,7 @@ import json
 import numpy as np
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
+from transformers.core_model_loading import revert_weight_conversion
 
 from megarl.data.sample import Key, Sample, spans_of
 from megarl.models.rope import Rope
@@ -34,15 +35,24 @@ def write_model(folder, seed=0, **fields):
     random = torch.Generator().manual_seed(seed)
     with torch.no_grad():
         for name, p in model.named_parameters():
-            spread = 0.2 if p.ndim == 1 else p.shape[1] ** -0.5
+            spread = 0.2 if p.ndim == 1 else p.shape[-1] ** -0.5
             p.copy_(torch.randn(p.shape, generator=random) * spread + ("norm" in name))
+        for name, buffer in model.named_buffers():
+            if name.endswith("e_score_correction_bias"):  # as in GLM: large, and close together
+                buffer.copy_(8 + 0.1 * torch.randn(buffer.shape, generator=random))
     model.save_pretrained(folder, max_shard_size="200KB")
     (folder / "config.json").write_text(text)
     return folder
 
 
 def plain_model(folder, dtype=torch.float32):
-    return AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
+    # Its grouped products take no float64.
+    return AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, experts_implementation="eager")
+
+
+def named_as_in_files(model, tensors):
+    """`tensors`, named as the model's parameters, with experts named and split as in its files."""
+    return revert_weight_conversion(model, dict(tensors))
 
 
 def plain_distributions(model, sample, temperature):

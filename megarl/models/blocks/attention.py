@@ -22,7 +22,8 @@ class Attention(Block):
     scale: float | None  # of the scores. None: 1 / sqrt(head_dim)
     window: int | None  # the tokens that a query sees, its own included. None: all before it
 
-    def entries(self, tp: int) -> list[Entry]:
+    def entries(self, layout: Layout) -> list[Entry]:
+        tp = layout.tp
         output_shape = (self.hidden, self.heads * self.head_dim)
         output = "self_attention.linear_proj"
         entries = [

@@ -54,15 +54,20 @@ class Block:
 
     recomputed: ClassVar[bool] = False  # whether selective recompute runs it again
 
-    def entries(self, tp: int) -> list[Entry]:
+    def entries(self, layout: Layout) -> list[Entry]:
         """Its parameters. Both kinds of name are relative to the layer."""
         return []
 
     @cached_property
     def parameters(self) -> int:
         """The elements of its matrices. Vectors are too small to count."""
-        shapes = [shape for entry in self.entries(1) for shape in entry.shapes.values()]
+        shapes = [shape for entry in self.entries(Layout()) for shape in entry.shapes.values()]
         return sum(math.prod(shape) for shape in shapes if len(shape) > 1)
+
+    @cached_property
+    def expert_parameters(self) -> int:
+        """The part of `parameters` that EP and ETP ranks split. TP ranks split the rest."""
+        return 0
 
     def flops(self, tokens: int) -> float:
         """Of a forward pass over one sequence."""

@@ -13,18 +13,22 @@ class MLP(Block):
 
     hidden: int
     width: int
+    name: str = "mlp"  # Hugging Face's, for the module
+    module: str = "mlp"  # Megatron's
 
     recomputed = True
 
-    def entries(self, tp: int) -> list[Entry]:
+    def entries(self, layout: Layout) -> list[Entry]:
+        tp = layout.tp
         gate_and_up: dict[str, Shape] = {
-            "mlp.gate_proj.weight": (self.width, self.hidden),
-            "mlp.up_proj.weight": (self.width, self.hidden),
+            f"{self.name}.gate_proj.weight": (self.width, self.hidden),
+            f"{self.name}.up_proj.weight": (self.width, self.hidden),
         }
+        down = f"{self.name}.down_proj.weight"
         down_shape = (self.hidden, self.width)
         return [
-            interleaved("mlp.linear_fc1.weight", gate_and_up, parts=tp, tp=tp),
-            split("mlp.linear_fc2.weight", "mlp.down_proj.weight", down_shape, 1, tp),
+            interleaved(f"{self.module}.linear_fc1.weight", gate_and_up, parts=tp, tp=tp),
+            split(f"{self.module}.linear_fc2.weight", down, down_shape, 1, tp),
         ]
 
     def activations(self, settings: PassSettings) -> Activations:

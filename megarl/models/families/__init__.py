@@ -10,11 +10,10 @@ from megarl.errors import InputError
 if TYPE_CHECKING:
     from megarl.models.family import Family
 
+EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts")
 # Fields of config.json that change the maths when they are set.
 UNIMPLEMENTED = (
-    "num_experts",
-    "num_local_experts",
-    "n_routed_experts",
+    *EXPERT_COUNTS,
     "quantization_config",
     "attention_dropout",
     "mlp_bias",
@@ -38,7 +37,6 @@ def family_named(model_type: str) -> "Family":
 def family_of(config: dict[str, Any]) -> "Family":
     """The family of a config.json. Refuses any other model_type."""
     if config["model_type"] not in model_types():
-        refuse_fields(config, UNIMPLEMENTED)  # such as experts, which say more than the name
         raise not_implemented("model_type", config["model_type"])
     return family_named(config["model_type"])
 
@@ -52,5 +50,5 @@ def refuse_fields(config: dict[str, Any], names: Iterable[str]) -> None:
 def not_implemented(name: str, value: object) -> InputError:
     return InputError(
         f"{name}={value} is not implemented. "
-        f"Use a dense, unquantised model of one of these types: {', '.join(model_types())}."
+        f"Use an unquantised model of one of these types: {', '.join(model_types())}."
     )
