@@ -1,12 +1,15 @@
-"""Which tensors travel together."""
+"""Divides a model's tensors into buckets that travel together."""
 
 
 def plan_buckets(sizes: dict[str, int], limit: int) -> list[list[str]]:
-    """Names in order, at most `limit` elements together. A larger tensor is a bucket."""
+    """Cuts the names, in order, into runs whose sizes add up to at most `limit`.
+
+    A tensor that is larger than `limit` gets a bucket of its own.
+    """
     buckets: list[list[str]] = []
-    room = -1
+    room = 0
     for name, size in sizes.items():
-        if size > room:
+        if not buckets or size > room:
             buckets.append([])
             room = limit
         buckets[-1].append(name)

@@ -8,6 +8,7 @@ but needs no memory besides the bucket, and no case for any layout.
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -21,6 +22,14 @@ from megarl.models.table import tensor_shapes
 from megarl.reshard.buckets import plan_buckets
 
 Bucket = dict[str, Tensor]
+_ALIGNMENT = 8  # elements. Each tensor's slot in a buffer is a multiple of this
+
+
+class _OwnedPiece(NamedTuple):
+    """A piece of a whole tensor that this rank supplies."""
+
+    index_in_whole: Index
+    values: Tensor
 
 
 def stream_weights(
@@ -29,50 +38,58 @@ def stream_weights(
     groups: ProcessGroups,
     bucket_bytes: int,
 ) -> Iterator[Bucket]:
-    """Every rank must run this to its end. A bucket is valid until the next one is asked for.
+    """Yields the whole model in buckets, on every rank. Every rank must run this to its end.
 
-    The next bucket is already on its way while the caller loads this one.
+    A bucket is valid until the next one is asked for. Two buffers take turns, so the next bucket
+    is already on its way while the caller loads this one.
     """
-    shapes, like = tensor_shapes(spec), shards[0][1]
-    sizes = {name: math.prod(shape) + -math.prod(shape) % 8 for name, shape in shapes.items()}
-    plan = plan_buckets(sizes, bucket_bytes // like.element_size())
-    totals = [sum(sizes[name] for name in names) for names in plan]
-    buffers = [like.new_empty(max(totals[parity::2], default=0)) for parity in (0, 1)]
-    supplied = _owned_pieces(shards, Place.of(groups))
-    shared = groups.model.size() > 1
+    _, first_shard = shards[0]
+    shapes = tensor_shapes(spec)
+    slot_sizes = {name: _aligned(math.prod(shape)) for name, shape in shapes.items()}
+    plan = plan_buckets(slot_sizes, bucket_bytes // first_shard.element_size())
+    bucket_sizes = [sum(slot_sizes[name] for name in names) for names in plan]
+    buffers = [first_shard.new_empty(max(bucket_sizes[turn::2], default=0)) for turn in (0, 1)]
+    pieces = _owned_pieces(shards, Place.of(groups))
+    is_sharded = groups.model.size() > 1
 
-    def start(index: int) -> tuple[Bucket, dist.Work | None]:
-        flat = buffers[index % 2][: totals[index]]
-        if shared:
+    def start_bucket(index: int) -> tuple[Bucket, dist.Work | None]:
+        """Writes this rank's pieces of a bucket, and starts the all-reduce that completes it."""
+        names = plan[index]
+        flat = buffers[index % 2][: bucket_sizes[index]]
+        if is_sharded:
             flat.zero_()
+        slots = flat.split([slot_sizes[name] for name in names])
         bucket = {}
-        for name, slot in zip(
-            plan[index], flat.split([sizes[n] for n in plan[index]]), strict=True
-        ):
-            bucket[name] = whole = slot[: math.prod(shapes[name])].view(shapes[name])
-            for index_in_whole, values in supplied[name]:
-                whole[index_in_whole].copy_(values)
-        if not shared:
+        for name, slot in zip(names, slots, strict=True):
+            shape = shapes[name]
+            bucket[name] = slot[: math.prod(shape)].view(shape)
+            for piece in pieces[name]:
+                bucket[name][piece.index_in_whole].copy_(piece.values)
+        if not is_sharded:
             return bucket, None
         return bucket, dist.all_reduce(flat.view(torch.int32), group=groups.model, async_op=True)
 
-    coming = start(0)
+    upcoming = start_bucket(0)
     for index in range(len(plan)):
-        bucket, work = coming
+        bucket, work = upcoming
         if work is not None:
             work.wait()
         if index + 1 < len(plan):
-            coming = start(index + 1)
+            upcoming = start_bucket(index + 1)
         yield bucket
+
+
+def _aligned(elements: int) -> int:
+    return math.ceil(elements / _ALIGNMENT) * _ALIGNMENT
 
 
 def _owned_pieces(
     shards: Sequence[tuple[Entry, Tensor]], place: Place
-) -> dict[str, list[tuple[Index, Tensor]]]:
-    """For each tensor, where this rank's pieces lie in it, and their values."""
+) -> dict[str, list[_OwnedPiece]]:
+    """This rank's pieces, by the name of the whole tensor."""
     pieces = defaultdict(list)
     for entry, shard in shards:
         for piece in owned(entry, place):
             values = shard.detach()[in_shard(entry, piece)]
-            pieces[piece.name].append((in_tensor(entry, piece), values))
+            pieces[piece.name].append(_OwnedPiece(in_tensor(entry, piece), values))
     return pieces

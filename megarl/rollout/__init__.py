@@ -1,1 +1,1 @@
-"""Engines that generate, and the scheduler that drives them."""
+"""Turns prompts into scored samples, by driving the engines and the reward workers."""

@@ -5,53 +5,79 @@ and no step taken, that would leave more groups due by some step than the steps 
 So the bound never costs a sample.
 """
 
+from collections.abc import Iterable
+
 from megarl.data.sampler import Draw, Sampler
 
 
 class Backlog:
-    def __init__(self, sampler: Sampler, per_step: int, staleness: int, last_step: int) -> None:
-        self._sampler, self._per_step = sampler, per_step
-        self._staleness, self._last_step = staleness, last_step
-        self.version = self._taken = 0  # of the engines' weights; the last step that has its groups
-        self._due: dict[int, int] = {}  # for each group under way, its last step
-        self.ready: set[int] = set()
+    """The groups that have started and that no step has taken, each with its deadline."""
+
+    def __init__(
+        self, sampler: Sampler, groups_per_step: int, staleness: int, last_step: int
+    ) -> None:
+        self._sampler = sampler
+        self._groups_per_step = groups_per_step
+        self._staleness = staleness
+        self._last_step = last_step
+        self.version = 0  # of the engines' weights
+        self._steps_taken = 0  # the last step that has its groups
+        self._deadlines: dict[int, int] = {}  # for each group, the last step that may train on it
+        self.ready: set[int] = set()  # the groups that have finished
 
     @property
     def pending(self) -> list[int]:
-        return sorted(self._due)
+        """All its groups, finished or not."""
+        return sorted(self._deadlines)
 
     @property
     def left(self) -> int:
-        """Prompts that have yet to start."""
+        """The number of prompts that have yet to start."""
         return self._sampler.left
 
     def set_version(self, version: int) -> None:
-        self.version, self._taken = version, max(self._taken, version)
+        """Records that the engines have the weights of this step."""
+        self.version = version
+        self._steps_taken = max(self._steps_taken, version)
 
-    def admit(self, most: int) -> list[Draw]:
-        """Whatever `most` is, the next step gets all that it needs."""
-        due = min(self.version + 1 + self._staleness, self._last_step)
-        room = (due - self._taken) * self._per_step - len(self._due)
-        draws = self._sampler.take(min(room, max(most, self._per_step - len(self._due))))
-        self._due |= {draw.group: due for draw in draws}
+    def admit(self, wanted: int) -> list[Draw]:
+        """Starts `wanted` groups, or more if the next step needs them, within the bound."""
+        deadline = min(self.version + 1 + self._staleness, self._last_step)
+        room = (deadline - self._steps_taken) * self._groups_per_step - len(self._deadlines)
+        needed = self._groups_per_step - len(self._deadlines)
+        draws = self._sampler.take(min(room, max(wanted, needed)))
+        self._deadlines |= {draw.group: deadline for draw in draws}
         return draws
 
     def finish(self, group: int, wanted: bool = True) -> bool:
-        """Whether it stays. The very last one does, or the last step would have nothing."""
-        if wanted or (len(self._due) == 1 and not self.left):
+        """Marks a group as ready, or drops it. Returns whether it stays.
+
+        The run's very last group always stays, or the last step would have nothing.
+        """
+        is_last = len(self._deadlines) == 1 and not self.left
+        if wanted or is_last:
             self.ready.add(group)
         else:
-            del self._due[group]
+            del self._deadlines[group]
         return group in self.ready
 
     def take(self) -> list[int] | None:
-        """The next step's groups, or None while it must wait."""
-        step, size = self._taken + 1, min(self._per_step, len(self._due) + self.left)
-        chosen = set(sorted(self.ready, key=lambda group: (self._due[group], group))[:size])
-        rest = sorted(due for group, due in self._due.items() if group not in chosen)
-        expires = any(n > (due - step) * self._per_step for n, due in enumerate(rest, 1))
-        if len(chosen) < size or expires:
+        """Removes and returns the next step's groups. Returns None while that step must wait."""
+        step = self._steps_taken + 1
+        size = min(self._groups_per_step, len(self._deadlines) + self.left)
+        by_urgency = sorted(self.ready, key=lambda group: (self._deadlines[group], group))
+        chosen = set(by_urgency[:size])
+        rest = {group: last for group, last in self._deadlines.items() if group not in chosen}
+        if len(chosen) < size or not self._fit_after(step, rest.values()):
             return None
-        self._due = {group: due for group, due in self._due.items() if group not in chosen}
-        self.ready, self._taken = self.ready - chosen, step
+        self._deadlines = rest
+        self.ready = self.ready - chosen
+        self._steps_taken = step
         return sorted(chosen)
+
+    def _fit_after(self, step: int, deadlines: Iterable[int]) -> bool:
+        """Whether the steps after `step` have room for groups with these deadlines."""
+        return all(
+            groups_due <= (deadline - step) * self._groups_per_step
+            for groups_due, deadline in enumerate(sorted(deadlines), 1)
+        )

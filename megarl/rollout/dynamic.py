@@ -1,4 +1,4 @@
-"""DAPO's dynamic sampling: which groups can teach something."""
+"""DAPO's dynamic sampling: a step trains only on groups whose responses score differently."""
 
 import math
 from collections import defaultdict
@@ -13,56 +13,75 @@ from megarl.monitor.metrics import Metrics
 
 
 def informative_groups(batch: Sequence[Summary], metric: str) -> list[int]:
-    """Those in which `metric` differs, and those of one sample."""
-    values = defaultdict(list)
-    for s in batch:
-        found = {"score": s.reward, **s.extras, "reward": s.reward}
-        if metric not in found and not s.failed:
+    """The groups in which `metric` differs between samples, and the groups of one sample."""
+    values_by_group = defaultdict(list)
+    for sample in batch:
+        values_by_group[sample.key.group].append(_metric_value(sample, metric))
+    return [
+        group
+        for group, values in values_by_group.items()
+        if len(values) == 1 or len(set(values)) > 1
+    ]
+
+
+def _metric_value(sample: Summary, metric: str) -> float:
+    """A sample's value of `metric`. One that a failure left out, or that isn't finite, is 0."""
+    available = {"score": sample.reward, **sample.extras, "reward": sample.reward}
+    if metric not in available and not sample.failed:
+        raise RunError(
+            f"algorithm.dynamic_sampling.metric is {metric}, which the reward doesn't return. "
+            f"Use one of {', '.join(available)}."
+        )
+    value = available.get(metric, 0.0)
+    return value if math.isfinite(value) else 0.0
+
+
+class GroupFilter:
+    """Selects informative groups, and counts what one step has looked through to find enough."""
+
+    def __init__(self, settings: DynamicSampling, groups_per_step: int) -> None:
+        self._settings = settings
+        self._groups_per_step = groups_per_step
+        self.prompts_per_round = settings.prompts_per_round or groups_per_step
+        self._samples_seen: list[Summary] = []
+        self._groups_seen = 0
+        self._groups_kept = 0
+
+    def select(self, batch: Sequence[Summary]) -> list[int]:
+        """Returns the batch's informative groups."""
+        groups = informative_groups(batch, str(self._settings.metric))
+        self._samples_seen += batch
+        self._groups_seen += len({sample.key.group for sample in batch})
+        self._groups_kept += len(groups)
+        return groups
+
+    def check_round_limit(self) -> None:
+        """Stops the run if the step has had all its rounds, and still lacks groups."""
+        max_rounds = self._settings.max_rounds
+        if not max_rounds or self._groups_kept >= self._groups_per_step:
+            return
+        if self._groups_seen >= max_rounds * self.prompts_per_round:
+            mean_reward = np.mean([sample.reward for sample in self._samples_seen])
             raise RunError(
-                f"algorithm.dynamic_sampling.metric is {metric}, which the reward doesn't return. "
-                f"Use one of {', '.join(found)}."
-            )
-        value = found.get(metric, 0.0)
-        values[s.key.group].append(value if math.isfinite(value) else 0.0)  # as a failure does
-    return [group for group, found in values.items() if len(found) == 1 or len(set(found)) > 1]
-
-
-class Filter:
-    """What one step has seen on its way to enough such groups."""
-
-    def __init__(self, settings: DynamicSampling, wanted: int) -> None:
-        self._settings, self._wanted = settings, wanted
-        self.round = settings.prompts_per_round or wanted
-        self._seen: list[Summary] = []
-        self._groups = self._kept = 0
-
-    def __call__(self, batch: Sequence[Summary]) -> list[int]:
-        found = informative_groups(batch, str(self._settings.metric))
-        self._seen += batch
-        self._groups += len({s.key.group for s in batch})
-        self._kept += len(found)
-        return found
-
-    def check(self) -> None:
-        """For a step that needs still more."""
-        most = self._settings.max_rounds
-        if most and self._groups >= most * self.round and self._kept < self._wanted:
-            raise RunError(
-                f"After {most} rounds only {self._kept} of {self._wanted} groups differ in "
-                f"{self._settings.metric}: the prompts are too easy or too hard (mean reward "
-                f"{np.mean([s.reward for s in self._seen]):.3g}). Change them, or raise "
+                f"After {max_rounds} rounds only {self._groups_kept} of {self._groups_per_step} "
+                f"groups differ in {self._settings.metric}: the prompts are too easy or too hard "
+                f"(mean reward {mean_reward:.3g}). Change them, or raise "
                 "algorithm.dynamic_sampling.max_rounds."
             )
 
     def end_step(self) -> Metrics:
-        """The step's figures. The next step starts from nothing."""
-        seen, groups, kept = self._seen, self._groups, self._kept
-        self._seen, self._groups, self._kept = [], 0, 0
-        if not seen:
+        """Returns the step's metrics, and resets the counts for the next."""
+        if not self._samples_seen:
             return {}
-        return {
-            "train/num_gen_batches": -(-groups // self.round),
-            "train/informative_ratio": kept / groups,
-            "train/unfiltered_clip_ratio": np.mean([s.finish == "length" for s in seen]).item(),
-            "train/unfiltered_score": np.mean([s.reward for s in seen]).item(),
+        clipped = [sample.finish == "length" for sample in self._samples_seen]
+        rewards = [sample.reward for sample in self._samples_seen]
+        metrics: Metrics = {
+            "train/num_gen_batches": math.ceil(self._groups_seen / self.prompts_per_round),
+            "train/informative_ratio": self._groups_kept / self._groups_seen,
+            "train/unfiltered_clip_ratio": np.mean(clipped).item(),
+            "train/unfiltered_score": np.mean(rewards).item(),
         }
+        self._samples_seen = []
+        self._groups_seen = 0
+        self._groups_kept = 0
+        return metrics

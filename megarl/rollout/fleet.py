@@ -10,68 +10,72 @@ from megarl.config.schema import Rollout
 from megarl.data.sample import Sample
 from megarl.engines.engine import Engine, Request
 from megarl.monitor.console import warn
+from megarl.rollout.order import Order
 from megarl.rollout.runner import Runner
-from megarl.rollout.weight_check import WeightCheck, alarm
+from megarl.rollout.weight_check import WeightCheck
 
 Group = Sequence[Request]  # of one prompt
 
 
 class Fleet(Protocol):
+    """The engine replicas of a run, wherever they are placed."""
+
     replicas: int
     restarts: int  # of replicas, so far
-    # Engines that run by themselves. Rank 0 alone submits and polls, from a thread of its own.
+    # Remote engines run by themselves. Rank 0 alone submits and polls, from a thread of its own.
     # Otherwise every rank makes the same calls, and `poll` does the generating.
     remote: bool
 
-    def submit(self, groups: Sequence[Group]) -> None: ...
+    def submit(self, groups: Sequence[Group]) -> None:
+        """Divides the groups' requests among the replicas."""
 
     def poll(self) -> list[Sample]:
-        """Samples that have finished, each once and on one rank. Progress ticks the pulse."""
+        """Returns the samples that have finished, each once and on one rank.
+
+        The fleet ticks the world's pulse as it makes progress, so that no stall is reported.
+        """
 
     def pause(self) -> None:
         """Gives the trainer its GPUs, if the engines share them."""
 
     def load_weights(self, buckets: Iterable[dict[str, Tensor]], version: int) -> None:
-        """All ranks. Every token sampled after it has this version."""
+        """Replaces the engines' weights, so that later tokens have `version`. All ranks call it."""
 
     def wants_weights(self) -> bool:
-        """On rank 0: a replica has started again, and waits for `load_weights`."""
+        """Whether a replica has restarted and waits for `load_weights`. Only rank 0 may ask."""
 
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """Stops the replicas."""
 
 
 class Colocated:
-    """An engine in every rank. A replica's first rank gets its samples."""
+    """A `Fleet` with an engine in every trainer rank. A replica's first rank gets its samples."""
 
-    remote, restarts = False, 0
+    remote = False
+    restarts = 0
 
     def __init__(self, engine: Engine, world: World, settings: Rollout) -> None:
         self._engine = engine
         self._world = world
         self._settings = settings
-        self._tp = settings.tp
         self._runner = Runner(engine, settings.keep_kv_cache)
         self._has_weights = False
         self.replicas = world.size // settings.tp
+        self._replica = world.rank // settings.tp  # the one that this rank is part of
+        self._is_first_of_replica = world.rank % settings.tp == 0
 
     def submit(self, groups: Sequence[Group]) -> None:
-        own, loads = (
-            self._world.rank // self._tp,
-            self._world.gather(len(self._runner))[:: self._tp],
-        )
-        if not any(loads):  # equal runs of samples, even if there are fewer groups than replicas
-            work = [request for group in groups for request in group]
-            first, last = (len(work) * (own + i) // self.replicas for i in (0, 1))
-            return self._runner.add(work[first:last])
-        for group in groups:
-            loads[least := loads.index(min(loads))] += len(group)
-            self._runner.add(group if least == own else ())
+        loads = self._world.gather(len(self._runner))[:: self._settings.tp]
+        if any(loads):
+            self._submit_to_least_loaded(groups, loads)
+        else:
+            self._submit_evenly(groups)
 
     def poll(self) -> list[Sample]:
         if self._runner:
             self._world.pulse.tick()
         finished = self._runner.step()
-        return [] if self._world.rank % self._tp else finished
+        return finished if self._is_first_of_replica else []
 
     def pause(self) -> None:
         self._runner.pause()
@@ -81,23 +85,52 @@ class Colocated:
         if self._settings.max_staleness:
             check = WeightCheck(self._engine, version)
             self._load(check.watch(buckets))
-            wrong = max(self._world.gather(check.wrong))
-            if wrong and self._world.rank == 0:
-                warn(alarm(version, wrong))
+            warning = check.warning(self._world)
+            if warning and self._world.rank == 0:
+                warn(warning)
         else:
             self._load(buckets)
         self._runner.resume(version)
+
+    def wants_weights(self) -> bool:
+        return False
+
+    def close(self) -> None:
+        """Does nothing, because the engine ends with the process."""
+
+    def _submit_evenly(self, groups: Sequence[Group]) -> None:
+        """Gives each replica an equal run of requests, even if that splits a group."""
+        requests = [request for group in groups for request in group]
+        start = len(requests) * self._replica // self.replicas
+        end = len(requests) * (self._replica + 1) // self.replicas
+        self._runner.add(requests[start:end])
+
+    def _submit_to_least_loaded(self, groups: Sequence[Group], loads: list[int]) -> None:
+        """Gives each whole group to the replica that has the fewest samples."""
+        for group in groups:
+            replica = loads.index(min(loads))
+            loads[replica] += len(group)
+            if replica == self._replica:
+                self._runner.add(group)
 
     def _load(self, buckets: Iterable[dict[str, Tensor]]) -> None:
         if self._settings.sync_weights or not self._has_weights:
             self._engine.load_weights(buckets)
             self._has_weights = True
         else:
-            for _ in buckets:  # they still come, for the alarms to miss them
+            # The stream is a collective, and the weight check must see what the engine missed.
+            for _ in buckets:
                 pass
 
-    def wants_weights(self) -> bool:
-        return False
 
-    def close(self) -> None:
-        """The engine ends with the process."""
+def generate_unscored(
+    fleet: Fleet, orders: Sequence[Order], world: World, seed: int
+) -> list[Sample]:
+    """Runs orders on a colocated fleet, with no reward. Every rank gets every sample, by key."""
+    fleet.submit([order.requests(seed) for order in orders])
+    total = sum(order.size for order in orders)
+    samples: list[Sample] = []
+    while len(samples) < total:
+        for finished in world.gather(fleet.poll()):
+            samples += finished
+    return sorted(samples, key=lambda sample: sample.key)

@@ -1,8 +1,8 @@
 """Where a step's samples come from: the engine and the reward, given chats, or a replay."""
 
-import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import nullcontext
+from enum import Enum, auto
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -20,20 +20,22 @@ from megarl.monitor.metrics import Metrics
 from megarl.monitor.monitor import Monitor
 from megarl.monitor.progress import Advance
 from megarl.monitor.validation import validation_metrics
-from megarl.rewards.pool import check_failures
-from megarl.rollout.admission import Admission
+from megarl.rollout.admission import Admission, StepOrders
 from megarl.rollout.backlog import Backlog
-from megarl.rollout.dynamic import Filter
+from megarl.rollout.dynamic import GroupFilter
+from megarl.rollout.failures import RewardFailures
 from megarl.rollout.fleet import Fleet
-from megarl.rollout.scheduler import Order, Scheduler
+from megarl.rollout.order import VALIDATION_EPOCH, Order
+from megarl.rollout.scheduler import Scheduler
 from megarl.rollout.start import start_rewards
 from megarl.supervised import demonstrator_of
 
 
 def summarise(held: Sequence[Sample], world: World) -> list[Summary]:
-    """Every rank's samples without their tokens, in order."""
+    """The summaries of every rank's samples, in the order of their keys. All ranks call it."""
     gathered = world.gather([Summary.of(sample) for sample in held])
-    return sorted((s for part in gathered for s in part), key=lambda s: s.key)
+    summaries = [summary for part in gathered for summary in part]
+    return sorted(summaries, key=lambda summary: summary.key)
 
 
 class Validation(NamedTuple):
@@ -43,7 +45,31 @@ class Validation(NamedTuple):
     metrics: Metrics
 
 
+class _Phases(NamedTuple):
+    """The names under which a wait for samples is timed."""
+
+    generating: str
+    scoring: str  # while only rewards are outstanding
+
+
+_TRAINING_PHASES = _Phases("gen", "reward")
+_VALIDATION_PHASES = _Phases("testing", "testing")
+
+
+class _Activity(Enum):
+    """What the samples that the trainer waits for are doing."""
+
+    GENERATING = auto()
+    SCORING = auto()
+    DONE = auto()
+
+
 class RolloutManager:
+    """Supplies the scored samples of each step and each validation.
+
+    It owns the position in the training data. All ranks make the same calls.
+    """
+
     def __init__(
         self,
         job: Job,
@@ -53,8 +79,12 @@ class RolloutManager:
         sync: Callable[[], None] = lambda: None,
     ) -> None:
         """`fleet` is None if the job needs no engine. `sync` is as for `Scheduler`."""
-        self._job, self._fleet, self._world, self._monitor = job, fleet, world, monitor
-        config, settings = job.config, job.config.rollout
+        self._job = job
+        self._fleet = fleet
+        self._world = world
+        self._monitor = monitor
+        config = job.config
+        settings = config.rollout
         self._sampler = Sampler(
             job.train, config.run.seed, config.data.shuffle, job.total_prompts, job.epoch_prompts
         )
@@ -62,10 +92,9 @@ class RolloutManager:
         self._backlog = Backlog(
             self._sampler, settings.prompts_per_step, settings.max_staleness, job.steps
         )
-        self._filter = Filter(config.algorithm.dynamic_sampling, settings.prompts_per_step)
-        self._admission = Admission(config, self._backlog, self._filter, self._orders)
-        self._seen_failures = set[str]()
-        self._invalid_extras = set[str]()
+        self._filter = GroupFilter(config.algorithm.dynamic_sampling, settings.prompts_per_step)
+        self._admission = Admission(config, self._backlog, self._filter, self._make_orders)
+        self._failures = RewardFailures(config.reward, world, monitor)
         if fleet:
             self._pool = start_rewards(config, world)
             self.scheduler = Scheduler(
@@ -78,7 +107,7 @@ class RolloutManager:
             self._pool.close()
 
     def state(self) -> dict[str, Any]:
-        """Groups in flight are saved as their prompts, and start again."""
+        """The position in the data. Groups under way are saved as prompts, and start again."""
         with self.scheduler.lock if self._fleet else nullcontext():
             position = self._sampler.position
             pending = self._backlog.pending + self._sampler.again
@@ -86,16 +115,19 @@ class RolloutManager:
         return {"prompts": {"trained": trained, "position": position, "pending": pending}}
 
     def restore(self, state: dict[str, Any]) -> None:
+        """Continues from a saved `state`."""
         prompts = state["prompts"]
         self._sampler.position = prompts["position"]
         self._sampler.again = sorted(prompts["pending"])
         self.trained = prompts["trained"]
 
     def pause(self) -> None:
+        """Stops the engines that share the trainer's GPUs, until the next `load_weights`."""
         if self._fleet:
             self._fleet.pause()
 
     def load_weights(self, buckets: Iterable[dict[str, Tensor]], version: int) -> None:
+        """Gives the engines the weights that `version` finished steps have made."""
         assert self._fleet is not None
         self._fleet.load_weights(buckets, version)
         with self.scheduler.lock:
@@ -103,7 +135,8 @@ class RolloutManager:
 
     def samples(self, step: int, stage: Stage) -> list[Sample]:
         """This rank's part of the step's scored samples."""
-        job, config = self._job, self._job.config
+        job = self._job
+        config = job.config
         if job.replay:
             with self._monitor.phase("gen"):
                 everything = read_samples(
@@ -117,11 +150,11 @@ class RolloutManager:
                 self.trained += len(draws)
                 return self._demonstrations(draws, version=step - 1)
         if config.rollout.max_staleness:
-            orders = self._next_ready(stage)
+            orders = self._take_ready_groups(stage)
         elif config.algorithm.dynamic_sampling.metric:
-            orders = self._informative(stage)
+            orders = self._generate_informative_groups(stage)
         else:
-            orders = self._round(stage, config.rollout.prompts_per_step)
+            orders = self._generate_groups(stage, config.rollout.prompts_per_step)
         with self.scheduler.lock:
             own = self.state()["prompts"]["trained"], self._filter.end_step()
         self.trained, metrics = self._world.gather(own)[0]  # with remote engines, rank 0 knows
@@ -131,18 +164,26 @@ class RolloutManager:
         return _held(orders)
 
     def validate(self, stage: Stage) -> Validation:
-        """No weights arrive meanwhile, so every token has one version."""
-        job, settings = self._job, self._job.config.eval
-        limit, size = settings.max_response_tokens or stage.tokens, settings.samples_per_prompt
+        """Generates and scores responses to `data.val`, all with one version of the weights."""
+        job = self._job
+        settings = job.config.eval
         sampling = Sampling(
-            limit, job.tokenizer.stop_ids, settings.temperature, settings.top_p, settings.top_k
+            max_tokens=settings.max_response_tokens or stage.tokens,
+            stop_ids=job.tokenizer.stop_ids,
+            temperature=settings.temperature,
+            top_p=settings.top_p,
+            top_k=settings.top_k,
         )
-        orders = [Order(Draw(prompt, i, -1), size, sampling) for i, prompt in enumerate(job.val)]
-        self._complete(orders, "testing", "testing")
+        draws = [Draw(prompt, group, VALIDATION_EPOCH) for group, prompt in enumerate(job.val)]
+        orders = [Order(draw, settings.samples_per_prompt, sampling) for draw in draws]
+        self._complete(orders, _VALIDATION_PHASES)
+        self._failures.record(orders, "val-aux")
         held = _held(orders)
-        batch = summarise(held, self._world)
-        scored = [(orders[s.key.group].draw.prompt.row.data_source, s) for s in batch]
-        return Validation(held, validation_metrics(scored, size))
+        scored = [
+            (job.val[summary.key.group].row.data_source, summary)
+            for summary in summarise(held, self._world)
+        ]
+        return Validation(held, validation_metrics(scored, settings.samples_per_prompt))
 
     def held_out(self, advance: Advance) -> Iterator[list[Sample]]:
         """This rank's part of the held-out chats, as many at a time as a step takes."""
@@ -162,116 +203,113 @@ class RolloutManager:
             for sample in demonstrator.samples(draw.prompt.row, draw.group, version)
         ]
 
-    def _orders(self, draws: Sequence[Draw], stage: Stage) -> list[Order]:
-        settings, stops = self._job.config.rollout, self._job.tokenizer.stop_ids
+    def _make_orders(self, draws: Sequence[Draw], stage: Stage) -> list[Order]:
+        settings = self._job.config.rollout
         sampling = Sampling(
-            stage.tokens, stops, settings.temperature, settings.top_p, settings.top_k
+            max_tokens=stage.tokens,
+            stop_ids=self._job.tokenizer.stop_ids,
+            temperature=settings.temperature,
+            top_p=settings.top_p,
+            top_k=settings.top_k,
         )
-        shape = partial(self._shape, stage.tokens)
-        return [Order(draw, stage.samples_per_prompt or 1, sampling, shape) for draw in draws]
+        group_size = stage.samples_per_prompt or 1
+        shape_reward = partial(self._shape_reward, stage.tokens)
+        return [Order(draw, group_size, sampling, shape_reward) for draw in draws]
 
-    def _shape(self, limit: int, s: Sample) -> None:
-        if (settings := self._job.config.reward).shapes:
-            s.extras["score"] = s.reward
-            s.reward = shaped(s.reward, len(s.response_ids), limit, settings)
+    def _shape_reward(self, max_tokens: int, sample: Sample) -> None:
+        """Applies the configured shaping, and keeps the plain reward as the extra `score`."""
+        settings = self._job.config.reward
+        if settings.shapes:
+            sample.extras["score"] = sample.reward
+            sample.reward = shaped(sample.reward, len(sample.response_ids), max_tokens, settings)
 
-    def _round(self, stage: Stage, prompts: int) -> list[Order]:
-        self._complete(orders := self._orders(self._sampler.take(prompts), stage), "gen", "reward")
+    def _generate_groups(self, stage: Stage, prompts: int) -> list[Order]:
+        """Generates and scores a group for each of the next `prompts` prompts."""
+        orders = self._make_orders(self._sampler.take(prompts), stage)
+        self._complete(orders, _TRAINING_PHASES)
+        self._failures.record(orders, "reward")
         return orders
 
-    def _informative(self, stage: Stage) -> list[Order]:
-        """Rounds of new prompts, until enough groups can teach something."""
-        wanted, kept, new = self._job.config.rollout.prompts_per_step, list[Order](), list[Order]()
+    def _generate_informative_groups(self, stage: Stage) -> list[Order]:
+        """Generates rounds of new groups, until enough of them pass dynamic sampling's filter."""
+        wanted = self._job.config.rollout.prompts_per_step
+        kept: list[Order] = []
+        last_round: list[Order] = []
         while len(kept) < wanted and self._sampler.left:
-            self._filter.check()
-            new = self._round(stage, self._filter.round)
-            found = set(self._filter(summarise(_held(new), self._world)))
-            kept += [order for order in new if order.draw.group in found]
-        return kept[:wanted] or new  # if the prompts end, the last step trains on what it has
+            self._filter.check_round_limit()
+            last_round = self._generate_groups(stage, self._filter.prompts_per_round)
+            informative = set(self._filter.select(summarise(_held(last_round), self._world)))
+            kept += [order for order in last_round if order.draw.group in informative]
+        if not kept:  # the prompts have ended, and the last step trains on what it has
+            return last_round
+        return kept[:wanted]
 
-    def _complete(self, orders: list[Order], generating: str, scoring: str) -> None:
+    def _complete(self, orders: list[Order], phases: _Phases) -> None:
+        """Starts the orders, and waits until all their responses are scored."""
         total = sum(order.size for order in orders)
 
-        def done() -> bool:
-            self._check_failures(orders, total)  # a judge that hangs needn't time out for all
+        def is_done() -> bool:
+            self._failures.check(orders, total)  # a judge that hangs needn't time out for all
             return all(order.done for order in orders)
 
+        def progress() -> int:
+            return sum(order.generated for order in orders)
+
         self.scheduler.add(orders)
-        self._wait(done, lambda: sum(o.finished for o in orders), total, (generating, scoring))
-        self._count_failures(orders, "reward" if generating == "gen" else "val-aux")
+        self._wait(is_done, progress, total, phases)
 
-    def _next_ready(self, stage: Stage) -> list[Order]:
-        """The first groups to be ready, unless an older one would expire."""
+    def _take_ready_groups(self, stage: Stage) -> list[Order]:
+        """Waits for a step's groups: the first to be ready, unless an older one would expire."""
         wanted = self._job.config.rollout.prompts_per_step
-        taken, dropped = list[Order](), list[Order]()
+        samples_per_step = wanted * (stage.samples_per_prompt or 1)
+        orders = StepOrders([], [])  # stays empty on ranks that a remote fleet doesn't report to
 
-        def done() -> bool:
-            nonlocal taken, dropped
+        def is_done() -> bool:
+            nonlocal orders
             self._admission.stage = stage
             under_way = self._admission.under_way
-            step_size = wanted * (stage.samples_per_prompt or 1)
-            self._check_failures(under_way, max(sum(o.size for o in under_way), step_size))
-            taken, dropped = self._admission.take() or ([], [])
-            return bool(taken)
+            samples_under_way = sum(order.size for order in under_way)
+            self._failures.check(under_way, max(samples_under_way, samples_per_step))
+            orders = self._admission.take() or orders
+            return bool(orders.taken)
 
-        self._wait(done, lambda: min(self._admission.ready, wanted), wanted, ("gen", "reward"))
-        self._count_failures(taken + dropped, "reward")
-        return taken
+        def progress() -> int:
+            return min(self._admission.ready, wanted)
+
+        self._wait(is_done, progress, wanted, _TRAINING_PHASES)
+        self._failures.record(orders.taken + orders.dropped, "reward")
+        return orders.taken
 
     def _wait(
-        self, done: Callable[[], bool], count: Callable[[], int], total: int, phases: Sequence[str]
+        self, is_done: Callable[[], bool], progress: Callable[[], int], total: int, phases: _Phases
     ) -> None:
-        """The time goes to the second phase while only rewards are outstanding."""
-        shown, now = 0, 0
+        """Waits until `is_done`, shows `progress` out of `total`, and times each of the phases."""
+        shown = 0
+        activity = _Activity.GENERATING
 
-        def look(advance: Advance) -> int | None:
+        def changed_activity(advance: Advance) -> _Activity | None:
             nonlocal shown
-            if (found := count()) > shown:
-                advance(found - shown)
-                shown = found
-            if done():
-                return -1
-            return int(scoring) if (scoring := self.scheduler.only_scoring()) != now else None
+            reached = progress()
+            if reached > shown:
+                advance(reached - shown)
+                shown = reached
+            if is_done():
+                return _Activity.DONE
+            current = _Activity.SCORING if self.scheduler.only_scoring() else _Activity.GENERATING
+            return None if current is activity else current
 
-        while now >= 0:
-            with self._monitor.phase(phases[now], (total - shown) * (now == 0)) as advance:
-                now = self.scheduler.wait(partial(look, advance))
-        with self._monitor.timed(phases[1]):  # so that the tag is there at every step
+        while activity is not _Activity.DONE:
+            if activity is _Activity.GENERATING:
+                phase = self._monitor.phase(phases.generating, total - shown)
+            else:
+                phase = self._monitor.phase(phases.scoring)
+            with phase as advance:
+                activity = self.scheduler.wait_for(partial(changed_activity, advance))
+        with self._monitor.timed(phases.scoring):  # so that the tag is there at every step
             pass
-
-    def _check_failures(self, orders: Sequence[Order], total: int) -> None:
-        """Stops the run once the failures so far are too many of `total`. Rank 0 says so."""
-        if self._world.rank == 0:
-            failed = [score for order in orders for score in order.failures]
-            check_failures(failed, total, self._job.config.reward)
-
-    def _count_failures(self, orders: Sequence[Order], prefix: str) -> None:
-        failed = [score for order in orders for score in order.failures]
-        for status in ("error", "timeout", "nan"):
-            self._monitor.count(
-                f"{prefix}/failed/{status}", sum(s.status == status for s in failed)
-            )
-        self._check_failures(orders, sum(order.size for order in orders))
-        for score in failed:
-            if score.status not in self._seen_failures:
-                self._seen_failures.add(score.status)
-                self._monitor.warn(
-                    f"{score.detail}\nIt scored {score.value:g}; {prefix}/failed/* counts such."
-                )
-        self._warn_of_invalid_extras(orders)
-
-    def _warn_of_invalid_extras(self, orders: Sequence[Order]) -> None:
-        for order in orders:
-            extras = (pair for summary in order.scored for pair in summary.extras.items())
-            for name, value in extras:
-                if not math.isfinite(value) and name not in self._invalid_extras:
-                    self._invalid_extras.add(name)
-                    self._monitor.warn(
-                        f"the reward returned {value} for {name} on {order.draw.prompt.row.where}. "
-                        "Such values are no scores, and are left out of the means."
-                    )
 
 
 def _held(orders: Sequence[Order]) -> list[Sample]:
-    """By position, and not by finishing time."""
-    return sorted((s for order in orders for s in order.held), key=lambda s: s.key)
+    """The orders' samples on this rank, in the order of their keys and not of their finishing."""
+    samples = [sample for order in orders for sample in order.held]
+    return sorted(samples, key=lambda sample: sample.key)

@@ -1,5 +1,6 @@
-"""One engine's responses, from their order to their last token, across changes of the weights."""
+"""Runs requests to their last token on one engine, across changes of its weights."""
 
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
@@ -14,80 +15,105 @@ TOKENS_PER_ROUND = 32
 
 @dataclass
 class _Unfinished:
+    """A request, and the sample that collects its tokens."""
+
     request: Request
     sample: Sample
-    lost: bool = False  # once already
+    retried: bool = False  # after the engine lost it
+
+    def continuation(self) -> Request:
+        """The request for the rest of the response."""
+        request = self.request
+        ids = np.concatenate([request.ids, self.sample.response_ids])
+        tokens_left = request.sampling.max_tokens - len(self.sample.response_ids)
+        return replace(request, ids=ids, sampling=replace(request.sampling, max_tokens=tokens_left))
 
 
 class Runner:
-    """The ranks of a replica must make the same calls. It starts paused, with no weights."""
+    """Feeds one engine, and builds samples that record the version of each token.
+
+    It starts paused, with no weights. The ranks of a replica must make the same calls.
+    """
 
     def __init__(self, engine: Engine, keep_kv_cache: bool = False) -> None:
-        self._engine, self._keeps = engine, keep_kv_cache
+        self._engine = engine
+        self._keep_kv_cache = keep_kv_cache
         self._unfinished: dict[Key, _Unfinished] = {}
-        self._unsent: list[Key] = []
+        self._unsent: list[Key] = []  # unfinished, and not with the engine
         self._finished: list[Sample] = []
-        self._version: int | None = None
+        self._version: int | None = None  # None while paused
 
     def __len__(self) -> int:
-        """The samples that `step` has yet to return."""
+        """The number of samples that `step` has yet to return."""
         return len(self._unfinished) + len(self._finished)
 
     def add(self, requests: Iterable[Request]) -> None:
+        """Queues requests for the next `step`."""
         for request in requests:
-            none = np.empty(0, np.int32)
-            sample = Sample(request.key, request.ids, none, np.empty(0, np.float32), none)
+            sample = Sample(
+                request.key,
+                request.ids,
+                response_ids=np.empty(0, np.int32),
+                logprobs=np.empty(0, np.float32),
+                versions=np.empty(0, np.int32),
+            )
             self._unfinished[request.key] = _Unfinished(request, sample)
             self._unsent.append(request.key)
 
     def step(self) -> list[Sample]:
-        """A round of generation, unless paused. Returns the samples that have finished."""
+        """Generates for one round, unless paused. Returns the samples that have finished."""
         if self._version is not None:
-            self._send()
-            for _ in range(-(-TOKENS_PER_ROUND // self._engine.tokens_per_step)):
-                if self._unfinished:
-                    self._record(self._engine.step())
-            if self._unfinished and self._engine.idle():
-                self._retry()
-        finished, self._finished = self._finished, []
+            self._generate()
+        finished = self._finished
+        self._finished = []
         return finished
 
     def pause(self) -> None:
-        """After this the engine's weights may change. Without a kept cache, it may sleep too."""
-        if self._version is not None:
-            self._record(self._engine.flush())
-            if not self._keeps:
-                unsent = set(self._unsent)
-                self._engine.abort(dict.fromkeys(k for k in self._unfinished if k not in unsent))
-                self._unsent = list(self._unfinished)
-            self._version = None
+        """Collects the tokens so far, after which the engine's weights may change.
+
+        Unless the KV cache is kept, it also withdraws the requests, so that the engine may sleep.
+        """
+        if self._version is None:
+            return
+        self._record(self._engine.flush())
+        if not self._keep_kv_cache:
+            unsent = set(self._unsent)
+            # A dict has the same order on every rank, and is as quick to search as a set.
+            sent = dict.fromkeys(key for key in self._unfinished if key not in unsent)
+            self._engine.abort(sent)
+            self._unsent = list(self._unfinished)
+        self._version = None
 
     def resume(self, version: int) -> None:
-        """`version` counts the finished steps behind the engine's weights."""
+        """Lets `step` generate again. `version` counts the finished steps behind the weights."""
         self._version = version
 
-    def _send(self) -> None:
+    def _generate(self) -> None:
         for key in self._unsent:
-            request, sample = self._unfinished[key].request, self._unfinished[key].sample
-            left = request.sampling.max_tokens - len(sample.response_ids)
-            ids = np.concatenate([request.ids, sample.response_ids])
-            sampling = replace(request.sampling, max_tokens=left)
-            self._engine.submit(replace(request, ids=ids, sampling=sampling))
+            self._engine.submit(self._unfinished[key].continuation())
         self._unsent = []
+        for _ in range(math.ceil(TOKENS_PER_ROUND / self._engine.tokens_per_step)):
+            if self._unfinished:
+                self._record(self._engine.step())
+        if self._unfinished and self._engine.idle():
+            self._retry_lost_requests()
 
-    def _retry(self) -> None:
+    def _retry_lost_requests(self) -> None:
         for key, unfinished in self._unfinished.items():
-            if unfinished.lost:
+            if unfinished.retried:
                 raise RunError(f"The engine lost sample {key.member} of group {key.group} twice.")
-            unfinished.lost = True
+            unfinished.retried = True
             self._unsent.append(key)
 
     def _record(self, outputs: Sequence[Output]) -> None:
+        """Appends each output's tokens to its sample."""
         for output in outputs:
             sample = self._unfinished[output.key].sample
             versions = np.full(len(output.ids), self._version, np.int32)
             sample.response_ids = np.append(sample.response_ids, np.array(output.ids, np.int32))
             sample.logprobs = np.append(sample.logprobs, np.array(output.logprobs, np.float32))
-            sample.versions, sample.finish = np.append(sample.versions, versions), output.finish
+            sample.versions = np.append(sample.versions, versions)
+            sample.finish = output.finish
             if output.finish:
-                self._finished.append(self._unfinished.pop(output.key).sample)
+                del self._unfinished[output.key]
+                self._finished.append(sample)

@@ -1,4 +1,4 @@
-"""The engines and the reward workers that a config names."""
+"""Starts the engines and the reward workers that a config names."""
 
 import os
 from contextlib import ExitStack
@@ -16,7 +16,7 @@ from megarl.rollout.fleet import Colocated, Fleet
 
 
 def start_engine(config: Config, spec: ModelSpec, backend: Backend, world: World) -> Engine:
-    """The engine has no real weights until its first `load_weights`."""
+    """Starts an engine in this process. It has no real weights until its first `load_weights`."""
     if config.rollout.engine == "vllm":
         from megarl.engines.vllm_engine import VllmEngine
 
@@ -29,7 +29,7 @@ def start_engine(config: Config, spec: ModelSpec, backend: Backend, world: World
 def start_fleet(
     config: Config, spec: ModelSpec, backend: Backend, world: World
 ) -> tuple[Fleet, Engine | None]:
-    """Also the engine inside this rank, if it has one."""
+    """Starts all the engines. Returns the fleet, and this rank's own engine if it has one."""
     if config.rollout.gpus:
         from megarl.rollout.remote.fleet import Split
 
@@ -39,11 +39,16 @@ def start_fleet(
 
 
 def start_rewards(config: Config, world: World) -> Pool:
-    """Rank 0 scores for split replicas, and its first rank for a colocated one."""
+    """Starts this rank's reward pool.
+
+    Rank 0 scores for all split replicas, and each colocated replica's first rank scores for it.
+    """
     settings = config.reward
-    stride = world.size if config.rollout.gpus else config.rollout.tp
-    if settings.nodes == "local" or world.rank % stride:
-        return RewardPool(settings, max(local_ranks() // stride, 1))
+    ranks_per_pool = world.size if config.rollout.gpus else config.rollout.tp
+    scores_here = world.rank % ranks_per_pool == 0
+    if settings.nodes == "local" or not scores_here:
+        pools_on_node = max(local_ranks() // ranks_per_pool, 1)
+        return RewardPool(settings, pools_on_node)
     if not os.environ.get("RAY_ADDRESS"):
         raise InputError(
             f"reward.nodes={settings.nodes} needs a Ray cluster. Add --ray auto, or set "
@@ -53,6 +58,6 @@ def start_rewards(config: Config, world: World) -> Pool:
         connection.enter_context(attach())
         from megarl.rollout.remote.rewards import ClusterPool
 
-        pool = ClusterPool(settings, world.rank // stride, world.size // stride)
+        pool = ClusterPool(settings, world.rank // ranks_per_pool, world.size // ranks_per_pool)
         pool.connection = connection.pop_all()
         return pool

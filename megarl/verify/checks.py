@@ -19,8 +19,9 @@ from megarl.engines.engine import Sampling
 from megarl.models.entry import Entry
 from megarl.models.ownership import Place, held
 from megarl.reshard.stream import stream_weights
+from megarl.rollout.fleet import generate_unscored
 from megarl.rollout.manager import summarise
-from megarl.rollout.scheduler import Order, unscored
+from megarl.rollout.order import Order
 from megarl.trainer import Trainer
 from megarl.training.batch import Update
 from megarl.training.network import Network
@@ -79,7 +80,7 @@ class Verifier:
             draws.append(Draw(Prompt(prompt.row, prompt.ids[-PROMPT_TOKENS:]), group, 0))
         sampling = Sampling(longest, (), settings.temperature)
         orders = [Order(draw, settings.samples_per_prompt, sampling) for draw in draws]
-        samples = unscored(t.fleet, orders, self._world, t.config.run.seed)
+        samples = generate_unscored(t.fleet, orders, self._world, t.config.run.seed)
         for s in samples:
             keep, s.reward = random.integers(1, longest + 1), random.normal()
             s.response_ids, s.logprobs = s.response_ids[:keep], s.logprobs[:keep]

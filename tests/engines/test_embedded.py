@@ -11,7 +11,7 @@ from megarl.engines.embedded import EmbeddedEngine, distribution
 from megarl.engines.engine import Sampling
 from megarl.errors import RunError
 from megarl.models.spec import read_spec
-from megarl.rollout.scheduler import request_seed
+from megarl.rollout.order import request_seed
 from tests.support.engines import (
     PLAIN,
     check_engine,

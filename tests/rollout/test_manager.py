@@ -20,7 +20,7 @@ from megarl.job import Job
 from megarl.monitor.monitor import Monitor
 from megarl.rollout import manager, scheduler
 from megarl.rollout.fleet import Colocated
-from megarl.rollout.scheduler import request_seed
+from megarl.rollout.order import request_seed
 from tests.support import scripted
 
 STAGES = [{"tokens": 6}, {"tokens": 12, "from_step": 3, "samples_per_prompt": 3}]
@@ -34,7 +34,7 @@ def _scripted(monkeypatch):
         return scripted.Pool(chance, slowest=config.run.seed % 3 * 5)
 
     monkeypatch.setattr(manager, "start_rewards", start_rewards)
-    monkeypatch.setattr(scheduler, "LOOK_SECONDS", 0.002)
+    monkeypatch.setattr(scheduler, "POLL_SECONDS", 0.002)
 
 
 def make_job(truths, seed, rollout, dynamic, **run):

@@ -13,9 +13,9 @@ from megarl.data.sample import Key
 from megarl.data.sampler import Draw
 from megarl.engines.engine import Request, Sampling
 from megarl.errors import RunError
-from megarl.rollout.fleet import Colocated
+from megarl.rollout.fleet import Colocated, generate_unscored
+from megarl.rollout.order import Order
 from megarl.rollout.runner import Runner
-from megarl.rollout.scheduler import Order, unscored
 from tests.support.models import plain_model, plain_scores
 
 PLAIN = Sampling(max_tokens=32, stop_ids=(), temperature=0.6)
@@ -36,7 +36,7 @@ def generate(engine, world, prompts, count, sampling, tp=1, seed=0):
     """Every replica's samples, on every rank."""
     fleet = Colocated(engine, world, Rollout(tp=tp))
     fleet._runner.resume(0)  # with the weights that the engine has
-    return unscored(fleet, [Order(draw, count, sampling) for draw in prompts], world, seed)
+    return generate_unscored(fleet, [Order(draw, count, sampling) for draw in prompts], world, seed)
 
 
 def started(engine, prompts, count, sampling, keep=False):

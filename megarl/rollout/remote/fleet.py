@@ -14,41 +14,32 @@ from megarl.models.backend import Backend
 from megarl.models.spec import ModelSpec
 from megarl.rollout.fleet import Group
 from megarl.rollout.remote.link import Address, Bucket, Link, Sender
-from megarl.rollout.remote.messages import Setup
+from megarl.rollout.remote.messages import Setup, stall_seconds
 from megarl.rollout.remote.site import card_name, open_site, shares_gpu, trainer_host
 
 
 class Split:
-    """Rank 0 keeps the replicas. Replica i gets its weights from rank i % size."""
+    """A `Fleet` whose replicas run on Ray.
+
+    Rank 0 supervises the replicas. Replica i gets its weights from rank i % size.
+    """
 
     remote = True
 
     def __init__(self, config: Config, spec: ModelSpec, backend: Backend, world: World) -> None:
         """Returns while the replicas are still starting."""
-        self._world, self._patience = world, 30 * config.run.stall_minutes
+        self._world = world
+        self._timeout_seconds = stall_seconds(config)
         self.replicas = config.rollout.gpus // config.rollout.tp
-        self.restarts = 0  # rank 0 alone knows
-        self._senders: dict[int, Sender] = {}
-        self._stack = ExitStack()
+        self.restarts = 0  # counted on rank 0 alone
+        self._senders: dict[int, Sender] = {}  # by replica
+        self._cleanup = ExitStack()
         atexit.register(self.close)  # for a trainer that fails to load
+
         cards = world.gather("" if shares_gpu() else card_name(world.device))
-        setup = Setup(config, spec, backend, [card for card in cards if card])
-        self._meeting = world.from_first(lambda: self._start(setup))
-        self._store = dist.TCPStore(*self._meeting)
-
-    def _start(self, setup: Setup) -> tuple[str, int]:
-        site = self._stack.enter_context(open_site(setup.config.rollout, self._world.device))
-        from megarl.rollout.remote.replicas import Replicas  # Ray is imported once it is set up
-
-        server = serve_store(host := trainer_host())
-
-        def on_death(name: str) -> None:
-            server.set(f"dead/{name}", "")
-            self.restarts += 1
-
-        self._replicas: Replicas = Replicas(site, setup, self._world.pulse, on_death)
-        self._stack.enter_context(closing(self._replicas))
-        return host, server.port
+        setup = Setup(config, spec, backend, trainer_cards=[card for card in cards if card])
+        self._store_address = world.from_first(lambda: self._start_replicas(setup))
+        self._store = dist.TCPStore(*self._store_address)
 
     def submit(self, groups: Sequence[Group]) -> None:
         self._replicas.submit(groups)
@@ -57,45 +48,84 @@ class Split:
         return self._replicas.poll()
 
     def pause(self) -> None:
-        """The trainer's GPUs are its own."""
+        """Does nothing, because the trainer has GPUs of its own."""
 
     def wants_weights(self) -> bool:
         return self._replicas.wants_weights()
 
     def load_weights(self, buckets: Iterable[Bucket], version: int) -> None:
-        """A replica that is lost meanwhile drops out, and the stream runs to its end."""
+        """Sends the weights to replicas that lack them. One that is lost meanwhile drops out."""
         world = self._world
-        due = world.from_first(lambda: self._replicas.begin_load(self._meeting, version))
-        senders = [self._sender(i, at) for i, at in due.items() if i % world.size == world.rank]
-
-        def together(call: Callable[..., None], *arguments: object) -> None:
-            for sender in senders:
-                sender.begin(call, *arguments)
-            for sender in senders:
-                sender.finish()
-            world.pulse.tick()
-
+        addresses = world.from_first(
+            lambda: self._replicas.begin_load(self._store_address, version)
+        )
+        senders = [
+            self._sender(index, address)
+            for index, address in addresses.items()
+            if index % world.size == world.rank
+        ]
         for bucket in buckets:
-            together(Link.send, bucket)
-        together(Link.send, {})
-        together(Link.meet)  # they have resumed
-        failures = world.gather([(s.name, s.failure) for s in senders if s.failure])
-        if world.rank == 0:
-            self._replicas.end_load(version, dict(pair for own in failures for pair in own))
+            self._call_all(senders, Link.send, bucket)
+        self._call_all(senders, Link.send, {})  # the end of the stream
+        self._call_all(senders, Link.barrier)  # the replicas have resumed
 
-    def _sender(self, index: int, address: Address) -> Sender:
-        if (sender := self._senders.get(index)) and sender.name == address.name:
-            return sender
-        if sender:
-            sender.close()
-        keys, device = [f"dead/{address.name}"], self._world.device
-        sender = Sender(address, device, self._patience, lambda: self._store.check(keys))
-        self._world.pulse.tick()
-        self._senders[index] = sender
-        return sender
+        own_failures = {sender.name: sender.failure for sender in senders if sender.failure}
+        failures: dict[str, str] = {}
+        for failures_of_rank in world.gather(own_failures):
+            failures |= failures_of_rank
+        if world.rank == 0:
+            self._replicas.end_load(version, failures)
 
     def close(self) -> None:
         atexit.unregister(self.close)
         while self._senders:
-            self._senders.popitem()[1].close()
-        self._stack.close()
+            _, sender = self._senders.popitem()
+            sender.close()
+        self._cleanup.close()
+
+    def _start_replicas(self, setup: Setup) -> tuple[str, int]:
+        """Runs on rank 0. Returns the host and port of the store through which links connect."""
+        site = self._cleanup.enter_context(open_site(setup.config.rollout, self._world.device))
+        from megarl.rollout.remote.replicas import Replicas  # Ray is imported once it is set up
+
+        host = trainer_host()
+        store = serve_store(host)
+
+        def on_death(name: str) -> None:
+            store.set(_death_key(name), "")
+            self.restarts += 1
+
+        self._replicas: Replicas = Replicas(site, setup, self._world.pulse, on_death)
+        self._cleanup.enter_context(closing(self._replicas))
+        return host, store.port
+
+    def _sender(self, index: int, address: Address) -> Sender:
+        """The sender for a replica, which connects anew if the replica has restarted."""
+        previous = self._senders.get(index)
+        if previous and previous.name == address.name:
+            return previous
+        if previous:
+            previous.close()
+
+        def is_dead() -> bool:
+            return self._store.check([_death_key(address.name)])
+
+        sender = Sender(address, self._world.device, self._timeout_seconds, is_dead)
+        self._world.pulse.tick()
+        self._senders[index] = sender
+        return sender
+
+    def _call_all(
+        self, senders: Sequence[Sender], method: Callable[..., None], *arguments: object
+    ) -> None:
+        """Calls a method of `Link` for all the senders at once, and waits for them."""
+        for sender in senders:
+            sender.begin(method, *arguments)
+        for sender in senders:
+            sender.finish()
+        self._world.pulse.tick()
+
+
+def _death_key(name: str) -> str:
+    """The store's key by which rank 0 tells the other ranks that a replica has died."""
+    return f"dead/{name}"

@@ -1,7 +1,8 @@
-"""The weights' way from one trainer rank to the ranks of one replica, in one of its lives.
+"""The connection that carries weights from one trainer rank to the ranks of one replica.
 
-The communicator belongs to no process group, so a replica's death breaks nothing else. The names
-and shapes of each bucket go ahead of it, through a store of trainer rank 0's.
+Its communicator belongs to no process group, so a replica's death breaks nothing else. A replica
+that restarts gets a new link. The names and shapes of each bucket go ahead of it, through a store
+on trainer rank 0.
 """
 
 import json
@@ -18,24 +19,29 @@ from megarl.cluster.ray_connect import variables
 from megarl.cluster.world import WATCHED
 
 Bucket = dict[str, Tensor]
-_LOOK_SECONDS = 0.1
+_POLL_SECONDS = 0.1
 _ABORT_SECONDS = 10
 
 
 class Address(NamedTuple):
+    """Where the two ends of a link meet: a store, and a name within it."""
+
     host: str
     port: int
     name: str
-    size: int  # the sender, and then the replica's ranks
+    size: int  # rank 0 is the sender, and the replica's ranks follow
 
 
 class Link:
-    """Every call blocks until the other side makes its own."""
+    """One rank's end of the connection. Every call blocks until the other side makes its own."""
 
     def __init__(self, address: Address, rank: int, device: torch.device) -> None:
         client = dist.TCPStore(address.host, address.port, timeout=WATCHED)
         self._store = dist.PrefixStore(address.name, client)
-        self._rank, self._size, self._device, self._count = rank, address.size, device, 0
+        self._rank = rank
+        self._size = address.size
+        self._device = device
+        self._bucket_count = 0
         self._group: Any = None
 
     def connect(self) -> None:
@@ -47,20 +53,25 @@ class Link:
                 self._group = dist.ProcessGroupNCCL(self._store, self._rank, self._size, options)
         else:
             self._group = dist.ProcessGroupGloo(self._store, self._rank, self._size, WATCHED)
-        self.meet()  # NCCL connects on its first use
+        self.barrier()  # NCCL connects on its first use
 
     def send(self, bucket: Bucket) -> None:
-        """An empty bucket is the end."""
-        header = [(name, t.shape, str(t.dtype).split(".")[1]) for name, t in bucket.items()]
-        self._count += 1
+        """Sends a bucket to the replica's ranks. An empty one ends the stream."""
+        header = [
+            (name, tensor.shape, str(tensor.dtype).removeprefix("torch."))
+            for name, tensor in bucket.items()
+        ]
+        self._bucket_count += 1
         for rank in range(1, self._size):
-            self._store.set(f"bucket/{self._count}/{rank}", json.dumps(header))
+            self._store.set(self._header_key(rank), json.dumps(header))
         self._broadcast(bucket)
 
     def receive(self) -> Iterator[Bucket]:
+        """Yields the buckets of one stream."""
         while True:
-            self._count += 1
-            header = json.loads(self._store.get(key := f"bucket/{self._count}/{self._rank}"))
+            self._bucket_count += 1
+            key = self._header_key(self._rank)
+            header = json.loads(self._store.get(key))
             self._store.delete_key(key)
             if not header:
                 return
@@ -71,61 +82,83 @@ class Link:
             self._broadcast(bucket)
             yield bucket
 
-    def meet(self) -> None:
-        self._group.allreduce([token := torch.zeros(1, device=self._device)]).wait()
-        token.item()
+    def barrier(self) -> None:
+        token = torch.zeros(1, device=self._device)
+        self._group.allreduce([token]).wait()
+        token.item()  # makes the host wait for the GPU
 
     def abort(self) -> None:
         if self._group is not None:
             self._group.abort()
 
+    def _header_key(self, rank: int) -> str:
+        return f"bucket/{self._bucket_count}/{rank}"
+
     def _broadcast(self, bucket: Bucket) -> None:
-        for work in [self._group.broadcast([tensor]) for tensor in bucket.values()]:
+        works = [self._group.broadcast([tensor]) for tensor in bucket.values()]
+        for work in works:
             work.wait()
 
 
 class Sender:
-    """The trainer's end. Each call runs on a thread, which is given up if the replica is lost."""
+    """The trainer's end of a link, which survives the loss of its replica.
+
+    Each call runs on a thread that can be abandoned. Once `failure` is set, calls do nothing.
+    """
 
     def __init__(
-        self, address: Address, device: torch.device, patience: float, lost: Callable[[], bool]
+        self,
+        address: Address,
+        device: torch.device,
+        timeout_seconds: float,
+        replica_is_dead: Callable[[], bool],
     ) -> None:
-        self.name, self.failure = address.name, ""
-        self._device, self._patience, self._lost = device, patience, lost
+        self.name = address.name
+        self.failure = ""
+        self._device = device
+        self._timeout_seconds = timeout_seconds
+        self._replica_is_dead = replica_is_dead
+        self._closed = False
         self._link = Link(address, 0, device)
         self.begin(Link.connect)
         self.finish()
 
-    def begin(self, call: Callable[..., None], *arguments: object) -> None:
+    def begin(self, method: Callable[..., None], *arguments: object) -> None:
+        """Starts a call of one of `Link`'s methods."""
+        if self.failure:
+            return
         stream = torch.cuda.current_stream() if self._device.type == "cuda" else None
 
         def run() -> None:
             try:
-                if stream is not None:  # both are settings of a thread
+                if stream is not None:  # each thread has its own current device and stream
                     torch.cuda.set_device(self._device)
                     torch.cuda.set_stream(stream)
-                call(self._link, *arguments)
+                method(self._link, *arguments)
             except Exception as error:
-                self.failure = self.failure or f"the weights didn't reach it: {error}"
+                if not self.failure:
+                    self.failure = f"the weights didn't reach it: {error}"
 
-        if not self.failure:
-            self._thread = threading.Thread(target=run, name="weights", daemon=True)
-            self._deadline = awake_time() + self._patience
-            self._thread.start()
+        self._thread = threading.Thread(target=run, name="weights", daemon=True)
+        self._deadline = awake_time() + self._timeout_seconds
+        self._thread.start()
 
     def finish(self) -> None:
+        """Waits until the call has ended, its time is up, or the replica has died."""
         while not self.failure and self._thread.is_alive():
             if awake_time() > self._deadline:
-                self.failure = f"it took no weights for {self._patience:g} s"
-            self._thread.join(_LOOK_SECONDS)
-            if self._thread.is_alive() and self._lost():
+                self.failure = f"it took no weights for {self._timeout_seconds:g} s"
+            self._thread.join(_POLL_SECONDS)
+            if self._thread.is_alive() and self._replica_is_dead():
                 self.failure = "it died while it took weights"
         if self.failure:
             self.close()
 
     def close(self) -> None:
-        """A kernel that waits for a dead peer would block this GPU for ever."""
-        if self._deadline:
-            self._deadline = 0
-            (aborting := threading.Thread(target=self._link.abort, daemon=True)).start()
-            aborting.join(_ABORT_SECONDS)
+        """Aborts the link, because a kernel that waits for a dead peer blocks this GPU for ever."""
+        if self._closed:
+            return
+        self._closed = True
+        aborting = threading.Thread(target=self._link.abort, daemon=True)
+        aborting.start()
+        aborting.join(_ABORT_SECONDS)

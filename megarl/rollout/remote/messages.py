@@ -12,16 +12,18 @@ from megarl.rollout.remote.link import Address
 
 @dataclass(frozen=True)
 class Setup:
-    """Every rank's first message. Commands go to the replica's first rank alone."""
+    """The first message to each rank of a replica. Later ones go to its first rank alone."""
 
     config: Config
     spec: ModelSpec
     backend: Backend
-    taken: list[str]  # the GPUs that trainer ranks are on
+    trainer_cards: list[str]  # the GPUs that trainer ranks are on
 
 
 @dataclass(frozen=True)
 class Load:
+    """The command to take new weights from the link at `address`."""
+
     address: Address
     version: int
 
@@ -31,8 +33,16 @@ Command = list[Request] | Load
 
 @dataclass(frozen=True)
 class Report:
-    """Sent once the engine is up, and then as it generates."""
+    """A replica's message to rank 0, sent once its engine is up and then as it generates."""
 
     finished: list[Sample] = field(default_factory=list)
-    error: Exception | None = None  # its last words
+    error: Exception | None = None  # that ends the replica
     warning: str = ""
+
+
+def stall_seconds(config: Config) -> float:
+    """How long a busy replica may go without progress.
+
+    It is half the run's limit, so that a stalled replica restarts before the run is given up.
+    """
+    return 60 * config.run.stall_minutes / 2

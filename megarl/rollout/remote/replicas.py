@@ -1,4 +1,4 @@
-"""Trainer rank 0's view of the replicas: their work, their weights and their deaths."""
+"""Supervises the replicas from trainer rank 0: gives them work and weights, and restarts them."""
 
 import itertools
 import threading
@@ -15,157 +15,201 @@ from megarl.errors import InputError, RunError
 from megarl.monitor.console import say, warn
 from megarl.rollout.fleet import Group
 from megarl.rollout.remote.link import Address
-from megarl.rollout.remote.messages import Load, Report, Setup
+from megarl.rollout.remote.messages import Load, Report, Setup, stall_seconds
 from megarl.rollout.remote.site import Site
 
-MOST_DEATHS = 3  # of one replica in a row, with no sample finished in between
-SEAT_SECONDS = 300  # for Ray to start its actors, on another node if need be
+MAX_DEATHS = 3  # of one replica in a row, with no sample finished in between
+PLACEMENT_SECONDS = 300  # for Ray to start a replica's actors, on another node if need be
+_JOIN_SECONDS = 5  # for a supervising thread to end
 
 
 @dataclass
-class _Life:
-    name: str
+class _Replica:
+    """A replica's processes, from their start to their death. A restart makes a new one."""
+
+    name: str  # its index, and the number of restarts before it
     servers: Servers
-    heard: float = field(default_factory=awake_time)
-    up: bool = False
-    loading: bool = False  # then its sender keeps the time
-    version: int | None = None
-    failure: str = ""  # that its sender saw
-    requests: dict[Key, Request] = field(default_factory=dict)
+    last_progress: float = field(default_factory=awake_time)
+    up: bool = False  # its engine has started
+    loading: bool = False  # meanwhile its `Sender` enforces the time limit
+    version: int | None = None  # None until it has weights
+    failure: str = ""  # that its `Sender` saw
+    requests: dict[Key, Request] = field(default_factory=dict)  # unfinished
 
 
 class Replicas:
-    """Any thread may call it. Each replica has a thread that listens to it and starts it again."""
+    """All split replicas, each with a thread that listens to it and restarts it.
+
+    Any thread may call its methods. `on_death` gets the name of each replica that is lost.
+    """
 
     def __init__(
         self, site: Site, setup: Setup, pulse: Pulse, on_death: Callable[[str], None]
     ) -> None:
-        self._site, self._setup, self._pulse, self._on_death = site, setup, pulse, on_death
-        self._changed = threading.Condition()  # guards all below
-        self._lives: dict[int, _Life] = {}
-        self._held: list[Group] = []
+        self._site = site
+        self._setup = setup
+        self._pulse = pulse
+        self._on_death = on_death
+        self._count = site.settings.gpus // site.settings.tp
+
+        self._lock = threading.Condition()  # guards all below
+        self._replicas: dict[int, _Replica] = {}
+        self._unassigned: list[Group] = []
         self._finished: list[Sample] = []
-        self._error: Exception | None = None
-        self._closed = self._started = False
-        self._deaths = [0] * (site.settings.gpus // site.settings.tp)
+        self._deaths = [0] * self._count  # in a row
+        self._error: Exception | None = None  # that ends the run
+        self._started = False  # all replicas have been up at once
+        self._closed = False
         self._threads = [
-            threading.Thread(target=self._keep, args=(index,), name="replica", daemon=True)
-            for index in range(len(self._deaths))
+            threading.Thread(target=self._supervise, args=(index,), name="replica", daemon=True)
+            for index in range(self._count)
         ]
         for thread in self._threads:
             thread.start()
 
     def submit(self, groups: Sequence[Group]) -> None:
-        with self._changed:
-            self._held += groups
+        """Queues groups, which start as soon as a replica has weights."""
+        with self._lock:
+            self._unassigned += groups
             self._dispatch()
 
     def poll(self) -> list[Sample]:
-        with self._changed:
+        """Returns the samples that have finished since the last call."""
+        with self._lock:
             if self._error:
                 raise self._error
-            finished, self._finished = self._finished, []
+            finished = self._finished
+            self._finished = []
             return finished
 
     def wants_weights(self) -> bool:
-        with self._changed:
-            return any(life.up and life.version is None for life in self._lives.values())
+        """Whether a replica is up and has no weights yet."""
+        with self._lock:
+            replicas = self._replicas.values()
+            return any(replica.up and replica.version is None for replica in replicas)
 
     def begin_load(self, store: tuple[str, int], version: int) -> dict[int, Address]:
-        """Tells those that lack this version to take it. The first time, it waits for all."""
-        with self._changed:
-            while not self._started and not self._error:
-                self._started = sum(life.up for life in self._lives.values()) == len(self._threads)
-                self._changed.wait(0 if self._started else None)
-            if self._error:
-                raise self._error
-            due = {}
-            for index, life in self._lives.items():
-                if life.up and life.version != version:
-                    due[index] = Address(*store, life.name, 1 + self._site.settings.tp)
-                    life.loading = True
-                    life.servers.tell(Load(due[index], version))
-            return due
+        """Tells the replicas that lack this version to take it, and returns their addresses.
+
+        The first call waits until all replicas are up.
+        """
+        with self._lock:
+            self._wait_for_first_start()
+            addresses = {}
+            for index, replica in self._replicas.items():
+                if replica.up and replica.version != version:
+                    addresses[index] = Address(*store, replica.name, 1 + self._site.settings.tp)
+                    replica.loading = True
+                    replica.servers.tell(Load(addresses[index], version))
+            return addresses
 
     def end_load(self, version: int, failures: Mapping[str, str]) -> None:
-        with self._changed:
-            for index, life in self._lives.items():
-                if not life.loading:
+        """Records the outcome of a load. `failures` has the cause for each replica that failed."""
+        with self._lock:
+            for index, replica in self._replicas.items():
+                if not replica.loading:
                     continue
-                life.heard, life.loading = awake_time(), False
-                if life.name in failures:
-                    life.failure, life.up = failures[life.name], False
+                replica.last_progress = awake_time()
+                replica.loading = False
+                if replica.name in failures:
+                    replica.failure = failures[replica.name]
+                    replica.up = False
                     continue
-                if life.version is None and self._deaths[index]:
+                if replica.version is None and self._deaths[index]:
                     say(f"replica {index} is back, with the weights of step {version}")
-                life.version = version
+                replica.version = version
             self._dispatch()
 
     def close(self) -> None:
-        with self._changed:
+        with self._lock:
             self._closed = True
-            for life in self._lives.values():
-                life.servers.kill()
+            for replica in self._replicas.values():
+                replica.servers.kill()
         for thread in self._threads:
-            thread.join(5)
+            thread.join(_JOIN_SECONDS)
+
+    def _wait_for_first_start(self) -> None:
+        """Returns once all replicas have come up. Call it with the lock held."""
+        while not self._started and not self._error:
+            if sum(replica.up for replica in self._replicas.values()) == self._count:
+                self._started = True
+            else:
+                self._lock.wait()
+        if self._error:
+            raise self._error
 
     def _dispatch(self) -> None:
-        """Whole groups, which share a prompt in the prefix cache."""
-        live = [life for _, life in sorted(self._lives.items()) if life.up]
-        if not (live := [life for life in live if life.version is not None]):
-            return
-        new = defaultdict[str, list[Request]](list)
-        for group in self._held:
-            least = min(live, key=lambda life: len(life.requests))
-            if not least.requests:
-                least.heard = awake_time()
-            least.requests |= {request.key: request for request in group}
-            new[least.name] += group
-        self._held = []
-        for life in live:
-            if life.name in new:
-                life.servers.tell(new[life.name])
+        """Gives each unassigned group to the least loaded replica. Call it with the lock held.
 
-    def _keep(self, index: int) -> None:
+        Groups stay whole, so that their samples share a prompt in the prefix cache.
+        """
+        ready = [
+            replica
+            for _, replica in sorted(self._replicas.items())
+            if replica.up and replica.version is not None
+        ]
+        if not ready:
+            return
+        new_requests = defaultdict[str, list[Request]](list)
+        for group in self._unassigned:
+            least_loaded = min(ready, key=lambda replica: len(replica.requests))
+            if not least_loaded.requests:  # its idle time was no stall
+                least_loaded.last_progress = awake_time()
+            least_loaded.requests |= {request.key: request for request in group}
+            new_requests[least_loaded.name] += group
+        self._unassigned = []
+        for replica in ready:
+            if replica.name in new_requests:
+                replica.servers.tell(new_requests[replica.name])
+
+    def _supervise(self, index: int) -> None:
+        """A replica's thread: starts it, and starts it again whenever it is lost."""
         try:
-            for number in itertools.count():
-                with self._changed:
+            for restarts in itertools.count():
+                with self._lock:
                     if self._closed or self._error:
                         return
                     servers = Servers(self._site.placement, index, self._site.settings.tp)
-                    self._lives[index] = life = _Life(f"{index}.{number}", servers)
+                    replica = _Replica(f"{index}.{restarts}", servers)
+                    self._replicas[index] = replica
                 try:
-                    self._live(index, life)
+                    self._start(replica)
+                    self._listen(index, replica)
                 except LostError as cause:
-                    self._bury(index, life, str(cause).strip())
+                    self._handle_failure(index, replica, str(cause).strip())
         except Exception as error:
-            with self._changed:
-                self._error = self._error or error
-                self._changed.notify_all()
+            with self._lock:
+                if not self._error:
+                    self._error = error
+                self._lock.notify_all()
 
-    def _live(self, index: int, life: _Life) -> None:
-        run = self._setup.config.run
-        while not life.servers.seated():
-            self._check(life, SEAT_SECONDS, "Ray found no place for it")
-        self._site.start(life.servers, life.name, self._setup)
+    def _start(self, replica: _Replica) -> None:
+        while not replica.servers.seated():
+            self._check_progress(replica, PLACEMENT_SECONDS, "Ray found no place for it")
+        self._site.start(replica.servers, replica.name, self._setup)
+
+    def _listen(self, index: int, replica: _Replica) -> None:
+        """Handles a replica's reports until it is lost, which raises `LostError`."""
+        config = self._setup.config
         while True:
-            for report in life.servers.listen():
-                self._hear(index, life, report)
-            if life.failure:
-                raise LostError(life.failure)
-            if not life.up:
-                self._check(life, 60 * run.start_minutes, "it didn't come up")
-            elif life.requests and not life.loading:
-                self._check(life, 30 * run.stall_minutes, "it generated nothing")
+            for report in replica.servers.listen():
+                self._handle_report(index, replica, report)
+            if replica.failure:
+                raise LostError(replica.failure)
+            if not replica.up:
+                self._check_progress(replica, 60 * config.run.start_minutes, "it didn't come up")
+            elif replica.requests and not replica.loading:
+                self._check_progress(replica, stall_seconds(config), "it generated nothing")
 
-    def _check(self, life: _Life, limit: float, complaint: str) -> None:
-        with self._changed:
-            if awake_time() - life.heard > limit or self._closed:
-                raise LostError(life.failure or f"{complaint} in {limit:g} s")
-            if self._held and not life.up:
+    def _check_progress(self, replica: _Replica, limit_seconds: float, complaint: str) -> None:
+        """Gives a replica up if it has been silent for too long, or if the run is over."""
+        with self._lock:
+            if awake_time() - replica.last_progress > limit_seconds or self._closed:
+                raise LostError(replica.failure or f"{complaint} in {limit_seconds:g} s")
+            if self._unassigned and not replica.up:
                 self._pulse.tick()  # work waits for this start, which has a limit of its own
 
-    def _hear(self, index: int, life: _Life, report: Report) -> None:
+    def _handle_report(self, index: int, replica: _Replica, report: Report) -> None:
         if isinstance(report.error, InputError):
             raise report.error
         if report.error and not self._started:
@@ -174,32 +218,35 @@ class Replicas:
             raise LostError(report.error)
         if report.warning:
             warn(f"replica {index}: {report.warning}")
-        with self._changed:
-            life.up, life.heard = not life.failure, awake_time()
+        with self._lock:
+            replica.up = not replica.failure
+            replica.last_progress = awake_time()
             for sample in report.finished:
-                del life.requests[sample.key]
+                del replica.requests[sample.key]
                 self._deaths[index] = 0
             self._finished += report.finished
             self._pulse.tick()
-            self._changed.notify_all()
+            self._lock.notify_all()
 
-    def _bury(self, index: int, life: _Life, cause: str) -> None:
-        with self._changed:
+    def _handle_failure(self, index: int, replica: _Replica, cause: str) -> None:
+        """Kills what is left of a lost replica, and puts its requests first in the queue."""
+        with self._lock:
             if self._closed:
                 return
-            self._on_death(self._lives.pop(index).name)
-            life.servers.kill()
+            del self._replicas[index]
+            self._on_death(replica.name)
+            replica.servers.kill()
             self._deaths[index] += 1
-            if self._deaths[index] == MOST_DEATHS:
+            if self._deaths[index] == MAX_DEATHS:
                 raise RunError(
-                    f"replica {index} died {MOST_DEATHS} times in a row without finishing a "
+                    f"replica {index} died {MAX_DEATHS} times in a row without finishing a "
                     f"sample. The last time, {cause}"
                 )
             warn(
-                f"replica {index} starts again, and so do its {len(life.requests)} unfinished "
+                f"replica {index} starts again, and so do its {len(replica.requests)} unfinished "
                 f"sample(s): {cause}"
             )
-            groups = itertools.groupby(life.requests.values(), lambda request: request.key.group)
-            self._held[:0] = [list(group) for _, group in groups]
+            groups = itertools.groupby(replica.requests.values(), lambda request: request.key.group)
+            self._unassigned[:0] = [list(group) for _, group in groups]
             self._dispatch()
             self._pulse.tick()

@@ -20,31 +20,32 @@ from megarl.rewards.pool import RewardPool, Sources, read_sources
 from megarl.rewards.scorer import Score
 from megarl.rewards.waiting import IMPORT_SECONDS, Stopwatch
 
-MOST_LOSSES = 3  # of one node's actor in a row, with no score in between
-_WAIT_SECONDS = 0.05
-_SILENT_SECONDS = 120.0  # for a call that waits no longer than the above, or a new actor's first
+MAX_LOSSES = 3  # of one node's actor in a row, with no score in between
+_WAIT_SECONDS = 0.05  # that one call to an actor waits for a score
+_SILENT_SECONDS = 120.0  # after which an actor that hasn't answered a call is replaced
 
 
 class _Actor:
-    """One node's pool."""
+    """The Ray actor that holds one node's reward pool."""
 
     def start(
         self, settings: Reward, share: int, sources: Sources, variables: dict[str, str], folder: str
     ) -> int:
+        """Starts the pool with the trainer's variables and folder. Returns its size."""
         os.environ.update(variables)
         os.chdir(folder)
         self.pool = RewardPool(settings, share, sources)
-        self.counted = 0.0
+        self.seconds_reported = 0.0
         return self.pool.size
 
     def exchange(self, tasks: dict[Any, tuple[Row, str]]) -> tuple[dict[Any, Score], float]:
-        """The new scores, and the workers' time since the last call."""
+        """Takes new tasks. Returns new scores, and the workers' seconds since the last call."""
         for key, task in tasks.items():
             self.pool.submit(key, *task)
         scores = self.pool.ready(_WAIT_SECONDS)
-        before = self.counted
-        self.counted = self.pool.seconds
-        return scores, self.counted - before
+        seconds_before = self.seconds_reported
+        self.seconds_reported = self.pool.seconds
+        return scores, self.seconds_reported - seconds_before
 
 
 @dataclass
@@ -54,8 +55,8 @@ class _Node:
     id: str
     ip: str
     actor: Any = None
-    size: int = 1
-    losses: int = 0
+    size: int = 1  # workers
+    losses: int = 0  # of its actor, in a row
     call: Any = None  # one at a time
     call_age: Stopwatch = field(default_factory=Stopwatch)
     unsent: list[Any] = field(default_factory=list)
@@ -63,20 +64,23 @@ class _Node:
 
 
 class ClusterPool:
-    """Pool number `index` of `pools`, which divide the nodes among them. One thread may call it."""
+    """A reward `Pool` whose workers run on other nodes. Only one thread may call it.
+
+    It is number `index` of `pools` such pools, which divide the nodes among them.
+    """
 
     def __init__(self, settings: Reward, index: int, pools: int) -> None:
         self.connection = ExitStack()  # to Ray, if it is this pool's to close
-        nodes = _choose(settings)
+        nodes = _choose_nodes(settings)
         self._settings = settings
         self._sources = read_sources(settings)
-        self._share = math.ceil(pools / len(nodes))
+        self._pools_per_node = math.ceil(pools / len(nodes))
         self._nodes = nodes[index % len(nodes) :: pools]
         self.seconds = 0.0
-        sizes = [self._start(node) for node in self._nodes]
-        for node, size in zip(self._nodes, sizes, strict=True):
+        starts = [self._start_actor(node) for node in self._nodes]
+        for node, start in zip(self._nodes, starts, strict=True):
             try:
-                node.size = ray.get(size, timeout=IMPORT_SECONDS)
+                node.size = ray.get(start, timeout=IMPORT_SECONDS)
             except RayError as error:
                 raise RunError(
                     f"reward.nodes: scoring can't start on {node.ip}. Every node needs megarl and "
@@ -85,12 +89,14 @@ class ClusterPool:
         self.size = sum(node.size for node in self._nodes)
 
     def submit(self, key: Any, row: Row, response: str) -> None:
+        """Queues a response on the node that will then have the fewest for each worker."""
         node = min(self._nodes, key=lambda node: (len(node.tasks) + 1) / node.size)
         node.tasks[key] = row, response
         node.unsent.append(key)
 
     def ready(self, seconds: float = 0) -> dict[Any, Score]:
-        calls = self._call()
+        """Returns the new scores, waiting up to `seconds` for a node to answer."""
+        calls = self._call_actors()
         scores: dict[Any, Score] = {}
         if not calls:
             time.sleep(seconds)
@@ -101,12 +107,12 @@ class ClusterPool:
             if call in answered:
                 scores |= self._take_answer(node)
             elif node.call_age.read() > _SILENT_SECONDS:
-                self._replace(node, f"they gave no answer for {_SILENT_SECONDS:g} s")
-        self._call()  # the caller may be away for a whole round of generation
+                self._replace_actor(node, f"they gave no answer for {_SILENT_SECONDS:g} s")
+        self._call_actors()  # the caller may be away for a whole round of generation
         return scores
 
     def close(self) -> None:
-        """The workers end with their actor."""
+        """Kills the actors, and their workers with them."""
         for node in self._nodes:
             ray.kill(node.actor)
         self.connection.close()
@@ -116,7 +122,7 @@ class ClusterPool:
             scores: dict[Any, Score]
             scores, spent = ray.get(node.call)
         except RayError as error:
-            self._replace(node, str(error))
+            self._replace_actor(node, str(error))
             return {}
         node.call = None
         for key in scores:
@@ -125,7 +131,7 @@ class ClusterPool:
         self.seconds += spent
         return scores
 
-    def _call(self) -> dict[Any, _Node]:
+    def _call_actors(self) -> dict[Any, _Node]:
         """Calls each node that has work and no call under way. Returns all calls under way."""
         for node in self._nodes:
             if node.tasks and node.call is None:
@@ -135,29 +141,29 @@ class ClusterPool:
                 node.call_age = Stopwatch()
         return {node.call: node for node in self._nodes if node.call is not None}
 
-    def _start(self, node: _Node) -> Any:
+    def _start_actor(self, node: _Node) -> Any:
         """Starts an actor, elsewhere if its node is gone. It takes no CPU: ranks may hold all."""
         place = NodeAffinitySchedulingStrategy(node.id, soft=True)
         node.actor = ray.remote(num_cpus=0, scheduling_strategy=place)(_Actor).remote()
         return node.actor.start.remote(
-            self._settings, self._share, self._sources, passed_variables(), os.getcwd()
+            self._settings, self._pools_per_node, self._sources, passed_variables(), os.getcwd()
         )
 
-    def _replace(self, node: _Node, cause: str) -> None:
+    def _replace_actor(self, node: _Node, cause: str) -> None:
         node.call = None
         node.losses += 1
-        if node.losses == MOST_LOSSES:
+        if node.losses == MAX_LOSSES:
             raise RunError(
-                f"the reward workers on {node.ip} were lost {MOST_LOSSES} times in a row without "
+                f"the reward workers on {node.ip} were lost {MAX_LOSSES} times in a row without "
                 f"a score. The last time: {cause}"
             )
         warn(f"the reward workers on {node.ip} were lost: {len(node.tasks)} reward(s) run again")
         ray.kill(node.actor)
-        self._start(node)
+        self._start_actor(node)
         node.unsent = list(node.tasks)
 
 
-def _choose(settings: Reward) -> list[_Node]:
+def _choose_nodes(settings: Reward) -> list[_Node]:
     """The nodes with the most CPUs. A head that declares none is used only if all do."""
 
     def cpus(node: dict[str, Any]) -> float:
@@ -167,9 +173,11 @@ def _choose(settings: Reward) -> list[_Node]:
     alive.sort(key=lambda node: (-cpus(node), node["NodeID"]))
     usable = [node for node in alive if cpus(node)] or alive
     nodes = [_Node(node["NodeID"], node["NodeManagerAddress"]) for node in usable]
-    if isinstance(settings.nodes, int) and settings.nodes > len(nodes):
+    if not isinstance(settings.nodes, int):
+        return nodes
+    if settings.nodes > len(nodes):
         raise InputError(
             f"reward.nodes is {settings.nodes}, and the Ray cluster has {len(nodes)} with CPUs. "
             "Lower it, or use `all`."
         )
-    return nodes[: settings.nodes] if isinstance(settings.nodes, int) else nodes
+    return nodes[: settings.nodes]

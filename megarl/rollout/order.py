@@ -1,0 +1,58 @@
+"""An order: one prompt's group of responses, on its way through the engines and the reward."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from megarl.data.sample import Key, Sample, Summary
+from megarl.data.sampler import Draw
+from megarl.engines.engine import Request, Sampling
+from megarl.rewards.scorer import Score
+
+VALIDATION_EPOCH = -1  # the `Draw.epoch` of a validation prompt
+
+
+def request_seed(run_seed: int, epoch: int, key: Key) -> int:
+    """A request's seed, which is the same wherever it runs and differs from every other's."""
+    entropy = [run_seed, epoch - VALIDATION_EPOCH, *key]  # none may be negative
+    state = np.random.SeedSequence(entropy).generate_state(1, np.uint64)
+    return int(state[0]) >> 1  # to fit an int64
+
+
+@dataclass
+class Order:
+    """A group and its progress, from its admission until a step or a validation collects it."""
+
+    draw: Draw
+    size: int  # responses
+    sampling: Sampling
+    shape_reward: Callable[[Sample], None] | None = None  # called on each scored sample
+    generated: int = 0  # responses that have their last token
+    scored: list[Summary] = field(default_factory=list)
+    failures: list[Score] = field(default_factory=list)
+    held: list[Sample] = field(default_factory=list)  # the scored samples that are on this rank
+
+    @property
+    def id(self) -> int:
+        """The group's number in the engines and the reward pool.
+
+        It is negative for validation, which may run beside training and also counts from 0.
+        """
+        if self.draw.epoch == VALIDATION_EPOCH:
+            return -1 - self.draw.group
+        return self.draw.group
+
+    @property
+    def done(self) -> bool:
+        """Whether all its responses are scored."""
+        return len(self.scored) == self.size
+
+    def requests(self, run_seed: int) -> list[Request]:
+        """An engine request for each response."""
+        draw = self.draw
+        requests = []
+        for member in range(self.size):
+            seed = request_seed(run_seed, draw.epoch, Key(draw.group, member))
+            requests.append(Request(Key(self.id, member), draw.prompt.ids, self.sampling, seed))
+        return requests
