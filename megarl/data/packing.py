@@ -1,4 +1,4 @@
-"""Samples laid end to end."""
+"""Packs: micro-batches of samples laid end to end, without padding between them."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,7 +10,10 @@ from megarl.data.sample import Floats, Ids, Sample
 
 @dataclass
 class Pack:
-    """One micro-batch, as one context-parallel rank holds it."""
+    """One micro-batch, as one context-parallel rank holds it.
+
+    A segment is one sample's tokens. A row is a token whose successor is trained.
+    """
 
     tokens: Ids
     positions: Ids
@@ -31,9 +34,9 @@ def build_pack(
     cp_rank: int = 0,
     multiple: int = 1,
 ) -> Pack:
-    """Lays bundles, whose samples share a prompt, end to end. Without any it is a filler.
+    """Lays bundles end to end. A bundle's samples share a prompt, which is laid out once.
 
-    `columns` have a value for each trained token, and so has the pack a row for each.
+    `columns` have a value for each trained token. Without bundles, the pack is only padding.
 
     A CP rank takes every `cp`-th token, which spreads the head's rows evenly wherever the
     prompts lie. A last segment with no rows makes each rank's share a multiple of `multiple`.
@@ -57,25 +60,38 @@ def build_pack(
             rows.append(own[trained])
             targets.append(sample.response_ids[trained])
 
-    spare = -end % (cp * multiple) if end else cp * multiple
-    if spare:
-        segments.append(np.zeros(spare, np.int32))
-        keys.append(np.arange(end, end + spare))
-    positions = [np.arange(len(k) - len(s), len(k)) for s, k in zip(segments, keys, strict=True)]
-    mine = _join(rows) % cp == cp_rank
+    padding = -end % (cp * multiple) if end else cp * multiple
+    if padding:
+        segments.append(np.zeros(padding, np.int32))
+        keys.append(np.arange(end, end + padding))
+
+    # A segment's tokens are the last of those that it attends to.
+    positions = [
+        np.arange(len(attended) - len(segment), len(attended))
+        for segment, attended in zip(segments, keys, strict=True)
+    ]
+    responses = [np.full(len(own_rows), i) for i, own_rows in enumerate(rows)]
+    all_rows = _join(rows)
+    on_this_rank = all_rows % cp == cp_rank
     return Pack(
         tokens=_join(segments)[cp_rank::cp].copy(),
         positions=_join(positions)[cp_rank::cp].copy(),
-        bounds=np.cumsum([0, *map(len, segments)], dtype=np.int32),
+        bounds=_bounds(segments),
         keys=_join(keys),
-        key_bounds=np.cumsum([0, *map(len, keys)], dtype=np.int32),
-        rows=_join(rows)[mine] // cp,
-        targets=_join(targets)[mine],
-        responses=_join([np.full(len(r), i) for i, r in enumerate(rows)])[mine],
-        places=np.flatnonzero(mine).astype(np.int32),
-        columns={name: values[mine] for name, values in columns.items()},
+        key_bounds=_bounds(keys),
+        rows=all_rows[on_this_rank] // cp,
+        targets=_join(targets)[on_this_rank],
+        responses=_join(responses)[on_this_rank],
+        places=np.flatnonzero(on_this_rank).astype(np.int32),
+        columns={name: values[on_this_rank] for name, values in columns.items()},
     )
 
 
+def _bounds(parts: Sequence[np.ndarray]) -> Ids:
+    """Where each part starts once they are joined, and where the last one ends."""
+    return np.cumsum([0, *map(len, parts)], dtype=np.int32)
+
+
 def _join(parts: Sequence[np.ndarray]) -> Ids:
+    """Concatenates the parts, of which there may be none."""
     return np.concatenate([np.empty(0, np.int32), *parts], dtype=np.int32)

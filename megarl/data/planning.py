@@ -1,7 +1,9 @@
-"""The choice of which samples go together, from their summaries alone."""
+"""Chooses which samples go into which pack, on which rank, from their summaries alone."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import chain
 
 import numpy as np
 
@@ -16,7 +18,7 @@ _COPIED_SHARE = 1 / 8
 class Bundle:
     """Samples with one prompt, which is computed once."""
 
-    members: list[int]
+    members: list[int]  # the samples' places in the batch
     length: int  # what it takes of a token budget
 
 
@@ -25,14 +27,16 @@ def bundle(batch: Sequence[Summary], limit: int) -> list[Bundle]:
     by_prompt: dict[bytes, list[Bundle]] = {}
     for i, sample in enumerate(batch):
         bundles = by_prompt.setdefault(sample.prompt_digest, [])
-        more = sample.tokens - sample.prompt_tokens + int(_COPIED_SHARE * sample.prompt_tokens)
-        found = next((b for b in bundles if b.length + more <= limit), None)
-        if found:
-            found.members.append(i)
-            found.length += more
+        copied = int(_COPIED_SHARE * sample.prompt_tokens)
+        added = sample.tokens - sample.prompt_tokens + copied
+        for candidate in bundles:
+            if candidate.length + added <= limit:
+                candidate.members.append(i)
+                candidate.length += added
+                break
         else:
             bundles.append(Bundle([i], sample.tokens - 1))
-    return [b for bundles in by_prompt.values() for b in bundles]
+    return list(chain.from_iterable(by_prompt.values()))
 
 
 def plan_packs(
@@ -65,19 +69,24 @@ def _fill(
     multiple: int,
     fewest: int,
 ) -> list[list[int]]:
-    """Each item, costliest first, goes to the cheapest open pack that has room."""
-    fewest = max(fewest, -(-sum(min(lengths[i], budget) for i in share) // budget))
-    packs: list[list[int]] = [[] for _ in range(fewest + -fewest % multiple)]
-    most = len(share) + len(packs) + multiple
-    used = np.zeros(most)
-    load = np.zeros(most)
+    """One rank's packs. Each item, costliest first, goes to the cheapest pack that has room."""
+    tokens = sum(min(lengths[i], budget) for i in share)
+    count = max(fewest, math.ceil(tokens / budget))
+    count += -count % multiple
+    packs: list[list[int]] = [[] for _ in range(count)]
+
+    most_packs = len(share) + count + multiple
+    pack_tokens = np.zeros(most_packs)
+    pack_costs = np.zeros(most_packs)
     for i in share:
-        taken = used[: len(packs)]
-        (fits,) = np.nonzero((taken == 0) | (taken + lengths[i] <= budget))
-        choice = int(fits[load[fits].argmin()]) if len(fits) else len(packs)
-        if choice == len(packs):
+        taken = pack_tokens[: len(packs)]
+        with_room = np.flatnonzero((taken == 0) | (taken + lengths[i] <= budget))
+        if len(with_room):
+            choice = int(with_room[pack_costs[with_room].argmin()])
+        else:
+            choice = len(packs)
             packs += [[] for _ in range(multiple)]
         packs[choice].append(i)
-        used[choice] += lengths[i]
-        load[choice] += costs[i]
+        pack_tokens[choice] += lengths[i]
+        pack_costs[choice] += costs[i]
     return [sorted(pack) for pack in packs]

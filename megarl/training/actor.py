@@ -25,8 +25,12 @@ from megarl.training.batch import Update
 from megarl.training.learner import Guards, Learner
 from megarl.training.network import Network
 
+_PACKS_PER_STAGE = 4  # that keep a pipeline full
+
 
 class Actor(Learner):
+    """The policy, trained on the algorithm's objective."""
+
     role = "actor"
 
     def __init__(
@@ -53,15 +57,18 @@ class Actor(Learner):
         }
 
     def _accumulate(self, update: Update, advance: Advance) -> Tensor:
-        network, algorithm = self.network, self.objective.settings
+        network = self.network
+        algorithm = self.objective.settings
         sums = torch.zeros(len(WEIGHTED + PER_TOKEN), dtype=torch.float64, device=network.device)
-        frozen: list[Factors] = []
-        seen: list[tuple[Pack, Tensor]] = []
+        reference_factors: list[Factors] = []  # of the packs that the reference is ahead by
+        old_logprobs: list[tuple[Pack, Tensor]] = []  # kept for the later epochs
 
         def finish(pack: Pack, hidden: Tensor) -> Tensor:
             columns = {name: network.upload(values) for name, values in pack.columns.items()}
-            head, targets = network.head(algorithm.kl.estimator), network.upload(pack.targets)
-            if self.objective.needs_sequences(on_policy="old" not in columns):
+            head = network.head(algorithm.kl.estimator)
+            targets = network.upload(pack.targets)
+            on_policy = "old" not in columns  # then this pass is the old policy's
+            if self.objective.needs_sequences(on_policy=on_policy):
                 columns |= self._by_response(pack, head.score(hidden, targets).logprobs, columns)
             logprobs = torch.empty_like(columns["weight"])
 
@@ -73,19 +80,20 @@ class Actor(Learner):
                 return value
 
             weight_grad = network.chunks[-1].head_weight.main_grad[: len(head.weight)]  # type: ignore[attr-defined]
-            reference = frozen.pop(0) if self.reference else columns.get("reference")
+            reference = reference_factors.pop(0) if self.reference else columns.get("reference")
             gradient = head.backward(hidden, targets, loss, weight_grad, reference)
-            if algorithm.epochs > 1 and "old" not in columns:  # this pass is the old policy's
-                seen.append((pack, logprobs.to("cpu", non_blocking=True)))
+            if algorithm.epochs > 1 and on_policy:
+                old_logprobs.append((pack, logprobs.to("cpu", non_blocking=True)))
             return (hidden * gradient).sum()  # has the loss's gradient, though not its value
 
         for packs in self._windows(update.packs):
-            frozen += self.reference.factors(packs) if self.reference else []
+            if self.reference:
+                reference_factors += self.reference.factors(packs)
             with torch.enable_grad():
                 network.run(self.replicas, packs, finish, advance)
-        if seen:
+        if old_logprobs:
             network.wait()
-        for pack, old in seen:
+        for pack, old in old_logprobs:
             pack.columns["old"] = old.numpy().copy()
         return sums
 
@@ -93,15 +101,16 @@ class Actor(Learner):
         self, pack: Pack, logprobs: Tensor, columns: dict[str, Tensor]
     ) -> dict[str, Tensor]:
         """For each row, sums over its whole response, which the CP ranks share."""
-        network, old = self.network, columns.get("old", logprobs)
+        network = self.network
+        old = columns.get("old", logprobs)
         terms = torch.stack([torch.ones_like(old), logprobs - old, old - columns["engine"]], 1)
-        owners = network.upload(pack.responses)
+        responses = network.upload(pack.responses)
         sums = terms.new_zeros(len(pack.bounds), 3, dtype=torch.float64)
-        sums.index_add_(0, owners, terms.double())
+        sums.index_add_(0, responses, terms.double())
         if network.groups.layout.cp > 1:
             torch.distributed.all_reduce(sums, group=network.groups.cp)
-        tokens, ratio, weight = sums.index_select(0, owners).float().unbind(1)
-        return {"sequence_log_ratio": ratio / tokens, "sequence_log_weight": weight}
+        tokens, log_ratio, log_weight = sums.index_select(0, responses).float().unbind(1)
+        return {"sequence_log_ratio": log_ratio / tokens, "sequence_log_weight": log_weight}
 
     def _metrics(self, totals: Tensor, update: Update) -> dict[str, float]:
         totals[len(WEIGHTED) :] /= update.computed_tokens
@@ -123,10 +132,14 @@ class Actor(Learner):
         return self.objective.measured(metrics)
 
     def _windows(self, packs: Sequence[Pack]) -> Iterator[Sequence[Pack]]:
-        """The reference runs ahead by just enough packs to keep a pipeline full."""
-        stages = self.network.groups.layout.pp
-        size = len(packs) if not self.reference else 1 if stages == 1 else 4 * stages
-        while len(packs) >= 2 * size:
-            yield packs[:size]
-            packs = packs[size:]
+        """Cuts the packs into the runs by which the exact KL's reference goes ahead.
+
+        They are just long enough to keep a pipeline full. The last one takes the remainder.
+        """
+        if self.reference:
+            stages = self.network.groups.layout.pp
+            size = 1 if stages == 1 else _PACKS_PER_STAGE * stages
+            while len(packs) >= 2 * size:
+                yield packs[:size]
+                packs = packs[size:]
         yield packs

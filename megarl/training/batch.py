@@ -14,16 +14,17 @@ from megarl.data.packing import Pack
 from megarl.data.sample import Sample, Summary
 
 Indices = NDArray[np.intp]
+# Where the old policy's log-probs come from: the update's own pass, an earlier one, or the engine.
 Old = Literal["own", "trainer", "engine"]
 
 
 @dataclass(frozen=True)
 class Update:
-    """One optimizer step. The counts are over all ranks."""
+    """The input of one optimizer step. The counts are over all ranks."""
 
     packs: list[Pack]  # this rank's
-    members: list[Indices]  # of each pack, by their place in the step
-    samples: list[list[Sample]]  # the same
+    members: list[Indices]  # each pack's samples, by their place in the step
+    samples: list[list[Sample]]  # each pack's samples themselves
     old: Old  # whose log-probs are the old policy's
     response_tokens: int
     computed_tokens: int  # of those; the rest have no gradient
@@ -33,7 +34,10 @@ class Update:
 
 @dataclass(frozen=True)
 class Batch:
-    """Every rank calls each method. A list of arrays has one for each of the `own` responses."""
+    """A step's samples, packed into updates.
+
+    Every rank must call each method. A list of arrays has one for each of the `own` responses.
+    """
 
     groups: ProcessGroups
     summaries: Sequence[Summary]  # of all ranks' samples
@@ -51,7 +55,8 @@ class Batch:
 
     def read(self, column: str) -> list[Array]:
         """Puts a column together from the CP ranks of the last stage."""
-        groups, flat = self.groups, np.zeros(self.lengths[self.own].sum(), np.float32)
+        groups = self.groups
+        flat = np.zeros(self.lengths[self.own].sum(), np.float32)
         if groups.pp.rank() == groups.layout.pp - 1:
             for pack, slots in self._slots(self.updates):
                 flat[slots] = pack.columns[column]
@@ -63,6 +68,7 @@ class Batch:
         return np.split(flat.astype(np.float64), self.lengths[self.own].cumsum())[:-1]
 
     def write(self, column: str, arrays: Sequence[Array], updates: Sequence[Update]) -> None:
+        """Puts a value for each trained token into these updates' packs."""
         flat = np.concatenate([np.empty(0), *arrays], dtype=np.float32)
         for pack, slots in self._slots(updates):
             pack.columns[column] = flat[slots]
@@ -70,8 +76,9 @@ class Batch:
     def each(self, reduce: Callable[[Array], float], arrays: Sequence[Array]) -> Array:
         """One number for every response of the step, whichever rank has it."""
         numbers = np.zeros(len(self.lengths))
-        for own, found in self.groups.world.gather((self.own, np.array([*map(reduce, arrays)]))):
-            numbers[own] = found
+        own_numbers = np.array([reduce(array) for array in arrays])
+        for places, found in self.groups.world.gather((self.own, own_numbers)):
+            numbers[places] = found
         return numbers
 
     def moments(self, arrays: Sequence[Array]) -> tuple[float, float]:
@@ -82,6 +89,7 @@ class Batch:
         return mean, squares / max(tokens - 1, 1)
 
     def whiten(self, arrays: Sequence[Array]) -> list[Array]:
+        """Shifts and scales the arrays to mean 0 and variance 1 over all the step's tokens."""
         mean, variance = self.moments(arrays)
         return [(x - mean) / np.sqrt(variance + 1e-8) for x in arrays]
 

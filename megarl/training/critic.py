@@ -14,6 +14,8 @@ from megarl.training.network import Network
 
 
 class Critic(Learner):
+    """The value model, trained on the returns."""
+
     role = "critic"
 
     def __init__(
@@ -34,11 +36,11 @@ class Critic(Learner):
         sums = torch.zeros(3, dtype=torch.float64, device=network.device)
 
         def finish(pack: Pack, hidden: Tensor) -> Tensor:
-            weights, old, returns = (
-                network.upload(pack.columns[name]) for name in ("weight", "values", "returns")
-            )
+            weights = network.upload(pack.columns["weight"])
+            old_values = network.upload(pack.columns["values"])
+            returns = network.upload(pack.columns["returns"])
             values = network.values(hidden)
-            losses, clipped = value_loss(values, old, returns, self._clip)
+            losses, clipped = value_loss(values, old_values, returns, self._clip)
             sums.add_(torch.stack([weights * losses, clipped.float(), values]).detach().sum(1))
             return (weights * losses).sum()
 

@@ -16,6 +16,9 @@ from megarl.config.algorithm import Optimizer
 from megarl.memory.footprint import ADAM_CHUNK, ADAM_SLOTS
 from megarl.training.offload import Lane, host_buffer
 
+_FLOAT32_BYTES = 4
+_STATE_BYTES = 3 * _FLOAT32_BYTES  # for a parameter: its master and Adam's two moments
+
 
 class Shard(NamedTuple):
     """A flat range of a parameter, whose optimizer state this rank owns."""
@@ -27,6 +30,8 @@ class Shard(NamedTuple):
 
 
 class _Chunk(NamedTuple):
+    """The part of a shard that travels and steps at once."""
+
     main: Tensor  # Megatron's shard, which gets the gradient
     span: slice
     weight: Tensor  # the model's own, on the GPU
@@ -39,40 +44,60 @@ class _Chunk(NamedTuple):
 
 
 class HostAdam:
+    """The optimizer for one rank's shards. With `host_step` the CPU computes the step."""
+
     @torch.no_grad()
     def __init__(self, shards: Sequence[Shard], settings: Optimizer, host_step: bool) -> None:
         """`shards` are Megatron's, with its main parameters as their masters."""
-        self._settings, self._host_step = settings, host_step
-        self._device, dtype = shards[0].weight.device, shards[0].weight.dtype
-        gpu, count = self._device.type == "cuda", sum(len(shard.weight) for shard in shards)
+        self._settings = settings
+        self._host_step = host_step
+        self._device = shards[0].weight.device
+        on_gpu = self._device.type == "cuda"
+        parameters = sum(len(shard.weight) for shard in shards)
         with _all_cores():
-            self._buffer = host_buffer(12 * count, gpu and not host_step)
-        self._chunks, free = [], self._buffer.view(torch.float32)
-        self.shards: list[Shard] = []
-        for parameter, first, weight, (main,) in shards:
-            for start in range(0, len(weight), ADAM_CHUNK):
-                part = weight.detach()[span := slice(start, start + ADAM_CHUNK)]
-                state, free = free[: 3 * len(part)].view(3, -1), free[3 * len(part) :]
-                state[0].copy_(part.float())
-                self._chunks.append(_Chunk(main, span, part, state))
-                self.shards.append(Shard(parameter, first + start, part, state.unbind()))
-            if main.dtype != weight.dtype:  # only its shape is still needed
-                main.untyped_storage().resize_(0)
+            self._buffer = host_buffer(_STATE_BYTES * parameters, on_gpu and not host_step)
+
+        self._chunks: list[_Chunk] = []
+        self.shards: list[Shard] = []  # one for each chunk
+        self._move_masters_to_host(shards)
         self._lanes = [Lane(self._device) for _ in range(ADAM_SLOTS)]
         self._longest = max(len(chunk.weight) for chunk in self._chunks)
+
         if host_step:
-            slots = ADAM_SLOTS * self._longest
-            self._staging = [host_buffer(slots * size, gpu) for size in (4, dtype.itemsize)]
-            self._gradients = self._staging[0].view(torch.float32).view(ADAM_SLOTS, -1)
-            self._weights = self._staging[1].view(dtype).view(ADAM_SLOTS, -1)
+            dtype = shards[0].weight.dtype
+            staged = ADAM_SLOTS * self._longest
+            # The buffers themselves are kept, because they stay pinned only while they live.
+            self._gradient_buffer = host_buffer(staged * _FLOAT32_BYTES, on_gpu)
+            self._weight_buffer = host_buffer(staged * dtype.itemsize, on_gpu)
+            self._gradients = self._gradient_buffer.view(torch.float32).view(ADAM_SLOTS, -1)
+            self._weights = self._weight_buffer.view(dtype).view(ADAM_SLOTS, -1)
+
+    def _move_masters_to_host(self, shards: Sequence[Shard]) -> None:
+        """Cuts the shards into chunks, and gives each its place in the host's buffer."""
+        unused = self._buffer.view(torch.float32)
+        for shard in shards:
+            (main,) = shard.state
+            for start in range(0, len(shard.weight), ADAM_CHUNK):
+                span = slice(start, start + ADAM_CHUNK)
+                weight = shard.weight.detach()[span]
+                state = unused[: 3 * len(weight)].view(3, -1)
+                unused = unused[state.numel() :]
+                state[0].copy_(weight.float())
+                self._chunks.append(_Chunk(main, span, weight, state))
+                self.shards.append(
+                    Shard(shard.parameter, shard.start + start, weight, state.unbind())
+                )
+            if main.dtype != shard.weight.dtype:  # only its shape is still needed
+                main.untyped_storage().resize_(0)
 
     def reset(self) -> None:
+        """Zeroes Adam's moments."""
         for chunk in self._chunks:
             chunk.state[1:].zero_()
 
     @torch.no_grad()
     def step(self, lr: float, number: int) -> None:
-        """`number` counts from 1."""
+        """Takes Adam's step with this `number`, counted from 1, and updates the weights."""
         if self._host_step:
             with _all_cores():
                 self._step_on_host(lr, number)
@@ -92,40 +117,57 @@ class HostAdam:
         self._wait()
 
     def _step_on_host(self, lr: float, number: int) -> None:
-        def download(i: int) -> None:
-            for chunk in self._chunks[i : i + 1]:
-                with self._lanes[i % ADAM_SLOTS].after_main():
-                    slot = self._gradients[i % ADAM_SLOTS, : len(chunk.weight)]
-                    slot.copy_(chunk.gradient, non_blocking=True)
-
         for i in range(ADAM_SLOTS):
-            download(i)
+            self._download_gradient(i)
         steps = torch.tensor(float(number))
         for i, chunk in enumerate(self._chunks):
-            slot, lane = (i % ADAM_SLOTS, slice(len(chunk.weight))), self._lanes[i % ADAM_SLOTS]
+            slot = i % ADAM_SLOTS
+            lane = self._lanes[slot]
+            gradient = self._gradients[slot, : len(chunk.weight)]
+            weight = self._weights[slot, : len(chunk.weight)]
             lane.wait()
-            self._adamw(chunk.state, self._gradients[slot], steps, lr)
-            self._weights[slot].copy_(chunk.state[0])
+            self._adamw(chunk.state, gradient, steps, lr)
+            weight.copy_(chunk.state[0])
             with lane.after_main():
-                chunk.weight.copy_(self._weights[slot], non_blocking=True)
-            download(i + ADAM_SLOTS)
+                chunk.weight.copy_(weight, non_blocking=True)
+            self._download_gradient(i + ADAM_SLOTS)
         self._wait()
+
+    def _download_gradient(self, index: int) -> None:
+        """Starts to copy that chunk's gradient to its slot on the host, if the chunk exists."""
+        if index >= len(self._chunks):
+            return
+        chunk = self._chunks[index]
+        slot = index % ADAM_SLOTS
+        with self._lanes[slot].after_main():
+            self._gradients[slot, : len(chunk.weight)].copy_(chunk.gradient, non_blocking=True)
 
     def _wait(self) -> None:
         for lane in self._lanes:
             lane.wait()
 
     def _adamw(self, state: Tensor, gradient: Tensor, steps: Tensor, lr: float) -> None:
-        s, (master, mean, square) = self._settings, state
+        master, mean, square = state
         torch._fused_adamw_(
-            [master], [gradient], [mean], [square], [], [steps], lr=lr, beta1=s.beta1,
-            beta2=s.beta2, weight_decay=s.weight_decay, eps=s.eps, amsgrad=False, maximize=False,
-        )  # fmt: skip
+            [master],
+            [gradient],
+            [mean],
+            [square],
+            [],
+            [steps],
+            lr=lr,
+            beta1=self._settings.beta1,
+            beta2=self._settings.beta2,
+            weight_decay=self._settings.weight_decay,
+            eps=self._settings.eps,
+            amsgrad=False,
+            maximize=False,
+        )
 
 
 @contextmanager
 def _all_cores() -> Iterator[None]:
-    """torchrun gives each rank one thread."""
+    """Lets torch use all of this rank's cores. torchrun gives each rank only one thread."""
     before = torch.get_num_threads()
     torch.set_num_threads(own_cores())
     try:

@@ -13,7 +13,7 @@ from megatron.core.distributed import (
     DistributedDataParallelConfig,
     finalize_model_grads,
 )
-from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
+from megatron.core.optimizer import MegatronOptimizer, OptimizerConfig, get_megatron_optimizer
 from megatron.core.optimizer.clip_grads import clip_grad_by_total_norm_fp32
 from megatron.core.tensor_parallel import layers
 from torch import Tensor
@@ -59,67 +59,48 @@ class Learner(ABC):
         self.skipped = 0  # updates in a row
         self._guards = guards or Guards()
         self._keeps_gradients = "gradients" not in memory.offloaded
-        # One reduction for each update, so ranks needn't have equally many micro-batches.
-        ddp = DistributedDataParallelConfig(
-            use_distributed_optimizer=True, grad_reduce_in_fp32=True, overlap_grad_reduce=False
-        )
-        for _, weight in network.parameters:  # or Megatron's buffer would be a second copy
-            weight.data = weight.new_zeros(()).expand(weight.shape)
-        self.replicas = [DistributedDataParallel(c.config, ddp, c) for c in network.chunks]
+        self.replicas = _wrap_in_ddp(network)
         network.load()
-        self._size_gradients(0)  # which leaves room for the master weights, even if they can't stay
-        config = OptimizerConfig(
-            lr=settings.lr,
-            weight_decay=settings.weight_decay,
-            adam_beta1=settings.beta1,
-            adam_beta2=settings.beta2,
-            adam_eps=settings.eps,
-            use_distributed_optimizer=True,
-            bf16=network.dtype == torch.bfloat16,
-            params_dtype=network.dtype,
-        )
-        # No overrides: norms and biases decay too, as in torch's AdamW and in verl.
-        self._optimizer = get_megatron_optimizer(config, self.replicas, config_overrides={})
-        if isinstance(self._optimizer.optimizer, torch.optim.AdamW):
-            for group in self._optimizer.param_groups:
-                group["fused"] = True  # the default makes a temporary copy of the state
-        (own,) = self._optimizer.chained_optimizers
-        self._shards = [
-            Shard(p, own._get_model_param_range_map(p)["param"].start, weight, (main,))
-            for p, weight, main in zip(
-                chain(*own.model_fp32_groups, *own.model_float16_groups),
-                chain(*own.shard_fp32_groups, *own.shard_float16_groups),
-                chain(*own.shard_fp32_groups, *own.shard_fp32_from_float16_groups),
-                strict=True,
-            )
-        ]
-        self._host = None
+        self._free_gradients()  # which leaves room for the master weights, even if they can't stay
+        self._optimizer = _build_optimizer(self.replicas, settings, network.dtype)
+        self._shards = _owned_shards(self._optimizer)
+        self._host_adam = None
         if "optimizer" in memory.offloaded:
-            self._host = HostAdam(self._shards, settings, memory.optimizer_step == "host")
-        self.weights = Weights(
-            (p for _, p in network.parameters), self.role in memory.offloaded, network.device
-        )
+            self._host_adam = HostAdam(self._shards, settings, memory.optimizer_step == "host")
+        parameters = (parameter for _, parameter in network.parameters)
+        self.weights = Weights(parameters, self.role in memory.offloaded, network.device)
         network.wait()
 
     def describe(self) -> str:
-        if self._host:
+        """Names the implementation of Adam that is in use, for the start-up log."""
+        if self._host_adam:
             return "torch's fused AdamW, with its state on the host"
         library = type(self._optimizer.optimizer).__module__.partition(".")[0]
-        adam = {"torch": "torch's fused AdamW (neither Transformer Engine nor Apex in use)"}
-        apex = hasattr(layers.fused_weight_gradient_mlp_cuda, "__file__")
-        return adam.get(library, f"{library}'s FusedAdam") + apex * ", Apex's gradient accumulation"
+        if library == "torch":
+            text = "torch's fused AdamW (neither Transformer Engine nor Apex in use)"
+        else:
+            text = f"{library}'s FusedAdam"
+        if hasattr(layers.fused_weight_gradient_mlp_cuda, "__file__"):
+            text += ", Apex's gradient accumulation"
+        return text
 
     def update(self, update: Update, lr: float, advance: Advance = silent) -> dict[str, float]:
-        """The norm is the same on all ranks, so all of them skip an update or none does."""
-        metrics, role = self.compute_gradients(update, advance), self.role
-        if math.isfinite(norm := self.gradient_norm()):
+        """Takes one optimizer step, unless the gradient isn't finite, and returns its metrics.
+
+        The norm is the same on all ranks, so all of them skip an update or none does.
+        """
+        role = self.role
+        metrics = self.compute_gradients(update, advance)
+        norm = self.gradient_norm()
+        if math.isfinite(norm):
             self._step(norm, lr)
             self.skipped = 0
             metrics |= {f"{role}/grad_norm": norm, f"{role}/lr": lr}
         else:
-            self.skipped, metrics = self.skipped + 1, {}
+            self.skipped += 1
+            metrics = {}
         if not self._keeps_gradients:
-            self._size_gradients(0)
+            self._free_gradients()
         if self.skipped and self.skipped >= self._guards.max_skipped:
             raise DivergedError(
                 f"The {role}'s gradient norm is {norm}, and has not been finite for {self.skipped} "
@@ -128,12 +109,13 @@ class Learner(ABC):
         return metrics | {f"{role}/skipped_updates": float(self.skipped > 0)}
 
     def _step(self, norm: float, lr: float) -> None:
-        if clip := self.settings.grad_clip:
-            clip_grad_by_total_norm_fp32(self._optimizer.get_parameters(), clip, norm)
+        max_norm = self.settings.grad_clip
+        if max_norm:
+            clip_grad_by_total_norm_fp32(self._optimizer.get_parameters(), max_norm, norm)
         self._guards.before_step()
         self.adam_steps += 1
-        if self._host:
-            self._host.step(lr, self.adam_steps)
+        if self._host_adam:
+            self._host_adam.step(lr, self.adam_steps)
             for replica in self.replicas:
                 replica.start_param_sync()
         else:
@@ -143,38 +125,52 @@ class Learner(ABC):
         self.network.wait()  # a checkpoint reads the state on a stream of its own
 
     def shards(self) -> list[Shard]:
-        """The live state. A float32 model's masters may be its weights, which may be parked."""
-        if self._host:
-            kinds = 3 if self.adam_steps else 1
-            return [shard._replace(state=shard.state[:kinds]) for shard in self._host.shards]
-        state, names = self._optimizer.optimizer.state, _MOMENTS if self.adam_steps else ()
-        return [
-            shard._replace(state=(*shard.state, *(state[shard.state[0]][name] for name in names)))
-            for shard in self._shards
-        ]
+        """The optimizer's state on this rank, not a copy. Before a step it has no moments.
+
+        A float32 model's masters may be its weights, which may be parked.
+        """
+        if self._host_adam:
+            kinds = 1 + len(_MOMENTS) if self.adam_steps else 1
+            return [shard._replace(state=shard.state[:kinds]) for shard in self._host_adam.shards]
+        if not self.adam_steps:
+            return list(self._shards)
+        shards = []
+        for shard in self._shards:
+            (master,) = shard.state
+            moments = [self._optimizer.optimizer.state[master][name] for name in _MOMENTS]
+            shards.append(shard._replace(state=(master, *moments)))
+        return shards
 
     @contextmanager
     def restoring(self, adam_steps: int) -> Iterator[list[Shard]]:
-        """The caller fills in the state. The model's weights then follow the masters."""
+        """Yields the shards for the caller to fill in, then sets the weights to the masters."""
         self._clear_moments()
-        self.adam_steps, adam = adam_steps, self._optimizer.optimizer
+        self.adam_steps = adam_steps
         with self.weights.changing(), torch.no_grad():
-            for group in adam.param_groups if adam_steps and not self._host else ():
-                for main in group["params"]:
-                    adam.state[main] = {name: torch.zeros_like(main) for name in _MOMENTS}
-                    if isinstance(adam, torch.optim.AdamW):  # never one tensor for all
-                        adam.state[main]["step"] = main.new_full((), adam_steps)
-                if not isinstance(adam, torch.optim.AdamW):
-                    group["step"] = adam_steps
-            yield (shards := self.shards())
+            if adam_steps and not self._host_adam:
+                self._create_moments()
+            shards = self.shards()
+            yield shards
             for shard in shards:
                 shard.weight.detach().copy_(shard.state[0])
             for replica in self.replicas:
                 replica.start_param_sync()
             self.network.wait()
 
+    def _create_moments(self) -> None:
+        """Gives Adam the state that it would create at its first step, with our count of steps."""
+        adam = self._optimizer.optimizer
+        counts_by_parameter = isinstance(adam, torch.optim.AdamW)
+        for group in adam.param_groups:
+            for master in group["params"]:
+                adam.state[master] = {name: torch.zeros_like(master) for name in _MOMENTS}
+                if counts_by_parameter:  # never one tensor for all
+                    adam.state[master]["step"] = master.new_full((), self.adam_steps)
+            if not counts_by_parameter:
+                group["step"] = self.adam_steps
+
     def gradient_norm(self) -> float:
-        """Over all ranks. It also hands the gradients to the optimizer."""
+        """The gradient's norm over all ranks. It also hands the gradients to the optimizer."""
         self._optimizer.prepare_grads()
         return self._optimizer.get_grad_norm()
 
@@ -182,7 +178,7 @@ class Learner(ABC):
         """Each parameter's gradient, collected from the data-parallel ranks that own its parts."""
         for replica in self.replicas:
             group = replica.dp_cp_group
-            for bucket in (bucket for buffer in replica.buffers for bucket in buffer.buckets):
+            for bucket in chain.from_iterable(buffer.buckets for buffer in replica.buffers):
                 own = bucket.grad_data.chunk(group.size())[group.rank()].clone()
                 torch.distributed.all_gather_into_tensor(bucket.grad_data, own, group)
         return [(entry, p.main_grad) for entry, p in self.network.parameters]  # type: ignore[attr-defined]
@@ -194,8 +190,8 @@ class Learner(ABC):
 
     def _clear_moments(self) -> None:
         self.adam_steps = 0
-        if self._host:
-            self._host.reset()
+        if self._host_adam:
+            self._host_adam.reset()
         self._optimizer.optimizer.state.clear()
         for group in self._optimizer.param_groups:
             group.pop("step", None)  # where the fused Adams of Apex and Transformer Engine count
@@ -203,7 +199,7 @@ class Learner(ABC):
     def compute_gradients(self, update: Update, advance: Advance = silent) -> dict[str, float]:
         """Leaves the gradient of the update's loss in `main_grad`, reduced to its owners."""
         self.weights.fetch(to_change=True)
-        self._size_gradients(1)
+        self._allocate_gradients()
 
         def attempt() -> Tensor:
             for replica in self.replicas:
@@ -230,10 +226,62 @@ class Learner(ABC):
         """Runs this rank's packs forward and backward. Returns its sums for `_metrics`."""
 
     @abstractmethod
-    def _metrics(self, totals: Tensor, update: Update) -> dict[str, float]: ...
+    def _metrics(self, totals: Tensor, update: Update) -> dict[str, float]:
+        """The update's metrics, from the sums of `_accumulate` over all ranks."""
 
-    def _size_gradients(self, present: int) -> None:
-        for buffer in (buffer for replica in self.replicas for buffer in replica.buffers):
-            storage, size = buffer.grad_data.untyped_storage(), present * buffer.grad_data.nbytes
-            if storage.nbytes() != size:
-                storage.resize_(size)
+    def _allocate_gradients(self) -> None:
+        for gradients in self._gradient_buffers():
+            if gradients.untyped_storage().nbytes() != gradients.nbytes:
+                gradients.untyped_storage().resize_(gradients.nbytes)
+
+    def _free_gradients(self) -> None:
+        for gradients in self._gradient_buffers():
+            gradients.untyped_storage().resize_(0)
+
+    def _gradient_buffers(self) -> list[Tensor]:
+        return [buffer.grad_data for replica in self.replicas for buffer in replica.buffers]
+
+
+def _wrap_in_ddp(network: Network) -> list[DistributedDataParallel]:
+    """Moves the network's parameters into Megatron's buffers. Load their values afterwards."""
+    # One reduction for each update, so ranks needn't have equally many micro-batches.
+    config = DistributedDataParallelConfig(
+        use_distributed_optimizer=True, grad_reduce_in_fp32=True, overlap_grad_reduce=False
+    )
+    for _, weight in network.parameters:  # or Megatron's buffer would be a second copy
+        weight.data = weight.new_zeros(()).expand(weight.shape)
+    return [DistributedDataParallel(chunk.config, config, chunk) for chunk in network.chunks]
+
+
+def _build_optimizer(
+    replicas: list[DistributedDataParallel], settings: Optimizer, dtype: torch.dtype
+) -> MegatronOptimizer:
+    config = OptimizerConfig(
+        lr=settings.lr,
+        weight_decay=settings.weight_decay,
+        adam_beta1=settings.beta1,
+        adam_beta2=settings.beta2,
+        adam_eps=settings.eps,
+        use_distributed_optimizer=True,
+        bf16=dtype == torch.bfloat16,
+        params_dtype=dtype,
+    )
+    # No overrides: norms and biases decay too, as in torch's AdamW and in verl.
+    optimizer = get_megatron_optimizer(config, replicas, config_overrides={})
+    if isinstance(optimizer.optimizer, torch.optim.AdamW):
+        for group in optimizer.param_groups:
+            group["fused"] = True  # the default makes a temporary copy of the state
+    return optimizer
+
+
+def _owned_shards(optimizer: MegatronOptimizer) -> list[Shard]:
+    """The ranges of the parameters that Megatron gave this rank, each with its master."""
+    (distributed,) = optimizer.chained_optimizers
+    parameters = chain(*distributed.model_fp32_groups, *distributed.model_float16_groups)
+    weights = chain(*distributed.shard_fp32_groups, *distributed.shard_float16_groups)
+    masters = chain(*distributed.shard_fp32_groups, *distributed.shard_fp32_from_float16_groups)
+    shards = []
+    for parameter, weight, master in zip(parameters, weights, masters, strict=True):
+        start = distributed._get_model_param_range_map(parameter)["param"].start
+        shards.append(Shard(parameter, start, weight, (master,)))
+    return shards

@@ -1,4 +1,4 @@
-"""A loaded model that runs packs through Megatron's schedule. The reference is just this."""
+"""A model that runs packs through Megatron's pipeline schedule."""
 
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -24,6 +24,8 @@ from megarl.monitor.progress import Advance, silent
 
 
 class Network:
+    """This rank's part of a model, without an optimizer."""
+
     def __init__(
         self,
         spec: ModelSpec,
@@ -34,17 +36,22 @@ class Network:
         recompute: str = "none",
         load: bool = True,
     ) -> None:
-        """A learner loads the weights itself, once they lie in its buffer."""
-        self.spec, self.groups, self.device = spec, groups, groups.world.device
-        self.dtype, self._temperature = backend.dtype, temperature
+        """Builds the model. Pass `load=False` for a learner, which loads into its own buffer."""
+        self.spec = spec
+        self.groups = groups
+        self.device = groups.world.device
+        self.dtype = backend.dtype
+        self._temperature = temperature
         self.chunks = build_chunks(spec, backend, groups)
         self.set_recompute(recompute)
         self.parameters = match_table(self.chunks, spec, groups.layout)
-        self._files, self._rotary = files, Rotary(spec, self.device)
+        self._files = files
+        self._rotary = Rotary(spec, self.device)
         if load:
             self.load()
 
     def load(self) -> None:
+        """Reads this rank's shard of each weight from the model's files."""
         load_shards(self.parameters, self._files, Place.of(self.groups))
 
     def set_recompute(self, mode: str) -> None:
@@ -53,16 +60,16 @@ class Network:
             chunk.set_recompute(mode)
 
     def head(self, estimator: str = "k3") -> Head:
-        """On the last stage only."""
+        """The fused head over this rank's part of the vocabulary. On the last stage only."""
         weight = self.chunks[-1].head_weight.detach()
-        first = self.groups.tp.rank() * len(weight)
+        first_token = self.groups.tp.rank() * len(weight)
         rows = chunk_rows(len(weight), weight.is_cuda, self.groups.layout.cp)
-        unpadded = weight[: self.spec.vocab - first]
+        unpadded = weight[: self.spec.vocab - first_token]
         temperature = self._temperature * self.spec.logit_divisor
-        return Head(unpadded, temperature, estimator, first, self.groups.tp, rows)
+        return Head(unpadded, temperature, estimator, first_token, self.groups.tp, rows)
 
     def values(self, hidden: Tensor) -> Tensor:
-        """A critic's, on the last stage only."""
+        """A critic's value for each hidden row. On the last stage only."""
         head = self.chunks[-1].output_layer
         return hidden.float() @ head.weight[0].float() + head.bias.float()
 
@@ -108,24 +115,24 @@ class Network:
         finish: Callable[[Pack, Tensor], Tensor],
         advance: Advance,
     ) -> None:
-        """`finish` turns a pack's hidden rows into its loss. In grad mode, backward runs too."""
+        """Runs the packs forward, and in grad mode backward too.
+
+        On the last stage, `finish` turns a pack's hidden rows into its loss.
+        """
 
         def forward(queue: Iterator[Pack], module: torch.nn.Module) -> tuple[Tensor, Any]:
             pack = next(queue)
-            segments = Segments(
-                self.upload(pack.bounds),
-                np.diff(pack.bounds).tolist(),
-                self.upload(pack.keys),
-                self.upload(pack.key_bounds),
-                np.diff(pack.key_bounds).tolist(),
-                *self._rotary(self.upload(pack.positions)),
-            )
+            segments = self._segments(pack)
             tokens = self.upload(pack.tokens).long()[None]
             output = module(tokens, None, None, packed_seq_params=segments)
             if module is modules[-1]:
                 advance(1)
-            # Megatron rescales a loss that comes without a token count; the count is unused.
-            return output, lambda hidden: (finish(pack, self._rows(hidden, pack)), 0, None)
+
+            def loss(hidden: Tensor) -> tuple[Tensor, int, None]:
+                # Megatron rescales a loss that comes without a token count; the count is unused.
+                return finish(pack, self._rows(hidden, pack)), 0, None
+
+            return output, loss
 
         get_forward_backward_func()(
             forward_step_func=forward,
@@ -138,15 +145,27 @@ class Network:
         )
 
     def wait(self) -> None:
-        """For the passes, but not for weights on their way from the host."""
+        """Waits for the passes, but not for weights on their way from the host."""
         if self.device.type == "cuda":
             torch.cuda.current_stream().synchronize()
 
     def upload(self, array: np.ndarray) -> Tensor:
+        """The array on the model's device. The host doesn't wait for the copy."""
         tensor = torch.from_numpy(array)
         if self.device.type == "cpu":
             return tensor
         return tensor.pin_memory().to(self.device, non_blocking=True)
+
+    def _segments(self, pack: Pack) -> Segments:
+        """What attention needs to know of the pack."""
+        return Segments(
+            self.upload(pack.bounds),
+            np.diff(pack.bounds).tolist(),
+            self.upload(pack.keys),
+            self.upload(pack.key_bounds),
+            np.diff(pack.key_bounds).tolist(),
+            *self._rotary(self.upload(pack.positions)),
+        )
 
     def _rows(self, hidden: Tensor, pack: Pack) -> Tensor:
         """The rows that the head scores. Backward sums the vocabulary shards' gradients."""

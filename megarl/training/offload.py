@@ -11,38 +11,43 @@ from torch import Tensor
 
 from megarl.errors import RunError
 
+_HUGE_PAGES_ABOVE = 2**24  # bytes
+
 
 def host_buffer(size: int, pinned: bool) -> Tensor:
-    """Zeroed bytes. torch's own pinned memory would round the size up to a power of two."""
+    """Zeroed bytes on the host. torch's own pinned memory would round up to a power of two."""
     memory = mmap.mmap(-1, max(size, 1), flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-    if size > 2**24 and hasattr(mmap, "MADV_HUGEPAGE"):
+    if size > _HUGE_PAGES_ABOVE and hasattr(mmap, "MADV_HUGEPAGE"):
         with suppress(OSError):  # fewer pages to fault in and to pin
             memory.madvise(mmap.MADV_HUGEPAGE)
     buffer = torch.frombuffer(memory, dtype=torch.uint8).zero_()
     if pinned:
         runtime = torch.cuda.cudart()
-        if code := int(runtime.cudaHostRegister(buffer.data_ptr(), len(buffer), 0)):
+        code = int(runtime.cudaHostRegister(buffer.data_ptr(), len(buffer), 0))
+        if code:
             raise RunError(
                 f"CUDA can't pin {size / 2**30:.1f} GiB of host memory (error {code}). "
                 "Offload less, or set memory.optimizer_step=host, whose state isn't pinned."
             )
-        weakref.finalize(buffer, runtime.cudaHostUnregister, buffer.data_ptr()).atexit = False
+        unpin = weakref.finalize(buffer, runtime.cudaHostUnregister, buffer.data_ptr())
+        unpin.atexit = False
     return buffer
 
 
 class Lane:
-    """Work that runs beside the main stream's. Without a GPU it just runs."""
+    """A CUDA stream for work beside the main stream's. Without a GPU the work runs at once."""
 
     def __init__(self, device: torch.device) -> None:
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
 
     def after_main(self) -> AbstractContextManager[object]:
+        """A context whose work starts once the main stream has done what it has been given."""
         if self._stream:
             self._stream.wait_stream(torch.cuda.current_stream(self._stream.device))
         return self.apart()
 
     def apart(self) -> AbstractContextManager[object]:
-        """For what the main stream is known to have finished with."""
+        """A context whose work doesn't wait: for tensors that the main stream is done with."""
         return torch.cuda.stream(self._stream) if self._stream else nullcontext()
 
     def wait(self) -> None:
@@ -51,53 +56,63 @@ class Lane:
 
 
 class Weights:
-    """One model's. Their storage is resized and never rebound, because Megatron holds views."""
+    """One model's weights, which can be parked on the host and fetched again.
+
+    Their storage is resized and never rebound, because Megatron holds views of it. Unless they
+    are `offloaded`, they stay where they are.
+    """
 
     def __init__(self, parameters: Iterable[Tensor], offloaded: bool, device: torch.device) -> None:
-        found = {p.untyped_storage().data_ptr(): p.untyped_storage() for p in parameters}
-        self._storages = list(found.values()) if offloaded else []
-        self._device, self._lane = device, Lane(device)
+        by_address = {p.untyped_storage().data_ptr(): p.untyped_storage() for p in parameters}
+        self._storages = list(by_address.values()) if offloaded else []
+        self._device = device
+        self._lane = Lane(device)
         sizes = [storage.nbytes() for storage in self._storages]
         self._buffer = host_buffer(sum(sizes), offloaded and device.type == "cuda")
-        self._copies = self._buffer[: sum(sizes)].split(sizes)
-        self._present, self._saved = True, False
+        self._copies = self._buffer[: sum(sizes)].split(sizes)  # on the host, one for each storage
+        self._on_device = True
+        self._copies_are_current = False
         self._lock = threading.Lock()  # against `steady`, which any thread may call
 
     def prefetch(self) -> None:
-        """Starts their way back."""
-        if not self._present:
-            for storage, copy in zip(self._storages, self._copies, strict=False):
-                storage.resize_(len(copy))
-            with self._lane.after_main():
-                for own, copy in self._pairs():
-                    own.copy_(copy, non_blocking=True)
-            self._present = True
+        """Starts to bring parked weights back, and doesn't wait for them."""
+        if self._on_device:
+            return
+        for storage, copy in zip(self._storages, self._copies, strict=False):
+            storage.resize_(len(copy))
+        with self._lane.after_main():
+            for on_device, on_host in self._pairs():
+                on_device.copy_(on_host, non_blocking=True)
+        self._on_device = True
 
     def fetch(self, to_change: bool = False) -> None:
+        """Brings the weights back and waits. `to_change` marks the host's copy as out of date."""
         self.prefetch()
         self._lane.wait()
-        self._saved &= not to_change
+        if to_change:
+            self._copies_are_current = False
 
     def save(self) -> None:
-        """Starts the host's copy, if that is out of date. Meanwhile they may be read."""
+        """Starts to update the host's copy. Meanwhile the weights may be read."""
         with self._lock:
             self._download()
-            self._saved = True
+            self._copies_are_current = True
 
     def park(self) -> None:
+        """Moves the weights to the host, and frees their memory on the device."""
         self.save()
         self._lane.wait()
         for storage in self._storages:
             storage.resize_(0)
-        self._present = False
+        self._on_device = False
 
     @contextmanager
     def changing(self) -> Iterator[None]:
-        """Brings them here for a moment."""
-        parked = not self._present
+        """A context in which the weights may be changed. If they were parked, they are again."""
+        was_parked = not self._on_device
         self.fetch(to_change=True)
         yield
-        if parked:
+        if was_parked:
             self.park()
 
     def steady(self, tensors: Sequence[Tensor]) -> list[Tensor]:
@@ -105,23 +120,30 @@ class Weights:
 
         The copies hold until the weights next change.
         """
-        copies = {id(s): copy for s, copy in zip(self._storages, self._copies, strict=False)}
-        found = [copies.get(id(tensor.untyped_storage())) for tensor in tensors]
-        if any(copy is not None for copy in found):
+        by_storage = dict(zip(map(id, self._storages), self._copies, strict=False))
+        copies = [by_storage.get(id(tensor.untyped_storage())) for tensor in tensors]
+        if any(copy is not None for copy in copies):
             with self._lock:
-                self._download()  # and `_saved` stays: an update may be under way
+                self._download()  # they aren't marked as current: an update may be under way
             self._lane.wait()
         return [
-            t if copy is None else copy.view(t.dtype)[t.storage_offset() :][: t.numel()]
-            for t, copy in zip(tensors, found, strict=True)
+            tensor if copy is None else _view_in(copy, tensor)
+            for tensor, copy in zip(tensors, copies, strict=True)
         ]
 
     def _download(self) -> None:
-        if not self._saved:
+        if not self._copies_are_current:
             with self._lane.after_main():
-                for own, copy in self._pairs():
-                    copy.copy_(own, non_blocking=True)
+                for on_device, on_host in self._pairs():
+                    on_host.copy_(on_device, non_blocking=True)
 
     def _pairs(self) -> Iterable[tuple[Tensor, Tensor]]:
+        """Each storage as a tensor of bytes, with its copy on the host."""
         for storage, copy in zip(self._storages, self._copies, strict=False):
             yield torch.empty(0, dtype=torch.uint8, device=self._device).set_(storage), copy
+
+
+def _view_in(copy: Tensor, tensor: Tensor) -> Tensor:
+    """The tensor's elements, flat, in a copy of the bytes of its storage."""
+    start = tensor.storage_offset()
+    return copy.view(tensor.dtype)[start : start + tensor.numel()]

@@ -11,37 +11,62 @@ from megarl.algorithms.losses import LOSSES, token_weights
 from megarl.cluster.groups import ProcessGroups
 from megarl.config.algorithm import Algorithm
 from megarl.data.packing import Pack, build_pack
-from megarl.data.planning import bundle, plan_packs
+from megarl.data.planning import Bundle, bundle, plan_packs
 from megarl.data.sample import Key, Sample, Summary
 from megarl.models.spec import ModelSpec
 from megarl.training.batch import Batch, Indices, Old, Update
 
-WITNESSES = 8
+_WITNESSES = 8  # samples that an update without any gradient still computes
+_BUNDLES_PER_RANK = 4  # at least, or the ranks can't be balanced
+_NO_OWNER = -1  # of a sample that no rank computes
+
 Bundles = list[Indices]  # of one pack
 
 
 class Lag(NamedTuple):
-    """Of a run whose samples may be stale."""
+    """What tells fresh tokens from stale ones, in a run whose samples may be stale."""
 
     version: int  # of the actor
     kept_cache: bool  # then a token is fresh only if those before it are
 
     def fresh(self, sample: Sample) -> np.ndarray:
-        own = sample.versions == self.version
-        return (own & own[0] if self.kept_cache else own).astype(np.float32)
+        """1 for each token that the actor's current weights sampled, and 0 for the others."""
+        is_fresh = sample.versions == self.version
+        if self.kept_cache:
+            is_fresh &= is_fresh[0]
+        return is_fresh.astype(np.float32)
 
 
 class _Plan(NamedTuple):
-    ranks: list[list[Bundles]]  # each rank's packs
+    """How one update's samples are packed. Samples are named by their place in the step."""
+
+    members: Indices  # the update's samples
+    computed: Indices  # those of them that are in a pack
+    ranks: list[list[Bundles]]  # each data-parallel rank's packs
     flops: float
+
+
+class _Step(NamedTuple):
+    """What one rank knows of a step's samples, once its own have arrived."""
+
+    summaries: Sequence[Summary]
+    lengths: Indices
+    advantages: Array | None
+    lag: Lag | None
+    delivered: dict[Key, Sample]
+
+    def samples(self, members: Indices) -> list[Sample]:
+        return [self.delivered[self.summaries[i].key] for i in members]
 
 
 @dataclass(frozen=True)
 class Packer:
+    """Splits a step's samples into updates, balances them over the ranks, and packs them."""
+
     spec: ModelSpec
     groups: ProcessGroups
     algorithm: Algorithm
-    budget: int
+    budget: int  # tokens in a pack
     response_limit: int = 1  # what `seq_mean_token_sum_norm` divides by, unless that is set
     critic_prompts: int | None = None  # in each of the critic's updates, if not as the actor's
 
@@ -52,109 +77,168 @@ class Packer:
         advantages: Array | None,
         lag: Lag | None = None,
     ) -> Batch:
-        """`held` are the samples on this rank; `summaries` describe all of them, in order.
+        """Makes this rank's batch. Every rank works out the same plan, so only the tokens travel.
 
-        Every rank works out the same plan, so only the tokens need to travel. `advantages` are
-        given if they are known already, one for each response.
+        `held` are the samples on this rank, and `summaries` describe all of them, in order.
+        `advantages` are given if they are known already, one for each response.
         """
-        algorithm, dp_rank = self.algorithm, self.groups.dp_rank
-        lengths = np.array([s.response_tokens for s in summaries])
-        parts = _split(summaries, algorithm.prompts_per_update)
-        useful = [self._with_gradient(part, advantages) for part in parts]
-        plans = [self._plan(summaries, members, self.groups.layout.dp) for members in useful]
-        owners = np.full(len(summaries), -1)
-        for plan in plans:
-            for rank, packs in enumerate(plan.ranks):
-                owners[_join([members for bundles in packs for members in bundles])] = rank
-        mine = self._deliver(held, {s.key: o for s, o in zip(summaries, owners, strict=True)})
-
-        def update(
-            part: Indices, kept: Indices, plan: list[Bundles], old: Old, flops: float
-        ) -> Update:
-            weights = np.zeros(len(summaries), np.float32)
-            norm = algorithm.loss_norm_tokens or self.response_limit
-            weights[part] = token_weights(algorithm.loss_aggregation, lengths[part], norm)
-            known = {"weight": weights} | ({} if advantages is None else {"advantage": advantages})
-            orders, packs, flat = [_join(bundles) for bundles in plan], [], []
-            for order, bundles in zip(orders, plan, strict=True):
-                columns = {
-                    k: v[order].astype("f4").repeat(lengths[order]) for k, v in known.items()
-                }
-                samples = [[mine[summaries[i].key] for i in members] for members in bundles]
-                flat.append([sample for group in samples for sample in group])
-                if lag:
-                    columns["fresh"] = np.concatenate([weights[:0], *map(lag.fresh, flat[-1])])
-                packs.append(self._pack(samples, columns, old))
-            tokens, computed = int(lengths[part].sum()), int(lengths[kept].sum())
-            entropy = sum(summaries[i].surprisal for i in np.setdiff1d(part, kept))
-            return Update(packs, orders, flat, old, tokens, computed, flops, entropy)
-
-        updates: list[Update] = []
-        for part, kept, plan in zip(parts, useful, plans, strict=True):
-            # The first update is its own old policy, unless that is to be a stale engine's.
-            # A KL in the reward needs the old log-probs sooner than that.
-            first: Old = "trainer" if algorithm.kl_in_reward else "own"
-            behind = lag and algorithm.old_logprobs == "engine"
-            old = algorithm.old_logprobs if updates or behind else first
-            updates.append(update(part, kept, plan.ranks[dp_rank], old, plan.flops))
-        critic_updates = updates if algorithm.has_critic else []
-        if critic_updates and self.critic_prompts not in (None, algorithm.prompts_per_update):
-            critic_updates = []
-            for part in _split(summaries, self.critic_prompts):  # samples stay on their ranks
-                (packs,), _ = self._plan(summaries, part[owners[part] == dp_rank], 1)
-                critic_updates.append(update(part, part, packs, "own", 0))
+        dp_rank = self.groups.dp_rank
+        plans = []
+        for members in _split(summaries, self.algorithm.prompts_per_update):
+            computed = self._with_gradient(members, advantages)
+            plans.append(self._plan(summaries, members, computed, self.groups.layout.dp))
+        owners = _owners(plans, len(summaries))
         own = np.flatnonzero(owners == dp_rank)
+
+        lengths = np.array([summary.response_tokens for summary in summaries])
+        delivered = self._deliver(held, summaries, owners)
+        step = _Step(summaries, lengths, advantages, lag, delivered)
+        updates = []
+        for i, plan in enumerate(plans):
+            old = self._old_policy(is_first=i == 0, lag=lag)
+            updates.append(self._update(step, plan, plan.ranks[dp_rank], old))
+        critic_updates = self._critic_updates(step, own, updates)
         return Batch(self.groups, summaries, lengths, own, advantages, updates, critic_updates)
 
-    def _pack(self, bundles: list[list[Sample]], columns: dict[str, np.ndarray], old: Old) -> Pack:
-        layout, engine = self.groups.layout, [s.logprobs for samples in bundles for s in samples]
-        columns["engine"] = np.concatenate([np.empty(0, np.float32), *engine])
+    def _old_policy(self, is_first: bool, lag: Lag | None) -> Old:
+        """Where an update's old log-probs come from.
+
+        The first update is its own old policy, unless that is to be a stale engine's. A KL in the
+        reward needs the old log-probs sooner than that.
+        """
+        configured = self.algorithm.old_logprobs
+        if not is_first or (lag and configured == "engine"):
+            return configured
+        return "trainer" if self.algorithm.kl_in_reward else "own"
+
+    def _critic_updates(self, step: _Step, own: Indices, updates: list[Update]) -> list[Update]:
+        """The actor's updates, unless the critic's have another size. No sample changes rank."""
+        if not self.algorithm.has_critic:
+            return []
+        if self.critic_prompts in (None, self.algorithm.prompts_per_update):
+            return updates
+        critic_updates = []
+        for members in _split(step.summaries, self.critic_prompts):
+            local = self._plan(step.summaries, members, np.intersect1d(members, own), dp=1)
+            plan = local._replace(computed=members, flops=0)  # the other ranks compute the rest
+            critic_updates.append(self._update(step, plan, local.ranks[0], "own"))
+        return critic_updates
+
+    def _update(self, step: _Step, plan: _Plan, own_packs: list[Bundles], old: Old) -> Update:
+        lengths = step.lengths[plan.members]
+        norm_tokens = self.algorithm.loss_norm_tokens or self.response_limit
+        weights = np.zeros(len(step.summaries), np.float32)
+        weights[plan.members] = token_weights(self.algorithm.loss_aggregation, lengths, norm_tokens)
+
+        members = [_join(bundles) for bundles in own_packs]
+        skipped = np.setdiff1d(plan.members, plan.computed)
+        return Update(
+            packs=[self._pack(step, bundles, weights, old) for bundles in own_packs],
+            members=members,
+            samples=[step.samples(in_pack) for in_pack in members],
+            old=old,
+            response_tokens=int(lengths.sum()),
+            computed_tokens=int(step.lengths[plan.computed].sum()),
+            flops=plan.flops,
+            skipped_entropy=sum(step.summaries[i].surprisal for i in skipped),
+        )
+
+    def _pack(self, step: _Step, bundles: Bundles, weights: np.ndarray, old: Old) -> Pack:
+        """One pack, with the columns that are known before any model has seen it."""
+        members = _join(bundles)
+        samples = step.samples(members)
+        lengths = step.lengths[members]
+        columns = {"weight": weights[members].repeat(lengths)}
+        if step.advantages is not None:
+            columns["advantage"] = step.advantages[members].astype(np.float32).repeat(lengths)
+        if step.lag:
+            columns["fresh"] = _join_floats([step.lag.fresh(sample) for sample in samples])
+        columns["engine"] = _join_floats([sample.logprobs for sample in samples])
         if old == "engine":
             columns["old"] = columns["engine"]
-        split = layout.tp if layout.sequence_parallel else 1
-        return build_pack(bundles, columns, layout.cp, self.groups.cp.rank(), split)
+
+        layout = self.groups.layout
+        multiple = layout.tp if layout.sequence_parallel else 1
+        bundled = [step.samples(together) for together in bundles]
+        return build_pack(bundled, columns, layout.cp, self.groups.cp.rank(), multiple)
 
     def _with_gradient(self, members: Indices, advantages: Array | None) -> Indices:
+        """Leaves out the samples that are known to have no gradient: those with no advantage."""
         algorithm = self.algorithm
-        other_terms = algorithm.kl.coef or algorithm.entropy_coef
-        if advantages is None or other_terms or algorithm.loss_name not in LOSSES:
+        has_other_terms = algorithm.kl.coef or algorithm.entropy_coef
+        if advantages is None or has_other_terms or algorithm.loss_name not in LOSSES:
             return members
         # A broken engine earns no advantage at all, and the gap alarm must still see some samples.
         useful = members[advantages[members] != 0]
-        return useful if len(useful) else members[:WITNESSES]
+        return useful if len(useful) else members[:_WITNESSES]
 
-    def _plan(self, batch: Sequence[Summary], members: Indices, dp: int) -> _Plan:
-        layout, part, limit = self.groups.layout, [batch[i] for i in members], self.budget
-        if dp > 1:  # several bundles a rank, or the ranks can't be balanced
-            limit = min(limit, sum(s.tokens for s in part) // (4 * dp))
-        bundles = bundle(part, limit)
-        costs = [
-            sum(self.spec.flops(part[i].tokens - 1, part[i].response_tokens) for i in b.members)
-            - (len(b.members) - 1) * self.spec.flops(part[b.members[0]].prompt_tokens - 1, 0)
-            for b in bundles
-        ]
-        # The interleaved schedule takes packs in rounds of one a stage. With a single round, its
-        # first stage never leaves warm-up, and the exchange of shapes deadlocks.
-        counts = {"multiple": layout.pp, "fewest": 2 * layout.pp} if layout.vpp > 1 else {}
-        plan = plan_packs([b.length for b in bundles], costs, dp, self.budget, **counts)
-        ranks = [[[members[bundles[b].members] for b in p] for p in packs] for packs in plan]
-        return _Plan(ranks, sum(costs))
+    def _plan(
+        self, summaries: Sequence[Summary], members: Indices, computed: Indices, dp: int
+    ) -> _Plan:
+        """Spreads the `computed` samples over `dp` ranks, and over each rank's packs."""
+        chosen = [summaries[i] for i in computed]
+        limit = self.budget
+        if dp > 1:
+            tokens = sum(summary.tokens for summary in chosen)
+            limit = min(limit, tokens // (_BUNDLES_PER_RANK * dp))
+        bundles = bundle(chosen, limit)
+        lengths = [each.length for each in bundles]
+        costs = [self._flops(each, chosen) for each in bundles]
 
-    def _deliver(self, held: Sequence[Sample], owners: dict[Key, int]) -> dict[Key, Sample]:
+        layout = self.groups.layout
+        if layout.vpp > 1:
+            # The interleaved schedule takes packs in rounds of one a stage. With a single round,
+            # its first stage never leaves warm-up, and the exchange of shapes deadlocks.
+            plan = plan_packs(lengths, costs, dp, self.budget, layout.pp, fewest=2 * layout.pp)
+        else:
+            plan = plan_packs(lengths, costs, dp, self.budget)
+
+        places = [computed[each.members] for each in bundles]
+        ranks = []
+        for packs in plan:
+            ranks.append([[places[b] for b in pack] for pack in packs])
+        return _Plan(members, computed, ranks, sum(costs))
+
+    def _flops(self, together: Bundle, summaries: Sequence[Summary]) -> float:
+        """The cost of a bundle's forward pass, in which the prompt counts once."""
+        members = [summaries[i] for i in together.members]
+        apart = sum(self.spec.flops(each.tokens - 1, each.response_tokens) for each in members)
+        prompt = self.spec.flops(members[0].prompt_tokens - 1, 0)
+        return apart - (len(members) - 1) * prompt
+
+    def _deliver(
+        self, held: Sequence[Sample], summaries: Sequence[Summary], owners: Indices
+    ) -> dict[Key, Sample]:
+        """Sends each held sample to the ranks that compute it, and returns those that arrive."""
+        owner_of = {summary.key: owner for summary, owner in zip(summaries, owners, strict=True)}
         by_owner: list[list[Sample]] = [[] for _ in range(self.groups.layout.dp)]
         for sample in held:
-            if owners[sample.key] >= 0:
-                by_owner[owners[sample.key]].append(sample)
-        parcels = self.groups.world.exchange([by_owner[dp] for dp in self.groups.dp_ranks])
-        return {sample.key: sample for parcel in parcels for sample in parcel}
+            if owner_of[sample.key] != _NO_OWNER:
+                by_owner[owner_of[sample.key]].append(sample)
+        received = self.groups.world.exchange([by_owner[dp] for dp in self.groups.dp_ranks])
+        return {sample.key: sample for samples in received for sample in samples}
+
+
+def _owners(plans: Sequence[_Plan], samples: int) -> Indices:
+    """The data-parallel rank that computes each sample."""
+    owners = np.full(samples, _NO_OWNER)
+    for plan in plans:
+        for rank, packs in enumerate(plan.ranks):
+            for bundles in packs:
+                owners[_join(bundles)] = rank
+    return owners
 
 
 def _split(summaries: Sequence[Summary], prompts: int | None) -> list[Indices]:
     """The samples of each update: whole groups, by prompt position."""
-    _, position = np.unique([s.key.group for s in summaries], return_inverse=True)
+    _, position = np.unique([summary.key.group for summary in summaries], return_inverse=True)
     update = position // (prompts or len(summaries))
     return [np.flatnonzero(update == u) for u in range(update.max() + 1)]
 
 
 def _join(parts: Sequence[Indices]) -> Indices:
     return np.concatenate([np.empty(0, np.intp), *parts])
+
+
+def _join_floats(parts: Sequence[np.ndarray]) -> np.ndarray:
+    return np.concatenate([np.empty(0, np.float32), *parts])

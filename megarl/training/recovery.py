@@ -5,7 +5,7 @@ Each token's weight already holds the counts of the whole update, so the gradien
 
 import gc
 from collections.abc import Callable, Iterator
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -22,23 +22,30 @@ T = TypeVar("T")
 
 
 class Recovery:
-    """What it had to give up, it gives up for the rest of the stage."""
+    """Repeats an update that ran out of memory. What it changes holds for the rest of the stage."""
 
     def __init__(self, network: Network) -> None:
-        self._network, self.retries = network, 0
+        self._network = network
+        self.retries = 0
         self.limit: int | None = None  # tokens in a pack
 
     def run(self, update: Update, attempt: Callable[[], T]) -> T:
-        """`attempt` must start from zero, and exchange nothing between data-parallel ranks."""
+        """Calls `attempt` until it fits in memory, and returns its result.
+
+        `attempt` must start from zero, and exchange nothing between data-parallel ranks.
+        """
         layout = self._network.groups.layout
         while True:
             if self.limit:
-                _split(update, self.limit)
+                _split_packs(update, self.limit)
             try:
                 return attempt()
             except torch.OutOfMemoryError:
                 # Ranks that share a model are inside its collectives, and can't be called back.
-                if layout.dp < layout.ranks or not (change := self._give_way(update)):
+                if layout.dp < layout.ranks:
+                    raise
+                change = self._use_less_memory(update)
+                if not change:
                     raise
             self.retries += 1
             rank = self._network.groups.world.rank
@@ -46,39 +53,55 @@ class Recovery:
             gc.collect()
             torch.cuda.empty_cache()
 
-    def _give_way(self, update: Update) -> str | None:
-        network, largest = self._network, max(len(pack.tokens) for pack in update.packs)
-        longest = max((_length(s) for samples in update.samples for s in samples), default=largest)
-        if largest > longest:
-            self.limit = max(largest * 2 // 3, longest)
+    def _use_less_memory(self, update: Update) -> str | None:
+        """Shrinks the packs, or else recomputes more. Says which, or None if neither is left."""
+        largest_pack = max(len(pack.tokens) for pack in update.packs)
+        lengths = [_length(sample) for samples in update.samples for sample in samples]
+        longest_sample = max(lengths, default=largest_pack)
+        if largest_pack > longest_sample:
+            self.limit = max(largest_pack * 2 // 3, longest_sample)
             return f"packs of {self.limit} tokens"
+        network = self._network
         if network.recompute != RECOMPUTE[-1]:
             network.set_recompute(RECOMPUTE[RECOMPUTE.index(network.recompute) + 1])
             return f"recompute {network.recompute}"
         return None
 
 
+class _Piece(NamedTuple):
+    """A pack with its samples, as an update lists them."""
+
+    pack: Pack
+    members: Indices
+    samples: list[Sample]
+
+
 def _length(sample: Sample) -> int:
+    """The tokens that a sample takes in a pack of its own."""
     return len(sample.prompt_ids) + len(sample.response_ids) - 1
 
 
-def _split(update: Update, limit: int) -> None:
-    """In place, so that later epochs find the columns that this one adds."""
-    old = zip(update.packs, update.members, update.samples, strict=True)
-    new = [piece for whole in old for piece in _pieces(*whole, limit)]
-    update.packs[:], update.members[:], update.samples[:] = zip(*new, strict=True)
+def _split_packs(update: Update, limit: int) -> None:
+    """Splits the packs above `limit` in place, so later epochs find the columns that this adds."""
+    pieces: list[_Piece] = []
+    for pack, members, samples in zip(update.packs, update.members, update.samples, strict=True):
+        pieces += _pieces(pack, members, samples, limit)
+    update.packs[:] = [piece.pack for piece in pieces]
+    update.members[:] = [piece.members for piece in pieces]
+    update.samples[:] = [piece.samples for piece in pieces]
 
 
-def _pieces(
-    pack: Pack, members: Indices, samples: list[Sample], limit: int
-) -> Iterator[tuple[Pack, Indices, list[Sample]]]:
+def _pieces(pack: Pack, members: Indices, samples: list[Sample], limit: int) -> Iterator[_Piece]:
     if len(pack.tokens) <= limit or len(samples) < 2:
-        yield pack, members, samples
+        yield _Piece(pack, members, samples)
         return
     bundles = bundle([Summary.of(sample) for sample in samples], limit)
-    for part in plan_packs([b.length for b in bundles], [b.length for b in bundles], 1, limit)[0]:
-        order = [i for b in part for i in bundles[b].members]
+    lengths = [each.length for each in bundles]
+    (plan,) = plan_packs(lengths, costs=lengths, ranks=1, budget=limit)
+    for chosen in plan:
+        bundled = [bundles[b].members for b in chosen]
+        order = [i for together in bundled for i in together]
         rows = np.concatenate([np.flatnonzero(pack.responses == i) for i in order])
         columns = {name: values[rows] for name, values in pack.columns.items()}
-        smaller = build_pack([[samples[i] for i in bundles[b].members] for b in part], columns)
-        yield smaller, members[order], [samples[i] for i in order]
+        smaller = build_pack([[samples[i] for i in together] for together in bundled], columns)
+        yield _Piece(smaller, members[order], [samples[i] for i in order])
