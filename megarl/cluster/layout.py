@@ -19,6 +19,7 @@ class Layout:
     # Experts are split over the same ranks of a stage as TP, CP and DP divide.
     ep: int = 1
     etp: int = 1
+    engine_ep: bool = False  # a replica's ranks hold whole experts, and not slices of all
 
     @classmethod
     def of(cls, config: Config, ranks: int) -> "Layout":
@@ -34,6 +35,7 @@ class Layout:
             engine_gpus=config.rollout.gpus,
             ep=parallel.ep,
             etp=parallel.etp,
+            engine_ep=config.rollout.expert_parallel,
         )
 
     @property

@@ -48,6 +48,7 @@ class Run(Section):
         3, description="So many non-finite gradients in a row stop the run."
     )
     keep_samples: bool = Field(False, description="Write each step's samples to `samples/`.")
+    keep_routes: bool = Field(True, description="Kept samples include the experts of each token.")
     profile: Steps = Field([], description="Steps to trace with torch's profiler, into `profile/`.")
     wandb_project: str | None = Field(
         None, description="Also log to this W&B project, where `wandb` is installed."

@@ -69,6 +69,10 @@ class Rollout(Section):
         "auto", description="What generates. `auto`: vllm on a GPU, else embedded."
     )
     tp: Count = Field(1, description="Ranks in one engine replica.")
+    expert_parallel: bool = Field(
+        False,
+        description="A replica's ranks each hold some experts whole. `false`: a slice of all.",
+    )
     gpus: int = Field(
         0, ge=0, description="GPUs for engines alone, beside the trainer's. 0: they share its GPUs."
     )

@@ -7,15 +7,21 @@ from dataclasses import dataclass, field
 
 import numpy as np
 import torch
+import torch.distributed as dist
 from torch import Tensor
 from transformers import AutoConfig, AutoModelForCausalLM, DynamicCache
 
-from megarl.data.sample import Finish, Key
+from megarl.data.sample import Finish, Key, Routes
 from megarl.engines.engine import Output, Request, Sampling
+from megarl.engines.expert_names import expert_tensor, transformers_name
+from megarl.engines.experts import EngineExperts
+from megarl.engines.transformers_experts import EmbeddedExperts
 from megarl.errors import RunError
 from megarl.memory import kv_cache
 from megarl.memory.workload import EMBEDDED_CACHE
 from megarl.models.spec import ModelSpec
+from megarl.models.table import tensor_shapes
+from megarl.reshard.expert_weights import ExpertShard, ExpertUpdate
 
 MAX_BATCH = 128
 _PADDING = -1  # marks the positions before a prompt that is shorter than its batch
@@ -29,12 +35,15 @@ class _Running:
     ids: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
     tokens_returned: int = 0
+    routes: list[Routes] = field(default_factory=list)  # not yet returned
 
     def take_output(self, finish: Finish | None) -> Output:
         """Returns the tokens that no earlier output had."""
         start = self.tokens_returned
         self.tokens_returned = len(self.ids)
-        return Output(self.request.key, self.ids[start:], self.logprobs[start:], finish)
+        routes = np.concatenate(self.routes) if self.routes else None
+        self.routes = []
+        return Output(self.request.key, self.ids[start:], self.logprobs[start:], finish, routes)
 
 
 def distribution(logits: Tensor, sampling: Sampling) -> Tensor:
@@ -53,16 +62,41 @@ def distribution(logits: Tensor, sampling: Sampling) -> Tensor:
 class EmbeddedEngine:
     """An `Engine` that runs a transformers model.
 
-    Every rank has the whole model. A batch runs to its end before the next one starts.
+    Every rank has the whole model, except that a replica's ranks split the experts. A batch runs
+    to its end before the next one starts.
     """
 
     tokens_per_step = 1
 
-    def __init__(self, spec: ModelSpec, dtype: torch.dtype, device: torch.device) -> None:
+    def __init__(
+        self,
+        spec: ModelSpec,
+        dtype: torch.dtype,
+        device: torch.device,
+        shard: ExpertShard | None = None,
+        replica: dist.ProcessGroup | None = None,
+        records_routes: bool = True,
+    ) -> None:
+        """Of the experts it holds `shard`, or all. The ranks of `replica` hold the rest."""
         config = AutoConfig.for_model(**spec.engine_config())
         with device:
             self._model = AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
-        self._weights = {name: weight.detach() for name, weight in self._model.named_parameters()}
+        tensors = self._model.state_dict()
+        self._weights = {
+            name: tensors[transformers_name(name)]
+            for name in tensor_shapes(spec)
+            if not expert_tensor(name)
+        }
+        self._all_weights = list(self._weights.values())
+        self._experts = None
+        self._recorder = None
+        if spec.router:
+            shard = shard or ExpertShard(range(spec.router.experts), range(spec.expert_ffn))
+            layers = EmbeddedExperts(self._model, spec, shard, replica)
+            self._experts = EngineExperts(layers.weights)
+            self._recorder = layers if records_routes else None
+            for stacked in layers.weights.layers.values():
+                self._all_weights += stacked
         self._cache_bytes_per_token = kv_cache.whole(spec.caches(1), 1) * dtype.itemsize
         self._device = device
         # transformers renamed this argument within 5.x.
@@ -120,21 +154,25 @@ class EmbeddedEngine:
         return not self._batch and not self._waiting
 
     def sleep(self) -> None:
-        for weight in self._weights.values():
+        for weight in self._all_weights:
             weight.untyped_storage().resize_(0)
 
     def unmapped(self) -> int:
         return 0
 
-    def load_weights(self, buckets: Iterable[dict[str, Tensor]]) -> None:
+    def load_weights(
+        self, buckets: Iterable[dict[str, Tensor]], experts: ExpertUpdate | None = None
+    ) -> None:
+        for weight in self._all_weights:
+            storage = weight.untyped_storage()
+            if storage.size() == 0:  # freed by `sleep`
+                storage.resize_(weight.nbytes)
+        if self._experts:
+            self._experts.load(experts)
         missing = dict(self._weights)
         for bucket in buckets:
             for name, tensor in bucket.items():
-                weight = missing.pop(name)
-                storage = weight.untyped_storage()
-                if storage.size() == 0:  # freed by `sleep`
-                    storage.resize_(weight.nbytes)
-                weight.copy_(tensor)
+                missing.pop(name).copy_(tensor)
         if missing:
             raise RunError(f"The weight sync left out {next(iter(missing))}.")
 
@@ -142,7 +180,11 @@ class EmbeddedEngine:
         """Does nothing, because each batch allocates its own KV cache."""
 
     def holds(self, name: str, tensor: Tensor) -> bool:
-        return self._weights[name].equal(tensor)
+        named = expert_tensor(name)
+        if named and self._experts:
+            return self._experts.holds(named, tensor)
+        weight = self._weights[name]
+        return weight.equal(tensor.to(weight.dtype))  # a router may be kept in float32
 
     def _fill_batch(self) -> None:
         """Starts a batch with as many waiting requests as the KV cache holds, and at least one."""
@@ -167,6 +209,10 @@ class EmbeddedEngine:
         self._cache = DynamicCache()
         self._attention_mask = unique_prompts != _PADDING
         logits = self._forward(unique_prompts.clamp(min=0))
+        if self._recorder:
+            routes = self._recorder.last_routes(len(unique))
+            for running, prompt in zip(self._batch, inverse.flatten(), strict=True):
+                running.routes.append(routes[prompt, -len(running.request.ids) :])
         self._select_cache_rows(prompt_of_row)
         return logits[prompt_of_row]
 
@@ -174,7 +220,12 @@ class EmbeddedEngine:
         """Reads each row's last token, and returns the logits of its next one."""
         self._attention_mask = torch.nn.functional.pad(self._attention_mask, (0, 1), value=True)
         last_tokens = [running.ids[-1:] for running in self._batch]
-        return self._forward(torch.tensor(last_tokens, device=self._device))
+        logits = self._forward(torch.tensor(last_tokens, device=self._device))
+        if self._recorder:
+            routes = self._recorder.last_routes(len(self._batch))
+            for running, own in zip(self._batch, routes, strict=True):
+                running.routes.append(own)
+        return logits
 
     def _forward(self, ids: Tensor) -> Tensor:
         positions = (self._attention_mask.cumsum(1) - 1).clamp(min=0)

@@ -6,7 +6,8 @@ from typing import Protocol
 
 from torch import Tensor
 
-from megarl.data.sample import Finish, Ids, Key
+from megarl.data.sample import Finish, Ids, Key, Routes
+from megarl.reshard.expert_weights import ExpertUpdate
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,7 @@ class Request:
     ids: Ids  # the prompt, and any response so far
     sampling: Sampling
     seed: int  # with a token's position, it decides that token's draw
+    trains: bool = True  # false in validation, whose samples need no routes
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,9 @@ class Output:
     ids: Sequence[int]  # the new tokens, with the stop id
     logprobs: Sequence[float]  # after temperature, top-k and top-p
     finish: Finish | None  # None: aborted or flushed
+    # From an engine that records them, if there are new ids: the routes of the request's tokens,
+    # its prompt included, that no earlier output had. The last id has none yet.
+    routes: Routes | None = None
 
 
 class Engine(Protocol):
@@ -69,10 +74,13 @@ class Engine(Protocol):
     def unmapped(self) -> int:
         """The bytes that `sleep` freed, but that torch still counts as allocated."""
 
-    def load_weights(self, buckets: Iterable[dict[str, Tensor]]) -> None:
+    def load_weights(
+        self, buckets: Iterable[dict[str, Tensor]], experts: ExpertUpdate | None = None
+    ) -> None:
         """Replaces every weight, asleep or awake, and forgets what the old ones computed.
 
-        Only requests that were flushed just before keep their KV cache.
+        `buckets` have all but the routed experts, and are read after `experts`. Only requests
+        that were flushed just before keep their KV cache.
         """
 
     def wake(self) -> None:

@@ -20,6 +20,8 @@ from vllm.v1.worker.gpu.attn_utils import build_slot_mappings_by_layer
 from vllm.v1.worker.gpu.input_batch import prepare_pos_seq_lens
 
 from megarl.engines.engine import Request
+from megarl.engines.route_log import Passes
+from megarl.engines.vllm_routes import RouteRecorder
 from megarl.kernels.sampling_triton import draw
 from megarl.memory.workload import BURST_TOKENS
 
@@ -33,7 +35,8 @@ class Burst:
     sampled: list[bool]  # for each request. False while part of its prompt is still unread
     tokens: Tensor  # [steps, requests], on their way to the host
     logprobs: Tensor
-    copied: torch.cuda.Event  # both have reached the host
+    passes: Passes | None  # their routes, if those are recorded
+    copied: torch.cuda.Event  # all of that has reached the host
 
     def result(self) -> list[tuple[list[int], list[float]]]:
         """Waits for the GPU, and returns each request's new tokens and their log-probs."""
@@ -45,8 +48,9 @@ class Burst:
 class Decoder:
     """Launches bursts on `runner`, which is vLLM's GPUModelRunner."""
 
-    def __init__(self, runner: Any) -> None:
+    def __init__(self, runner: Any, recorder: RouteRecorder | None) -> None:
         self._runner = runner
+        self._recorder = recorder
         # Sliding layers and full ones are in groups of their own, each with its block table.
         kernels = {group.backend.get_name() for groups in runner.attn_groups for group in groups}
         self.attention = " and ".join(sorted(kernels))
@@ -82,6 +86,8 @@ class Decoder:
         hidden = state.hidden_states[batch.logits_indices]
         positions = batch.positions[batch.logits_indices]
         for step, (step_tokens, step_logprobs) in enumerate(zip(tokens, logprobs, strict=True), 1):
+            if self._recorder:
+                self._recorder.note_pass(batch)
             sample(runner.model.compute_logits(hidden), positions, step_tokens, step_logprobs)
             runner.postprocess_sampled(
                 batch.idx_mapping, step_tokens[:, None], accepted, rejected, batch.query_start_loc
@@ -92,9 +98,10 @@ class Decoder:
 
         host_tokens = tokens.to("cpu", non_blocking=True)
         host_logprobs = logprobs.to("cpu", non_blocking=True)
+        passes = self._recorder.download(scheduled, batch) if self._recorder else None
         copied = torch.cuda.Event()
         copied.record()
-        return Burst(scheduled, batch.req_ids, sampled, host_tokens, host_logprobs, copied)
+        return Burst(scheduled, batch.req_ids, sampled, host_tokens, host_logprobs, passes, copied)
 
     def _count_steps(self, requests: Sequence[Request], lengths: np.ndarray) -> int:
         """A burst's steps: no more than some request can use, or than the model has positions."""

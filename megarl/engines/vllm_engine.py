@@ -4,7 +4,7 @@ import json
 import logging
 import os
 from collections.abc import Collection, Iterable
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -16,11 +16,15 @@ from megarl.cluster.world import World
 from megarl.config.schema import Config
 from megarl.data.sample import Finish, Key
 from megarl.engines.engine import Output, Request
+from megarl.engines.expert_names import expert_tensor
+from megarl.engines.experts import EngineExperts
+from megarl.engines.vllm_experts import DOWN, GATE_UP, expert_arguments, stacked_weights
 from megarl.errors import InputError, RunError, did_you_mean
 from megarl.memory.hardware import GIB
 from megarl.memory.workload import ENGINE_SEQUENCES, ENGINE_TOKENS, KV_BLOCK
 from megarl.models.spec import ModelSpec
 from megarl.monitor.console import warn
+from megarl.reshard.expert_weights import ExpertUpdate, replica_shards
 
 # vLLM reads these as it is imported.
 os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
@@ -37,6 +41,7 @@ from vllm.v1.request import Request as VllmRequest
 from vllm.v1.request import RequestStatus
 
 from megarl.engines.vllm_burst import Burst, Decoder
+from megarl.engines.vllm_routes import RouteRecorder
 from megarl.engines.vllm_windows import layer_windows
 
 # These would warn of the trainer's own kernels, and of the tokenizer that we leave out on purpose.
@@ -64,6 +69,8 @@ def engine_arguments(config: Config, spec: ModelSpec) -> dict[str, Any]:
     fixed = _fixed_arguments(config, spec)
     known = [argument.name for argument in fields(EngineArgs)]
     for name in config.rollout.vllm:
+        if name == "enable_expert_parallel" and spec.router:
+            raise InputError(f"rollout.vllm.{name} is set by megarl. Use rollout.expert_parallel.")
         if name in fixed:
             raise InputError(f"rollout.vllm.{name} is set by megarl. Remove it.")
         if name not in known:
@@ -93,6 +100,8 @@ def _fixed_arguments(config: Config, spec: ModelSpec) -> dict[str, Any]:
         fixed["disable_sliding_window"] = False
         # Without that manager all layers form one group, and the full ones get its window too.
         fixed["disable_hybrid_kv_cache_manager"] = None
+    if spec.router:
+        fixed |= expert_arguments(config, spec)
     return fixed
 
 
@@ -143,9 +152,17 @@ class VllmEngine:
         with layer_windows(spec.windows):
             self._llm = LLMEngine.from_engine_args(EngineArgs(**engine_arguments(config, spec)))
         self._core = self._llm.engine_core.engine_core
-        runner = self._core.model_executor.driver_worker.model_runner
-        self._model = runner.get_model()
-        self._decoder = Decoder(runner)
+        worker = self._core.model_executor.driver_worker
+        self._model = worker.model_runner.get_model()
+        self._experts = None
+        recorder = None
+        if spec.router:
+            shard = replica_shards(spec, config.rollout)[world.rank % self._tp]
+            self._experts = EngineExperts(stacked_weights(self._model, spec, shard))
+            if config.algorithm.replays_engine_routes:
+                recorder = RouteRecorder(worker, spec.router.experts)
+        self._routes = recorder.log if recorder else None
+        self._decoder = Decoder(worker.model_runner, recorder)
         self.tokens_per_step = self._decoder.max_steps
         self._core.scheduler.num_lookahead_tokens = self.tokens_per_step - 1
         if self.tokens_per_step == 1 and world.rank == 0:
@@ -193,8 +210,8 @@ class VllmEngine:
     def flush(self) -> list[Output]:
         self._collect_burst()
         outputs = self._take_finished()
-        for request_id, running in self._running.items():
-            outputs.append(running.take_output(self._requests[request_id].key, None))
+        for request_id in self._running:
+            outputs.append(self._take_output(request_id, None))
         return outputs
 
     def idle(self) -> bool:
@@ -215,9 +232,14 @@ class VllmEngine:
         return sum(block.handle[1] for block in blocks if block.tag in self._asleep)
 
     @torch.no_grad()
-    def load_weights(self, buckets: Iterable[dict[str, Tensor]]) -> None:
+    def load_weights(
+        self, buckets: Iterable[dict[str, Tensor]], experts: ExpertUpdate | None = None
+    ) -> None:
         self._wake("weights")
         missing = {name for name, _ in self._model.named_parameters()}
+        if self._experts:
+            self._experts.load(experts)
+            missing = {name for name in missing if not name.endswith((GATE_UP, DOWN))}
         for bucket in buckets:
             missing -= self._model.load_weights(bucket.items())
         if missing:
@@ -232,12 +254,16 @@ class VllmEngine:
 
     def holds(self, name: str, tensor: Tensor) -> bool:
         """Compares with a shard that is worked out here, so as to check vLLM's loader too."""
+        named = expert_tensor(name)
+        if named and self._experts:
+            return self._experts.holds(named, tensor)
+        name = name.replace(".router.layer.", ".gate.")  # vLLM renames Granite's router
         tp_rank = self._world.rank % self._tp
         module = name.split(".")[-2]
         for fused, parts in _FUSED.items():
             if module in parts:
                 parameter = self._model.get_parameter(name.replace(module, fused))
-                shards = parameter.split([self._shard_rows(part) for part in parts])
+                shards = parameter.split([self._shard_rows(part, name) for part in parts])
                 shard = shards[parts.index(module)]
                 # With fewer KV heads than ranks, consecutive ranks hold the same shard.
                 index = tp_rank * self._shard_count(module) // self._tp
@@ -247,9 +273,9 @@ class VllmEngine:
         if module in ("embed_tokens", "lm_head"):
             expected = tensor[tp_rank * len(shard) : (tp_rank + 1) * len(shard)]
             return shard[: len(expected)].equal(expected)  # vLLM pads the vocabulary
-        if tensor.ndim == 2:  # the other matrices are split by columns
+        if module in ("o_proj", "down_proj") and tensor.ndim == 2:
             return shard.equal(tensor.chunk(self._tp, 1)[tp_rank])
-        return shard.equal(tensor)
+        return shard.equal(tensor.to(shard.dtype))  # a router may be kept in float32
 
     def _shard_count(self, projection: str) -> int:
         """The number of different shards of a projection, over the replica's ranks."""
@@ -257,15 +283,16 @@ class VllmEngine:
             return min(self._tp, self._spec.kv_heads)
         return self._tp
 
-    def _shard_rows(self, projection: str) -> int:
-        """The rows that one rank holds of a projection in `_FUSED`."""
+    def _shard_rows(self, projection: str, name: str) -> int:
+        """The rows that one rank holds of a projection in `_FUSED`, beside the tensor `name`."""
         spec = self._spec
+        ffn = spec.shared_ffn if ".shared_expert" in name else spec.ffn
         whole_rows = {
             "q_proj": spec.heads * spec.head_dim,
             "k_proj": spec.kv_heads * spec.head_dim,
             "v_proj": spec.kv_heads * spec.head_dim,
-            "gate_proj": spec.ffn,
-            "up_proj": spec.ffn,
+            "gate_proj": ffn,
+            "up_proj": ffn,
         }
         return whole_rows[projection] // self._shard_count(projection)
 
@@ -291,6 +318,9 @@ class VllmEngine:
                 running.vllm_request.num_computed_tokens += kept - 1
             last_tokens.append(ids[-1:])
 
+        if self._routes and burst.passes:
+            self._routes.add(burst.passes)
+
         rows = {request_id: row for row, request_id in enumerate(burst.request_ids)}
         output = ModelRunnerOutput(burst.request_ids, rows, last_tokens)
         self._core.scheduler.update_from_output(burst.scheduled, output)
@@ -300,9 +330,20 @@ class VllmEngine:
                 self._finish(request_id, _FINISHES[vllm_request.status])
 
     def _finish(self, request_id: str, finish: Finish | None) -> None:
-        key = self._requests.pop(request_id).key
-        running = self._running.pop(request_id)
-        self._finished[key] = running.take_output(key, finish)
+        output = self._take_output(request_id, finish)
+        self._finished[output.key] = output
+        del self._requests[request_id]
+        del self._running[request_id]
+        if self._routes:
+            self._routes.forget(request_id)
+
+    def _take_output(self, request_id: str, finish: Finish | None) -> Output:
+        running = self._running[request_id]
+        output = running.take_output(self._requests[request_id].key, finish)
+        if self._routes and output.ids:
+            routes = self._routes.take(request_id, running.vllm_request.num_tokens - 1)
+            return replace(output, routes=routes)
+        return output
 
     def _take_finished(self) -> list[Output]:
         outputs = list(self._finished.values())

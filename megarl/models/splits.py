@@ -20,9 +20,11 @@ def check_layout(layout: Layout, spec: ModelSpec) -> None:
         nearest = sorted(working, key=lambda other: _distance(layout, other))[:3]
         tries = "".join(f"\n  {_overrides(layout, other)}" for other in nearest)
         raise InputError(f"{problem} On {layout.ranks} rank(s), these work:{tries}")
+    if layout.engine_ep and spec.router is None:
+        raise InputError(f"rollout.expert_parallel: a {spec.family} model has no experts.")
     ranks = layout.engine_ranks
-    if problem := _engine_problem(layout.engine_tp, ranks, spec):
-        sizes = [n for n in range(1, ranks + 1) if not _engine_problem(n, ranks, spec)]
+    if problem := _engine_problem(layout.engine_tp, layout, spec):
+        sizes = [n for n in range(1, ranks + 1) if not _engine_problem(n, layout, spec)]
         raise InputError(f"{problem} Set rollout.tp to {' or '.join(map(str, sizes))}.")
 
 
@@ -40,10 +42,7 @@ def _alternatives(layout: Layout) -> Iterator[Layout]:
 def layout_works(layout: Layout, spec: ModelSpec) -> bool:
     if layout.vpp > layout.pp == 1:
         return False
-    return not (
-        _trainer_problem(layout, spec)
-        or _engine_problem(layout.engine_tp, layout.engine_ranks, spec)
-    )
+    return not (_trainer_problem(layout, spec) or _engine_problem(layout.engine_tp, layout, spec))
 
 
 def _trainer_problem(layout: Layout, spec: ModelSpec) -> str | None:
@@ -79,13 +78,18 @@ def _trainer_problem(layout: Layout, spec: ModelSpec) -> str | None:
     return None
 
 
-def _engine_problem(tp: int, ranks: int, spec: ModelSpec) -> str | None:
+def _engine_problem(tp: int, layout: Layout, spec: ModelSpec) -> str | None:
+    ranks = layout.engine_ranks
     if ranks % tp:
         return f"rollout.tp={tp} must divide the number of ranks, {ranks}."
     if problem := _split_problem(tp, spec):
         return f"rollout.tp={tp} {problem}."
     if (spec.vocab + -spec.vocab % 64) % tp:  # vLLM pads to 64 rows, whatever its TP size
         return f"rollout.tp={tp} can't split this model's vocabulary of {spec.vocab}."
+    if spec.router and layout.engine_ep and spec.router.experts % tp:
+        return f"rollout.tp={tp} can't share out this model's {spec.router.experts} experts."
+    if spec.router and not layout.engine_ep and spec.expert_ffn % tp:
+        return f"rollout.tp={tp} can't slice this model's experts, of width {spec.expert_ffn}."
     return None
 
 

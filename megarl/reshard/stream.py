@@ -15,10 +15,10 @@ import torch.distributed as dist
 from torch import Tensor
 
 from megarl.cluster.groups import ProcessGroups
-from megarl.models.entry import Entry
+from megarl.models.entry import Entry, Shape
 from megarl.models.ownership import Index, Place, in_shard, in_tensor, owned
 from megarl.models.spec import ModelSpec
-from megarl.models.table import tensor_shapes
+from megarl.models.table import weight_table
 from megarl.reshard.buckets import plan_buckets
 
 Bucket = dict[str, Tensor]
@@ -37,26 +37,56 @@ def stream_weights(
     spec: ModelSpec,
     groups: ProcessGroups,
     bucket_bytes: int,
+    with_experts: bool = True,
 ) -> Iterator[Bucket]:
     """Yields the whole model in buckets, on every rank. Every rank must run this to its end.
 
-    A bucket is valid until the next one is asked for. Two buffers take turns, so the next bucket
-    is already on its way while the caller loads this one.
+    A bucket is valid until the next one is asked for. A weight sync leaves the routed experts
+    out, because an engine rank needs only some of them.
     """
-    _, first_shard = shards[0]
-    shapes = tensor_shapes(spec)
-    slot_sizes = {name: _aligned(math.prod(shape)) for name, shape in shapes.items()}
-    plan = plan_buckets(slot_sizes, bucket_bytes // first_shard.element_size())
-    bucket_sizes = [sum(slot_sizes[name] for name in names) for names in plan]
-    buffers = [first_shard.new_empty(max(bucket_sizes[turn::2], default=0)) for turn in (0, 1)]
+    dense: dict[str, Shape] = {}
+    in_float32: dict[str, Shape] = {}
+    experts: dict[str, Shape] = {}
+    for entry in weight_table(spec, groups.layout):
+        if entry.stack:
+            experts |= entry.shapes
+        elif entry.buffer:
+            in_float32 |= entry.shapes
+        else:
+            dense |= entry.shapes
+
+    _, like = shards[0]
     pieces = _owned_pieces(shards, Place.of(groups))
-    is_sharded = groups.model.size() > 1
+    yield from _stream(dense, pieces, like, groups.model, bucket_bytes)
+    if in_float32:
+        float32 = like.new_empty(0, dtype=torch.float32)
+        yield from _stream(in_float32, pieces, float32, groups.model, bucket_bytes)
+    if experts and with_experts:
+        yield from _stream(experts, pieces, like, groups.expert_model, bucket_bytes)
+
+
+def _stream(
+    shapes: dict[str, Shape],
+    pieces: dict[str, list[_OwnedPiece]],
+    like: Tensor,
+    group: dist.ProcessGroup,
+    bucket_bytes: int,
+) -> Iterator[Bucket]:
+    """Yields tensors of one dtype, of which `group` has one copy. What no rank supplies is 0.
+
+    Two buffers take turns, so the next bucket is on its way while the caller loads this one.
+    """
+    slot_sizes = {name: _aligned(math.prod(shape)) for name, shape in shapes.items()}
+    plan = plan_buckets(slot_sizes, bucket_bytes // like.element_size())
+    bucket_sizes = [sum(slot_sizes[name] for name in names) for names in plan]
+    buffers = [like.new_empty(max(bucket_sizes[turn::2], default=0)) for turn in (0, 1)]
+    is_sharded = group.size() > 1
 
     def start_bucket(index: int) -> tuple[Bucket, dist.Work | None]:
         """Writes this rank's pieces of a bucket, and starts the all-reduce that completes it."""
         names = plan[index]
         flat = buffers[index % 2][: bucket_sizes[index]]
-        if is_sharded:
+        if is_sharded or not all(pieces[name] for name in names):
             flat.zero_()
         slots = flat.split([slot_sizes[name] for name in names])
         bucket = {}
@@ -67,7 +97,7 @@ def stream_weights(
                 bucket[name][piece.index_in_whole].copy_(piece.values)
         if not is_sharded:
             return bucket, None
-        return bucket, dist.all_reduce(flat.view(torch.int32), group=groups.model, async_op=True)
+        return bucket, dist.all_reduce(flat.view(torch.int32), group=group, async_op=True)
 
     upcoming = start_bucket(0)
     for index in range(len(plan)):

@@ -12,17 +12,53 @@ from megarl.data.prompts import Prompt
 from megarl.data.sample import Key
 from megarl.data.sampler import Draw
 from megarl.engines.engine import Request, Sampling
+from megarl.engines.expert_names import expert_tensor
 from megarl.errors import RunError
+from megarl.reshard.expert_weights import (
+    MATRICES,
+    ExpertPart,
+    ExpertShard,
+    ExpertUpdate,
+    ExpertWeights,
+    StackedExperts,
+)
 from megarl.rollout.fleet import Colocated, generate_unscored
 from megarl.rollout.order import Order
 from megarl.rollout.runner import Runner
-from tests.support.models import plain_model, plain_scores
+from tests.support.models import named_as_in_files, plain_model, plain_scores
 
 PLAIN = Sampling(max_tokens=32, stop_ids=(), temperature=0.6)
 
 
+def file_tensors(model, device, dtype):
+    """A model's tensors, under the names of its files. A router's bias stays in float32."""
+    tensors = {name: p.detach().to(device, dtype) for name, p in model.named_parameters()}
+    biases = {name: b.to(device) for name, b in model.named_buffers() if name.endswith("_bias")}
+    return named_as_in_files(model, tensors | biases)
+
+
+def expert_update(engine, model, device, dtype):
+    """What a sync from `model` would bring to this engine rank's experts."""
+    layers = {}
+    for index, layer in enumerate(model.model.layers):
+        for module in layer.modules():
+            if hasattr(module, "gate_up_proj"):
+                stacks = (module.gate_up_proj, module.down_proj)
+                layers[index] = StackedExperts(*(s.detach().to(device, dtype) for s in stacks))
+    if not layers:
+        return None
+    experts, hidden, width = layers[max(layers)].down.shape
+    whole = ExpertWeights(ExpertShard(range(experts), range(width)), layers)
+    own = engine._experts._weights.shard
+    parts = [ExpertPart(layer, m, own, range(hidden)) for layer in layers for m in MATRICES]
+    fingerprints = torch.stack([whole.fingerprint(layer) for layer in layers])
+    return ExpertUpdate(fingerprints, ((part, whole.view(part)) for part in parts))
+
+
 def load(engine, model, device, dtype):
-    engine.load_weights({n: p.detach().to(device, dtype)} for n, p in model.named_parameters())
+    tensors = file_tensors(model, device, dtype)
+    buckets = ({name: tensor} for name, tensor in tensors.items() if not expert_tensor(name))
+    engine.load_weights(buckets, expert_update(engine, model, device, dtype))
     engine.wake()
 
 

@@ -1,0 +1,95 @@
+"""The routes of kept samples, in safetensors files beside a step's `step_N.jsonl`.
+
+A tensor is named by its sample's line, counted from 0. A small step has one file,
+`step_N.routes.safetensors`. A large one has parts, `step_N.routes.RANK.safetensors`.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from safetensors import SafetensorError, safe_open
+from safetensors.numpy import save_file
+
+from megarl.data.sample import ROUTES, Routes, Sample, route_dtype
+from megarl.errors import InputError
+
+_ADVICE = "Restore the step's files as they were written, or remove its routes."
+
+
+class RouteFormat(NamedTuple):
+    """What a model's routes look like."""
+
+    layers: int  # that have experts
+    top_k: int
+    experts: int
+
+
+def route_files(samples_file: Path) -> list[Path]:
+    return sorted(samples_file.parent.glob(f"{samples_file.stem}.routes*.safetensors"))
+
+
+def write_routes(samples_file: Path, by_line: Mapping[int, Routes], part: int | None) -> None:
+    """The file appears whole, or not at all."""
+    number = "" if part is None else f".{part}"
+    path = samples_file.with_suffix(f".routes{number}.safetensors")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_suffix(".partial")
+    tensors = {str(line): np.ascontiguousarray(routes) for line, routes in by_line.items()}
+    try:
+        save_file(tensors, partial)
+        partial.replace(path)
+    except SafetensorError as error:
+        raise OSError(str(error)) from None
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def attach_routes(
+    samples_file: Path, samples: Sequence[Sample], lines: range, form: RouteFormat
+) -> None:
+    """Gives the file's `samples` at `lines` their routes, if the step has any."""
+    paths = route_files(samples_file)
+    if not paths:
+        return
+    names = []
+    for path in paths:
+        for name, routes in _read(path, {str(line) for line in lines}):
+            names.append(name)
+            if routes is None:
+                continue
+            sample = samples[int(name)]
+            problem = _problem(routes, sample, form)
+            if problem:
+                raise InputError(f"{path}: tensor {name} {problem}. {_ADVICE}")
+            sample.inputs[ROUTES] = routes.astype(route_dtype(form.experts), copy=False)
+    if sorted(names) != sorted(map(str, range(len(samples)))):
+        raise InputError(
+            f"{samples_file} has {len(samples)} sample(s), so its routes must be named 0 to "
+            f"{len(samples) - 1}, each once. There are {len(names)} in "
+            f"{', '.join(path.name for path in paths)}. {_ADVICE}"
+        )
+
+
+def _read(path: Path, wanted: set[str]) -> Iterator[tuple[str, np.ndarray | None]]:
+    """The name of every tensor, with its values if it is wanted."""
+    try:
+        with safe_open(path, "np") as file:
+            for name in file.offset_keys():
+                yield name, file.get_tensor(name) if name in wanted else None
+    except (SafetensorError, OSError, TypeError) as error:
+        raise InputError(f"{path} can't be read ({error}). {_ADVICE}") from None
+
+
+def _problem(routes: np.ndarray, sample: Sample, form: RouteFormat) -> str | None:
+    tokens = len(sample.prompt_ids) + len(sample.response_ids)
+    shape = (tokens - 1, form.layers, form.top_k)
+    if routes.shape != shape:
+        return f"has the shape {routes.shape}, and this model and that line need {shape}"
+    if routes.dtype.kind not in "iu" or routes.min() < 0 or routes.max() >= form.experts:
+        return f"must hold integers from 0 to {form.experts - 1}"
+    ordered = np.sort(routes)
+    if (ordered[..., 1:] == ordered[..., :-1]).any():
+        return "sends a token to one expert twice"
+    return None

@@ -1,0 +1,71 @@
+"""vLLM's experts: the arguments that they need, the models that it gets wrong, and its weights."""
+
+from typing import Any
+
+from torch import nn
+
+from megarl.config.schema import Config
+from megarl.errors import InputError
+from megarl.models.mixture import router_of
+from megarl.models.spec import ModelSpec
+from megarl.reshard.expert_weights import ExpertShard, ExpertWeights, StackedExperts
+
+GATE_UP = ".w13_weight"
+DOWN = ".w2_weight"
+
+
+def expert_arguments(config: Config, spec: ModelSpec) -> dict[str, Any]:
+    """The engine arguments that a model with experts fixes."""
+    _refuse_ignored_fields(spec)
+    arguments = {
+        # Other kernels reorder the weights once they are loaded, or never call the router.
+        "moe_backend": "triton",
+        "quantization": None,
+        "enable_expert_parallel": config.rollout.expert_parallel,
+        "expert_placement_strategy": "linear",
+        "enable_eplb": False,
+    }
+    if config.algorithm.replays_engine_routes:
+        arguments["worker_cls"] = "megarl.engines.vllm_worker.RoutingWorker"
+        if all(spec.windows):  # a hit would skip tokens whose blocks, and routes, are gone
+            arguments["enable_prefix_caching"] = False
+    return arguments
+
+
+def _refuse_ignored_fields(spec: ModelSpec) -> None:
+    """vLLM's classes for these families fix what transformers reads from config.json."""
+    own_head_dim = spec.heads * spec.head_dim != spec.hidden
+    differing = {
+        "olmoe": {
+            "rms_norm_eps": spec.norm_eps != 1e-5,
+            "norm_topk_prob": router_of(spec).normalized,
+            "tie_word_embeddings": spec.tied,
+        },
+        "qwen2_moe": {"qkv_bias": not spec.qkv_bias, "head_dim": own_head_dim},
+        "granitemoe": {"attention_bias": spec.qkv_bias, "head_dim": own_head_dim},
+        "glm4_moe": {"tie_word_embeddings": spec.tied},
+    }
+    for name, differs in differing.get(spec.family, {}).items():
+        if differs:
+            raise InputError(
+                f"vLLM ignores {name} in the config.json of a {spec.family} model, and so would "
+                "sample from another model than this. Use rollout.engine=embedded."
+            )
+
+
+def stacked_weights(model: nn.Module, spec: ModelSpec, shard: ExpertShard) -> ExpertWeights:
+    """The experts of vLLM's model. Its own loader takes whole experts, and tells of no gap."""
+    parameters = dict(model.named_parameters())
+    modules = [name.removesuffix(DOWN) for name in parameters if name.endswith(DOWN)]
+    layers = {}
+    for layer, module in zip(spec.expert_layers, modules, strict=True):
+        gate_up = parameters[module + GATE_UP].detach()
+        down = parameters[module + DOWN].detach()
+        expected = (len(shard.experts), spec.hidden, len(shard.neurons))
+        if down.shape != expected:
+            raise InputError(
+                f"vLLM's {module} has the shape {tuple(down.shape)}, and not {expected}. "
+                "Remove what rollout.vllm says about experts, and install vllm==0.26.0."
+            )
+        layers[layer] = StackedExperts(gate_up, down)
+    return ExpertWeights(shard, layers)

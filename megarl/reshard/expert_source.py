@@ -1,0 +1,95 @@
+"""The trainer's side of a sync of experts."""
+
+from collections.abc import Sequence
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from megarl.cluster.groups import ProcessGroups
+from megarl.models.entry import Entry
+from megarl.models.mixture import router_of
+from megarl.models.spec import ModelSpec
+from megarl.reshard.expert_exchange import ExpertExchange, RoundBuffers
+from megarl.reshard.expert_plan import ExpertPlan, Holder, colocated_plan, split_plan
+from megarl.reshard.expert_weights import (
+    MATRICES,
+    ExpertShard,
+    ExpertUpdate,
+    ExpertWeights,
+    StackedExperts,
+    nth_part,
+)
+
+
+class ExpertSource:
+    """This rank's experts as they are now. All ranks make one together, for each sync."""
+
+    def __init__(
+        self,
+        shards: Sequence[tuple[Entry, Tensor]],
+        spec: ModelSpec,
+        groups: ProcessGroups,
+        replica: tuple[ExpertShard, ...],
+        bucket_bytes: int,
+    ) -> None:
+        """`replica` has the shard of each rank of an engine replica."""
+        like = shards[0][1]
+        self._dtype = like.dtype
+        self._world = groups.world
+        self._hidden = spec.hidden
+        self._replica = replica
+        self._limit = bucket_bytes // 2 // like.element_size()  # half to send, half to receive
+        self.weights = _trainer_weights(shards, spec, groups)
+        own = Holder(tuple(self.weights.layers), self.weights.shard, groups.expert_dp.rank())
+        self._holders = tuple(groups.world.gather(own))
+        self.copy = own.copy
+        self.copies = groups.layout.expert_dp
+        self.fingerprints = self._gather_fingerprints(spec, groups.expert_model)
+
+    def for_own_engine(self) -> ExpertUpdate:
+        """Where every rank has an engine. All ranks must run the update to its end."""
+        plan = colocated_plan(self._holders, self._replica, self._hidden, self._limit)
+        parts = self._exchange(plan, self._world.rank).run(self.weights, _all_to_all)
+        return ExpertUpdate(self.fingerprints, parts)
+
+    def for_replicas(self) -> ExpertExchange:
+        """With a replica on GPUs of its own. The plan is the same for every copy and replica."""
+        ranks = [rank for rank, holder in enumerate(self._holders) if holder.copy == self.copy]
+        holders = tuple(self._holders[rank] for rank in ranks)
+        plan = split_plan(holders, self._replica, self._hidden, self._limit)
+        return self._exchange(plan, ranks.index(self._world.rank))
+
+    def _exchange(self, plan: ExpertPlan, member: int) -> ExpertExchange:
+        return ExpertExchange(plan, member, self._dtype, self._world.device)
+
+    def _gather_fingerprints(self, spec: ModelSpec, group: dist.ProcessGroup) -> Tensor:
+        shape = (len(spec.expert_layers), router_of(spec).experts, len(MATRICES), spec.expert_ffn)
+        fingerprints = torch.zeros(shape, dtype=self._dtype, device=self._world.device)
+        own = self.weights.own_fingerprints(fingerprints)
+        for layer in self.weights.layers:
+            own[spec.expert_layers.index(layer)] = self.weights.fingerprint(layer)
+        if group.size() > 1:
+            dist.all_reduce(fingerprints, group=group)  # exact: all other terms are 0
+        return fingerprints
+
+
+def _trainer_weights(
+    shards: Sequence[tuple[Entry, Tensor]], spec: ModelSpec, groups: ProcessGroups
+) -> ExpertWeights:
+    stacks = {entry.parameter: shard.detach() for entry, shard in shards if entry.stack}
+    layers = {}
+    for layer in spec.expert_layers:
+        module = f"decoder.layers.{layer}.mlp.experts"
+        if f"{module}.down" in stacks:
+            layers[layer] = StackedExperts(
+                stacks[f"{module}.gate_and_up"], stacks[f"{module}.down"]
+            )
+    experts = nth_part(router_of(spec).experts, groups.ep.rank(), groups.layout.ep)
+    neurons = nth_part(spec.expert_ffn, groups.etp.rank(), groups.layout.etp)
+    return ExpertWeights(ExpertShard(experts, neurons), layers)
+
+
+def _all_to_all(buffers: RoundBuffers) -> None:
+    outgoing, incoming = buffers
+    dist.all_to_all_single(incoming.flat, outgoing.flat, incoming.sizes, outgoing.sizes)
