@@ -7,6 +7,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from megarl.callbacks import Callbacks
 from megarl.checkpoint import state
 from megarl.checkpoint.best import BestScore
 from megarl.checkpoint.folder import Checkpoint
@@ -35,7 +36,12 @@ class CheckpointManager:
     """Resumes a trainer, and saves it when a save is due or the run stops."""
 
     def __init__(
-        self, trainer: Trainer, turns: Turns, watch: Watch, experiment: state.State
+        self,
+        trainer: Trainer,
+        turns: Turns,
+        watch: Watch,
+        experiment: state.State,
+        callbacks: Callbacks,
     ) -> None:
         """The trainer calls `turns.begin` before it changes a tensor."""
         job = trainer.job
@@ -43,6 +49,7 @@ class CheckpointManager:
         self._monitor = trainer.monitor
         self._turns = turns
         self._watch = watch
+        self._callbacks = callbacks
         self._settings = trainer.config.run
         self._fixed_state = experiment | {
             "origin": job.origin,
@@ -51,7 +58,8 @@ class CheckpointManager:
         }
         self._best = BestScore(self._settings.best_metric, self._monitor.warn)
         self._save_is_due = False
-        self._saves_reported = 0
+        self._saves_logged = 0
+        self._saves_announced = 0
         self.step = 0  # after which this command starts
         # The metrics of that step so far, unless it has been validated and logged.
         self.unclosed: Metrics | None = {}
@@ -108,16 +116,18 @@ class CheckpointManager:
         """Begins to save the last step in the background."""
         limit = self._settings.save_minutes
         minutes = (time.monotonic() - self._turns.last_save_time) / 60
-        is_late = self._trainer.world.gather(limit is not None and minutes >= limit)[0]
+        is_late = self._trainer.world.from_first(lambda: limit is not None and minutes >= limit)
         if self._settings.saves and (self._save_is_due or is_late):
             with self._monitor.phase("save_checkpoint"):
                 self._turns.start_save()
+                if self._callbacks.await_saves:
+                    self._turns.finish_saves()
+            self._announce_saves()
 
-    def log_saves(self) -> list[Saved]:
-        """Logs the saves that have ended since the last call, and returns the good ones."""
-        news = self._turns.saves()[self._saves_reported :]
-        self._saves_reported += len(news)
-        for saved in news:
+    def log_saves(self) -> None:
+        """Logs the saves that have ended since the last call."""
+        for saved in self._turns.saves()[self._saves_logged :]:
+            self._saves_logged += 1
             self._monitor.count("checkpoint/failed", bool(saved.error))
             if saved.error:
                 advice = "Training goes on, and the next save tries again."
@@ -128,15 +138,14 @@ class CheckpointManager:
                     {"checkpoint/write_s": saved.seconds, "checkpoint/size_gib": size}
                 )
                 self._monitor.say(_success(saved))
-        return [saved for saved in news if not saved.error]
 
-    def finish(self) -> list[Saved]:
-        """Saves the last step. Returns the good saves that `log_saves` has not."""
+    def finish(self) -> None:
+        """Saves the last step."""
         self._trainer.world.pulse.enter("the last save")
         outcome = self._save_and_wait()
+        self._announce_saves()
         self._turns.close()
         self._monitor.say(outcome)
-        return [saved for saved in self._turns.saves()[self._saves_reported :] if not saved.error]
 
     def rescue(self) -> None:
         """After an error on this rank: all ranks save the last finished step, if it is whole."""
@@ -144,6 +153,12 @@ class CheckpointManager:
             self._watch.stop_for_error()
         else:
             self._turns.finish_saves()
+
+    def _announce_saves(self) -> None:
+        for saved in self._turns.saves()[self._saves_announced :]:
+            self._saves_announced += 1
+            if not saved.error:
+                self._callbacks.on_save(saved.step, saved.path)
 
     def _end_turn(self, step: int) -> None:
         self._turns.end(Snapshot(step, self._trainer.roles.saved(), self._state(closed=False)))

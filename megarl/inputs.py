@@ -9,6 +9,7 @@ import numpy as np
 
 from megarl import __version__
 from megarl.builtin import tasks
+from megarl.config import objects
 from megarl.config.data import Data
 from megarl.config.reward import Reward
 from megarl.config.schema import Config
@@ -17,7 +18,7 @@ from megarl.data.omissions import Remark, find_omissions
 from megarl.data.prompts import Indices, Prompt, Prompts, find_overlong
 from megarl.data.rendering import Chat
 from megarl.data.row import Row
-from megarl.data.store import Kind, Rows, keep_rows, made_once, read_rows
+from megarl.data.store import Kind, Rows, keep_rows, made_once, passed_rows, read_rows
 from megarl.data.tokenizer import Tokenizer
 from megarl.errors import InputError
 from megarl.rewards.builtin import scored_as
@@ -54,10 +55,15 @@ def load_prompts(
 def open_files(names: list[str], data: Data, supervised: bool = False) -> list[Rows]:
     """With `supervised`, each row's response is set apart from its prompt."""
     keys = Keys(data.prompt_key, data.answer_key, data.source_key, data.response_key, supervised)
-    return [
-        keep_rows(n, tasks.task_rows(n)) if n.startswith(tasks.PREFIX) else read_rows(Path(n), keys)
-        for n in names
-    ]
+    return [_open(name, keys) for name in names]
+
+
+def _open(name: str, keys: Keys) -> Rows:
+    if name.startswith(tasks.PREFIX):
+        return keep_rows(name, tasks.task_rows(name))
+    if objects.is_object(name):
+        return passed_rows(name, keys)
+    return read_rows(Path(name), keys)
 
 
 def remarks(

@@ -1,14 +1,17 @@
 """From a checked job to a trainer on this device."""
 
 import importlib.metadata
+import itertools
 import shlex
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import replace
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import torch
 
+from megarl.callbacks import Callbacks
 from megarl.checkpoint.folder import Checkpoint
 from megarl.checkpoint.identity import experiment
 from megarl.checkpoint.resume import find_start, set_aside
@@ -34,30 +37,26 @@ if TYPE_CHECKING:
 VLLM_VERSION = "0.26.0"  # the engine drives its scheduler and model runner, which change often
 
 
-def run(job: Job) -> None:
-    """A rank's whole training, from the newest checkpoint if there is one."""
+def run(job: Job) -> Path:
+    """A rank's whole training, from the newest checkpoint if there is one. Returns its folder."""
     settings = job.config.run
     with join_world(settings) as world, Watch(world, settings) as watch:
         job = _same_dir(job, world)
         check_agreement(world, flatten(job.config.model_dump()) | {"the prompts": len(job.train)})
         check_gpus_connect(world)
-        with claim(world, job.run_dir, settings.saves) as notes:
+        with claim(world, job.run_dir, settings.saves) as lock_notes:
             # Nodes can differ, as in their sandboxes, and only rank 0 speaks.
-            heard = dict.fromkeys(note for own in world.gather(job.notes + notes) for note in own)
-            _train(replace(job, notes=list(heard)), world, watch)
+            notes = itertools.chain.from_iterable(world.gather(job.notes + lock_notes))
+            _train(replace(job, notes=list(dict.fromkeys(notes))), world, watch)
+    return job.run_dir
 
 
 def _train(job: Job, world: World, watch: Watch) -> None:
-    speak = say if world.rank == 0 else lambda text: None
     identity = world.from_first(lambda: experiment(job))
     job, start = find_start(job, identity, world)
     if start and _is_the_end(job, start):
-        for note in job.notes if world.rank == 0 else ():
-            warn(note)
-        speak(
-            f"{start.path} is the end of this run. To train more, raise run.steps or run.epochs; "
-            "to start afresh, set run.resume=false."
-        )
+        if world.rank == 0:
+            _say_finished(job, start)
         return
     config, backend, plan = resolve(job, world)
     # Megatron may be imported only now that it is patched.
@@ -65,23 +64,33 @@ def _train(job: Job, world: World, watch: Watch) -> None:
     from megarl.checkpointing import CheckpointManager, start_turns
 
     earlier = world.from_first(lambda: set_aside(job, start))
-    if earlier:
-        speak(f"{job.run_dir} held an earlier run, which is now in {earlier}")
+    if earlier and world.rank == 0:
+        say(f"{job.run_dir} held an earlier run, which is now in {earlier}")
     with closing(Monitor(job, config, world, _last_logged(start))) as monitor:
+        callbacks = Callbacks(job, world, monitor)
         turns = start_turns(job, world, watch, monitor)
         with _trainer(job, config, backend, plan, world, monitor, turns.begin) as trainer:
-            checkpoints = CheckpointManager(trainer, turns, watch, identity)
+            checkpoints = CheckpointManager(trainer, turns, watch, identity, callbacks)
             if start:
                 checkpoints.resume(start)
             try:
-                loop.train(trainer, checkpoints)
+                loop.train(trainer, checkpoints, callbacks)
             except Exception as error:
                 if not lost_a_rank(error):
                     checkpoints.rescue()
                 raise
             world.pulse.enter("the end")
             world.pulse.starting = True  # W&B may upload for long
-    speak(f"done; for the curves: tensorboard --logdir {shlex.quote(str(job.run_dir))}")
+    monitor.say(f"done; for the curves: tensorboard --logdir {shlex.quote(str(job.run_dir))}")
+
+
+def _say_finished(job: Job, checkpoint: Checkpoint) -> None:
+    for note in job.notes:
+        warn(note)
+    say(
+        f"{checkpoint.path} is the end of this run. To train more, raise run.steps or run.epochs; "
+        "to start afresh, set run.resume=false."
+    )
 
 
 def _is_the_end(job: Job, checkpoint: Checkpoint) -> bool:
@@ -97,8 +106,9 @@ def _last_logged(start: Checkpoint | None) -> int:
 
 
 def _same_dir(job: Job, world: World) -> Job:
-    """The default has each rank's own time in it."""
-    return replace(job, config=job.config.replace(run={"dir": world.gather(job.config.run.dir)[0]}))
+    """The job with rank 0's run directory. The default one has each rank's own time in it."""
+    folder = world.from_first(lambda: job.config.run.dir)
+    return replace(job, config=job.config.replace(run={"dir": folder}))
 
 
 @contextmanager
@@ -130,7 +140,8 @@ def _trainer(
 
 def resolve(job: Job, world: World, train: bool = True) -> tuple[Config, Backend, Plan]:
     """The job's config with each `auto` decided. Megatron may be imported after this."""
-    config, gpu = job.config, world.device.type == "cuda"
+    config = job.config
+    gpu = world.device.type == "cuda"
     engine = config.rollout.engine
     if engine == "auto":
         engine = "vllm" if gpu else "embedded"
@@ -144,21 +155,24 @@ def resolve(job: Job, world: World, train: bool = True) -> tuple[Config, Backend
         rollout={"engine": engine},
         parallel={"sequence_parallel": job.layout.sequence_parallel},
     )
-    critic = job.critic[0] if job.critic else None
+    critic = job.critic.spec if job.critic else None
     work = Workload(config, job.spec, critic, train, job.needs_engine)
-    plan = (plan_on_gpus if gpu else plan_on_cpus)(work, _hardware(world, config), job.layout)
+    make_plan = plan_on_gpus if gpu else plan_on_cpus
+    plan = make_plan(work, _hardware(world, config), job.layout)
     return config.replace(memory=plan.memory_settings()), backend, plan
 
 
 def _hardware(world: World, config: Config) -> Hardware:
     """The least that any rank has, so that all make the same plan."""
-    name = torch.cuda.get_device_name(world.device) if world.device.type == "cuda" else ""
-    ranks = world.gather((world.gpu_bytes, host_limit(), own_cores(), name, local_ranks()))
-    gpu, host, cores, name, local = (min(column) for column in zip(*ranks, strict=True))
-    if local == world.size:  # engines are counted on this node, as far as it shows GPUs for them
-        spare = torch.cuda.device_count() - local if name else config.rollout.gpus
-        local += min(config.rollout.gpus, max(spare, 0))
-    return Hardware(world.size, gpu, find_card(name) or usual_card(gpu), local, host, cores)
+    has_gpu = world.device.type == "cuda"
+    card_name = torch.cuda.get_device_name(world.device) if has_gpu else ""
+    ranks = world.gather((world.gpu_bytes, host_limit(), own_cores(), card_name, local_ranks()))
+    gpu_bytes, host_bytes, cores, card_name, per_node = map(min, zip(*ranks, strict=True))
+    if per_node == world.size:  # engines are counted on this node, as far as it has GPUs for them
+        spare = torch.cuda.device_count() - per_node if has_gpu else config.rollout.gpus
+        per_node += min(config.rollout.gpus, max(spare, 0))
+    card = find_card(card_name) or usual_card(gpu_bytes)
+    return Hardware(world.size, gpu_bytes, card, per_node, host_bytes, cores)
 
 
 def _check_vllm() -> None:
@@ -168,6 +182,7 @@ def _check_vllm() -> None:
         found = "none"
     if found != VLLM_VERSION:
         raise InputError(
-            f"megarl needs vLLM {VLLM_VERSION}, and found {found}. Install the extra `gpu` "
-            "(docs/install.md), or accept far slower generation with rollout.engine=embedded."
+            f"megarl needs vLLM {VLLM_VERSION}, and found {found}. Install "
+            f"vllm=={VLLM_VERSION}, which the extra `gpu` brings, or accept far slower generation "
+            "with rollout.engine=embedded."
         )

@@ -3,9 +3,10 @@
 import atexit
 import gc
 import random
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import nullcontext
 from math import prod
+from statistics import fmean
 
 import numpy as np
 import torch
@@ -14,7 +15,6 @@ from megarl.algorithms.schedules import Stages
 from megarl.checkpoint.state import State, Stateful, collect, restore
 from megarl.cluster.groups import ProcessGroups
 from megarl.config.schema import Config, Stage
-from megarl.data.sample import Sample
 from megarl.job import Job
 from megarl.memory.footprint import total
 from megarl.memory.hardware import GIB
@@ -25,7 +25,7 @@ from megarl.models.table import tensor_shapes
 from megarl.monitor.metrics import HELD_OUT_LOSS, Metrics, peak_tflops
 from megarl.monitor.monitor import Monitor
 from megarl.reshard.stream import stream_weights
-from megarl.rollout.manager import RolloutManager, summarise
+from megarl.rollout.manager import RolloutManager, Rollouts, summarise
 from megarl.rollout.start import start_fleet
 from megarl.training.batch import Batch
 from megarl.training.packer import Lag, Packer
@@ -33,6 +33,8 @@ from megarl.training.roles import Roles
 
 
 class Trainer:
+    """A rank's models, engine and rollouts, and the phases of a step that involve several."""
+
     def __init__(
         self,
         job: Job,
@@ -44,11 +46,18 @@ class Trainer:
         before_change: Callable[[], None] = lambda: None,
     ) -> None:
         """`config` is the job's, resolved. `before_change` is as for `Roles`."""
-        self.job, self.config, self.monitor = job, config, monitor
-        self.groups, self.world, self._plan = groups, groups.world, plan
+        self.job = job
+        self.config = config
+        self.monitor = monitor
+        self.groups = groups
+        self.world = groups.world
         self.stages = Stages(config.rollout.stages)
-        self.fleet, self.engine, self._version = None, None, -1  # that the engines have
-        monitor.peaks.planned = {phase: total(parts) for phase, parts in plan.gpu[0].items()}
+        self._plan = plan
+        self._engine_version = -1  # the step whose weights the engines have
+        self._show_planned_peaks()
+
+        self.fleet = None
+        self.engine = None
         if job.needs_engine:
             monitor.say(f"starting the {config.rollout.engine} engine")
             with monitor.phase("load"):
@@ -57,13 +66,14 @@ class Trainer:
             monitor.peaks.unmapped = self.engine.unmapped
         self.rollouts = RolloutManager(job, self.fleet, self.world, monitor, self._sync_again)
         self._sleep()
+
         with monitor.phase("load"):
             self.roles = Roles(job, config, backend, groups, monitor, before_change)
         self._follow_plan()
-        self._model_bytes = (
-            sum(map(prod, tensor_shapes(job.spec).values())) * backend.dtype.itemsize
-        )
+        parameters = sum(prod(shape) for shape in tensor_shapes(job.spec).values())
+        self._model_bytes = parameters * backend.dtype.itemsize
         self._introduce(backend)
+
         # What lives now lives for the whole run; vLLM's sleep would walk all of it every step.
         gc.collect()
         gc.freeze()
@@ -90,10 +100,14 @@ class Trainer:
     def is_last(self, step: int) -> bool:
         return self.job.ends(step, self.rollouts.trained)
 
-    def validate_if_due(self, step: int) -> Metrics | None:
+    def _validation_is_due(self, step: int) -> bool:
+        if step == 0:
+            return self.config.eval.before_training
         every = self.config.run.eval_every
-        due = self.is_last(step) or (every and step % every == 0)
-        if not (due if step else self.config.eval.before_training):
+        return self.is_last(step) or (every is not None and step % every == 0)
+
+    def validate_if_due(self, step: int) -> Metrics | None:
+        if not self._validation_is_due(step):
             return None
         metrics = {}
         if self.job.held_out:
@@ -115,25 +129,34 @@ class Trainer:
 
     def _held_out_loss(self) -> float:
         """The mean over all held-out trained tokens."""
-        total = 0.0
+        loss = 0.0
         tokens = 0
         with self.monitor.phase("testing", len(self.job.held_out)) as advance:
             for held in self.rollouts.held_out(advance):
                 batch = self.packer(held, summarise(held, self.world), None)
-                total += self.roles.summed_loss(batch)
+                loss += self.roles.summed_loss(batch)
                 tokens += int(batch.lengths.sum())
-        return total / tokens
+        return loss / tokens
 
     def _follow_plan(self) -> None:
-        """For the present length stage."""
-        stage, prompts = self.stages.index, self.config.critic.prompts_per_update
-        tokens, recompute = self._plan.packings[stage]
-        sizes = (tokens, self.stages.now.tokens, prompts)
-        self.packer = Packer(self.job.spec, self.groups, self.config.algorithm, *sizes)
+        """Takes the plan's pack size and recomputation for the present length stage."""
+        pack_tokens, recompute = self._plan.packings[self.stages.index]
+        self.packer = Packer(
+            self.job.spec,
+            self.groups,
+            self.config.algorithm,
+            pack_tokens,
+            self.stages.now.tokens,
+            self.config.critic.prompts_per_update,
+        )
         for learner in self.roles.learners:
             learner.network.set_recompute(recompute)
             learner.recovery.limit = None
-        self.monitor.peaks.planned = {p: total(parts) for p, parts in self._plan.gpu[stage].items()}
+        self._show_planned_peaks()
+
+    def _show_planned_peaks(self) -> None:
+        phases = self._plan.gpu[self.stages.index]
+        self.monitor.peaks.planned = {phase: total(parts) for phase, parts in phases.items()}
 
     def _sleep(self) -> None:
         if self.engine and self.config.memory.engine_sleep:
@@ -153,6 +176,7 @@ class Trainer:
         self._sleep()
 
     def begin_stage(self, step: int) -> Stage:
+        """Begins a step: returns its length stage, after the changes that a new one brings."""
         # Only users' own functions draw from these.
         seed = int(np.random.SeedSequence([self.config.run.seed, step]).generate_state(1)[0])
         for reseed in (random.seed, np.random.seed, torch.manual_seed):
@@ -168,20 +192,25 @@ class Trainer:
         self.monitor.add({"response_length/limit": self.stages.now.tokens})
         return self.stages.now
 
-    def pack(self, held: Sequence[Sample]) -> Batch:
+    def pack(self, rollouts: Rollouts) -> Batch:
+        """Deals the step's samples out to the ranks, in packs."""
         with self.monitor.phase("pack"):
-            summaries = summarise(held, self.world)
-            batch = self.packer(held, summaries, self.roles.estimator.early(summaries), self._lag())
+            summaries = summarise(rollouts.held, self.world)
+            advantages = self.roles.estimator.early(summaries)
+            batch = self.packer(rollouts.held, summaries, advantages, self._lag())
         with self.monitor.phase("log"):
-            self.monitor.add_batch(held, summaries)
-        # Dynamic sampling discards the groups that are all cut, which are the very evidence.
-        kept = (metrics := self.monitor.metrics)["response_length/clip_ratio"]
-        self.stages.clipped.append(metrics.get("train/unfiltered_clip_ratio", kept))
+            self.monitor.add_batch(rollouts.held, summaries)
+        if rollouts.unfiltered:  # the filter drops groups that are all cut: the very evidence
+            self.stages.clipped.append(rollouts.unfiltered.cut_share)
+        else:
+            self.stages.clipped.append(fmean(sample.finish == "length" for sample in summaries))
         return batch
 
     def _lag(self) -> Lag | None:
         settings = self.config.rollout
-        return Lag(self._version, settings.keep_kv_cache) if settings.max_staleness else None
+        if not settings.max_staleness:
+            return None
+        return Lag(self._engine_version, settings.keep_kv_cache)
 
     def sync_engine(self, version: int) -> None:
         """Readies the engines for the next step, unless training is supervised."""
@@ -192,8 +221,9 @@ class Trainer:
         """Hands the GPU to the engine, in the order that needs the least memory."""
         if not self.fleet:
             return
-        network, weights = self.roles.actor.network, self.roles.actor.weights
-        self._version = version
+        network = self.roles.actor.network
+        weights = self.roles.actor.weights
+        self._engine_version = version
         with self.monitor.phase("sync_weights"):
             weights.fetch()
             weights.save()
@@ -209,7 +239,7 @@ class Trainer:
 
     def _sync_again(self) -> None:
         """For a replica that has started again."""
-        self.sync_engine(self._version)
+        self.sync_engine(self._engine_version)
 
     def close(self) -> None:
         self.rollouts.close()
@@ -217,16 +247,22 @@ class Trainer:
             self.fleet.close()
 
     def _introduce(self, backend: Backend) -> None:
-        job, config, say, device = self.job, self.config, self.monitor.say, self.world.device
+        """Says what the run has chosen."""
+        config = self.config
+        device = self.world.device
+        layout = self.job.layout
+        say = self.monitor.say
         say(
             f"back end {backend.name} ({backend.reason}), {config.model.dtype}; "
             f"attention: {backend.attention}; optimizer: {self.roles.actor.describe()}"
         )
         reference = "with" if "reference" in self.roles.by_name else "no"
-        say(f"{self.world.size} {device.type} rank(s) as {job.layout}; {reference} reference model")
+        say(f"{self.world.size} {device.type} rank(s) as {layout}; {reference} reference model")
         say(config.algorithm.summary)
-        chosen = self._plan.memory_settings() | {"tokens_per_microbatch": self.packer.budget}
-        say(f"memory: {overrides(chosen | {'recompute': self.roles.actor.network.recompute})}")
+        chosen = self._plan.memory_settings()
+        chosen["tokens_per_microbatch"] = self.packer.budget
+        chosen["recompute"] = self.roles.actor.network.recompute
+        say(f"memory: {overrides(chosen)}")
         if device.type == "cuda":
             phase, parts = self._plan.peak
             say(

@@ -52,7 +52,7 @@ def load(path: Path, model: str, label: str) -> None:
     from megarl.config.schema import Config
     from megarl.data.tokenizer import Tokenizer
     from megarl.inputs import load_prompts
-    from megarl.job import model_folder
+    from megarl.locations import model_folder
     from megarl.rewards.scorer import Scorer
 
     config = Config.model_validate({"model": {"path": model}, "data": {"train": [str(path)]}})

@@ -13,6 +13,7 @@ from safetensors import safe_open
 from megarl.checkpoint import measure
 from megarl.checkpoint.folder import MODEL, Checkpoint
 from megarl.checkpoint.state import State, saved_config
+from megarl.config import objects
 from megarl.config.functions import is_users, source_files
 from megarl.config.load import flatten
 from megarl.config.schema import Config
@@ -149,12 +150,17 @@ def _sampled_ids_digest(job: Job) -> str:
 def _code_digests(references: Iterable[str]) -> dict[str, str]:
     """Of users' files and those that they import, by their paths from the function's folder."""
     paths: dict[str, Path] = {}
-    for files in map(source_files, references):
+    digests = {}
+    for reference in references:
+        if objects.is_object(reference):
+            digests[reference] = objects.digest(reference)
+            continue
+        files = source_files(reference)
         for path in files:
             name = os.path.relpath(path, files[0].parent)
             if paths.get(name, path) != path:  # another function's folder has this name too
                 name = f"{files[0].parent.name}/{name}"
             paths[name] = path
-    return {
-        name: hashlib.blake2b(path.read_bytes()).hexdigest()[:16] for name, path in paths.items()
-    }
+    for name, path in paths.items():
+        digests[name] = hashlib.blake2b(path.read_bytes()).hexdigest()[:16]
+    return digests

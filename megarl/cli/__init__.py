@@ -1,6 +1,5 @@
 """The command line. Commands import torch only once their input has been checked."""
 
-import os
 import sys
 
 import typer
@@ -20,6 +19,7 @@ from megarl.cli.verify import verify
 from megarl.cli.verl import verl
 from megarl.cluster.status import report_exit
 from megarl.cluster.streams import outlive_readers
+from megarl.commands import set_up_process
 from megarl.errors import InputError, RunError
 from megarl.monitor.console import say
 
@@ -49,8 +49,7 @@ def _options(
 
 
 def main() -> None:
-    # vLLM sets this too, but after Megatron has started 0.6 GiB of idle compiler processes.
-    os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
+    set_up_process()
     status = 1
     try:
         app(prog_name="megarl")

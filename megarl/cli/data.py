@@ -66,7 +66,7 @@ def data(
     opened, tokenizer = open_files(files, settings), None
     if model:
         from megarl.data.tokenizer import Tokenizer
-        from megarl.job import model_folder
+        from megarl.locations import model_folder
 
         tokenizer = Tokenizer(model_folder(model))
     omissions = _omissions(opened, tokenizer, settings) if tokenizer else []

@@ -12,7 +12,7 @@ from megarl.data.row import Row
 from megarl.data.tokenizer import Tokenizer
 from megarl.errors import InputError
 from megarl.inputs import open_files, unseen_fields
-from megarl.job import model_folder
+from megarl.locations import model_folder
 from megarl.monitor.console import say, warn
 from megarl.supervised import examine
 

@@ -2,8 +2,8 @@ import os
 
 import typer
 
+from megarl import commands
 from megarl.cli.arguments import Nproc, Overrides, Ray, Recipe
-from megarl.cluster.launch import rank_count, run_ranks
 from megarl.config.load import load_config
 from megarl.config.schema import Config
 from megarl.errors import InputError
@@ -21,15 +21,7 @@ def start(config: Config, nproc: int | None, argv: list[str], ray: str | None = 
     arguments = ["-m", "megarl", *argv]
     if ray is not None:
         raise typer.Exit(_start_on_ray(config, nproc, arguments, ray))
-    from megarl.job import prepare
-
-    job = prepare(config, rank_count(nproc))
-    if nproc and nproc > 1:
-        raise typer.Exit(run_ranks(nproc, arguments, {"MEGARL_RUN_DIR": str(job.run_dir)}))
-
-    from megarl.runtime import run
-
-    run(job)
+    commands.train(config, nproc, arguments)
 
 
 def _start_on_ray(config: Config, nproc: int | None, arguments: list[str], address: str) -> int:
@@ -41,7 +33,7 @@ def _start_on_ray(config: Config, nproc: int | None, arguments: list[str], addre
         from megarl.cluster.ray_launch import ranks_on_cluster, run_on_ray
 
         count, group = ranks_on_cluster(config, nproc)
-        from megarl.job import prepare
+        from megarl.preparation import prepare
 
         job = prepare(config, count)
         extra = {"MEGARL_RUN_DIR": str(job.run_dir)}

@@ -21,7 +21,7 @@ def verify(
 ) -> None:
     """Check this layout's log-probs, gradients and weight sync against plain transformers."""
     config = load_config(recipe, overrides or [])
-    from megarl.job import prepare
+    from megarl.preparation import prepare
 
     config = config.colocated(ranks := rank_count(nproc))
     job = prepare(config.replace(rollout={"replay": None}), ranks)

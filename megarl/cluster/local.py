@@ -8,6 +8,8 @@ import socket
 from megarl.errors import RunError
 
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "VLLM_HOST_IP": "127.0.0.1"}
+# Keeps apart the keys of jobs that meet, one after another, in one launcher's store.
+STORE_PREFIX_VARIABLE = "_MEGARL_STORE_PREFIX"
 
 
 def local_ranks() -> int:

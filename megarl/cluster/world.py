@@ -13,7 +13,7 @@ from typing import TypeVar, cast
 import torch
 import torch.distributed as dist
 
-from megarl.cluster.local import LOOPBACK, local_ranks
+from megarl.cluster.local import LOOPBACK, STORE_PREFIX_VARIABLE, local_ranks
 from megarl.cluster.pulse import Pulse
 from megarl.config.run import Run
 from megarl.errors import InputError, RunError
@@ -121,7 +121,9 @@ def join_world(watched: Run | None = None) -> Iterator[World]:
 def _meet(backend: str, patience: timedelta, timeout: timedelta) -> dist.ProcessGroup:
     """Returns the host's group. Until it is connected, no wait is longer than `patience`."""
     try:
-        dist.init_process_group(backend, timeout=patience)
+        store, rank, size = next(dist.rendezvous("env://", timeout=patience))
+        store = dist.PrefixStore(os.environ.get(STORE_PREFIX_VARIABLE, "megarl"), store)
+        dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=patience)
         host = dist.new_group(backend="gloo", timeout=patience)
     except RuntimeError as error:
         where = f"{os.environ.get('MASTER_ADDR')}:{os.environ.get('MASTER_PORT')}"

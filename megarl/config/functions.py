@@ -10,7 +10,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from megarl.config import imports, user_code
+from megarl.config import imports, objects, user_code
 from megarl.errors import InputError, did_you_mean
 
 BUILTIN = "builtin:"
@@ -40,6 +40,8 @@ def source_files(reference: str) -> list[Path]:
     """
     if not is_users(reference):
         return []
+    if objects.is_object(reference):
+        return [objects.file_of(reference)]
     place, _ = _split(reference)
     if place.endswith(".py"):
         path = _absolute(place)
@@ -52,14 +54,24 @@ def source_files(reference: str) -> list[Path]:
     return list(dict.fromkeys(file for start in starts for file in imports.own_files(start, None)))
 
 
-def load_function(reference: str, key: str) -> Callable[..., Any]:
-    """The function that a reference names. `key` is the setting, for messages."""
+def load_name(reference: str, key: str) -> Any:
+    """What a reference names. `key` is the setting, for messages."""
+    if objects.is_object(reference):
+        return objects.load(reference)
     place, name = _split(reference)
     module = _import(place, key)
-    function: Callable[..., Any] | None = getattr(module, name, None)
-    if function is None or not callable(function):
-        hint = did_you_mean(name, vars(module).keys() - {name})
-        raise InputError(f"{key}: {place} has no function {name}.{hint}")
+    if not hasattr(module, name):
+        hint = did_you_mean(name, vars(module))
+        raise InputError(f"{key}: {place} has no function or class {name}.{hint}")
+    return getattr(module, name)
+
+
+def load_function(reference: str, key: str) -> Callable[..., Any]:
+    """The plain function that a reference names."""
+    function: Callable[..., Any] = load_name(reference, key)
+    place, name = _split(reference)
+    if not callable(function):
+        raise InputError(f"{key}: {place} has no function {name}.")
     if inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(
         type(function).__call__
     ):

@@ -1,6 +1,7 @@
 """Recipes that extend each other, `section.key=value` overrides, and errors that give the fix."""
 
 import copy
+import os
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -40,9 +41,31 @@ def bundled_recipes() -> dict[str, Path]:
     return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
 
 
-def load_config(recipe: str, overrides: Sequence[str] = ()) -> Config:
-    """`recipe` is a YAML file or a bundled name. Later overrides win."""
-    return validate(_read(_find(recipe, Path()), ()), overrides)
+def load_config(recipe: str | Mapping[str, Any], overrides: Sequence[str] = ()) -> Config:
+    """`recipe` is a YAML file, a bundled name, or what such a file holds. Later overrides win."""
+    if isinstance(recipe, str):
+        values = _read(_find(recipe, Path()), ())
+    else:
+        values = _extended(_as_data(recipe, ""), Path("config"), ())
+    return validate(values, overrides)
+
+
+def _as_data(value: Any, key: str) -> Any:
+    """A value from Python, as a YAML file would hold it."""
+    if isinstance(value, Mapping):
+        return {name: _as_data(item, f"{key}{name}.") for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_as_data(item, key) for item in value]
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if hasattr(value, "tolist"):  # NumPy's numbers and arrays
+        return value.tolist()
+    if not isinstance(value, str | int | float | None):
+        raise InputError(
+            f"{key.removesuffix('.')} is a {type(value).__name__}, and settings hold only what "
+            "YAML can. Pass a function as reward=, and callbacks as callbacks=."
+        )
+    return value
 
 
 def validate(values: dict[str, Any], overrides: Sequence[str] = ()) -> Config:
@@ -100,6 +123,11 @@ def _read(path: Path, children: tuple[Path, ...]) -> dict[str, Any]:
         raise InputError(f"{path} can't be read as YAML: {error}") from None
     if not isinstance(values, dict):
         raise InputError(f"{path} must hold sections such as `model:` and `data:`.")
+    return _extended(values, path, children)
+
+
+def _extended(values: dict[str, Any], path: Path, children: tuple[Path, ...]) -> dict[str, Any]:
+    """A recipe's values, over those of the recipe that it extends."""
     parent = values.pop("extends", None)
     values = {name: section for name, section in values.items() if section is not None}
     _forget_importance(values)

@@ -4,10 +4,12 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from megarl.config.section import Count, Positive, Section, Steps
+from megarl.config.section import Count, Files, Positive, Section, Steps
 
 
 class Run(Section):
+    """A run's length, outputs, checkpoints and patience."""
+
     dir: str | None = Field(
         None, description="The run directory. `null`: `$MEGARL_RUN_DIR`, or `runs/DATE-TIME`."
     )
@@ -50,6 +52,9 @@ class Run(Section):
     keep_samples: bool = Field(False, description="Write each step's samples to `samples/`.")
     keep_routes: bool = Field(True, description="Kept samples include the experts of each token.")
     profile: Steps = Field([], description="Steps to trace with torch's profiler, into `profile/`.")
+    callbacks: Files = Field(
+        [], description="Classes or instances that are told of the run's events: `file.py:name`."
+    )
     wandb_project: str | None = Field(
         None, description="Also log to this W&B project, where `wandb` is installed."
     )

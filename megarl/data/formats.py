@@ -2,8 +2,10 @@
 
 import io
 import itertools
-from collections.abc import Collection
+import json
+from collections.abc import Collection, Iterable
 from pathlib import Path
+from typing import Any
 
 from megarl.data.doubts import Doubts
 from megarl.data.escapes import check_backslashes, check_unicode, refuse_common_backslashes
@@ -21,10 +23,20 @@ def read_records(path: Path, keys: Keys, notes: list[str] | None = None) -> Reco
     return _settled(_by_format(path, keys, doubts), doubts, notes)
 
 
+def checked_records(name: str, records: Iterable[dict[str, Any]], notes: list[str]) -> Records:
+    """Records from Python, with the checks that a JSON file's get."""
+    doubts = Doubts(Path(name))
+    placed = (
+        (f"row {number}", record, json.dumps(record, default=str, skipkeys=True))
+        for number, record in enumerate(records, 1)
+    )
+    return _settled(_checked(placed, doubts), doubts, notes)
+
+
 def read_responses(path: Path, notes: list[str]) -> Records:
     """The records of `megarl score`. A response may hold half a character, as a cut one does."""
     doubts = Doubts(path)
-    return _settled(_checked_json(path, doubts, {"response"}), doubts, notes)
+    return _settled(_checked(json_objects(path), doubts, {"response"}), doubts, notes)
 
 
 def _settled(records: Records, doubts: Doubts, notes: list[str] | None) -> Records:
@@ -55,16 +67,21 @@ def _by_format(path: Path, keys: Keys, doubts: Doubts) -> Records:
         raise InputError(f"{path} is a workbook or a zip. Save it as CSV (UTF-8), or unpack it.")
     if kind in (".csv", ".tsv"):
         return table_records(path, keys, doubts)
-    return _unwrapped(_checked_json(path, doubts), keys)
+    return _unwrapped(_checked(json_objects(path), doubts), keys)
 
 
-def _checked_json(path: Path, doubts: Doubts, any_unicode: Collection[str] = ()) -> Records:
-    for place, record, text in json_objects(path):
+def _checked(
+    records: Iterable[tuple[str, dict[str, Any], str]],
+    doubts: Doubts,
+    any_unicode: Collection[str] = (),
+) -> Records:
+    """Checks the escapes of records, each of which comes with its place and its JSON text."""
+    for place, record, text in records:
         if "\\" in text:
             check_backslashes(text, place, doubts)
         if "\\u" in text:
             fields = {name: value for name, value in record.items() if name not in any_unicode}
-            check_unicode(text, fields, f"{path}, {place}")
+            check_unicode(text, fields, f"{doubts.path}, {place}")
         yield place, record
 
 

@@ -18,9 +18,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from megarl.cache import cached_folder
+from megarl.config import objects
 from megarl.data.fields import Keys, parse
-from megarl.data.files import MAX_ROW_BYTES, open_bytes, too_large
-from megarl.data.formats import is_parquet, read_records
+from megarl.data.files import MAX_ROW_BYTES, Records, open_bytes, too_large
+from megarl.data.formats import checked_records, is_parquet, read_records
 from megarl.data.row import Row
 from megarl.data.values import Malformed
 from megarl.errors import InputError
@@ -115,12 +116,7 @@ def read_rows(path: Path, keys: Keys = Keys()) -> Rows:  # noqa: B008
     notes: list[str] = []
 
     def values() -> Iterator[Row]:
-        from_parquet = is_parquet(path)
-        for place, record in read_records(path, keys, notes):
-            try:
-                yield parse(record, keys, place, from_parquet)
-            except Malformed as error:
-                raise InputError(f"{path}, {place}{error}") from None
+        return _parsed(str(path), read_records(path, keys, notes), keys, is_parquet(path))
 
     with open_bytes(path):  # for its messages
         if not path.is_file():
@@ -128,6 +124,26 @@ def read_rows(path: Path, keys: Keys = Keys()) -> Rows:  # noqa: B008
         with path.open("rb") as file:
             digest = hashlib.file_digest(file, "sha256").hexdigest()
     return _store(str(path), (digest, path.suffixes, keys), values, notes)
+
+
+def passed_rows(reference: str, keys: Keys) -> Rows:
+    """The rows that a script has passed to the Python API."""
+    name = reference.removeprefix(objects.PREFIX)
+    notes: list[str] = []
+
+    def values() -> Iterator[Row]:
+        records, is_arrow = objects.load(reference)
+        return _parsed(name, checked_records(name, records, notes), keys, is_arrow)
+
+    return _store(name, (objects.digest(reference), keys), values, notes)
+
+
+def _parsed(name: str, records: Records, keys: Keys, from_parquet: bool) -> Iterator[Row]:
+    for place, record in records:
+        try:
+            yield parse(record, keys, place, from_parquet)
+        except Malformed as error:
+            raise InputError(f"{name}, {place}{error}") from None
 
 
 def keep_rows(name: str, rows: list[Row]) -> Rows:

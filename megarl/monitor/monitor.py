@@ -1,5 +1,6 @@
 """Times a step's phases, and sends its figures to the console and the run directory."""
 
+import itertools
 import math
 import time
 from collections.abc import Iterator, Sequence
@@ -59,10 +60,13 @@ class Monitor:
             console.warn(text)
 
     def begin(self, step: int) -> None:
-        self._profile = torch.profiler.profile() if step in self._job.config.run.profile else None
-        if self._profile:
+        """Starts a step's clock, with no metrics yet."""
+        self._profile = None
+        if step in self._job.config.run.profile:
+            self._profile = torch.profiler.profile()
             self._profile.start()
-        self._step, self._began = step, time.perf_counter()
+        self._step = step
+        self._began = time.perf_counter()
         self.metrics: Metrics = {}
         self._seconds: Metrics = {}
         self._batch: Sequence[Summary] = ()
@@ -73,14 +77,11 @@ class Monitor:
     def phase(self, name: str, total: int = 0) -> Iterator[Advance]:
         """Timed until the GPU is done. With a `total`, it shows its progress."""
         label = f"step {self._step} {name}"
-        shown = (
-            console.progress(label, total)
-            if total and not self._world.rank
-            else nullcontext(silent)
-        )
+        is_shown = total and self._world.rank == 0
+        progress = console.progress(label, total) if is_shown else nullcontext(silent)
         pulse = self._world.pulse
         pulse.enter(label)
-        with self.timed(name), shown as show:
+        with self.timed(name), progress as show:
 
             def advance(done: int) -> None:
                 pulse.tick()
@@ -121,6 +122,7 @@ class Monitor:
             self._files.histogram(self._step, f"histogram/{name}", values)
 
     def add_batch(self, held: Sequence[Sample], batch: Sequence[Summary]) -> None:
+        """Records a step's samples: those that this rank holds, and the summaries of all."""
         self._batch = batch
         if self._job.config.algorithm.supervised:
             self.add(length_metrics(batch))
@@ -131,12 +133,13 @@ class Monitor:
                 self._journal.choose_texts(self._step, held, self._job.tokenizer.decode)
         self.add({"training/global_step": self._step})
         if self._job.config.generates_samples:  # a replay's versions are another run's
-            self._staleness = ages = [self._step - 1 - s.oldest for s in batch]
+            ages = [self._step - 1 - sample.oldest for sample in batch]
+            self._staleness = ages
             self.add({"staleness/mean": sum(ages) / len(ages), "staleness/max": max(ages)})
         self.show_samples("samples/train", held)
         self.histogram("response_length", [s.response_tokens for s in batch])
         if self._job.config.run.keep_samples:
-            samples = self._collect(held)
+            samples = self.collect(held)
             if self._files:
                 path = self._files.path / "samples" / f"step_{self._step}.jsonl"
                 with self.guard.writing("the samples", self._step):
@@ -152,7 +155,7 @@ class Monitor:
     def keep_validation(self, held: Sequence[Sample], path: Path) -> None:
         """Writes all ranks' validation samples, with their rows' answers."""
         job = self._job
-        samples = self._collect(held)
+        samples = self.collect(held)
         if self._world.rank == 0:
             records = (
                 validation_record(s, job.val[s.key.group].row, job.tokenizer) for s in samples
@@ -160,10 +163,11 @@ class Monitor:
             with self.guard.writing("the validation samples", self._step):
                 write_records(path, records)
 
-    def _collect(self, held: Sequence[Sample]) -> list[Sample]:
+    def collect(self, held: Sequence[Sample]) -> list[Sample]:
         """Brings every rank's samples to rank 0, in order."""
-        parcels = self._world.exchange([held, *[()] * (self._world.size - 1)])
-        return sorted((sample for parcel in parcels for sample in parcel), key=lambda s: s.key)
+        outgoing = [held if rank == 0 else () for rank in range(self._world.size)]
+        received = itertools.chain.from_iterable(self._world.exchange(outgoing))
+        return sorted(received, key=lambda sample: sample.key)
 
     def show_samples(self, tag: str, held: Sequence[Sample]) -> None:
         if self._files and held:
@@ -177,39 +181,49 @@ class Monitor:
             ]
             self._files.texts(self._step, tag, texts)
 
-    def end(self) -> None:
-        flows, picture = self._timeline.end(len(self._batch))
+    def end(self) -> Metrics:
+        """Logs the step, and returns its metrics."""
+        flow_metrics, picture = self._timeline.end(len(self._batch))
         self._seconds["step"] = time.perf_counter() - self._began
         if self._profile:
             self._write_profile(self._profile)
-        metrics = self.metrics
+            self._profile = None
         if self._batch:
-            metrics |= speed_metrics(
-                self._batch,
-                self._seconds,
-                metrics.get("perf/update_tflop"),
-                self._world,
-                self._job.config.rollout.gpus,
-            )
-            metrics |= self.peaks.take() | (flows if self._job.config.generates_samples else {})
-        if not (self._files and metrics):
-            return
-        if self._batch:
-            record = self._journal.line(self._batch, self._staleness, picture)
-            self._files.line("timeline.jsonl", self._step, record)
-        self._files.scalars(self._step, metrics)
-        for line in console.step_lines(self._step, self._job.steps, metrics):
-            console.say(line)
-        # Replayed log-probs come from another run's engine, so their gap proves nothing.
-        gap = None if self._job.replay else metrics.get("training/rollout_logprob_gap")
-        if gap is not None and (warning := self.alarm.check(gap)):
-            console.warn(warning)
+            self._add_speed_and_memory()
+            if self._job.config.generates_samples:
+                self.add(flow_metrics)
+        if self._files and self.metrics:
+            if self._batch:
+                record = self._journal.line(self._batch, self._staleness, picture)
+                self._files.line("timeline.jsonl", self._step, record)
+            self._files.scalars(self._step, self.metrics)
+            for line in console.step_lines(self._step, self._job.steps, self.metrics):
+                console.say(line)
+            self._check_gap()
+        return self.metrics
 
     def close(self) -> None:
+        if self._profile:  # of a step that never ended
+            self._profile.stop()
         if self._files:
             self._files.close()
-        if losses := self.guard.losses():
+        losses = self.guard.losses()
+        if losses:
             console.warn(losses)
+
+    def _add_speed_and_memory(self) -> None:
+        work = self.metrics.get("perf/update_tflop")
+        engine_gpus = self._job.config.rollout.gpus
+        self.add(speed_metrics(self._batch, self._seconds, work, self._world, engine_gpus))
+        self.add(self.peaks.take())
+
+    def _check_gap(self) -> None:
+        gap = self.metrics.get("training/rollout_logprob_gap")
+        if gap is None or self._job.replay:  # whose log-probs come from another run's engine
+            return
+        warning = self.alarm.check(gap)
+        if warning:
+            console.warn(warning)
 
     def _write_profile(self, profile: torch.profiler.profile) -> None:
         profile.stop()

@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -34,6 +35,24 @@ def _metric_value(sample: Summary, metric: str) -> float:
         )
     value = available.get(metric, 0.0)
     return value if math.isfinite(value) else 0.0
+
+
+class Unfiltered(NamedTuple):
+    """All that a step generated, with the groups that it dropped."""
+
+    rounds: int
+    informative_share: float  # of groups
+    cut_share: float  # of responses, at the length limit
+    mean_reward: float
+
+    @property
+    def metrics(self) -> Metrics:
+        return {
+            "train/num_gen_batches": self.rounds,
+            "train/informative_ratio": self.informative_share,
+            "train/unfiltered_clip_ratio": self.cut_share,
+            "train/unfiltered_score": self.mean_reward,
+        }
 
 
 class GroupFilter:
@@ -69,19 +88,19 @@ class GroupFilter:
                 "algorithm.dynamic_sampling.max_rounds."
             )
 
-    def end_step(self) -> Metrics:
-        """Returns the step's metrics, and resets the counts for the next."""
+    def end_step(self) -> Unfiltered | None:
+        """Returns what the step has seen, and resets the counts for the next."""
         if not self._samples_seen:
-            return {}
+            return None
         clipped = [sample.finish == "length" for sample in self._samples_seen]
         rewards = [sample.reward for sample in self._samples_seen]
-        metrics: Metrics = {
-            "train/num_gen_batches": math.ceil(self._groups_seen / self.prompts_per_round),
-            "train/informative_ratio": self._groups_kept / self._groups_seen,
-            "train/unfiltered_clip_ratio": np.mean(clipped).item(),
-            "train/unfiltered_score": np.mean(rewards).item(),
-        }
+        unfiltered = Unfiltered(
+            rounds=math.ceil(self._groups_seen / self.prompts_per_round),
+            informative_share=self._groups_kept / self._groups_seen,
+            cut_share=np.mean(clipped).item(),
+            mean_reward=np.mean(rewards).item(),
+        )
         self._samples_seen = []
         self._groups_seen = 0
         self._groups_kept = 0
-        return metrics
+        return unfiltered

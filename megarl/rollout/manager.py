@@ -22,7 +22,7 @@ from megarl.monitor.progress import Advance
 from megarl.monitor.validation import validation_metrics
 from megarl.rollout.admission import Admission, StepOrders
 from megarl.rollout.backlog import Backlog
-from megarl.rollout.dynamic import GroupFilter
+from megarl.rollout.dynamic import GroupFilter, Unfiltered
 from megarl.rollout.failures import RewardFailures
 from megarl.rollout.fleet import Fleet
 from megarl.rollout.order import VALIDATION_EPOCH, Order
@@ -36,6 +36,13 @@ def summarise(held: Sequence[Sample], world: World) -> list[Summary]:
     gathered = world.gather([Summary.of(sample) for sample in held])
     summaries = [summary for part in gathered for summary in part]
     return sorted(summaries, key=lambda summary: summary.key)
+
+
+class Rollouts(NamedTuple):
+    """What a step trains on."""
+
+    held: list[Sample]  # on this rank
+    unfiltered: Unfiltered | None = None  # with dynamic sampling
 
 
 class Validation(NamedTuple):
@@ -133,7 +140,7 @@ class RolloutManager:
         with self.scheduler.lock:
             self._backlog.set_version(version)
 
-    def samples(self, step: int, stage: Stage) -> list[Sample]:
+    def samples(self, step: int, stage: Stage) -> Rollouts:
         """This rank's part of the step's scored samples."""
         job = self._job
         config = job.config
@@ -142,13 +149,13 @@ class RolloutManager:
                 everything = read_samples(
                     job.replay[step - 1], job.spec.vocab, config.max_sequence_tokens
                 )
-            return everything[self._world.rank :: self._world.size]
+            return Rollouts(everything[self._world.rank :: self._world.size])
         self._monitor.add({"training/epoch": self.trained // job.epoch_prompts})
         if config.algorithm.supervised:
             with self._monitor.phase("gen"):
                 draws = self._sampler.take(config.rollout.prompts_per_step)
                 self.trained += len(draws)
-                return self._demonstrations(draws, version=step - 1)
+                return Rollouts(self._demonstrations(draws, version=step - 1))
         if config.rollout.max_staleness:
             orders = self._take_ready_groups(stage)
         elif config.algorithm.dynamic_sampling.metric:
@@ -157,11 +164,12 @@ class RolloutManager:
             orders = self._generate_groups(stage, config.rollout.prompts_per_step)
         with self.scheduler.lock:
             own = self.state()["prompts"]["trained"], self._filter.end_step()
-        self.trained, metrics = self._world.gather(own)[0]  # with remote engines, rank 0 knows
-        self._monitor.add(metrics)
+        self.trained, unfiltered = self._world.gather(own)[0]  # with remote engines, rank 0 knows
+        if unfiltered:
+            self._monitor.add(unfiltered.metrics)
         if self._fleet and self._fleet.remote:
             self._monitor.add({"rollout/replica_restarts": self._fleet.restarts})
-        return _held(orders)
+        return Rollouts(_held(orders), unfiltered)
 
     def validate(self, stage: Stage) -> Validation:
         """Generates and scores responses to `data.val`, all with one version of the weights."""

@@ -178,7 +178,7 @@ def test_a_wrong_best_metric_is_refused_before_training(tmp_path):
 
 
 def test_what_can_not_be_resumed_is_refused_and_nothing_moves(run, tmp_path):
-    from megarl.job import model_folder
+    from megarl.locations import model_folder
 
     before = outcome(run)
     other = shutil.copytree(model_folder("builtin:tiny"), tmp_path / "other")

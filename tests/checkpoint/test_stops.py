@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from megarl.job import model_folder
+from megarl.locations import model_folder
 from tests.support.faults import at
 from tests.support.processes import megarl, read_jsonl
 from tests.support.runs import saved, train, write_inputs, write_reward

@@ -13,7 +13,8 @@ from megarl.checkpoint.folder import choose
 from megarl.cli import app
 from megarl.config.load import load_config
 from megarl.errors import InputError
-from megarl.job import model_folder, prepare
+from megarl.locations import model_folder
+from megarl.preparation import prepare
 from tests.support.models import plain_model
 from tests.support.processes import megarl, read_jsonl
 from tests.support.sft_example import assert_warm_start, run_example

@@ -13,7 +13,7 @@ from megarl.cli import app
 from megarl.config.load import load_config
 from megarl.data.tokenizer import Tokenizer
 from megarl.errors import InputError
-from megarl.job import model_folder
+from megarl.locations import model_folder
 from megarl.supervised import demonstrator_of, load_demonstrations
 
 CHATML = (

@@ -8,7 +8,7 @@ import pytest
 import yaml
 from safetensors.numpy import load_file, save_file
 
-from megarl.job import model_folder
+from megarl.locations import model_folder
 from tests.support.runs import train, write_inputs
 
 OLD, NEW = "a" * 40, "b" * 40

@@ -89,7 +89,7 @@ def _write_inputs():
     import torch
     from transformers import LlamaConfig, LlamaForCausalLM
 
-    from megarl.job import model_folder
+    from megarl.locations import model_folder
 
     shutil.copytree(HERE / "inputs", SCRATCH, ignore=shutil.ignore_patterns("__pycache__"))
     torch.manual_seed(0)

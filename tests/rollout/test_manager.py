@@ -73,7 +73,7 @@ def attempt(job, world, remote, steps, state, most):
         sync()
         while len(saves) < 2 * most and not job.ends(step, it.trained):
             stage = settings.stages[(step := step + 1) >= 3]
-            batch = [s for part in world.gather(it.samples(step, stage)) for s in part]
+            batch = [s for part in world.gather(it.samples(step, stage).held) for s in part]
             it.pause()
             check_step(job, step, batch, last=job.ends(step, it.trained))
             time.sleep(chance.choice([0, 0.002]) * remote)  # the update

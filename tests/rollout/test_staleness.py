@@ -23,7 +23,7 @@ def talkative(tmp_path_factory):
     """The tiny model, with stops that are rare."""
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
-    from megarl.job import model_folder
+    from megarl.locations import model_folder
 
     source, folder = model_folder("builtin:tiny"), tmp_path_factory.mktemp("talkative")
     model, tokenizer = (x.from_pretrained(source) for x in (AutoModelForCausalLM, AutoTokenizer))

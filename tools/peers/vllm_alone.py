@@ -11,7 +11,7 @@ from pathlib import Path
 
 from megarl.cluster.local import LOOPBACK
 from megarl.config.load import load_config
-from megarl.job import prepare
+from megarl.preparation import prepare
 
 
 def main(workload: str, steps: str, out: str) -> None:

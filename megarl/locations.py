@@ -1,0 +1,89 @@
+"""Where the files and models that a config names are, fixed for the length of a run."""
+
+import os
+import time
+from contextlib import nullcontext
+from pathlib import Path
+
+from megarl.builtin import tasks, tiny_model
+from megarl.checkpoint.as_model import checkpoint_model, newest_checkpoint
+from megarl.config import objects
+from megarl.config.algorithm import Critic
+from megarl.config.functions import anchor
+from megarl.config.schema import Config, Model
+from megarl.models.folder import about_the_critic, find_model, hub_commit
+
+
+def model_folder(path: str, weights: bool = False, revision: str | None = None) -> Path:
+    """The Hugging Face folder of a model's path. Only with `weights` must it hold them."""
+    if path == tiny_model.NAME:
+        return tiny_model.tiny_model()
+    checkpoint = newest_checkpoint(path)
+    if checkpoint:
+        return checkpoint_model(checkpoint, weights)
+    return find_model(path, weights, revision)
+
+
+def pin_revisions(config: Config) -> tuple[Config, list[str]]:
+    """Puts the commit in each hub model's `revision`. Also notes on revisions that aren't used."""
+    notes = []
+    models: dict[str, Model | Critic] = {"model": config.model, "critic": config.critic}
+    for name, model in models.items():
+        commit = None
+        is_used = name == "model" or config.algorithm.has_critic
+        if is_used and model.path and model.path != tiny_model.NAME:
+            with about_the_critic() if name == "critic" else nullcontext():
+                commit = hub_commit(model.path, model.revision)
+        if model.revision and not commit:
+            notes.append(f"{name}.revision is not used, since {name}.path loads no hub model")
+        config = config.replace(**{name: {"revision": commit}})
+    return config, notes
+
+
+def anchor_paths(config: Config) -> Config:
+    """Makes paths absolute, so that the saved config runs from anywhere."""
+    run = config.run
+    run_dir = run.dir or os.environ.get("MEGARL_RUN_DIR") or time.strftime("runs/%Y%m%d-%H%M%S")
+    resume = run.resume
+    if resume and resume != "auto":
+        resume = _absolute(resume)
+    replay = config.rollout.replay
+    return config.replace(
+        model={"path": _anchor_model(config.model.path)},
+        critic={"path": _anchor_model(config.critic.path)},
+        data={
+            "train": [_absolute(path) for path in config.data.train],
+            "val": [_absolute(path) for path in config.data.val],
+        },
+        reward={
+            "function": _anchor_function(config.reward.function),
+            "sources": {source: anchor(name) for source, name in config.reward.sources.items()},
+        },
+        algorithm={
+            "advantage": _anchor_function(config.algorithm.advantage),
+            "loss": _anchor_function(config.algorithm.loss),
+        },
+        rollout={"replay": _absolute(replay) if replay else replay},
+        run={
+            "dir": _absolute(run_dir),
+            "resume": resume,
+            "callbacks": [anchor(name) for name in run.callbacks],
+        },
+    )
+
+
+def _absolute(path: str) -> str:
+    if path.startswith((tasks.PREFIX, objects.PREFIX)):
+        return path
+    return os.path.abspath(os.path.expanduser(path))
+
+
+def _anchor_model(path: str | None) -> str | None:
+    if not path or not os.path.isdir(_absolute(path)):
+        return path
+    folder = _absolute(path)
+    return str(newest_checkpoint(folder) or folder)  # a run that is named may go on saving
+
+
+def _anchor_function(reference: str | None) -> str | None:
+    return anchor(reference) if reference else reference
