@@ -1,0 +1,1 @@
+"""Episodes of several turns: conversations, tools, environments and the endpoint."""

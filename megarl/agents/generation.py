@@ -1,0 +1,42 @@
+"""The one call through which an episode reaches an engine, and the token sequences it builds."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from megarl.data.sample import Finish
+
+
+@dataclass(frozen=True)
+class Turn:
+    """What the model sampled in one call. A subclass may add log-probs, versions and routes."""
+
+    ids: Sequence[int]  # at least one, with the stop id or the tokens of a stop string
+    finish: Finish
+
+
+class Generate(Protocol):
+    """Samples a turn after `ids`. One episode may have several calls under way, or cancel one.
+
+    `stop` holds this call's own stop strings, beside the run's and the model's stop ids.
+    """
+
+    async def __call__(self, ids: Sequence[int], max_tokens: int, stop: Sequence[str]) -> Turn: ...
+
+
+@dataclass
+class Line:
+    """One token sequence of an episode. It ends with a sampled token."""
+
+    prompt_ids: list[int]
+    response_ids: list[int] = field(default_factory=list)  # sampled and inserted
+    turns: list[Turn] = field(default_factory=list)  # the very objects that `Generate` returned
+    spans: list[tuple[int, int]] = field(default_factory=list)  # of each turn, in `response_ids`
+
+    def add(self, inserted: Sequence[int], turn: Turn) -> None:
+        """Appends a turn, after the tokens that the template put before it."""
+        self.response_ids.extend(inserted)
+        start = len(self.response_ids)
+        self.response_ids.extend(int(token) for token in turn.ids)
+        self.spans.append((start, len(self.response_ids)))
+        self.turns.append(turn)
