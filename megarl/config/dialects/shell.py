@@ -1,12 +1,21 @@
-"""The commands that a shell script would run when given no arguments. None is run."""
+"""Lists the commands that a shell script would run when given no arguments. None is run."""
 
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
+from typing import NamedTuple
 
-from megarl.config.dialects.words import COMPUTED, UNSET, Variables, gap, gaps, piece_end, settled
+from megarl.config.dialects.words import (
+    COMPUTED,
+    UNSET,
+    Variables,
+    gap,
+    gaps,
+    known_text,
+    piece_end,
+)
 from megarl.errors import InputError
 
 Truth = bool | None  # None: only running the script would tell
@@ -16,6 +25,8 @@ _ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)(\+?)=(.*)", re.S)
 _ENDS = ("\n", ";", "&", "&&", "||", "|", "|&", ";;", ")", "")
 _DECLARERS = ("export", "local", "readonly", "declare")
 _COMPARISONS = {"-eq": "==", "-ne": "!=", "-lt": "<", "-le": "<=", "-gt": ">", "-ge": ">="}
+_REDIRECTION = re.compile(r"[\d&]?[<>]+[&-]?")
+_KNOWN_STATUS = {"true": True, "false": False, "cd": True}
 _MAX_TOKENS = 1_000_000  # functions that call each other could take for ever
 
 
@@ -25,7 +36,13 @@ class Command:
     words: list[str]  # expanded, with any assignments in front
 
 
+class _Token(NamedTuple):
+    text: str  # empty at the end of the file
+    line: int
+
+
 def read_commands(text: str, environment: Mapping[str, str]) -> list[Command]:
+    """The script's simple commands in order, without those in branches that are never taken."""
     try:
         reader = _Reader(text.replace("\r\n", "\n").replace("\r", "\n"), environment)
         reader.block(True, "")
@@ -34,32 +51,49 @@ def read_commands(text: str, environment: Mapping[str, str]) -> list[Command]:
     return reader.commands
 
 
-def _tokens(text: str) -> Iterator[tuple[str, int]]:
-    """Words as typed and operators, with their lines. Redirections are dropped."""
-    at, line, redirection, documents = 0, 1, "", list[str]()
-    while (start := next(_BLANK.finditer(text, at)).end()) < len(text):
-        line += text.count("\n", at, start)
-        if text.startswith(("((", "<(", ">("), start):
-            at = piece_end(text, text.index("(", start))
-        elif operator := _OPERATOR.match(text, start):
-            at = operator.end()
-        else:
-            at = start
-            while at < len(text) and text[at] not in " \t\xa0\n;&|()<>":
-                at = piece_end(text, at)
-        token = text[start:at]
+def _tokens(text: str) -> Iterator[_Token]:
+    """The words, as typed, and the operators. Redirections and here-documents are dropped."""
+    position = 0
+    line = 1
+    redirection = ""  # the operator whose target is the next token
+    delimiters: list[str] = []  # of the here-documents that start on the next line
+    while True:
+        start = next(_BLANK.finditer(text, position)).end()
+        if start >= len(text):
+            break
+        line += text.count("\n", position, start)
+        position = _token_end(text, start)
+        token = text[start:position]
         if redirection:
-            documents += [token.strip("'\"\\")] * (redirection in ("<<", "<<-"))
+            if redirection in ("<<", "<<-"):
+                delimiters.append(token.strip("'\"\\"))
             redirection = ""
-        elif re.fullmatch(r"[\d&]?[<>]+[&-]?", token):
+        elif _REDIRECTION.fullmatch(token):
             redirection = token
         else:
-            yield re.sub(r"(?<!\\)(\\\n)+\Z", "", token), line
-        while token == "\n" and documents:
-            end = re.compile(rf"^\t*{re.escape(documents.pop(0))}$|\Z", re.M)
-            at = next(end.finditer(text, at)).end()
-        line += text.count("\n", start, at)
-    yield "", line
+            without_continuation = re.sub(r"(?<!\\)(\\\n)+\Z", "", token)
+            yield _Token(without_continuation, line)
+        while token == "\n" and delimiters:
+            position = _here_document_end(text, position, delimiters.pop(0))
+        line += text.count("\n", start, position)
+    yield _Token("", line)
+
+
+def _token_end(text: str, start: int) -> int:
+    if text.startswith(("((", "<(", ">("), start):
+        return piece_end(text, text.index("(", start))
+    operator = _OPERATOR.match(text, start)
+    if operator:
+        return operator.end()
+    end = start
+    while end < len(text) and text[end] not in " \t\xa0\n;&|()<>":
+        end = piece_end(text, end)
+    return end
+
+
+def _here_document_end(text: str, start: int, delimiter: str) -> int:
+    last_line = re.compile(rf"^\t*{re.escape(delimiter)}$|\Z", re.M)
+    return next(last_line.finditer(text, start)).end()
 
 
 def _not(a: Truth) -> Truth:
@@ -67,34 +101,50 @@ def _not(a: Truth) -> Truth:
 
 
 def _and(a: Truth, b: Truth) -> Truth:
-    return False if False in (a, b) else a and b
+    if False in (a, b):
+        return False
+    return None if None in (a, b) else True
+
+
+def _or(a: Truth, b: Truth) -> Truth:
+    return _not(_and(_not(a), _not(b)))
 
 
 class _Reader:
-    """Each method reads one construct. `live` says whether the script gets there."""
+    """A recursive-descent parser that follows the script's variables and collects its commands.
+
+    Each method reads one construct. Its argument `reached` says whether the script gets there,
+    and a method that returns a `Truth` says whether the construct succeeds.
+    """
 
     def __init__(self, text: str, environment: Mapping[str, str]) -> None:
-        self.tokens, self.environment, self.at, self.taken = list(_tokens(text)), environment, 0, 0
+        self.tokens = list(_tokens(text))
+        self.position = 0
+        self.tokens_taken = 0
+        self.environment = environment
         known = {"HOME": str(Path.home()), "PWD": str(Path.cwd()), **environment, "#": "0"}
         self.variables = Variables({name: [value] for name, value in known.items()})
-        self.functions: dict[str, int] = {}
+        self.functions: dict[str, int] = {}  # the position of each one's body
         self.commands: list[Command] = []
 
     def peek(self, ahead: int = 0) -> str:
-        return self.tokens[min(self.at + ahead, len(self.tokens) - 1)][0]
+        return self.tokens[min(self.position + ahead, len(self.tokens) - 1)].text
 
     def take(self, *wanted: str) -> str:
-        token, line = self.tokens[self.at]
+        """Consumes the next token, which must be one of `wanted` if any is named."""
+        token, line = self.tokens[self.position]
         if not token or (wanted and token not in wanted):
+            expected = " or ".join(wanted) or "more"
             found = repr(token) if token else "the end of the file"
-            raise InputError(f"line {line}: expected {' or '.join(wanted) or 'more'}, not {found}.")
-        if self.taken > _MAX_TOKENS:
+            raise InputError(f"line {line}: expected {expected}, not {found}.")
+        if self.tokens_taken > _MAX_TOKENS:
             raise InputError("the script's functions call each other too often.")
-        self.at, self.taken = self.at + 1, self.taken + 1
+        self.position += 1
+        self.tokens_taken += 1
         return token
 
-    def until(self, *ends: str) -> list[str]:
-        """The words before one of `ends`, which is taken too."""
+    def take_until(self, *ends: str) -> list[str]:
+        """Consumes the tokens up to and including one of `ends`. Returns the words before it."""
         words = []
         while self.peek() not in (*ends, ""):
             words.append(self.take())
@@ -105,142 +155,188 @@ class _Reader:
         while self.peek() in tokens:
             self.take()
 
-    def block(self, live: Truth, *ends: str) -> Truth:
-        """Returns whether the last command succeeds."""
+    def block(self, reached: Truth, *ends: str) -> Truth:
+        """Reads commands up to one of `ends`, which it leaves."""
         status: Truth = True
         self.skip("\n", ";", "&")
         while self.peek() not in (*ends, ""):
-            status = self.command(live)
-            while self.peek() in ("&&", "||", "|", "|&"):
-                operator = self.take()
-                self.skip("\n")
-                if operator == "&&":
-                    status = _and(status, self.command(_and(live, status)))
-                elif operator == "||":
-                    status = _not(_and(_not(status), _not(self.command(_and(live, _not(status))))))
-                else:
-                    status = self.command(live)
+            status = self.chain(reached)
             self.skip("\n", ";", "&")
         return status
 
-    def command(self, live: Truth) -> Truth:
+    def chain(self, reached: Truth) -> Truth:
+        """Reads commands that are joined by `&&`, `||` or pipes."""
+        status = self.command(reached)
+        while self.peek() in ("&&", "||", "|", "|&"):
+            operator = self.take()
+            self.skip("\n")
+            if operator == "&&":
+                right = self.command(_and(reached, status))
+                status = _and(status, right)
+            elif operator == "||":
+                right = self.command(_and(reached, _not(status)))
+                status = _or(status, right)
+            else:
+                status = self.command(reached)
+        return status
+
+    def command(self, reached: Truth) -> Truth:
+        """Reads one command of any kind."""
         first = self.peek()
         if first == "!":
             self.take()
-            return _not(self.command(live))
+            return _not(self.command(reached))
         if first in ("[", "[["):
-            return self.test(self.until("]" * len(first))[1:])
+            words = self.take_until("]" if first == "[" else "]]")
+            return self.test(words[1:])
         if first.startswith("(("):
-            return self.arithmetic(live, self.take()[2:-2])
+            return self.arithmetic(reached, self.take()[2:-2])
         if first == "if":
-            self.branches(live)
+            self.if_statement(reached)
         elif first == "case":
-            self.cases(live)
+            self.case_statement(reached)
         elif first in ("for", "while", "until"):
-            self.loop(live)
+            self.loop(reached)
         elif first in ("{", "("):
-            self.take()
-            self.block(live, closer := "}" if first == "{" else ")")
-            self.take(closer)
+            self.group(reached)
         elif first == "function" or (self.peek(1) == "(" and "=" not in first):
-            self.skip("function")
-            name = self.take()
-            self.skip("(", ")", "\n")
-            self.functions[name] = self.at
-            self.command(False)
+            self.function_definition()
         else:
-            return self.simple(live)
+            return self.simple_command(reached)
         return None
 
-    def branches(self, live: Truth) -> None:
-        while (keyword := self.take("if", "elif", "else", "fi")) != "fi":
-            holds: Truth = True
+    def if_statement(self, reached: Truth) -> None:
+        while True:
+            keyword = self.take("if", "elif", "else", "fi")
+            if keyword == "fi":
+                return
+            condition: Truth = True
             if keyword != "else":
-                holds = self.block(live, "then")
+                condition = self.block(reached, "then")
                 self.take("then")
-            self.block(_and(live, holds), "elif", "else", "fi")
-            live = _and(live, _not(holds))
+            self.block(_and(reached, condition), "elif", "else", "fi")
+            reached = _and(reached, _not(condition))
 
-    def cases(self, live: Truth) -> None:
-        subject = settled(self.variables.text(self.until("in")[-1]))
+    def case_statement(self, reached: Truth) -> None:
+        subject = known_text(self.variables.text(self.take_until("in")[-1]))
         self.skip("\n")
         while self.peek() != "esac":
-            patterns = [self.variables.text(word) for word in self.until(")") if word not in "(|"]
-            holds = None if subject is None else any(fnmatchcase(subject, p) for p in patterns)
-            self.block(_and(live, holds), ";;", "esac")
-            live = _and(live, _not(holds))
+            words = self.take_until(")")
+            patterns = [self.variables.text(word) for word in words if word not in "(|"]
+            matches = None
+            if subject is not None:
+                matches = any(fnmatchcase(subject, pattern) for pattern in patterns)
+            self.block(_and(reached, matches), ";;", "esac")
+            reached = _and(reached, _not(matches))
             self.skip(";;", "\n")
         self.take()
 
-    def loop(self, live: Truth) -> None:
-        """What a loop assigns depends on its turn, so it counts as unknown."""
-        keyword, holds = self.take(), None
+    def loop(self, reached: Truth) -> None:
+        """Reads a loop's body once. What it assigns depends on the turn, so it is unknown."""
+        keyword = self.take()
+        maybe_reached = _and(reached, None)
+        runs: Truth = None
         if keyword == "for":
-            self.assign(_and(live, None), self.peek(), [""])
-            self.until("do")
+            self.assign(maybe_reached, self.peek(), [""])
+            self.take_until("do")
         else:
-            holds = self.block(live, "do")
+            condition = self.block(reached, "do")
+            runs = _not(condition) if keyword == "until" else condition
             self.take("do")
-        self.block(False if holds is (keyword == "until") else _and(live, None), "done")
+        self.block(_and(maybe_reached, runs), "done")
         self.take("done")
 
-    def simple(self, live: Truth) -> Truth:
-        line, words, assigning = self.tokens[self.at][1], list[str](), True
+    def group(self, reached: Truth) -> None:
+        closer = "}" if self.take() == "{" else ")"
+        self.block(reached, closer)
+        self.take(closer)
+
+    def function_definition(self) -> None:
+        self.skip("function")
+        name = self.take()
+        self.skip("(", ")", "\n")
+        self.functions[name] = self.position
+        self.command(reached=False)
+
+    def function_call(self, reached: Truth, name: str) -> None:
+        after_call = self.position
+        self.position = self.functions[name]
+        self.command(reached)
+        self.position = after_call
+
+    def simple_command(self, reached: Truth) -> Truth:
+        """Reads assignments, then a program and its arguments, and records them."""
+        line = self.tokens[self.position].line
         if self.peek() in _ENDS:
-            self.take("a command")
+            self.take("a command")  # raises
+        words: list[str] = []
+        only_assignments = True
         while self.peek() not in _ENDS:
             word = self.take()
-            if assigning and (match := _ASSIGNMENT.fullmatch(word)):
-                name, append, value = match.groups()
-                before = self.variables.get(name, []) if append else []
-                if not value and self.peek() == "(":
-                    items = [f for w in self.until(")")[1:] for f in self.variables.fields(w)]
-                    self.assign(live, name, before + items, array=True)
-                elif live is not False:
-                    value = "".join(before[:1]) + self.variables.text(value)
-                    self.assign(live, name, [value])
-                    words.append(f"{name}={value}")
-            elif live is not False:
-                assigning &= word in _DECLARERS or word.startswith("-")
+            assignment = _ASSIGNMENT.fullmatch(word)
+            if only_assignments and assignment:
+                words += self.assignment(reached, assignment)
+            elif reached is not False:
+                if word not in _DECLARERS and not word.startswith("-"):
+                    only_assignments = False
                 words += self.variables.fields(word)
         if not words:
             return True
-        self.commands.append(Command(line, words))
-        if words[0] in self.functions:
-            back, self.at = self.at, self.functions[words[0]]
-            self.command(live)
-            self.at = back
-        elif words[0] in ("unset", "read"):
-            for name in words[1:]:
-                self.assign(live if words[0] == "unset" else None, name, [gap(UNSET, name)])
-        return True if assigning else {"true": True, "false": False, "cd": True}.get(words[0])
 
-    def assign(self, live: Truth, name: str, items: list[str], array: bool = False) -> None:
-        """The environment stands in for what the script would work out, or be given."""
-        if live is False:
+        self.commands.append(Command(line, words))
+        program, *arguments = words
+        if program in self.functions:
+            self.function_call(reached, program)
+        elif program in ("unset", "read"):
+            for name in arguments:
+                self.assign(reached if program == "unset" else None, name, [gap(UNSET, name)])
+        return True if only_assignments else _KNOWN_STATUS.get(program)
+
+    def assignment(self, reached: Truth, match: re.Match[str]) -> list[str]:
+        """Reads `name=value`, `name+=value` or an array. Returns the words for the command."""
+        name, append, value = match.groups()
+        items = list(self.variables.get(name, [])) if append else []
+        if not value and self.peek() == "(":
+            for word in self.take_until(")")[1:]:
+                items += self.variables.fields(word)
+            self.assign(reached, name, items, array=True)
+            return []
+        if reached is False:
+            return []
+        value = "".join(items[:1]) + self.variables.text(value)
+        self.assign(reached, name, [value])
+        return [f"{name}={value}"]
+
+    def assign(self, reached: Truth, name: str, items: list[str], array: bool = False) -> None:
+        """Sets a variable. Where the value can't be known, the environment's stands in for it."""
+        if reached is False:
             return
-        opaque = not array and any(not found.isidentifier() for found in gaps(items[0]))
-        if live is None or opaque:
-            kind = UNSET if live and settled(items[0]) == "" else COMPUTED
+        from_command = not array and any(not found.isidentifier() for found in gaps(items[0]))
+        if reached is None or from_command:
+            kind = UNSET if reached and known_text(items[0]) == "" else COMPUTED
             items = [self.environment.get(name, gap(kind, name))]
         self.variables[name] = items
 
-    def arithmetic(self, live: Truth, source: str) -> Truth:
+    def arithmetic(self, reached: Truth, source: str) -> Truth:
+        """Evaluates `((source))`. The variables that it changes become unknown."""
         for name in re.findall(r"([A-Za-z_]\w*) *(?:[-+*/%]?=(?!=)|\+\+|--)", source):
-            self.assign(_and(live, None), name, [""])
-        value = settled(self.variables.arithmetic(source))
+            self.assign(_and(reached, None), name, [""])
+        value = known_text(self.variables.arithmetic(source))
         return None if value is None else value != "0"
 
     def test(self, words: list[str]) -> Truth:
-        match [settled(self.variables.text(word)) for word in words]:
+        """Evaluates the words between `[` and `]`."""
+        match [known_text(self.variables.text(word)) for word in words]:
             case ["!", _, *_]:
                 return _not(self.test(words[1:]))
             case [str(text)] | ["-n", str(text)]:
                 return bool(text)
             case ["-z", str(text)]:
                 return not text
-            case [str(a), "=" | "==" | "!=" as sign, str(b)] if "*" not in b:
-                return (a == b) != (sign == "!=")
-            case [str(a), str(sign), str(b)] if sign in _COMPARISONS:
-                return self.arithmetic(False, f"{a} {_COMPARISONS[sign]} {b}")
+            case [str(left), "=" | "==", str(right)] if "*" not in right:
+                return left == right
+            case [str(left), "!=", str(right)] if "*" not in right:
+                return left != right
+            case [str(left), str(sign), str(right)] if sign in _COMPARISONS:
+                return self.arithmetic(False, f"{left} {_COMPARISONS[sign]} {right}")
         return None

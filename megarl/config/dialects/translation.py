@@ -1,9 +1,8 @@
-"""From a script or a command line to a checked recipe."""
+"""Translates a script or a command line into a checked recipe."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import reduce
 from pathlib import Path
 from typing import Any
 
@@ -16,12 +15,14 @@ from megarl.config.schema import Config
 from megarl.errors import InputError
 
 _DIALECTS = {"verl": verl, "areal": areal}
-_SHARED = ("data.shuffle", "data.prompt_key", "algorithm.gamma", "algorithm.lam")
+_SHARED_NAMES = ("data.shuffle", "data.prompt_key", "algorithm.gamma", "algorithm.lam")
 _MAX_SCRIPT_BYTES = 1 << 18
 
 
 @dataclass(frozen=True)
 class Translation:
+    """A command as a recipe, with a verdict for each of its keys."""
+
     dialect: str
     recipe: dict[str, Any]  # nested, as in a YAML file
     verdicts: list[Verdict]
@@ -35,7 +36,7 @@ class Translation:
 
     @property
     def engine_gpus(self) -> int:
-        """Beside the trainers'."""
+        """The GPUs that the engines take beside the trainers'."""
         count = self.recipe["rollout"].get("gpus")
         return count if isinstance(count, int) else 0
 
@@ -49,7 +50,7 @@ class Translation:
         return load.dump_values(self.recipe)
 
     def config(self) -> Config:
-        """Raises if a key was refused."""
+        """The recipe as a checked config. Raises if a key was refused."""
         if self.refused:
             lines = "".join(f"\n  {verdict.key}: {verdict.note}" for verdict in self.refused)
             raise InputError(f"these keys are refused. Change or remove them:{lines}")
@@ -59,7 +60,7 @@ class Translation:
 def translate_file(
     path: Path, environment: Mapping[str, str], extra_args: Sequence[str] = ()
 ) -> Translation:
-    """`path` is a shell script or a list of keys, and is never run. `extra_args` override it."""
+    """Translates a shell script or a list of keys without running it. `extra_args` override it."""
     try:
         with path.open("rb") as file:
             data = file.read(_MAX_SCRIPT_BYTES + 1)
@@ -78,25 +79,15 @@ def translate_file(
 def translate_arguments(
     dialect: str, arguments: Sequence[str], ranks: int | None = None
 ) -> Translation:
-    """`dialect` is `verl` or `areal`. `ranks` will train, if not the command's own count."""
+    """Translates `verl` or `areal` keys. `ranks` replaces the command's own count of trainers."""
     return _translate(dialect, Ledger(arguments), ranks)
 
 
 def _translate(dialect: str, keys: Ledger, ranks: int | None) -> Translation:
-    own = _own_settings(keys)
+    own_settings = _own_settings(keys)
     gpus = _DIALECTS[dialect].translate(keys, ranks)
-    if keys.needs:
-        lines = "".join(f"\n  {name}, for {', '.join(used)}" for name, used in keys.needs.items())
-        raise InputError(
-            "the script is never run, so these values are unknown. Set each variable in the "
-            f"environment, or give its keys after the file's name:{lines}"
-        )
-    nested = [
-        reduce(lambda inner, name: {name: inner}, reversed(key.split(".")), value)
-        for key, value in keys.settings.items()
-    ]
-    merged = reduce(load.merge, [*nested, *own])
-    recipe = {section: merged[section] for section in Config.model_fields if section in merged}
+    _refuse_unknowns(keys)
+    recipe = _recipe(keys.settings, own_settings)
     if "model" not in recipe:
         keys.traps.append(f"No model is named. Add {_DIALECTS[dialect].MODEL} or model.path.")
     if not recipe["data"]["train"]:
@@ -104,18 +95,47 @@ def _translate(dialect: str, keys: Ledger, ranks: int | None) -> Translation:
     if recipe["run"]["save_every"] == 0:
         keys.traps.append("NO WEIGHTS ARE SAVED, as the command asks. To save, set run.save_every.")
     stated = frozenset([*keys.sources, *keys.given])
-    translation = Translation(dialect, recipe, keys.close(), keys.traps, gpus, stated)
+    translation = Translation(dialect, recipe, keys.final_verdicts(), keys.traps, gpus, stated)
     if not translation.refused:
         load.validate(load.merge({"model": {"path": "unnamed"}}, recipe))
     return translation
 
 
+def _refuse_unknowns(keys: Ledger) -> None:
+    if not keys.unknowns:
+        return
+    lines = "".join(f"\n  {name}, for {', '.join(users)}" for name, users in keys.unknowns.items())
+    raise InputError(
+        "the script is never run, so these values are unknown. Set each variable in the "
+        f"environment, or give its keys after the file's name:{lines}"
+    )
+
+
+def _recipe(settings: Mapping[str, Any], overrides: Sequence[dict[str, Any]]) -> dict[str, Any]:
+    """Nests the dotted settings and applies the overrides. Sections are in the schema's order."""
+    merged: dict[str, Any] = {}
+    for key, value in settings.items():
+        nested = value
+        for name in reversed(key.split(".")):
+            nested = {name: nested}
+        merged = load.merge(merged, nested)
+    for override in overrides:
+        merged = load.merge(merged, override)
+    return {section: merged[section] for section in Config.model_fields if section in merged}
+
+
 def _own_settings(keys: Ledger) -> list[dict[str, Any]]:
-    """megarl's own settings among them. The few names that verl has too mean the same."""
-    names = [name for name in dict(load.keys()) if name not in _SHARED]
-    own = [k for k in keys.given if any(f"{k}.".startswith(f"{name}.") for name in names)]
-    for key in own:
-        keys.need(keys.given[key], key)
+    """megarl's own settings among the keys, as overrides.
+
+    The few names that verl has too mean the same in both, and are left to the dialect.
+    """
+    prefixes = tuple(f"{name}." for name in dict(load.keys()) if name not in _SHARED_NAMES)
+    overrides = []
+    for key, text in keys.given.items():
+        if not f"{key}.".startswith(prefixes):
+            continue
+        keys.record_gaps(text, key)
         keys.mapped(key, "megarl's own setting, which wins")
-    given = (f"{key}={keys.given[key]}" for key in own if not gaps(keys.given[key]))
-    return [load.parse_override(override) for override in given]
+        if not gaps(text):
+            overrides.append(load.parse_override(f"{key}={text}"))
+    return overrides

@@ -1,267 +1,271 @@
-"""verl's keys that decide the gradient. Defaults are verl's, of the command's era."""
+"""Translates verl's keys that decide the gradient, with the defaults of the command's era."""
 
 import math
-from dataclasses import dataclass
 
 from megarl.config.dialects.ledger import Ledger
+from megarl.config.dialects.verl_era import BATCH, MINI_BATCH, Era
 
-ACTOR, ROLLOUT = "actor_rollout_ref.actor.", "actor_rollout_ref.rollout."
-BATCH, MINI = "data.train_batch_size", ACTOR + "ppo_mini_batch_size"
-_FORK_KEYS = (".n_val", ".val_temperature")
-_OLD_KEYS = (".fsdp_config.grad_offload", ".remove_previous_ckpt_in_save", *_FORK_KEYS)
-_NEW_KEYS = (
-    ".use_kl_in_reward", ".clip_ratio_c", ".clip_ratio_low", ".clip_ratio_high", ".loss_agg_mode",
-    ".norm_adv_by_std_in_grpo", ".layered_summon", ".loss_mode", ".rollout_is",
-)  # fmt: skip
-_HINTS = (".val_batch_size", "micro_batch_size", ".kl_ctrl.kl_coef")
-_NAMES = {
-    "gae": "ppo", "grpo": "grpo", "rloo": "rloo", "reinforce_plus_plus": "reinforce_pp",
+ACTOR = "actor_rollout_ref.actor."
+ROLLOUT = "actor_rollout_ref.rollout."
+_ALGORITHMS = {
+    "gae": "ppo",
+    "grpo": "grpo",
+    "rloo": "rloo",
+    "reinforce_plus_plus": "reinforce_pp",
     "reinforce_plus_plus_baseline": "reinforce_pp_baseline",
-}  # fmt: skip
+}
 _ESTIMATORS = {"kl": "k1", "k1": "k1", "mse": "k2", "k2": "k2", "low_var_kl": "k3", "k3": "k3"}
-_MODES = ("token-mean", "seq-mean-token-sum", "seq-mean-token-mean", "seq-mean-token-sum-norm")
+_AGGREGATIONS = (
+    "token-mean",
+    "seq-mean-token-sum",
+    "seq-mean-token-mean",
+    "seq-mean-token-sum-norm",
+)
 SCHEDULES = {name: name for name in ("constant", "linear", "cosine")}
-
-
-@dataclass(frozen=True)
-class Era:
-    old: bool  # before March 2025
-    deepscaler: bool  # that fork has its own validation keys, and no KL in the reward
-
-
-def find_era(keys: Ledger) -> Era:
-    old, new = ([k for k in keys.original if k.endswith(ends)] for ends in (_OLD_KEYS, _NEW_KEYS))
-    old += ["+trainer.val_before_train"] * ("trainer.val_before_train" in keys.added and not new)
-    if not new and MINI in keys.given and keys.count(MINI, 256) > keys.count(BATCH, 1024):
-        old.append("a mini-batch larger than the batch")
-    hints = [end.strip(".") for end in _HINTS if any(k.endswith(end) for k in keys.original)]
-    is_old = bool(old) or (not new and len(hints) > 1)
-    reason = "nothing dates this command"
-    if old or new:
-        reason = f"{(old or new)[0]} dates this command"
-    elif is_old:
-        reason = f"{' and '.join(hints)} suggest it, without proof"
-    keys.traps.append(
-        f"Unsaid keys have verl's defaults of February 2025, as {reason}: entropy_coeff 0.001, "
-        "no dual clip, overlong prompts dropped, KL in the reward unless it is in the loss."
-        if is_old
-        else f"Unsaid keys have verl's defaults since April 2025, as {reason}: entropy_coeff 0, "
-        "dual clip 3, overlong prompts refused, no KL in the reward."
-    )
-    return Era(is_old, any(key.endswith(_FORK_KEYS) for key in keys.given))
 
 
 def translate_algorithm(keys: Ledger, era: Era) -> None:
     batch = keys.put("rollout.prompts_per_step", keys.count(BATCH, 1024), BATCH)
-    group = keys.put("rollout.samples_per_prompt", keys.count(ROLLOUT + "n", 1), ROLLOUT + "n")
-    name = _advantage(keys, group)
+    group_size = keys.put("rollout.samples_per_prompt", keys.count(ROLLOUT + "n", 1), ROLLOUT + "n")
+    name = _advantage(keys, group_size)
     _updates(keys, era, batch)
-    _loss(keys, era)
+    losses = {"vanilla": "ppo", "gspo": "gspo", "cispo": "cispo"}
+    loss = keys.choose(ACTOR + "policy_loss.loss_mode", "algorithm.loss", "vanilla", losses)
+    _clipping(keys, era, loss)
+    _aggregation(keys, loss)
+    keys.copy(ACTOR + "entropy_coeff", "algorithm.entropy_coef", 0.001 if era.old else 0.0)
     _kl(keys, era)
     _importance(keys)
     _dynamic_sampling(keys, batch)
-    _optimizer(keys, ACTOR, "optimizer", 1e-6)
+    _optimizer(keys, ACTOR, "optimizer", default_lr=1e-6)
     if name == "ppo":
-        _critic(keys, era, batch, group)
-    elif keys.get("trainer.critic_warmup", 0) > 1:
+        _critic(keys, era, batch, group_size)
+        return
+    if keys.get("trainer.critic_warmup", 0) > 1:
         keys.refuse("trainer.critic_warmup", "with no critic, its steps would train nothing")
     unused = "only algorithm.adv_estimator=gae has a critic"
-    keys.ignore_all({r"critic\..*|trainer\.critic_warmup": unused} if name != "ppo" else {})
+    keys.ignore_all({r"critic\..*|trainer\.critic_warmup": unused})
 
 
-def _advantage(keys: Ledger, group: int) -> str:
-    key, by_std = "algorithm.adv_estimator", "algorithm.norm_adv_by_std_in_grpo"
-    name: str = keys.choose(key, "algorithm.name", "gae", _NAMES)
+def _advantage(keys: Ledger, group_size: int) -> str:
+    """Translates the advantage estimator. Returns megarl's `algorithm.name`."""
+    key = "algorithm.adv_estimator"
+    std_key = "algorithm.norm_adv_by_std_in_grpo"
+    name: str = keys.choose(key, "algorithm.name", "gae", _ALGORITHMS)
     if key not in keys.given:
-        keys.traps.append(
-            f"No {key} is given, so verl's default, gae, trains a critic as large as the actor."
-            + f" With {group} responses a prompt, {key}=grpo may be what was meant." * (group > 1)
-        )
+        trap = f"No {key} is given, so verl's default, gae, trains a critic as large as the actor."
+        if group_size > 1:
+            trap += f" With {group_size} responses a prompt, {key}=grpo may be what was meant."
+        keys.traps.append(trap)
     if name == "grpo":
-        name = keys.put("algorithm.name", name if keys.get(by_std, True) else "dr_grpo", by_std)
-    if group == 1 and name in ("grpo", "dr_grpo", "rloo"):
+        name = "grpo" if keys.get(std_key, True) else "dr_grpo"
+        keys.put("algorithm.name", name, std_key)
+    if group_size == 1 and name in ("grpo", "dr_grpo", "rloo"):
         keys.put("algorithm.advantage", "reward", key, why="groups of one")
         keys.traps.append(
             f"{name.upper()} with groups of one has no baseline: the advantage is the raw reward. "
             f"Set {ROLLOUT}n above 1 to compare responses."
         )
-    for factor, users in {"gamma": ("ppo", "reinforce_pp"), "lam": ("ppo",)}.items():
-        if name in users:
-            keys.copy(f"algorithm.{factor}", f"algorithm.{factor}", 1.0)
-    keys.ignore_all({rf"algorithm\.(gamma|lam)|{by_std}": f"{name} doesn't use it"})
+    if name in ("ppo", "reinforce_pp"):
+        keys.copy("algorithm.gamma", "algorithm.gamma", 1.0)
+    if name == "ppo":
+        keys.copy("algorithm.lam", "algorithm.lam", 1.0)
+    keys.ignore_all({rf"algorithm\.(gamma|lam)|{std_key}": f"{name} doesn't use it"})
     return name
 
 
 def _updates(keys: Ledger, era: Era, batch: int) -> None:
-    mini = keys.count(MINI, 256)
-    keys.put("algorithm.prompts_per_update", mini if mini < batch else None, MINI)
-    if mini > batch:
+    mini_batch = keys.count(MINI_BATCH, 256)
+    keys.put("algorithm.prompts_per_update", mini_batch if mini_batch < batch else None, MINI_BATCH)
+    if mini_batch > batch:
         keys.traps.append(
-            f"The mini-batch ({mini} prompts) is larger than the batch ({batch}), so a step is one "
-            f"update. Early verl also shrank its gradient to 1/{mini / batch:g}, and later verl "
-            "refuses this. megarl doesn't shrink it: expect a larger actor/grad_norm."
+            f"The mini-batch ({mini_batch} prompts) is larger than the batch ({batch}), so a step "
+            f"is one update. Early verl also shrank its gradient to 1/{mini_batch / batch:g}, and "
+            "later verl refuses this. megarl doesn't shrink it: expect a larger actor/grad_norm."
         )
-    if keys.copy(ACTOR + "ppo_epochs", "algorithm.epochs", 1) > 1 and era.old:
+    epochs = keys.copy(ACTOR + "ppo_epochs", "algorithm.epochs", 1)
+    if epochs > 1 and era.old:
         keys.traps.append("Early verl's FSDP actor ignored ppo_epochs. megarl honours it.")
-    if mini < batch and keys.get(ACTOR + "shuffle", False):
+    if mini_batch < batch and keys.get(ACTOR + "shuffle", False):
         keys.refuse(ACTOR + "shuffle", "megarl's updates take whole groups, in the prompts' order")
     keys.ignore(ACTOR + "shuffle", "it is off, or a step is one update")
 
 
-def _loss(keys: Ledger, era: Era) -> None:
-    losses = {"vanilla": "ppo", "gspo": "gspo", "cispo": "cispo"}
-    loss = keys.choose(ACTOR + "policy_loss.loss_mode", "algorithm.loss", "vanilla", losses)
-    both = ACTOR + "clip_ratio"
+def _clipping(keys: Ledger, era: Era, loss: str) -> None:
+    both_key = ACTOR + "clip_ratio"
     for side in ("low", "high"):
-        key = both if era.old and f"{both}_{side}" not in keys.given else f"{both}_{side}"
+        key = f"{both_key}_{side}"
+        if era.old and key not in keys.given:
+            key = both_key
         keys.copy(key, f"algorithm.clip_{side}", 0.2)
-    keys.ignore(both, "clip_ratio_low and clip_ratio_high, with defaults of their own, replace it")
-    if not era.old and keys.get(both, 0.2) != 0.2 and f"{both}_low" not in keys.given:
-        keys.traps.append(f"{both} alone does nothing in verl. Set its _low and _high forms.")
+    replaced = "clip_ratio_low and clip_ratio_high, with defaults of their own, replace it"
+    keys.ignore(both_key, replaced)
+    if not era.old and keys.get(both_key, 0.2) != 0.2 and f"{both_key}_low" not in keys.given:
+        keys.traps.append(f"{both_key} alone does nothing in verl. Set its _low and _high forms.")
+    dual_key = ACTOR + "clip_ratio_c"
     if loss == "ppo":
-        keys.copy(both + "_c", "algorithm.dual_clip", None if era.old else 3.0, float)
-    keys.ignore(both + "_c", f"{loss} has no dual clip")
+        keys.copy(dual_key, "algorithm.dual_clip", None if era.old else 3.0, float)
+    keys.ignore(dual_key, f"{loss} has no dual clip")
 
-    key, factor = ACTOR + "loss_agg_mode", ACTOR + "loss_scale_factor"
+
+def _aggregation(keys: Ledger, loss: str) -> None:
+    key = ACTOR + "loss_agg_mode"
     if loss == "gspo":
         keys.ignore(key, "gspo always takes seq-mean-token-mean")
         mode = keys.put("algorithm.loss_aggregation", "seq_mean_token_mean")
     else:
-        modes = {mode: mode.replace("-", "_") for mode in _MODES}
+        modes = {name: name.replace("-", "_") for name in _AGGREGATIONS}
         mode = keys.choose(key, "algorithm.loss_aggregation", "token-mean", modes)
+    factor_key = ACTOR + "loss_scale_factor"
     if mode == "seq_mean_token_sum_norm":
-        keys.copy(factor, "algorithm.loss_norm_tokens", None, int)
-    keys.ignore(factor, "only seq-mean-token-sum-norm uses it")
-    one_a_pass = keys.given.get(ACTOR + "ppo_micro_batch_size_per_gpu") == "1"
-    if mode == "token_mean" and one_a_pass and not keys.get(ACTOR + "use_dynamic_bsz", False):
+        keys.copy(factor_key, "algorithm.loss_norm_tokens", None, int)
+    keys.ignore(factor_key, "only seq-mean-token-sum-norm uses it")
+    one_per_pass = keys.given.get(ACTOR + "ppo_micro_batch_size_per_gpu") == "1"
+    if mode == "token_mean" and one_per_pass and not keys.get(ACTOR + "use_dynamic_bsz", False):
         keys.traps.append(
             "In 2025 verl took the token mean inside each pass, so a micro-batch of 1 weighed all "
-            f"responses alike. megarl weighs all tokens alike. For that old weighting, add "
+            "responses alike. megarl weighs all tokens alike. For that old weighting, add "
             f"{key}=seq-mean-token-mean."
         )
-    keys.copy(ACTOR + "entropy_coeff", "algorithm.entropy_coef", 0.001 if era.old else 0.0)
 
 
 def _kl(keys: Ledger, era: Era) -> None:
-    loss, reward, control = (
-        ACTOR + "use_kl_loss",
-        "algorithm.use_kl_in_reward",
-        "algorithm.kl_ctrl.",
-    )
-    use_loss = keys.get(loss, False)
-    in_loss = use_loss and keys.get(ACTOR + "kl_loss_coef", 0.001)
-    in_reward = keys.get(reward, era.old and not use_loss and not era.deepscaler)
-    in_reward = in_reward and keys.get(control + "kl_coef", 0.001)
-    if in_loss and in_reward:
-        keys.refuse(reward, "megarl has one KL term, in the loss or in the reward. Turn one off")
-    if in_loss:
-        keys.put("algorithm.kl.coef", in_loss, ACTOR + "kl_loss_coef")
+    loss_switch = ACTOR + "use_kl_loss"
+    reward_switch = "algorithm.use_kl_in_reward"
+    switches = (loss_switch, reward_switch)
+    in_loss = keys.get(loss_switch, False)
+    loss_coef = keys.get(ACTOR + "kl_loss_coef", 0.001) if in_loss else 0
+    in_reward = keys.get(reward_switch, era.old and not in_loss and not era.deepscaler)
+    reward_coef = keys.get("algorithm.kl_ctrl.kl_coef", 0.001) if in_reward else 0
+    if loss_coef and reward_coef:
+        why = "megarl has one KL term, in the loss or in the reward. Turn one off"
+        keys.refuse(reward_switch, why)
+    if loss_coef:
+        keys.put("algorithm.kl.coef", loss_coef, ACTOR + "kl_loss_coef")
         keys.choose(ACTOR + "kl_loss_type", "algorithm.kl.estimator", "low_var_kl", _ESTIMATORS)
-        keys.put("algorithm.kl.placement", "loss", loss, reward)
-    elif in_reward:
-        keys.put("algorithm.kl.coef", in_reward, control + "kl_coef")
+        keys.put("algorithm.kl.placement", "loss", *switches)
+    elif reward_coef:
+        keys.put("algorithm.kl.coef", reward_coef, "algorithm.kl_ctrl.kl_coef")
         keys.choose("algorithm.kl_penalty", "algorithm.kl.estimator", "kl", _ESTIMATORS)
-        keys.put("algorithm.kl.placement", "reward", loss, reward)
-        targets = {"fixed": None, "adaptive": keys.get(control + "target_kl", 0.1)}
-        if target := keys.choose(control + "type", "algorithm.kl.target", "fixed", targets):
-            keys.put("algorithm.kl.target", target, control + "target_kl")
-            keys.copy(control + "horizon", "algorithm.kl.horizon", 10000)
-        keys.ignore_all({control + "(target_kl|horizon)": "only an adaptive weight uses it"})
+        keys.put("algorithm.kl.placement", "reward", *switches)
+        _kl_controller(keys)
     else:
-        keys.put("algorithm.kl.coef", 0.0, loss, reward, why="no reference is loaded")
-    keys.ignore_all(
-        {
-            ACTOR + "kl_loss_(coef|type)": "there is no KL term in the loss",
-            r"algorithm\.kl_(penalty|ctrl\.(type|kl_coef|target_kl|horizon))": "it belongs to "
-            "the KL term of the reward, which is off",
-        }
-    )
+        keys.put("algorithm.kl.coef", 0.0, *switches, why="no reference is loaded")
+    keys.ignore_all({ACTOR + "kl_loss_(coef|type)": "there is no KL term in the loss"})
+    reward_keys = r"algorithm\.kl_(penalty|ctrl\.(type|kl_coef|target_kl|horizon))"
+    keys.ignore_all({reward_keys: "it belongs to the KL term of the reward, which is off"})
+
+
+def _kl_controller(keys: Ledger) -> None:
+    """Translates the fixed or adaptive weight of the KL in the reward."""
+    prefix = "algorithm.kl_ctrl."
+    targets = {"fixed": None, "adaptive": keys.get(prefix + "target_kl", 0.1)}
+    target = keys.choose(prefix + "type", "algorithm.kl.target", "fixed", targets)
+    if target:
+        keys.put("algorithm.kl.target", target, prefix + "target_kl")
+        keys.copy(prefix + "horizon", "algorithm.kl.horizon", 10000)
+    keys.ignore_all({prefix + "(target_kl|horizon)": "only an adaptive weight uses it"})
 
 
 def _importance(keys: Ledger) -> None:
-    level, early = "algorithm.rollout_correction.rollout_is", ACTOR + "tis_imp_ratio_cap"
-    if keys.get(level, kind=str):
+    level_key = "algorithm.rollout_correction.rollout_is"
+    old_cap_key = ACTOR + "tis_imp_ratio_cap"
+    if keys.get(level_key, kind=str):
         levels = {"token": "token", "sequence": "sequence"}
-        keys.choose(level, "algorithm.importance.level", "token", levels)
-        keys.copy(level + "_threshold", "algorithm.importance.cap", 2.0)
-    elif (cap := keys.get(early, -1.0)) > 0:
-        keys.put("algorithm.importance.level", "token", level := early)
-        keys.put("algorithm.importance.cap", cap, early)
+        keys.choose(level_key, "algorithm.importance.level", "token", levels)
+        keys.copy(level_key + "_threshold", "algorithm.importance.cap", 2.0)
+        refuse_truncated(keys, level_key)
+    elif keys.get(old_cap_key, -1.0) > 0:
+        keys.put("algorithm.importance.level", "token", old_cap_key)
+        keys.copy(old_cap_key, "algorithm.importance.cap", -1.0)
+        refuse_truncated(keys, old_cap_key)
     else:
-        keys.ignore_all({f"{level}(_threshold)?|{early}": "importance sampling is off"})
-        return
-    refuse_truncated(keys, level)
+        keys.ignore_all({f"{level_key}(_threshold)?|{old_cap_key}": "importance sampling is off"})
 
 
 def refuse_truncated(keys: Ledger, key: str) -> None:
-    """`key` asks for importance weights, which need the engine's whole distribution."""
+    """Refuses `key` under top_p or top_k: its importance weights need the whole distribution."""
     if keys.settings["rollout.top_p"] < 1 or keys.settings["rollout.top_k"]:
         keys.refuse(key, "megarl has no importance weights under top_p or top_k")
 
 
 def _dynamic_sampling(keys: Ledger, batch: int) -> None:
-    group, target = "algorithm.filter_groups.", "algorithm.dynamic_sampling."
-    size, rounds = "data.gen_batch_size", group + "max_num_gen_batches"
-    if not keys.get(group + "enable", False):
-        if keys.get(size, batch) != batch:
-            keys.refuse(size, f"without {group}enable, it must equal {BATCH}")
-        keys.ignore_all({f"{group}.*|{size}": "dynamic sampling is off"})
+    prefix = "algorithm.filter_groups."
+    enable_key = prefix + "enable"
+    metric_key = prefix + "metric"
+    rounds_key = prefix + "max_num_gen_batches"
+    size_key = "data.gen_batch_size"
+    if not keys.get(enable_key, False):
+        if keys.get(size_key, batch) != batch:
+            keys.refuse(size_key, f"without {enable_key}, it must equal {BATCH}")
+        keys.ignore_all({f"{prefix}.*|{size_key}": "dynamic sampling is off"})
         return
-    metric = keys.get(group + "metric", kind=str)
+    metric = keys.get(metric_key, kind=str)
     if metric is None:
-        keys.refuse(group + "enable", f"it needs {group}metric, such as acc")
+        keys.refuse(enable_key, f"it needs {metric_key}, such as acc")
     if metric == "seq_final_reward" and keys.settings.get("algorithm.kl.placement") == "reward":
-        keys.refuse(group + "metric", "megarl filters groups before the KL penalty. Use seq_reward")
-    metric = "reward" if metric in ("seq_reward", "seq_final_reward") else metric
-    keys.put(target + "metric", metric, group + "enable", group + "metric")
-    keys.copy(size, target + "prompts_per_round", batch)
-    keys.put(target + "max_rounds", max(keys.get(rounds, 0), 0) or None, rounds)
+        keys.refuse(metric_key, "megarl filters groups before the KL penalty. Use seq_reward")
+    if metric in ("seq_reward", "seq_final_reward"):
+        metric = "reward"
+    keys.put("algorithm.dynamic_sampling.metric", metric, enable_key, metric_key)
+    keys.copy(size_key, "algorithm.dynamic_sampling.prompts_per_round", batch)
+    keys.put("algorithm.dynamic_sampling.max_rounds", keys.limit(rounds_key), rounds_key)
 
 
-def _optimizer(keys: Ledger, owner: str, target: str, lr: float) -> None:
-    optim, target = owner + "optim.", target + "."
-    keys.copy(optim + "lr", target + "lr", lr)
-    keys.copy(optim + "weight_decay", target + "weight_decay", 0.01)
-    keys.copy(keys.spelling(owner + "grad_clip", optim + "clip_grad"), target + "grad_clip", 1.0)
-    if len(betas := keys.get(optim + "betas", [0.9, 0.999])) != 2:
-        keys.refuse(optim + "betas", "AdamW takes two")
+def _optimizer(keys: Ledger, owner: str, section: str, default_lr: float) -> None:
+    """Translates the optimizer of `owner`, the actor's or the critic's prefix, into `section`."""
+    prefix = owner + "optim."
+    keys.copy(prefix + "lr", f"{section}.lr", default_lr)
+    keys.copy(prefix + "weight_decay", f"{section}.weight_decay", 0.01)
+    clip_key = keys.spelling(owner + "grad_clip", prefix + "clip_grad")
+    keys.copy(clip_key, f"{section}.grad_clip", 1.0)
+
+    betas = keys.get(prefix + "betas", [0.9, 0.999])
+    if len(betas) != 2:
+        keys.refuse(prefix + "betas", "AdamW takes two")
     for name, beta in zip(("beta1", "beta2"), betas, strict=False):
-        keys.put(target + name, beta, optim + "betas")
-    styles = (optim + name for name in ("warmup_style", "lr_scheduler_type", "lr_decay_style"))
-    keys.choose(keys.spelling(*styles), target + "schedule", "constant", SCHEDULES)
-    keys.copy(optim + "min_lr_ratio", target + "min_lr_ratio", 0.0)
-    count, ratio = optim + "lr_warmup_steps", optim + "lr_warmup_steps_ratio"
-    if (steps := keys.get(count, -1)) >= 0:
-        keys.put(target + "warmup_steps", steps, count)
-        keys.ignore(ratio, "lr_warmup_steps takes its place")
+        keys.put(f"{section}.{name}", beta, prefix + "betas")
+
+    schedule_key = keys.spelling(
+        prefix + "warmup_style", prefix + "lr_scheduler_type", prefix + "lr_decay_style"
+    )
+    keys.choose(schedule_key, f"{section}.schedule", "constant", SCHEDULES)
+    keys.copy(prefix + "min_lr_ratio", f"{section}.min_lr_ratio", 0.0)
+    steps_key = prefix + "lr_warmup_steps"
+    ratio_key = prefix + "lr_warmup_steps_ratio"
+    steps = keys.get(steps_key, -1)
+    if steps >= 0:
+        keys.put(f"{section}.warmup_steps", steps, steps_key)
+        keys.ignore(ratio_key, "lr_warmup_steps takes its place")
     else:
-        keys.put(target + "warmup_ratio", keys.get(ratio, 0.0), ratio, count)
+        keys.put(f"{section}.warmup_ratio", keys.get(ratio_key, 0.0), ratio_key, steps_key)
 
 
-def _critic(keys: Ledger, era: Era, batch: int, group: int) -> None:
-    if not keys.copy("critic.model.path", "critic.path", None, str):
+def _critic(keys: Ledger, era: Era, batch: int, group_size: int) -> None:
+    path = keys.copy("critic.model.path", "critic.path", None, str)
+    if not path:
         keys.traps.append(
             "No critic.model.path is given. verl would look for a fixed 7B model; "
             "megarl starts the critic from the actor's."
         )
     keys.copy("critic.cliprange_value", "critic.value_clip", 0.5)
     keys.copy("critic.ppo_epochs", "critic.epochs", None, int)
-    warmup = "trainer.critic_warmup"
-    keys.put("critic.warmup_steps", max(keys.get(warmup, 0) - 1, 0), warmup)
-    key = "critic.ppo_mini_batch_size"
-    mini, unit = keys.count(key, keys.count(MINI, 256)), group if era.old else 1
-    keys.put("critic.prompts_per_update", min(math.ceil(mini / unit), batch), key)
-    if mini % unit and mini < batch * unit:
+    warmup_key = "trainer.critic_warmup"
+    keys.put("critic.warmup_steps", max(keys.get(warmup_key, 0) - 1, 0), warmup_key)
+
+    size_key = "critic.ppo_mini_batch_size"
+    mini_batch = keys.count(size_key, keys.count(MINI_BATCH, 256))
+    per_prompt = group_size if era.old else 1  # early verl counted this size in responses
+    prompts = math.ceil(mini_batch / per_prompt)
+    keys.put("critic.prompts_per_update", min(prompts, batch), size_key)
+    if mini_batch % per_prompt and mini_batch < batch * per_prompt:
         keys.traps.append(
-            f"Early verl's critic took {mini} responses an update. megarl takes whole groups of "
-            f"{group}: {math.ceil(mini / unit) * unit} responses."
+            f"Early verl's critic took {mini_batch} responses an update. megarl takes whole "
+            f"groups of {group_size}: {prompts * per_prompt} responses."
         )
-    _optimizer(keys, "critic.", "critic.optimizer", 1e-5)
+
+    _optimizer(keys, "critic.", "critic.optimizer", default_lr=1e-5)
     mode = keys.settings["algorithm.loss_aggregation"].replace("_", "-")
-    keys.lack(
-        {
-            r"critic\.loss_agg_mode": ("aggregation for the critic alone", (mode,)),
-            r"critic\.enable": ("GAE without a critic", (True,)),
-            r"critic\.shuffle": ("shuffling within a step", (False,)),
-        }
-    )
+    keys.require(r"critic\.loss_agg_mode", mode, "aggregation for the critic alone")
+    keys.require(r"critic\.enable", True, "GAE without a critic")
+    keys.require(r"critic\.shuffle", False, "shuffling within a step")

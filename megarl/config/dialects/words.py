@@ -1,6 +1,7 @@
-"""Shell words: quotes, variables and arithmetic. Nothing is run.
+"""Expands shell words: quotes, variables and arithmetic. Nothing is run.
 
-What can't be known stays in the text as a marked gap. It matters only if a setting is made of it.
+A value that can't be known stays in the text as a gap: its name between two marker characters.
+A gap is an error only if a setting is made of it.
 """
 
 import ast
@@ -11,7 +12,11 @@ from typing import Any
 
 from megarl.errors import InputError
 
-UNSET, COMPUTED, _END, _SPLIT = "\ufdd0", "\ufdd1", "\ufdd2", "\ufdd3"  # no text holds these
+# The markers are Unicode noncharacters, which no text holds.
+UNSET = "\ufdd0"  # starts the gap of a variable that is not set
+COMPUTED = "\ufdd1"  # starts the gap of a value that only running the script would give
+_END = "\ufdd2"  # ends a gap
+_SPLIT = "\ufdd3"  # separates the fields of an expanded word
 _GAP = re.compile(f"[{UNSET}{COMPUTED}]([^{_END}]*){_END}")
 _SPACES = re.compile(rf"({_GAP.pattern})|\s+")  # those in a gap don't count
 _CLOSERS = {"$(": ")", "${": "}", "'": "'", '"': '"', "`": "`", "(": ")"}
@@ -20,62 +25,84 @@ _PARAMETER = re.compile(r"(\w+|[@*#?$!])(?:\[([@*]|\d+)\])?(.*)", re.S)
 _COUNT_FIELDS = re.compile(r"""\$\(echo (\S+) *\| *awk -F *['"]?,['"]? '\{ *print NF *\}' *\)""")
 _MAX_CHARACTERS = 1 << 20
 _OPERATORS: dict[type, Callable[..., Any]] = {
-    ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul,
-    ast.Div: lambda a, b: int(a / b), ast.Mod: lambda a, b: a - b * int(a / b),
-    ast.Pow: lambda a, b: int(float(a) ** b), ast.USub: operator.neg, ast.UAdd: operator.pos,
-    ast.Eq: operator.eq, ast.NotEq: operator.ne, ast.Lt: operator.lt, ast.LtE: operator.le,
-    ast.Gt: operator.gt, ast.GtE: operator.ge,
-}  # fmt: skip
+    ast.Add: operator.add,
+    ast.Sub: operator.sub,
+    ast.Mult: operator.mul,
+    # The shell's division rounds towards zero.
+    ast.Div: lambda a, b: int(a / b),
+    ast.Mod: lambda a, b: a - b * int(a / b),
+    # A float overflows at once, where an integer would fill the memory.
+    ast.Pow: lambda a, b: int(float(a) ** b),
+    ast.USub: operator.neg,
+    ast.UAdd: operator.pos,
+    ast.Eq: operator.eq,
+    ast.NotEq: operator.ne,
+    ast.Lt: operator.lt,
+    ast.LtE: operator.le,
+    ast.Gt: operator.gt,
+    ast.GtE: operator.ge,
+}
 
 
 def gap(kind: str, name: str) -> str:
+    """The placeholder for an unknown value. `kind` is UNSET or COMPUTED."""
     return f"{kind}{name}{_END}"
 
 
 def gaps(text: str) -> list[str]:
-    """The variables and commands that `text` lacks."""
+    """The names of the unknown variables and commands in `text`, each once."""
     return list(dict.fromkeys(_GAP.findall(text)))
 
 
-def shown(text: str) -> str:
+def readable(text: str) -> str:
+    """`text` for a message, with each gap written as `$name`."""
     return _GAP.sub(lambda match: "$" + match[1].removeprefix("$"), text)
 
 
-def settled(text: str) -> str | None:
-    """What the shell would see, to which an unset variable is empty. None if that is unknown."""
+def known_text(text: str) -> str | None:
+    """`text` as the shell would see it, with unset variables empty. None if that is unknown."""
     return None if COMPUTED in text else _GAP.sub("", text)
 
 
 def piece_end(text: str, start: int, quoted: bool = False) -> int:
     """The end of the character, variable, quotation or substitution that begins at `start`."""
-    opener = next((o for o in _CLOSERS if text.startswith(o, start)), None)
+    opener = next((opener for opener in _CLOSERS if text.startswith(opener, start)), None)
     if opener is None or (quoted and opener in "'("):
         return next(_PIECE.finditer(text, start)).end()
-    at = start + len(opener)
-    while not text.startswith(_CLOSERS[opener], at):
-        if at >= len(text):
+    position = start + len(opener)
+    while not text.startswith(_CLOSERS[opener], position):
+        if position >= len(text):
             line = text.count("\n", 0, start) + 1
             raise InputError(f"line {line}: this {opener} is never closed.")
-        at = at + 1 if opener == "'" else piece_end(text, at, opener in '"`')
-    return at + 1
+        if opener == "'":  # nothing nests in single quotes
+            position += 1
+        else:
+            position = piece_end(text, position, quoted=opener in '"`')
+    return position + 1
 
 
 class Variables(dict[str, list[str]]):
-    """The shell's variables. A plain one is an array of one."""
+    """The shell's variables, which expand words. A plain variable is an array of one item."""
 
     def text(self, word: str) -> str:
+        """Expands a word into one string, as on the right of an assignment."""
         return self._expand(word, split=False).replace(_SPLIT, " ")
 
     def fields(self, word: str) -> list[str]:
-        return [field for field in self._expand(word, split=True).split(_SPLIT) if field.strip()]
+        """Expands a word into arguments, split at the unquoted spaces in its variables."""
+        fields = self._expand(word, split=True).split(_SPLIT)
+        return [field for field in fields if field.strip()]
 
     def arithmetic(self, source: str) -> str:
-        text = re.sub(r"(?<![\w$])(?<!\$\{)[A-Za-z_]\w*", r"$\g<0>", source)
-        text = self.text(text)
-        if missing := gaps(text):
+        """The value of `$((source))`, or a gap."""
+        with_dollars = re.sub(r"(?<![\w$])(?<!\$\{)[A-Za-z_]\w*", r"$\g<0>", source)
+        text = self.text(with_dollars)
+        missing = gaps(text)
+        if missing:
             return "".join(gap(COMPUTED, name) for name in missing)
         try:
-            return str(_calculate(ast.parse(" ".join(text.split()), mode="eval").body))
+            expression = ast.parse(" ".join(text.split()), mode="eval").body
+            return str(_calculate(expression))
         except (SyntaxError, ValueError, KeyError, ArithmeticError):
             return gap(COMPUTED, f"$(({source}))")
 
@@ -86,56 +113,90 @@ class Variables(dict[str, list[str]]):
         return text
 
     def _pieces(self, word: str, split: bool, quoted: bool) -> Iterator[str]:
-        at = 0
-        while at < len(word):
-            end = at + 1 if word[at] == "(" else piece_end(word, at, quoted)
-            piece, at = word[at:end], end
+        """The expansion of each character, escape, quotation and substitution of a word."""
+        start = 0
+        while start < len(word):
+            end = start + 1 if word[start] == "(" else piece_end(word, start, quoted)
+            piece = word[start:end]
+            start = end
             if len(piece) == 1:
                 yield piece
             elif piece[0] == "\\":
-                kept = quoted and piece[1] not in '$`"\\'
-                yield "" if piece[1] == "\n" else piece if kept else piece[1]
+                yield _unescape(piece, quoted)
             elif piece[0] == "'":
                 yield piece[1:-1]
             elif piece[0] == '"':
                 yield self._expand(piece[1:-1], split=False, quoted=True)
             else:
                 value = self._substitute(piece, quoted)
-                yield _SPACES.sub(lambda match: match[1] or _SPLIT, value) if split else value
+                yield _split_at_spaces(value) if split else value
 
     def _substitute(self, piece: str, quoted: bool) -> str:
+        """The value of a piece that starts with a dollar sign or a backtick."""
         if piece.startswith("$((") and piece.endswith("))"):
             return self.arithmetic(piece[3:-2])
         if piece in ("$(pwd)", "`pwd`"):
             return self.text("$PWD")
-        # The usual way to count CUDA_VISIBLE_DEVICES.
-        if (match := _COUNT_FIELDS.fullmatch(piece)) and (listed := settled(self.text(match[1]))):
-            return str(listed.count(",") + 1)
-        match = _PARAMETER.fullmatch(piece[2:-1] if piece[1] == "{" else piece[1:])
-        if piece[0] == "`" or not match:
+        counting = _COUNT_FIELDS.fullmatch(piece)  # the usual way to count CUDA_VISIBLE_DEVICES
+        if counting:
+            listed = known_text(self.text(counting[1]))
+            if listed:
+                return str(listed.count(",") + 1)
+        return self._parameter(piece, quoted)
+
+    def _parameter(self, piece: str, quoted: bool) -> str:
+        """The value of `$name`, `${name[index]}`, `${name:-default}` and their like."""
+        parameter = _PARAMETER.fullmatch(piece[2:-1] if piece[1] == "{" else piece[1:])
+        if piece[0] == "`" or not parameter:
             return gap(COMPUTED, piece)
-        name, index, rest = match.groups()
-        if name in "@*":
+        name, index, modifier = parameter.groups()
+        if name in "@*":  # the script is given no arguments
             return ""
-        items = self.get(name, [])
-        if index not in ("@", "*"):
-            items = items[int(index or 0) :][:1]
-        value = _SPLIT.join(items) if name in self else gap(UNSET, name)
-        if not rest or re.match(r":?\?", rest):
+        value = self._lookup(name, index)
+        if not modifier or re.match(r":?\?", modifier):
             return value
-        if not (match := re.fullmatch(r"(:?)([-=+])(.*)", rest, re.S)):
+
+        conditional = re.fullmatch(r"(:?)([-=+])(.*)", modifier, re.S)
+        if not conditional:
             return gap(COMPUTED, piece)
-        colon, sign, other = match.groups()
-        present = settled(value) != "" if colon else name in self
-        if present != (sign == "+"):
-            return value if present else ""
-        value = self._expand(other, split=False, quoted=quoted)
+        colon, sign, alternative = conditional.groups()
+        is_set = known_text(value) != "" if colon else name in self
+        if sign == "+" and not is_set:
+            return ""
+        if sign != "+" and is_set:
+            return value
+        value = self._expand(alternative, split=False, quoted=quoted)
         if sign == "=":
             self[name] = [value]
         return value
 
+    def _lookup(self, name: str, index: str | None) -> str:
+        if name not in self:
+            return gap(UNSET, name)
+        items = self[name]
+        if index not in ("@", "*"):
+            position = int(index or 0)
+            items = items[position : position + 1]
+        return _SPLIT.join(items)
+
+
+def _unescape(pair: str, quoted: bool) -> str:
+    """What a backslash and the character after it stand for."""
+    character = pair[1]
+    if character == "\n":
+        return ""
+    if quoted and character not in '$`"\\':
+        return pair
+    return character
+
+
+def _split_at_spaces(value: str) -> str:
+    """Turns the spaces outside gaps into field separators."""
+    return _SPACES.sub(lambda match: match[1] or _SPLIT, value)
+
 
 def _calculate(node: ast.expr) -> int:
+    """The value of an integer expression."""
     match node:
         case ast.Constant(int(number)):
             return number
