@@ -1,184 +1,231 @@
-"""The bottleneck, and what each setting would save. docs/report.md states the model."""
+"""The settings that would shorten a step, and by how much. docs/report.md states the model."""
 
+import math
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from typing import NamedTuple
 
 from megarl.config.load import validate
 from megarl.errors import InputError
 from megarl.report.run import Run
 from megarl.report.step import Step, saved_by_doubling
 
-BUSY = 0.8  # in a split run, a part that works for this share of the step is the limit
-LONG_TAIL = 1 / 3  # of the wait for colocated engines
-WORTHWHILE, FREE_ENOUGH = 0.03, 0.15  # shares of a step
+# Shares of a step.
+WORTHWHILE = 0.03  # a smaller saving is not mentioned
+SUBSTANTIAL = 0.15  # such a saving on the same GPUs is preferred to more GPUs
+
+_RARER = 4  # the factor by which saves are spaced out
+
+
+class Estimate(NamedTuple):
+    """A step after a change."""
+
+    seconds: float
+    limit: str  # the part that then works all the time, if that costs some of the gain
 
 
 @dataclass(frozen=True)
 class Change:
+    """A change of settings, and what to expect of it."""
+
     setting: str  # words for the command line
     helps: tuple[str, ...]  # with these bottlenecks
-    seconds: float  # of a step after it
-    limit: str  # the part that then works all the time, if that costs some of the gain
+    estimate: Estimate
     needs: str = ""
     learning: str = ""  # how it changes what is learned, if it does
     more_gpus: bool = False
 
+    @property
+    def seconds(self) -> float:
+        return self.estimate.seconds
+
     def is_free(self, step: Step) -> bool:
-        """Saves much on the same GPUs."""
-        return not self.more_gpus and self.seconds <= (1 - FREE_ENOUGH) * step.total
+        """Whether it saves much on the same GPUs."""
+        return not self.more_gpus and self.seconds <= (1 - SUBSTANTIAL) * step.total
 
 
-def bottleneck(s: Step) -> tuple[str, str]:
-    """Its name, and the evidence."""
+def useful_changes(run: Run, step: Step, bottleneck: str) -> list[Change]:
+    """The changes worth making, best first: those that help with the bottleneck, then free ones."""
+    candidates = [_more_ranks(run, step), *_less_training(run, step), *_less_overhead(run, step)]
+    if run.config.generates_samples:
+        candidates += _faster_scoring(run, step)
+        candidates.append(_more_overlap(run, step))
+        if step.split:
+            candidates.append(_more_engines(run, step))
 
-    def share(seconds: float) -> str:
-        return f"{min(seconds / s.total, 1):.0%} of a step"
+    def priority(change: Change) -> tuple[bool, bool, float]:
+        return bottleneck not in change.helps, not change.is_free(step), change.seconds
 
-    overhead = "Hand-over, packing, logs and saves take {}."
-    if s.split:
-        loads = {
-            "trainer": s.trainer_busy,
-            "engines": s.engine_work + s.handover,
-            "reward": max(s.reward_load, s.reward_wait),
-        }
-        name, waits = max(loads, key=loads.__getitem__), share(s.engine_wait + s.reward_wait)
-        if loads[name] < BUSY * s.total:
-            idle = share(s.total - loads["engines"])
-            return "staleness bound", (
-                f"The trainer waits for {waits}, yet the engines lack work for {idle}."
-            )
-        if s.overhead > (loads | {"trainer": s.training, "engines": s.engine_work})[name]:
-            return "overhead", overhead.format(share(s.overhead))
-        subject = {"trainer": "It is", "engines": "They are", "reward": "Its workers are"}[name]
-        waiting = f" The trainer waits for {waits}." * (name != "trainer")
-        return name, f"{subject} busy for {share(loads[name])}.{waiting}"
-    engines, evidence = "engines", f"It would take {s.engine_work / s.total:.0%} with full ones."
-    if s.tail >= LONG_TAIL * s.engine_wait:
-        engines = "longest response"
-        evidence = f"They lose {s.tail / s.total:.0%} to running nearly empty."
-    costs = {
-        "trainer": (s.training, "Its forward and backward passes take {}."),
-        engines: (s.engine_wait, "The wait for the engines takes {}. " + evidence),
-        "reward": (s.reward_wait, "The trainer waits for rewards alone for {}."),
-        "overhead": (s.overhead, overhead),
-    }
-    name = max(costs, key=lambda name: costs[name][0])
-    return name, costs[name][1].format(share(costs[name][0]))
+    longest = (1 - WORTHWHILE) * step.total
+    useful = [
+        change for change in candidates if change.seconds <= longest and _is_valid(run, change)
+    ]
+    return sorted(useful, key=priority)
 
 
-def changes(run: Run, s: Step) -> list[Change]:
-    """The advice first, if any helps with the bottleneck. A good one that is free beats GPUs."""
-    name = bottleneck(s)[0]
-
-    def rank(c: Change) -> tuple[bool, bool, float]:
-        return name not in c.helps, not c.is_free(s), c.seconds
-
-    found = [*_trainer(run, s), *(_rollout(run, s) if run.config.generates_samples else [])]
-    found = [c for c in found if c.seconds <= (1 - WORTHWHILE) * s.total and _accepted(run, c)]
-    return sorted(found, key=rank)
-
-
-def _accepted(run: Run, change: Change) -> bool:
+def _is_valid(run: Run, change: Change) -> bool:
+    overrides = [word for word in change.setting.split() if not word.startswith("-")]
     try:
-        validate(run.config.model_dump(), [x for x in change.setting.split() if x[0] != "-"])
+        validate(run.config.model_dump(), overrides)
     except InputError:
         return False
     return True
 
 
-def _after(s: Step, saved: float, **new: float) -> tuple[float, str]:
-    """A step is shorter by `saved`, but never than the work of its busiest part."""
-    parts = {"trainer": s.trainer_busy, "engines": s.engine_work, "reward": s.reward_load} | new
-    handover = parts.pop("handover", s.handover)
-    parts["engines"] += handover if s.split else parts["trainer"]
-    busiest = max(parts, key=parts.__getitem__)
-    binds = parts[busiest] > s.total - saved + WORTHWHILE * s.total
-    return min(max(s.total - saved, parts[busiest]), s.total), busiest * binds
+def _estimate(
+    step: Step,
+    saved: float,
+    trainer_saves: float = 0,
+    engines_save: float = 0,
+    handover_saves: float = 0,
+    reward_speedup: int = 1,
+) -> Estimate:
+    """A step that is shorter by `saved`, but no shorter than the work of its busiest part."""
+    trainer = step.trainer_busy - trainer_saves
+    engines_blocked = step.handover - handover_saves if step.split else trainer
+    loads = {
+        "trainer": trainer,
+        "engines": step.engine_work - engines_save + engines_blocked,
+        "reward": step.reward_load / reward_speedup,
+    }
+    busiest = max(loads, key=loads.__getitem__)
+    shortened = step.total - saved
+    is_limit = loads[busiest] > shortened + WORTHWHILE * step.total
+    seconds = min(max(shortened, loads[busiest]), step.total)
+    return Estimate(seconds, busiest if is_limit else "")
 
 
-def _trainer(run: Run, s: Step) -> Iterator[Change]:
-    config, algorithm, rollout = run.config, run.config.algorithm, run.config.rollout
-
-    def saving(setting: str, helps: str, seconds: float, note: str = "", **new: float) -> Change:
-        after = _after(s, seconds, trainer=s.trainer_busy - seconds, **new)
-        return Change(setting, (helps,), *after, learning=note)
-
-    ranks, half = 2 * run.launch.ranks, s.training / 2
-    engines = 0 if s.split else saved_by_doubling(run, s)  # each new rank brings an engine
-    after = _after(
-        s, half + engines, trainer=s.trainer_busy - half, engines=s.engine_work - engines
+def _more_ranks(run: Run, step: Step) -> Change:
+    ranks = 2 * run.launch.ranks
+    trainer_saves = step.training / 2
+    engines_save = 0 if step.split else saved_by_doubling(run, step)  # a rank brings an engine
+    return Change(
+        f"--nproc={ranks}",
+        helps=("trainer",) if step.split else ("trainer", "engines"),
+        estimate=_estimate(step, trainer_saves + engines_save, trainer_saves, engines_save),
+        needs=f"{ranks} ranks over all nodes, each with a GPU or free cores",
+        more_gpus=True,
     )
-    helps = ("trainer",) if s.split else ("trainer", "engines")
-    needs = f"{ranks} ranks over all nodes, each with a GPU or free cores"
-    yield Change(f"--nproc={ranks}", helps, *after, needs, more_gpus=True)
-    if config.memory.recompute == "full":  # one pass of four; `auto` takes it only to fit
-        change = saving("memory.recompute=none", "trainer", s.actor / 4)
-        yield replace(change, needs="GPU memory to spare: ask megarl plan", more_gpus=True)
-    # A KL in the reward keeps the first update's pass, unless its samples are stale.
-    updates = -(-rollout.prompts_per_step // (algorithm.prompts_per_update or 2**53))
-    kept = 1 / updates if algorithm.kl_in_reward and not rollout.max_staleness else 0
-    lag = " and its older weights" * bool(rollout.max_staleness)
-    note = f"the old policy's log-probs are the engine's, with its rounding{lag}"
-    yield saving("algorithm.old_logprobs=engine", "trainer", s.old_logprobs * (1 - kept), note)
-    every, minutes = config.run.save_every, config.run.save_minutes
-    saves = [f"run.save_every={4 * every}"] if every else []
-    if minutes and (not every or 60 * minutes < 4 * every * s.total):  # the clock would come first
-        saves.append(f"run.save_minutes={4 * minutes:g}")
-    if saves:
-        yield saving(" ".join(saves), "overhead", s.saving * 3 / 4)
-    if not rollout.replay:
+
+
+def _less_training(run: Run, step: Step) -> Iterator[Change]:
+    """Changes that spare the trainer a forward pass."""
+    algorithm = run.config.algorithm
+    rollout = run.config.rollout
+    if run.config.memory.recompute == "full":  # `auto` recomputes only to fit
+        saved = step.actor / 4  # of two forward passes and a backward pass that costs two
+        yield Change(
+            "memory.recompute=none",
+            helps=("trainer",),
+            estimate=_estimate(step, saved, trainer_saves=saved),
+            needs="GPU memory to spare: ask megarl plan",
+            more_gpus=True,
+        )
+
+    saved = step.old_logprobs
+    note = "the old policy's log-probs are the engine's, with its rounding"
+    if rollout.max_staleness:
+        note += " and its older weights"
+    elif algorithm.kl_in_reward:  # which still needs the first update's pass
+        per_update = algorithm.prompts_per_update or rollout.prompts_per_step
+        saved *= 1 - 1 / math.ceil(rollout.prompts_per_step / per_update)
+    estimate = _estimate(step, saved, trainer_saves=saved)
+    yield Change("algorithm.old_logprobs=engine", ("trainer",), estimate, learning=note)
+
+
+def _less_overhead(run: Run, step: Step) -> Iterator[Change]:
+    """Fewer saves, and fewer hand-overs."""
+    every = run.config.run.save_every
+    minutes = run.config.run.save_minutes
+    settings = []
+    if every:
+        settings.append(f"run.save_every={_RARER * every}")
+    if minutes and (not every or 60 * minutes < _RARER * every * step.total):
+        settings.append(f"run.save_minutes={_RARER * minutes:g}")  # or the clock would come first
+    if settings:
+        saved = step.saving * (_RARER - 1) / _RARER
+        yield Change(" ".join(settings), ("overhead",), _estimate(step, saved, trainer_saves=saved))
+
+    if not run.config.rollout.replay:
+        saved = step.handover / 2
         note = "half as many steps, each twice as large; the time is for today's number of prompts"
-        setting = f"rollout.prompts_per_step={2 * rollout.prompts_per_step}"
-        yield saving(setting, "overhead", s.handover / 2, note, handover=s.handover / 2)
+        yield Change(
+            f"rollout.prompts_per_step={2 * run.config.rollout.prompts_per_step}",
+            helps=("overhead",),
+            estimate=_estimate(step, saved, trainer_saves=saved, handover_saves=saved),
+            learning=note,
+        )
 
 
-def _rollout(run: Run, s: Step) -> Iterator[Change]:
-    rollout, workers, nodes = run.config.rollout, run.config.reward.workers, run.config.reward.nodes
-    bound = rollout.max_staleness
+def _faster_scoring(run: Run, step: Step) -> Iterator[Change]:
+    """Twice the reward workers, or four times if that gains more."""
+    rollout = run.config.rollout
 
-    def scoring(times: int) -> tuple[float, str]:
-        saved = s.queued * (1 - 1 / times)
-        saved = saved if s.split and bound else min(saved, s.queued_wait)
-        return _after(s, saved, reward=s.reward_load / times)
+    def estimate(factor: int) -> Estimate:
+        saved = step.queued * (1 - 1 / factor)
+        if not (step.split and rollout.max_staleness):
+            saved = min(saved, step.queued_wait)
+        return _estimate(step, saved, reward_speedup=factor)
 
-    times = 2 if scoring(2)[0] - scoring(4)[0] < WORTHWHILE * s.total else 4
+    further_gain = estimate(2).seconds - estimate(4).seconds
+    factor = 2 if further_gain < WORTHWHILE * step.total else 4
+    workers = run.config.reward.workers
+    nodes = run.config.reward.nodes
     if workers == "auto" and nodes == "local":
-        workers = max(s.workers // (1 if s.split else max(run.launch.ranks // rollout.tp, 1)), 1)
+        pools = 1 if step.split else max(run.launch.ranks // rollout.tp, 1)
+        workers = max(step.workers // pools, 1)
     if isinstance(workers, int):
         needs = "a free core for each, unless the reward mostly waits"
-        yield Change(f"reward.workers={times * workers}", ("reward",), *scoring(times), needs)
+        yield Change(f"reward.workers={factor * workers}", ("reward",), estimate(factor), needs)
     elif isinstance(nodes, int):
         needs = "so many nodes in the Ray cluster"
-        yield Change(f"reward.nodes={times * nodes}", ("reward",), *scoring(times), needs)
+        yield Change(f"reward.nodes={factor * nodes}", ("reward",), estimate(factor), needs)
 
+
+def _more_overlap(run: Run, step: Step) -> Change:
+    """Lets generation run further ahead of training."""
+    rollout = run.config.rollout
+    bound = rollout.max_staleness
+    new_bound = 2 * bound + 1 if bound or step.split else 2
     # A response has as many steps to finish as the bound allows, and one more.
-    new = 2 * bound + 1 if bound or s.split else 2
-    shorter = 1 - (bound + 1) / (new + 1)
-    waits = s.total if s.split else min(s.tail, s.engine_wait * shorter) + s.reward_wait
-    after = _after(s, min(waits, s.total * shorter))
-    helps = ("staleness bound", "longest response", "reward", *["trainer", "engines"] * s.split)
+    share_saved = 1 - (bound + 1) / (new_bound + 1)
+    saved = step.total * share_saved
+    helps: tuple[str, ...] = ("staleness bound", "longest response", "reward")
+    if step.split:
+        helps += ("trainer", "engines")
+    else:
+        waits = min(step.tail, step.engine_wait * share_saved) + step.reward_wait
+        saved = min(waits, saved)
+
     batch = rollout.prompts_per_step * rollout.samples_per_prompt
     if bound and (rollout.samples_in_flight or batch) < batch:
+        setting = f"rollout.samples_in_flight={2 * batch}"
         note = "samples get older, within the same bound"
-        yield Change(f"rollout.samples_in_flight={2 * batch}", helps, *after, learning=note)
     else:
-        setting, note = _staler(run, new)
-        yield Change(setting, helps, *after, learning=note)
-
-    if s.split:
-        saved = saved_by_doubling(run, s)
-        after = _after(s, saved, engines=s.engine_work - saved)
-        setting, needs = f"rollout.gpus={2 * rollout.gpus}", "twice the engines' GPUs"
-        yield Change(setting, ("engines",), *after, needs, more_gpus=True)
+        setting, note = _staleness_setting(run, new_bound)
+    return Change(setting, helps, _estimate(step, saved), learning=note)
 
 
-def _staler(run: Run, bound: int) -> tuple[str, str]:
-    """The level is spelled out, because the run's own command may set it to `none`."""
-    algorithm, rollout = run.config.algorithm, run.config.rollout
+def _staleness_setting(run: Run, bound: int) -> tuple[str, str]:
+    """The words that raise the staleness to `bound`, and what that does to learning."""
+    algorithm = run.config.algorithm
+    rollout = run.config.rollout
     setting = f"rollout.max_staleness={bound}"
     corrected = algorithm.importance.level != "none" or algorithm.old_logprobs == "engine"
-    if not (corrected or rollout.max_staleness):
+    if not corrected and not rollout.max_staleness:
+        # The level is spelled out, because the run's own command may set it to `none`.
         corrected = not rollout.truncated
         setting += f" algorithm.importance.level={'token' if corrected else 'none'}"
     subject = "the loss" if corrected else "nothing"
     return setting, f"samples may be {bound} step(s) old, and {subject} corrects for that"
+
+
+def _more_engines(run: Run, step: Step) -> Change:
+    saved = saved_by_doubling(run, step)
+    return Change(
+        f"rollout.gpus={2 * run.config.rollout.gpus}",
+        helps=("engines",),
+        estimate=_estimate(step, saved, engines_save=saved),
+        needs="twice the engines' GPUs",
+        more_gpus=True,
+    )

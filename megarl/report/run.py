@@ -1,210 +1,141 @@
-"""A run directory, read into columns."""
+"""A run's metrics and timeline, as columns with one value for each step."""
 
-import json
-import math
-import re
-from array import array
-from collections import Counter, defaultdict, deque
-from collections.abc import Iterator
+from collections import Counter
 from dataclasses import dataclass
-from functools import cache
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import BaseModel, Field
 
-from megarl.config.load import load_config
 from megarl.config.schema import Config
 from megarl.config.section import Amount, Count
-from megarl.errors import InputError
-from megarl.monitor.journal import DETAILED_STEPS
 
 Column = NDArray[np.float64]
-STEADY_STEPS = 200
-# A week of short steps is a gigabyte of tags, of which the report needs a third.
-_KEPT = re.compile(
-    r"timing_s/|staleness/|val-core/|val/loss|critic/(score/|vf_)|train(ing)?/|rollout/"
-    r"|response_length/|prompt_length/mean"
-    r"|perf/(engine|reward|generated|total|skipped)|actor/(entropy|kl_per|reward_kl|grad|pg_clip)"
-)
+Mask = NDArray[np.bool_]
+STEADY_STEPS = 200  # the most that the mean step is taken over
+
+
+class Curve(NamedTuple):
+    """A metric's values at the steps that logged it. One that was not finite is NaN."""
+
+    steps: Column
+    values: Column
+
+
+EMPTY_CURVE = Curve(np.empty(0), np.empty(0))
 
 
 class Launch(BaseModel):
+    """One start of a run: the first, or a resume."""
+
     ranks: Count
-    steps: int
+    steps: int  # that the run plans to take
     settings: str  # a digest
 
 
-class Text(BaseModel):
+class SampleText(BaseModel):
     prompt: str
     response: str
     reward: float
     finish: str | None
 
 
-class Line(BaseModel):
-    """Of timeline.jsonl."""
+class StepRecord(BaseModel):
+    """A line of timeline.jsonl."""
 
     step: Count
-    launch: Launch | None = None
+    launch: Launch | None = None  # on the first step after a start
+    # Of the responses: the shortest, the 10th, 50th and 90th percentiles, and the longest.
     lengths: tuple[Amount, Amount, Amount, Amount, Amount]
-    staleness: list[Annotated[int, Field(ge=0)]] = []
-    spans: list[tuple[str, Amount, Amount]] = []
+    staleness: list[Annotated[int, Field(ge=0)]] = []  # the samples of each age
+    spans: list[tuple[str, Amount, Amount]] = []  # the trainer's phases: name, start and end
+    # For each interval: its seconds, samples running, samples unscored, and groups ready.
     flow: list[tuple[Amount, Amount, Amount, Amount]] = []
-    texts: list[Text] = []
+    texts: list[SampleText] = []
+
+    @property
+    def validates(self) -> bool:
+        return any(phase == "testing" for phase, _, _ in self.spans)
 
 
 @dataclass
 class Run:
+    """What the report knows of a run directory. Columns and masks line up with `steps`."""
+
     path: Path
     config: Config
     steps: Column  # from the first that this directory holds; no step 0
-    tags: dict[str, tuple[Column, Column]]  # the steps that have it, and its values
+    curves: dict[str, Curve]  # by tag
     launches: dict[int, Launch]  # by their first step
     lengths: Column  # a row of percentiles for each step
-    staleness: Counter[int]  # samples of each age
-    detail: list[Line]  # the newest
-    texts: list[Line]  # the first and the newest
+    staleness: Counter[int]  # the samples of each age
+    detailed: list[StepRecord]  # the newest steps that have spans
+    with_texts: list[StepRecord]  # the first and the newest step that have texts
 
     @property
     def launch(self) -> Launch:
+        """The newest start."""
         return self.launches[max(self.launches)]
+
+    @property
+    def total_seconds(self) -> float:
+        """The time of all steps, without start-up or the time between a stop and its resume."""
+        return float(self.seconds("step").sum())
 
     def column(self, *tags: str) -> Column:
         """The sum of the tags at each step. One that is absent counts as 0."""
         total = np.zeros(len(self.steps))
-        for steps, values in (self.tags[tag] for tag in tags if tag in self.tags):
+        for tag in tags:
+            steps, values = self.curves.get(tag, EMPTY_CURVE)
             total[np.isin(self.steps, steps)] += np.nan_to_num(values[np.isin(steps, self.steps)])
         return total
 
     def seconds(self, *phases: str) -> Column:
+        """The time that the phases took together at each step."""
         return self.column(*(f"timing_s/{phase}" for phase in phases))
 
-    def under_way(self) -> tuple[NDArray[np.bool_], NDArray[np.bool_]]:
-        """The steps after those that fill the pipeline, and those before it drains."""
-        firsts, ahead = np.array(sorted(self.launches)), self.config.rollout.max_staleness
-        own = firsts[np.searchsorted(firsts, self.steps, "right") - 1]
-        return self.steps > own + ahead, self.steps <= self.launch.steps - ahead
+    def warmed_up(self) -> Mask:
+        """The steps after those that fill the pipeline at each start."""
+        warm: Mask = self.steps > self._launch_steps() + self.config.rollout.max_staleness
+        return warm
 
-    def steady(self) -> tuple[NDArray[np.bool_], bool]:
-        """The newest steps that show the present settings at work, and whether any is warm.
+    def before_draining(self) -> Mask:
+        """The steps before the run's last ones, in which the pipeline empties."""
+        return self.steps <= self.launch.steps - self.config.rollout.max_staleness
 
-        Each condition holds unless it would leave nothing.
-        """
-        steps, ahead = self.steps, self.config.rollout.max_staleness
-        firsts = sorted(self.launches)
-        own = np.searchsorted(firsts, steps, "right") - 1
-        now = self.launch.ranks, self.launch.settings
-        same = [(self.launches[s].ranks, self.launches[s].settings) == now for s in firsts]
-        limit, chosen = self.column("response_length/limit"), np.array(same)[own]
-        warm, fed = self.under_way()
-        is_warm, validated = bool((chosen & warm).any()), steps[self.seconds("testing") > 0]
-        for condition in (
-            warm,
+    def with_current_settings(self) -> Mask:
+        """The steps that ran with the ranks and settings of the newest start."""
+        current = (self.launch.ranks, self.launch.settings)
+        first_steps = [
+            step
+            for step, launch in self.launches.items()
+            if (launch.ranks, launch.settings) == current
+        ]
+        return np.isin(self._launch_steps(), first_steps)
+
+    def steady(self) -> Mask:
+        """The newest steps that show the current settings at work, undisturbed."""
+        limit = self.column("response_length/limit")
+        conditions = [
+            self.warmed_up(),
             limit == limit[-1],
-            fed,
-            ~np.isin(steps, self.config.run.profile),
+            self.before_draining(),
+            ~np.isin(self.steps, self.config.run.profile),
+        ]
+        if self.config.rollout.max_staleness:
             # Groups that run ahead go on during validation, and the next step finds them done.
-            ~np.isin(steps, [*validated, *validated + 1] if ahead else []),
-        ):
-            chosen = chosen & condition if (chosen & condition).any() else chosen
-        return chosen & (steps >= steps[chosen][-STEADY_STEPS:][0]), is_warm
+            validated = self.steps[self.seconds("testing") > 0]
+            conditions.append(~np.isin(self.steps, [*validated, *(validated + 1)]))
+        chosen = self.with_current_settings()
+        for condition in conditions:
+            if (chosen & condition).any():  # one that would leave nothing is dropped
+                chosen = chosen & condition
+        oldest: float = self.steps[chosen][-STEADY_STEPS:][0]
+        return chosen & (self.steps >= oldest)
 
-
-def read_run(path: Path) -> Run:
-    _check_folder(path)
-    lines, tags = _read_timeline(path / "timeline.jsonl"), _read_metrics(path / "metrics.jsonl")
-    try:
-        config = load_config(str(path / "config.yaml"))
-    except InputError as error:
-        raise InputError(f"{path / 'config.yaml'} is not as megarl wrote it: {error}") from None
-    # In a live run, either file may be a step ahead.
-    timed, seconds = tags.get("timing_s/step", (np.empty(0), np.empty(0)))
-    whole = np.isin(lines["steps"], timed[seconds > 0])
-    if not whole.any():
-        raise InputError(f"{path} has no finished step yet. Try again after the first.")
-    lines |= {"steps": lines["steps"][whole], "lengths": lines["lengths"][whole]}
-    lines["detail"] = [line for line in lines["detail"] if line.step in lines["steps"]]
-    lines["launches"] = {s: x for s, x in lines["launches"].items() if s <= lines["steps"][-1]}
-    return Run(path, config, tags=tags, **lines)
-
-
-def _check_folder(path: Path) -> None:
-    try:
-        if not path.is_dir():
-            fact = "is a file" if path.exists() else "does not exist"
-            raise InputError(f"{path} {fact}. Name a run's directory, its run.dir.")
-        if not (path / "config.yaml").is_file():
-            inner = sorted(found.parent for found in path.glob("*/timeline.jsonl"))
-            hint = f"Did you mean {inner[-1]}?" if inner else "Name the run.dir of a run."
-            raise InputError(f"{path} has no config.yaml, so it is no run directory. {hint}")
-    except OSError as error:
-        raise InputError(f"{path} can't be read: {error.strerror}.") from None
-    for name in ("metrics.jsonl", "timeline.jsonl"):
-        if not (path / name).exists():
-            raise InputError(f"{path} has no {name}. A run writes it as its first step ends.")
-
-
-def _records(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
-    """Each with its place. A last line that is still being written is passed over."""
-    last = -1
-    try:
-        with path.open("rb") as file:
-            for number, text in enumerate(file, 1):
-                place = f"{path}, line {number}"
-                if not text.strip():
-                    continue
-                try:
-                    record = json.loads(text)
-                except (ValueError, RecursionError):
-                    if (number > 1 or text.startswith(b'{"')) and not text.endswith(b"\n"):
-                        return
-                    raise InputError(f"{place} is not JSON. Restore or remove it.") from None
-                step = record.get("step") if isinstance(record, dict) else None
-                if type(step) is not int or not 0 <= step < 2**53:
-                    raise InputError(f"{place}: step is {step!r:.40}, but must be a whole number.")
-                if step <= last:
-                    raise InputError(f"{place}: step {step} follows {last}. Keep one run's lines.")
-                last = step
-                yield place, record
-    except OSError as error:
-        raise InputError(f"{path} can't be read: {error.strerror}.") from None
-
-
-def _read_metrics(path: Path) -> dict[str, tuple[Column, Column]]:
-    found = defaultdict[str, "array[float]"](lambda: array("d"))
-    kept = cache(_KEPT.match)
-    for place, record in _records(path):
-        step = record["step"]
-        for tag, value in record.items():
-            try:
-                if kept(tag):
-                    found[tag].extend((step, math.nan if value is None else value))
-            except (TypeError, OverflowError):
-                raise InputError(f"{place}: {tag} is {value!r:.40}, not a number.") from None
-    pairs = {tag: np.frombuffer(values).reshape(-1, 2).T for tag, values in found.items()}
-    return {tag: (s, np.where(np.isfinite(x), x, np.nan)) for tag, (s, x) in pairs.items()}
-
-
-def _read_timeline(path: Path) -> dict[str, Any]:
-    rows, launches, ages = array("d"), dict[int, Launch](), Counter[int]()
-    detail, texts = deque[Line](maxlen=DETAILED_STEPS), list[Line]()
-    for place, record in _records(path):
-        try:
-            line = Line.model_validate(record)
-        except ValidationError as error:
-            problem = error.errors()[0]
-            raise InputError(f"{place}: {problem['loc'][0]}: {problem['msg']}.") from None
-        if line.launch:
-            launches[line.step] = line.launch
-        if not launches:
-            raise InputError(f"{place} lacks `launch`. Restore the file's first line.")
-        rows.extend((line.step, *line.lengths))
-        ages.update(dict(enumerate(line.staleness)))
-        detail.extend([line] if line.spans else [])
-        texts = [*texts[:1], line] if line.texts else texts
-    table = np.array(rows).reshape(-1, 6)
-    columns = {"steps": table[:, 0], "lengths": table[:, 1:], "launches": launches}
-    return columns | {"staleness": ages, "detail": list(detail), "texts": texts}
+    def _launch_steps(self) -> Column:
+        """For each step, the first step of the start that ran it."""
+        first_steps = np.array(sorted(self.launches))
+        return first_steps[np.searchsorted(first_steps, self.steps, "right") - 1]

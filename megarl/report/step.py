@@ -1,6 +1,9 @@
-"""The mean steady step, in seconds: the trainer's time by cause, and how busy the rest was."""
+"""The mean steady step: where the trainer's time went, and how busy the rest was."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
 
 from megarl.monitor.timeline import FULL_REPLICA
 from megarl.report.run import Column, Run
@@ -11,12 +14,14 @@ HANDOVER = ("sync_weights", "wake", "sleep", "offload")
 
 @dataclass(frozen=True)
 class Step:
-    first: int
+    """The mean of a run's steady steps. Every float is in seconds."""
+
+    first: int  # the steps that the mean is over
     last: int
     count: int
-    warm: bool
-    split: bool
-    total: float
+    warm: bool  # whether any of them came after the warm-up
+    split: bool  # whether the engines have GPUs of their own
+    total: float  # without validation
     engine_wait: float
     reward_wait: float
     training: float
@@ -26,13 +31,14 @@ class Step:
     saving: float
     engine_busy: float
     tail: float  # what the engines would save if they were always full
-    reward_load: float  # each worker's
-    queued: float  # with no reward worker free
+    reward_load: float  # the work of each reward worker
+    queued: float  # the time with no reward worker free
     queued_wait: float  # the same, while the trainer waited for rewards alone
     workers: int
 
     @property
     def other(self) -> float:
+        """The trainer's work beside training and the hand-over: packing, logs and saves."""
         return max(self.trainer_busy - self.training - self.handover, 0)
 
     @property
@@ -45,10 +51,12 @@ class Step:
 
     @property
     def engine_work(self) -> float:
+        """The time that generation would take if the engines were always full."""
         busy = min(self.engine_busy, self.total - self.handover) if self.split else self.engine_wait
         return max(busy - self.tail, 0)
 
     def parts(self) -> dict[str, float]:
+        """The trainer's time by cause."""
         return {
             "waiting for engines": self.engine_wait,
             "waiting for rewards": self.reward_wait,
@@ -58,38 +66,59 @@ class Step:
         }
 
 
-def engine_waits(run: Run) -> tuple[Column, Column]:
-    """The trainer's wait for engines at each step, and its hand-over.
+class EngineTimes(NamedTuple):
+    """The seconds of each step that the trainer spends on the engines."""
+
+    wait: Column
+    handover: Column
+
+
+def engine_times(run: Run) -> EngineTimes:
+    """The trainer's wait for the engines at each step, and its hand-over.
 
     A replica that is generating takes weights only at the end of its round. What a sync takes
     beyond the run's quickest is therefore a wait for engines.
     """
-    settings, sync = run.config.rollout, run.seconds("sync_weights")
+    handover = run.seconds(*HANDOVER)
     if not run.config.generates_samples:  # its `gen` only reads files
-        return 0 * sync, run.seconds(*HANDOVER)
-    late = (sync - sync.min()) * bool(settings.gpus and settings.max_staleness)
-    return run.seconds("gen") + late, run.seconds(*HANDOVER) - late
+        return EngineTimes(np.zeros_like(handover), handover)
+    wait = run.seconds("gen")
+    if run.config.rollout.gpus and run.config.rollout.max_staleness:
+        sync = run.seconds("sync_weights")
+        delay = sync - sync.min()
+        return EngineTimes(wait + delay, handover - delay)
+    return EngineTimes(wait, handover)
 
 
-def saved_by_doubling(run: Run, s: Step) -> float:
+def saved_by_doubling(run: Run, step: Step) -> float:
     """The engines' seconds that twice the replicas would save.
 
     On a GPU, a token step has a fixed cost, about that of a full replica's samples.
     """
     rollout = run.config.rollout
-    fixed = FULL_REPLICA * max((rollout.gpus or run.launch.ranks) // rollout.tp, 1)
-    lines = [line for line in run.detail if all(name != "testing" for name, *_ in line.spans)]
-    lines = [line for line in lines if s.first <= line.step <= s.last] or lines
-    levels = [(seconds, n) for line in lines for seconds, n, *_ in line.flow if seconds * n]
-    if rollout.engine != "vllm" or not levels:
-        return s.engine_work / 2
-    share = sum(x * n / (n + fixed) for x, n in levels) / sum(x for x, _ in levels)
-    return min(share * (s.engine_work + s.tail), s.engine_work) / 2
+    records = [record for record in run.detailed if not record.validates]
+    steady_records = [record for record in records if step.first <= record.step <= step.last]
+    busy_intervals = [
+        (seconds, running)
+        for record in steady_records or records
+        for seconds, running, _, _ in record.flow
+        if seconds and running
+    ]
+    if rollout.engine != "vllm" or not busy_intervals:
+        return step.engine_work / 2
+    replicas = max((rollout.gpus or run.launch.ranks) // rollout.tp, 1)
+    fixed_cost = FULL_REPLICA * replicas  # in samples
+    busy = sum(seconds for seconds, _ in busy_intervals)
+    divisible = sum(
+        seconds * running / (running + fixed_cost) for seconds, running in busy_intervals
+    )
+    return min(divisible / busy * (step.engine_work + step.tail), step.engine_work) / 2
 
 
 def mean_step(run: Run) -> Step:
-    steady, warm = run.steady()
-    steps, settings = run.steps[steady], run.config.rollout
+    steady = run.steady()
+    steps = run.steps[steady]
+    rollout = run.config.rollout
 
     def seconds(*phases: str) -> float:
         return float(run.seconds(*phases)[steady].mean())
@@ -97,17 +126,20 @@ def mean_step(run: Run) -> Step:
     def perf(name: str) -> float:
         return float(run.column(f"perf/{name}")[steady].mean())
 
-    wait, handover = (float(column[steady].mean()) for column in engine_waits(run))
+    times = engine_times(run)
     workers = max(round(perf("reward_workers")), 1)
     load = perf("reward_work_s") / workers
     return Step(
-        *(int(steps[0]), int(steps[-1]), len(steps), warm),
-        split=bool(settings.gpus and not settings.replay),
+        first=int(steps[0]),
+        last=int(steps[-1]),
+        count=len(steps),
+        warm=bool((run.with_current_settings() & run.warmed_up()).any()),
+        split=bool(rollout.gpus and not rollout.replay),
         total=max(seconds("step") - seconds("testing"), 1e-9),
-        engine_wait=wait,
+        engine_wait=float(times.wait[steady].mean()),
         reward_wait=seconds("reward"),
         training=seconds(*TRAINING),
-        handover=handover,
+        handover=float(times.handover[steady].mean()),
         actor=seconds("update_actor"),
         old_logprobs=seconds("old_log_prob"),
         saving=seconds("save_checkpoint"),

@@ -6,7 +6,7 @@ import pytest
 
 from megarl.errors import InputError
 from megarl.report.page import page
-from megarl.report.run import read_run
+from megarl.report.reading import read_run
 from megarl.report.summary import Findings
 from tests.report.written import step, write_run
 from tests.support.processes import megarl, python, read_jsonl

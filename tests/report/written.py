@@ -3,7 +3,7 @@
 import json
 
 from megarl.config.load import dump_config, load_config
-from megarl.report.run import read_run
+from megarl.report.reading import read_run
 
 _PHASES = {"train": "update_actor", "sync": "sync_weights", "old": "old_log_prob"}
 _PERF = {"busy": "engine_busy_s", "tail": "engine_tail_s", "work": "reward_work_s"}
