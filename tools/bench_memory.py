@@ -25,8 +25,9 @@ from megarl.config.load import load_config
 from megarl.data.files import read_jsonl
 from megarl.data.sample import Key, Sample
 from megarl.data.sample_files import replay_record, write_records
-from megarl.memory.footprint import TOKEN_HOST, save_staging, total
+from megarl.memory.footprint import total
 from megarl.memory.hardware import GIB, Hardware, usual_card
+from megarl.memory.host import TOKEN_HOST, save_staging
 from megarl.memory.plan import choose
 from megarl.memory.workload import read_workload
 

@@ -28,7 +28,10 @@ def stage_layers(spec: ModelSpec, layout: Layout, stage: int) -> Counter[Layer]:
 def stage_activations(
     spec: ModelSpec, stage: int, settings: PassSettings, recompute: str
 ) -> StageActivations:
-    kept = backward_peak = forward_peak = 0.0
+    """Sums what the stage's layers keep, and finds their largest peaks."""
+    kept = 0.0
+    backward_peak = 0.0
+    forward_peak = 0.0
     for layer, count in stage_layers(spec, settings.layout, stage).items():
         blocks = [block.activations(settings) for block in layer]
         everything = sum(block.kept for block in blocks)

@@ -5,27 +5,34 @@ prompts and responses of half their limits.
 """
 
 import math
+from collections.abc import Iterator
 from functools import lru_cache
 from typing import NamedTuple
 
 from megarl.cluster.layout import Layout
 from megarl.config.schema import Stage
-from megarl.memory.footprint import parameters
+from megarl.memory.footprint import ADAM_BYTES, GRADIENT_BYTES, parameters
 from megarl.memory.hardware import Hardware
 from megarl.memory.setup import Packing, Setup
 from megarl.memory.workload import Workload
 from megarl.models.blocks.block import Traffic
 from megarl.models.spec import ModelSpec
 
-NETWORK, PCIE = 25e9, 20e9  # bytes a second for each GPU, one way
+NETWORK = 25e9  # bytes a second for each GPU, one way
+PCIE = 20e9  # likewise
 HOST_ADAM = 4e7  # parameters a second on one core
-TRAIN_SHARE, MEMORY_SHARE = 0.52, 0.72  # of a card's peak rate, and of its bandwidth
+TRAIN_SHARE = 0.52  # of a card's peak rate
+MEMORY_SHARE = 0.72  # of its memory's bandwidth
 HALF_SPEED_TOKENS = 600  # a pack of so few tokens on a rank runs at half the rate
-LAYER_LATENCY, TP_LATENCY = 35e-6, 30e-6  # of a decoding step, for each layer
-MAP_RATE, SLEEP = 150e9, 0.15  # waking an engine's memory, and emptying torch's cache for it
+LAYER_LATENCY = 35e-6  # seconds for each layer of a decoding step
+TP_LATENCY = 30e-6  # on top of that, if the engine has tensor parallelism
+MAP_RATE = 150e9  # bytes a second at which an engine's memory wakes
+SLEEP = 0.15  # seconds to empty torch's cache for it
 
 
 class Cost(NamedTuple):
+    """The time and the traffic of some work."""
+
     seconds: float
     node: float = 0  # bytes that one GPU sends within its node
     network: float = 0  # and to other nodes
@@ -35,19 +42,20 @@ class Cost(NamedTuple):
 
 
 def _send(size: float, span: int, hardware: Hardware) -> Cost:
-    """Among ranks that lie within `span` consecutive ones."""
+    """Sending `size` bytes among ranks that lie within `span` consecutive ones."""
     if span <= hardware.per_node:
         return Cost(size / (hardware.card.link * 1e9), node=size)
     return Cost(size / NETWORK, network=size)
 
 
 def _ring(ranks: int) -> float:
+    """The share of a tensor that each rank sends in an all-gather or a reduce-scatter."""
     return (ranks - 1) / ranks
 
 
 @lru_cache(maxsize=4096)
 def _traffic(spec: ModelSpec, layout: Layout) -> Traffic:
-    """Of one pass through all layers."""
+    """The traffic of one pass through all layers."""
     return Traffic(
         tp=spec.total(lambda block: block.traffic(layout).tp),
         cp=spec.total(lambda block: block.traffic(layout).cp),
@@ -55,134 +63,189 @@ def _traffic(spec: ModelSpec, layout: Layout) -> Traffic:
 
 
 def generation(setup: Setup, stage: Stage, alone: bool = False) -> Cost:
-    """`alone`: of one step's samples from start to end, as in a synchronous run."""
-    work, tp, card = setup.work, setup.layout.engine_tp, setup.hardware.card
+    """Generating one step's samples. `alone`: from start to end, as in a synchronous run."""
+    work = setup.work
     if not work.generate or work.config.algorithm.supervised:
         return Cost(0)
-    spec, prompt, response = work.spec, work.config.data.max_prompt_tokens / 2, stage.tokens / 2
+    spec = work.spec
+    tp = setup.layout.engine_tp
+    card = setup.hardware.card
+    prompt = work.config.data.max_prompt_tokens / 2
+    response = stage.tokens / 2
+    context = prompt + 2 / 3 * response  # of the average token, as long responses have more
+    lag = 0 if alone else work.staleness
+
     replicas = setup.layout.engine_ranks // tp
-    samples, lag = math.ceil(work.samples(stage) / replicas), work.staleness * (not alone)
-    given = math.ceil(work.in_flight(stage) / replicas) if lag else samples
-    at_once = min(
-        given, work.engine_sequences, setup.kv_bytes / work.kv_held(tp, prompt + response)
-    )
-    # The longest response sets the pace once nothing waits for room in the cache.
-    steps = stage.tokens + (samples - at_once) * response / at_once
-    if lag:  # the engine stays full, unless the longest would expire
-        steps = max(samples * response / at_once, stage.tokens / (lag + 1))
-    weights, bandwidth = parameters(spec) * work.size / tp, MEMORY_SHARE * card.bandwidth * 1e9
-    each = weights / bandwidth + spec.layers * (LAYER_LATENCY + TP_LATENCY * (tp > 1))
+    samples = math.ceil(work.samples(stage) / replicas)
     tokens = samples * response
-    reading = tokens * work.kv_read(tp, prompt + 2 / 3 * response) / bandwidth
+    requests = math.ceil(work.in_flight(stage) / replicas) if lag else samples
+    cache_holds = setup.kv_bytes / work.kv_held(tp, prompt + response)
+    at_once = min(requests, work.engine_sequences, cache_holds)
+    if lag:  # the engine stays full, unless the longest response would expire
+        steps = max(tokens / at_once, stage.tokens / (lag + 1))
+    else:  # the longest response sets the pace once nothing waits for room in the cache
+        steps = stage.tokens + (samples - at_once) * response / at_once
+
+    weights = parameters(spec) * work.size / tp
+    bandwidth = MEMORY_SHARE * card.bandwidth * 1e9
+    latency = LAYER_LATENCY + TP_LATENCY if tp > 1 else LAYER_LATENCY
+    step_seconds = weights / bandwidth + spec.layers * latency
+    reading = tokens * work.kv_read(tp, context) / bandwidth
     products = tokens * weights / work.size / (card.tflops * 1e12)  # half hides behind the reading
-    sent = _ring(tp) * _traffic(spec, Layout(tp, tp=tp)).tp * tokens * work.size
-    seconds = steps * each + reading + 2 * products
+    seconds = steps * step_seconds + reading + 2 * products
     if lag and not work.config.rollout.keep_kv_cache:  # what was running is read in again
-        flops = tokens / steps * spec.flops(int(prompt + 2 / 3 * response), 0) / tp
+        flops = tokens / steps * spec.flops(int(context), 0) / tp
         seconds += flops / (TRAIN_SHARE * card.tflops * 1e12)
+    sent = _ring(tp) * _traffic(spec, Layout(tp, tp=tp)).tp * tokens * work.size
     return Cost(seconds).plus(_send(sent, tp, setup.hardware))
 
 
 def step(setup: Setup, stage: Stage, training: Cost) -> Cost:
-    """From one update to the next. `training` is the passes."""
-    generating, between = generation(setup, stage), hand_over(setup)
+    """A whole step, from one update to the next. `training` is the cost of its passes."""
+    generating = generation(setup, stage)
+    between = hand_over(setup)
     if not setup.split:
         return generating.plus(between, training)
     # A step's samples must be generated and trained on within the staleness bound.
     both = generation(setup, stage, alone=True).seconds + training.seconds
     seconds = max(generating.seconds, training.seconds, both / (setup.work.staleness + 1))
-    _, *traffic = map(max, generating, training.plus(between))
-    return Cost(seconds + between.seconds, *traffic)
+    trainers = training.plus(between)
+    return Cost(
+        seconds + between.seconds,
+        node=max(generating.node, trainers.node),
+        network=max(generating.network, trainers.network),
+    )
+
+
+class _Share(NamedTuple):
+    """What one data-parallel replica trains on in a step."""
+
+    samples: float
+    length: int  # of each, with its prompt
+    response: int
 
 
 @lru_cache(maxsize=8192)
 def passes(
     work: Workload, hardware: Hardware, layout: Layout, stage: Stage, packing: Packing
 ) -> Cost:
-    """Of the reference, the old policy, the critic and the actor, with their exchanges."""
-    algorithm, spec = work.config.algorithm, work.spec
+    """A step's passes of the reference, old policy, critic and actor, with their exchanges."""
     response = stage.tokens // 2
     length = work.config.data.max_prompt_tokens // 2 + response
-    samples = work.samples(stage) / layout.dp
-    if samples < work.updates:  # some replicas have nothing to do
-        samples = work.updates
-    whole, trunk = spec.flops(length, response), spec.flops(length, 0)
-    selective = spec.total(lambda block: block.flops(length) if block.recomputed else 0)
-    again = {"none": 0, "selective": selective, "full": trunk}[packing.recompute]
+    samples = max(work.samples(stage) / layout.dp, work.updates)  # some replicas may be idle
+    share = _Share(samples, length, response)
+
+    update_tokens = samples * length / work.updates
+    packs = max(update_tokens / max(packing.tokens, length), 1)  # in an update
+    rank_tokens = update_tokens / packs / layout.cp  # of a pack
+    best_rate = TRAIN_SHARE * hardware.card.tflops * 1e12
+    rate = best_rate * rank_tokens / (rank_tokens + HALF_SPEED_TOKENS * layout.tp**0.5)
+
+    flops = _sample_flops(work, share, packing.recompute)
+    stretch = _pipeline_stretch(work.spec, layout, share, packs)
+    computing = Cost(samples * flops * stretch / (layout.tp * layout.cp * rate))
+    return Cost(0).plus(computing, *_exchanges(work, hardware, layout, share, packing.recompute))
+
+
+def _forward_shares(work: Workload) -> dict[str, float]:
+    """The share of the batch that each role's pass without gradients covers."""
+    shares = dict.fromkeys(work.order.frozen, 1.0)
+    for forward in work.order.trained_passes:
+        skips_first_update = forward.column == "old" and not work.config.algorithm.kl_in_reward
+        shares[forward.role] = (work.updates - 1) / work.updates if skips_first_update else 1
+    return shares
+
+
+def _sample_flops(work: Workload, share: _Share, recompute: str) -> float:
+    """The FLOPs of all of a step's passes over one sample."""
+    length = share.length
+    trunk = work.spec.flops(length, 0)
+    selective = work.spec.total(lambda block: block.flops(length) if block.recomputed else 0)
+    repeated = {"none": 0, "selective": selective, "full": trunk}[recompute]
 
     def forward_flops(role: str) -> float:
         model = work.roles[role]
-        return model.flops(length, 0 if model.values else response)
+        return model.flops(length, 0 if model.values else share.response)
 
-    shares = dict.fromkeys(work.order.frozen, 1.0)  # of the batch, that a role's pass covers
-    for forward in work.order.trained_passes:
-        skips_first_update = forward.column == "old" and not algorithm.kl_in_reward
-        shares[forward.role] = _ring(work.updates) if skips_first_update else 1
-    forwards = sum(shares.values())
-    flops = sum(share * forward_flops(role) for role, share in shares.items())
-    learners = []
+    flops = sum(covered * forward_flops(role) for role, covered in _forward_shares(work).items())
     for training in work.order.trainings:
-        model = work.roles[training.role]
-        recomputed = again * model.flops(length, 0) / trunk
+        recomputed = repeated * work.roles[training.role].flops(length, 0) / trunk
         flops += training.epochs * (3 * forward_flops(training.role) + recomputed)
-        learners.append((model, training.epochs))
+    return flops
 
-    share = samples * length / work.updates
-    packs = max(share / max(packing.tokens, length), 1)
-    local = share / packs / layout.cp
-    rate = (
-        TRAIN_SHARE
-        * hardware.card.tflops
-        * 1e12
-        * local
-        / (local + HALF_SPEED_TOKENS * layout.tp**0.5)
-    )
-    # A pipeline waits for its fullest stage, which may have the head, and to fill and drain.
+
+def _pipeline_stretch(spec: ModelSpec, layout: Layout, share: _Share, packs: float) -> float:
+    """A pass's time over that of the whole model on one stage.
+
+    A pipeline waits for its fullest stage, which may have the head, and to fill and drain.
+    """
+    whole = spec.flops(share.length, share.response)
+    trunk = spec.flops(share.length, 0)
     chunks = layout.layers_by_chunk(spec.layers)
-    fullest = max(
-        sum(chunks[:: layout.pp]) * trunk / spec.layers,
-        chunks[-1] * layout.vpp * trunk / spec.layers + whole - trunk,
-    )
-    stretch = fullest / whole * (1 + (layout.pp - 1) / (layout.vpp * packs))
-    stretch *= 1 + spec.total(lambda block: block.idle_flops(length, layout)) / whole
-    costs = [Cost(samples * flops * stretch / (layout.tp * layout.cp * rate))]
+    first_stage = sum(chunks[:: layout.pp]) * trunk / spec.layers
+    last_stage = chunks[-1] * layout.vpp * trunk / spec.layers + whole - trunk
+    bubble = (layout.pp - 1) / (layout.vpp * packs)
+    idle = spec.total(lambda block: block.idle_flops(share.length, layout)) / whole
+    return max(first_stage, last_stage) / whole * (1 + bubble) * (1 + idle)
 
-    sweeps = forwards + sum(epochs for _, epochs in learners) * (2 + (packing.recompute != "none"))
-    unit = sweeps * samples * length / layout.cp * work.size
-    replica = layout.ranks // layout.pp
-    traffic = _traffic(spec, layout)
-    tp_bytes = unit * traffic.tp / layout.pp * _ring(layout.tp)
-    cp_bytes = unit * traffic.cp / layout.pp * _ring(layout.cp)
-    costs.append(_send(tp_bytes, layout.tp, hardware))
-    costs.append(_send(cp_bytes, layout.tp * layout.cp, hardware))
+
+def _exchanges(
+    work: Workload, hardware: Hardware, layout: Layout, share: _Share, recompute: str
+) -> Iterator[Cost]:
+    """What the passes send along each parallel axis."""
+    epochs = sum(training.epochs for training in work.order.trainings)
+    sweeps_an_epoch = 2 if recompute == "none" else 3
+    sweeps = sum(_forward_shares(work).values()) + epochs * sweeps_an_epoch
+    # Bytes for one number of each token, in all sweeps through the layers.
+    unit = sweeps * share.samples * share.length / layout.cp * work.size
+    traffic = _traffic(work.spec, layout)
+    yield _send(unit * traffic.tp / layout.pp * _ring(layout.tp), layout.tp, hardware)
+    yield _send(unit * traffic.cp / layout.pp * _ring(layout.cp), layout.tp * layout.cp, hardware)
     if layout.pp > 1:
-        costs.append(_send(unit * layout.vpp * spec.hidden / layout.tp, layout.ranks, hardware))
-    for model, epochs in learners:
-        each = (4 + work.size) * parameters(model, layout) * _ring(layout.dp * layout.cp)
-        costs.append(_send(epochs * work.updates * each, replica, hardware))
-    return Cost(0).plus(*costs)
+        yield _send(unit * layout.vpp * work.spec.hidden / layout.tp, layout.ranks, hardware)
+    for training in work.order.trainings:  # gradients are reduced, and new weights gathered
+        count = parameters(work.roles[training.role], layout)
+        each = (GRADIENT_BYTES + work.size) * count * _ring(layout.dp * layout.cp)
+        yield _send(training.epochs * work.updates * each, layout.ranks // layout.pp, hardware)
 
 
 def hand_over(setup: Setup) -> Cost:
-    """The weight sync, the engine's sleep, and what is offloaded."""
-    work, layout, away = setup.work, setup.layout, setup.offload
-    whole = parameters(work.spec) * work.size
+    """What lies between training and generation: offloads, the engine's sleep, the weight sync."""
+    work = setup.work
+    layout = setup.layout
+    weights = parameters(work.spec) * work.size
+    seconds = _offload_seconds(setup)
+    if setup.sleep:
+        seconds += SLEEP + (weights / layout.engine_tp + setup.kv_bytes) / MAP_RATE
+
+    cost = Cost(seconds)
+    if work.generate and not work.config.algorithm.supervised:
+        span = layout.ranks if layout.pp > 1 else layout.tp
+        cost = cost.plus(_send(2 * weights * _ring(layout.tp * layout.pp), span, setup.hardware))
+    if setup.split:
+        cost = cost.plus(_send(weights, layout.ranks + layout.engine_gpus, setup.hardware))
+    return cost
+
+
+def _offload_seconds(setup: Setup) -> float:
+    work = setup.work
+    layout = setup.layout
     counts = {name: parameters(model, layout) for name, model in work.roles.items()}
     learned = sum(counts[name] for name in work.order.learners)
-    # Frozen weights needn't be copied back.
-    trips = {name: 2 if name in work.order.learners else 1 for name in counts if name in away}
-    seconds = work.size * sum(number * counts[name] for name, number in trips.items()) / PCIE
-    seconds += ("gradients" in away) * 4 * learned / MAP_RATE
-    if "optimizer" in away:
+
+    moved = 0.0
+    for name, count in counts.items():
+        if name in setup.offload:
+            trips = 2 if name in work.order.learners else 1  # frozen weights needn't be copied back
+            moved += trips * count
+    seconds = work.size * moved / PCIE
+    if "gradients" in setup.offload:
+        seconds += GRADIENT_BYTES * learned / MAP_RATE
+    if "optimizer" in setup.offload:
+        if setup.host_step:
+            per_parameter = max(1 / (HOST_ADAM * setup.hardware.cores), GRADIENT_BYTES / PCIE)
+        else:
+            per_parameter = ADAM_BYTES / PCIE
         steps = work.updates * work.config.algorithm.epochs
-        each = (
-            max(1 / (HOST_ADAM * setup.hardware.cores), 4 / PCIE) if setup.host_step else 12 / PCIE
-        )
-        seconds += steps * each * learned / (layout.dp * layout.cp)
-    if setup.sleep:
-        seconds += SLEEP + (whole / layout.engine_tp + setup.kv_bytes) / MAP_RATE
-    span = layout.ranks if layout.pp > 1 else layout.tp
-    syncs = work.generate and not work.config.algorithm.supervised
-    synced = 2 * whole * _ring(layout.tp * layout.pp) * syncs
-    sent = _send(whole * setup.split, layout.ranks + layout.engine_gpus, setup.hardware)
-    return Cost(seconds).plus(_send(synced, span, setup.hardware), sent)
+        seconds += steps * per_parameter * learned / (layout.dp * layout.cp)
+    return seconds

@@ -1,10 +1,10 @@
-"""Bytes on a GPU by phase and part, and on a host. tools/bench_memory.py checks them."""
+"""The bytes that a run takes on a GPU, by phase and part. tools/bench_memory.py checks them."""
 
 import math
 from functools import lru_cache
 from typing import NamedTuple
 
-from megarl.algorithms.order import POLICY
+from megarl.algorithms.order import POLICY, Training
 from megarl.cluster.layout import Layout
 from megarl.config.schema import Stage
 from megarl.kernels.chunks import chunk_rows
@@ -15,7 +15,7 @@ from megarl.memory.workload import Workload
 from megarl.models.blocks.block import PassSettings
 from megarl.models.spec import ModelSpec
 
-Parts = dict[str, float]
+Parts = dict[str, float]  # bytes by the name of the part
 PARTS = (
     "weights",
     "gradients",
@@ -26,30 +26,46 @@ PARTS = (
     "buffers",
     "overhead",
 )
+GRADIENT_BYTES = 4  # for each parameter, in float32
+MASTER_BYTES = 4
+MOMENT_BYTES = 8  # Adam's two
+ADAM_BYTES = MASTER_BYTES + MOMENT_BYTES
+LOGIT_BYTES = 4  # in an engine
 ADAM_CHUNK = 2**24  # parameters that an offloaded optimizer moves at a time
 ADAM_SLOTS = 3  # such chunks under way: one arriving, one stepping, one leaving
 
 # Fitted on an H100. All the rest is counted.
 CONTEXT = 0.75 * GIB  # CUDA's context, the libraries' code and their kernels' stacks
-ENGINE_CONTEXT, GRAPHS = 0.33 * GIB, 0.22 * GIB  # what vLLM adds, which stays while it sleeps
+ENGINE_CONTEXT = 0.33 * GIB  # what vLLM adds, which stays while it sleeps
+GRAPHS = 0.22 * GIB  # its CUDA graphs, which stay too
 WORKSPACES = 0.1 * GIB  # of cuBLAS, cuDNN and Transformer Engine
 ENGINE_BUFFERS = 0.45 * GIB  # beside its weights
-# NCCL's buffers for one group of ranks. Between nodes of one GPU it opens few channels.
-COMMUNICATOR, THIN_COMMUNICATOR = 0.475 * GIB, 0.03 * GIB
-RANK_HOST, ENGINE_HOST, WORKER_HOST = 2.2 * GIB, 0.9 * GIB, 0.1 * GIB
-SAVE_HOST = 0.25 * GIB  # pinned, for the writers
-TOKEN_HOST = 80  # a sampled token as a sample, and in its packs with their columns
-WAITING_HOST = 16  # and while it waits for its step: id, log-prob, version and text
+COMMUNICATOR = 0.475 * GIB  # NCCL's buffers for one group of ranks
+THIN_COMMUNICATOR = 0.03 * GIB  # between nodes of one GPU, where it opens few channels
 
 
 class _Work(NamedTuple):
+    """The bytes that a pass takes at one moment, beside the weights."""
+
     activations: float
     head: float
 
 
+_IDLE = _Work(0, 0)
+
+
+class _Peaks(NamedTuple):
+    forward: _Work  # of a pass without gradients
+    training: _Work  # of one with its backward pass
+
+
+def total(parts: Parts) -> float:
+    return sum(parts.values())
+
+
 @lru_cache(maxsize=4096)
 def parameters(spec: ModelSpec, layout: Layout = Layout(), stage: int = 0) -> float:  # noqa: B008
-    """On one rank of a pipeline stage; by default, in the whole model."""
+    """The parameters on one rank of a pipeline stage; by default, in the whole model."""
     tables = 1 if stage == 0 else 0
     shares_embedding = spec.tied and layout.pp == 1
     if stage == layout.pp - 1 and not spec.values and not shares_embedding:
@@ -59,11 +75,16 @@ def parameters(spec: ModelSpec, layout: Layout = Layout(), stage: int = 0) -> fl
     return (matrices + tables * spec.vocab * spec.hidden) / layout.tp
 
 
+def most_parameters(spec: ModelSpec, layout: Layout) -> float:
+    """The parameters on the fullest rank, which is on the pipeline's first stage or its last."""
+    return max(parameters(spec, layout, stage) for stage in (0, layout.pp - 1))
+
+
 @lru_cache(maxsize=4096)
 def _passes(
     spec: ModelSpec, layout: Layout, stage: int, packing: Packing, size: int, te: bool, longest: int
-) -> tuple[_Work, _Work]:
-    """The peaks of a forward pass alone and of one with its backward pass, on full packs."""
+) -> _Peaks:
+    """The peaks of a pipeline stage's passes over full packs. `size` is the bytes in a number."""
     pp = layout.pp
     last = stage == pp - 1
     rank_tokens = packing.tokens / layout.cp
@@ -87,34 +108,38 @@ def _passes(
     if stage == 0:  # the embedding's gradient is dense, and comes when a pack is gone
         moments.append(_Work(held * (1 - 1 / packs), vocab * spec.hidden * size))
     forward = _Work(unit * (layers.forward_peak + 5 * stream + gathered), 0.07 * chunk)
-    return forward, max(moments, key=sum)
+    return _Peaks(forward, max(moments, key=sum))
 
 
 def gpu_phases(setup: Setup, stage: Stage, packing: Packing) -> dict[str, Parts]:
     """The fullest rank's parts in each phase that the run has. `engine` is a split run's."""
-    longest, most = setup.work.longest(stage), setup.work.largest_update(stage)
-    packing = packing._replace(tokens=int(min(max(packing.tokens, longest), most)))
-    ends = [_rank_phases(setup, end, packing, longest) for end in {0, setup.layout.pp - 1}]
+    longest = setup.work.longest(stage)
+    tokens = min(max(packing.tokens, longest), setup.work.largest_update(stage))
+    packing = packing._replace(tokens=int(tokens))
+    # The fullest rank is on the pipeline's first stage or its last.
+    ends = [_Rank(setup, end, packing, longest).phases() for end in {0, setup.layout.pp - 1}]
     phases = {phase: max((end[phase] for end in ends), key=total) for phase in ends[0]}
-    return phases | {"engine": engine_gpu(setup)} if setup.split else phases
+    if setup.split:
+        phases["engine"] = engine_gpu(setup)
+    return phases
 
 
 def engine_gpu(setup: Setup) -> Parts:
-    """An engine alone, as it takes in new weights or generates."""
-    work, tp = setup.work, setup.layout.engine_tp
+    """The parts of an engine that has a GPU to itself, as it takes in weights or generates."""
+    work = setup.work
+    tp = setup.layout.engine_tp
     prefill, logits = _generating(work, tp)
-    table = work.spec.vocab * work.spec.hidden * work.size
-    # Its start tries the largest batch. Later, one bucket arrives while the last is loaded.
-    starting = _Work(prefill, 4 * work.spec.vocab * work.engine_sequences)
+    starting = _Work(prefill, _starting_logits(work))
     active = max(starting, _Work(0, logits), key=sum)
-    buckets = 2 * max(work.config.memory.bucket_mib * 2**20, table)
+    buckets = 2 * _largest_bucket(work)  # one arrives while the last is loaded
+    communicators = 2 if tp > 1 else 1
     return dict.fromkeys(PARTS, 0.0) | {
         "weights": _engine_weights(work, tp),
         "activations": active.activations,
         "head": active.head,
         "KV cache": setup.kv_bytes,
         "buffers": WORKSPACES + ENGINE_BUFFERS + buckets,
-        "overhead": CONTEXT + _engine_context(work) + COMMUNICATOR * (1 + (tp > 1)),
+        "overhead": CONTEXT + _engine_context(work) + COMMUNICATOR * communicators,
     }
 
 
@@ -123,26 +148,41 @@ def _engine_weights(work: Workload, tp: int) -> float:
 
 
 def _engine_context(work: Workload) -> float:
-    return ENGINE_CONTEXT + GRAPHS * (not work.config.rollout.vllm.get("enforce_eager"))
+    if work.config.rollout.vllm.get("enforce_eager"):
+        return ENGINE_CONTEXT
+    return ENGINE_CONTEXT + GRAPHS
+
+
+def _largest_bucket(work: Workload) -> float:
+    """The most bytes of weights that travel at once. The embedding is never cut."""
+    embedding = work.spec.vocab * work.spec.hidden * work.size
+    return max(work.config.memory.bucket_mib * 2**20, embedding)
+
+
+def _starting_logits(work: Workload) -> float:
+    """The logits of the largest batch, which an engine tries as it starts."""
+    return LOGIT_BYTES * work.spec.vocab * work.engine_sequences
 
 
 def _generating(work: Workload, tp: int) -> _Work:
-    """The largest prefill, and the logits that follow it."""
-    spec, config = work.spec, work.config
-    asked = config.eval if config.data.val else config.rollout
-    sorts = config.rollout.truncated or asked.top_p < 1 or asked.top_k
-    copies = 8 if sorts else 1 + (tp > 1)
+    """An engine's largest prefill, and the logits that follow it."""
+    spec = work.spec
+    config = work.config
+    sampling = config.eval if config.data.val else config.rollout
+    if config.rollout.truncated or sampling.top_p < 1 or sampling.top_k:
+        copies = 8  # to sort the logits
+    elif tp > 1:
+        copies = 2  # to gather them
+    else:
+        copies = 1
     rows = work.engine_sequences if config.data.val else work.at_once(1)
     layers = stage_activations(spec, 0, PassSettings(Layout(tp, tp=tp)), "none")
     prefill = work.engine_tokens * work.size * (layers.forward_peak + 4 * spec.hidden)
-    return _Work(prefill, 4 * spec.vocab * rows * copies)
-
-
-def total(parts: Parts) -> float:
-    return sum(parts.values())
+    return _Work(prefill, LOGIT_BYTES * spec.vocab * rows * copies)
 
 
 def _communicators(setup: Setup) -> float:
+    """NCCL's buffers for all the groups that a trainer is in."""
     layout = setup.layout
     # Gradients and their norm are reduced even where a rank is alone in its group.
     always = [layout.dp * layout.cp, layout.ranks]
@@ -153,118 +193,147 @@ def _communicators(setup: Setup) -> float:
     return COMMUNICATOR * always.count(1) + each * shared
 
 
-def _rank_phases(setup: Setup, stage: int, packing: Packing, longest: int) -> dict[str, Parts]:
-    work, layout, away = setup.work, setup.layout, setup.offload
-    spec, size, shards = work.spec, work.size, layout.dp * layout.cp
-    counts = {name: parameters(m, layout, stage) * work.train for name, m in work.roles.items()}
-    learned = sum(counts[name] for name in work.order.learners)
-    state = 0 if "optimizer" in away else (8 + 4 * (size == 2)) * learned / shards
-    inside = work.generate and not setup.split
-    engine = _engine_weights(work, layout.engine_tp) * inside
-    overhead = CONTEXT + _communicators(setup) + _engine_context(work) * inside
+class _Rank:
+    """One trainer's GPU, on a given stage of the pipeline."""
 
-    def phase(*present: str, learner: str = "", active: _Work = _Work(0, 0)) -> Parts:  # noqa: B008
-        weights = sum(n for who, n in counts.items() if who in present or who not in away)
-        gradients = counts.get(learner, 0) if "gradients" in away else learned
-        # The optimizer's chunks pass through once the activations are gone.
-        streams = bool(learner) and "optimizer" in away and not setup.host_step
-        chunks = streams * 12 * ADAM_CHUNK * ADAM_SLOTS
-        chunks, active = (chunks, _Work(0, 0)) if chunks > sum(active) else (0, active)
-        awake = inside and ("engine" in present or not setup.sleep)
-        return {
-            "weights": size * weights + engine * awake,
-            "gradients": 4 * gradients,
-            "optimizer": state + chunks,
+    def __init__(self, setup: Setup, pp_stage: int, packing: Packing, longest: int) -> None:
+        work = setup.work
+        layout = setup.layout
+        self._setup = setup
+        self._work = work
+        self._pp_stage = pp_stage
+        self._packing = packing
+        self._longest = longest
+
+        self._parameters = {
+            name: parameters(model, layout, pp_stage) if work.train else 0
+            for name, model in work.roles.items()
+        }
+        self._learned = sum(self._parameters[name] for name in work.order.learners)
+        self._has_masters = work.size < MASTER_BYTES  # float32 weights are their own masters
+        self._optimizer = 0.0
+        if "optimizer" not in setup.offload:
+            each = ADAM_BYTES if self._has_masters else MOMENT_BYTES
+            self._optimizer = each * self._learned / (layout.dp * layout.cp)
+
+        self._has_engine = work.generate and not setup.split
+        self._overhead = CONTEXT + _communicators(setup)
+        self._engine_weights = 0.0
+        self._generating = _IDLE
+        if self._has_engine:
+            self._overhead += _engine_context(work)
+            self._engine_weights = _engine_weights(work, layout.engine_tp)
+            self._generating = _generating(work, layout.engine_tp)
+
+    def phases(self) -> dict[str, Parts]:
+        """Its parts in each phase, in the order in which the phases come."""
+        work = self._work
+        phases = {}
+        if work.generate:
+            prefill, logits = self._generating
+            busiest = max(_Work(prefill, 0), _Work(0, logits), key=sum)  # one follows the other
+            phases["generate"] = self._parts("engine", "cache", active=busiest)
+        if not work.train:
+            return {"load": phases["generate"], **phases}
+
+        for forward in work.order.frozen_passes:
+            active = self._peaks(forward.role).forward
+            phases[forward.role] = self._parts(POLICY, forward.role, active=active)
+        for training in work.order.trainings:
+            name = "update" if training.role == POLICY else training.role
+            phases[name] = self._training(training)
+        # A save begins once the engine is ready again, and reads the optimizer where it lies.
+        if work.generate:
+            phases["reshard"] = self._resharding()
+            phases["checkpoint"] = self._parts("engine", "cache")
+        else:
+            phases["checkpoint"] = self._parts(POLICY)
+        return {"load": self._loading(), **phases}
+
+    def _parts(self, *needed: str, learner: str = "", active: _Work = _IDLE) -> Parts:
+        """The parts while these roles, the `engine` or its `cache` are needed on the GPU.
+
+        What isn't needed is there too, unless it is offloaded or asleep.
+        """
+        setup = self._setup
+        present = sum(
+            count
+            for name, count in self._parameters.items()
+            if name in needed or name not in setup.offload
+        )
+        with_gradients = self._learned
+        if "gradients" in setup.offload:
+            with_gradients = self._parameters.get(learner, 0)
+        parts = {
+            "weights": self._work.size * present,
+            "gradients": GRADIENT_BYTES * with_gradients,
+            "optimizer": self._optimizer,
             "activations": active.activations,
             "head": active.head,
-            "KV cache": setup.kv_bytes * inside * ("cache" in present or not setup.sleep),
-            "buffers": WORKSPACES + ENGINE_BUFFERS * awake,
-            "overhead": overhead,
+            "KV cache": 0,
+            "buffers": WORKSPACES,
+            "overhead": self._overhead,
         }
+        # An offloaded optimizer's chunks pass through once the activations are gone.
+        if learner and "optimizer" in setup.offload and not setup.host_step:
+            chunks = ADAM_BYTES * ADAM_CHUNK * ADAM_SLOTS
+            if chunks > sum(active):
+                parts |= {"optimizer": chunks, "activations": 0, "head": 0}
+        if self._has_engine and ("engine" in needed or not setup.sleep):
+            parts["weights"] += self._engine_weights
+            parts["buffers"] += ENGINE_BUFFERS
+        if self._has_engine and ("cache" in needed or not setup.sleep):
+            parts["KV cache"] = setup.kv_bytes
+        return parts
 
-    phases = {}
-    if work.generate:
-        prefill, logits = _generating(work, layout.engine_tp) if inside else (0, 0)
-        busiest = max(_Work(prefill, 0), _Work(0, logits), key=sum)  # one follows the other
-        phases["generate"] = phase("engine", "cache", active=busiest)
-    if not work.train:
-        return {"load": phases["generate"], **phases}
-
-    sizes = (packing, size, work.config.model.backend == "te", longest)
-    for forward in work.order.frozen_passes:
-        active, _ = _passes(work.roles[forward.role], layout, stage, *sizes)
-        phases[forward.role] = phase(POLICY, forward.role, active=active)
-    for training in work.order.trainings:
-        _, active = _passes(work.roles[training.role], layout, stage, *sizes)
-        parts = phase(POLICY, training.role, *training.beside, learner=training.role, active=active)
-        for name in training.beside:  # its hidden rows, for a window of packs
-            window = 1 if layout.pp == 1 else 8 * layout.pp
-            parts["head"] += window * packing.tokens / layout.cp * work.roles[name].hidden * size
-        phases["update" if training.role == POLICY else training.role] = parts
-    if work.generate:
-        phases["reshard"] = phase(POLICY, "engine")
-        bucket, table = work.config.memory.bucket_mib * 2**20, spec.vocab * spec.hidden * size
-        phases["reshard"]["buffers"] += max(bucket, table) + max(bucket, table * (not spec.tied))
-    # A save begins once the engine is ready again, and reads the optimizer where it lies.
-    phases["checkpoint"] = phase("engine", "cache") if work.generate else phase(POLICY)
-
-    # A new learner's gradients are freed until its first update, which also brings Adam's moments.
-    last = work.order.learners[0]  # they load in the reverse of the order in which they train
-    masters = state * (size == 2) / 3
-    load = phase(POLICY, last) | {"gradients": 4 * counts[last]}
-    load["optimizer"] = masters * (1 - counts[last] / learned)
-    load["weights"] -= size * sum(counts[name] for name in work.order.frozen if name not in away)
-    loaded = phase(POLICY, *work.order.frozen) | {"gradients": 0, "optimizer": masters}
-    moments = [load, loaded]
-    if inside:  # the engine starts first, and tries its largest batch
-        alone = {"weights": engine, "gradients": 0, "optimizer": 0, "activations": prefill}
-        moments.append(
-            phases["generate"] | alone | {"head": 4 * spec.vocab * work.engine_sequences}
+    def _peaks(self, role: str) -> _Peaks:
+        work = self._work
+        te = work.config.model.backend == "te"
+        layout = self._setup.layout
+        return _passes(
+            work.roles[role], layout, self._pp_stage, self._packing, work.size, te, self._longest
         )
-    return {"load": max(moments, key=total), **phases}
 
+    def _training(self, training: Training) -> Parts:
+        layout = self._setup.layout
+        role = training.role
+        active = self._peaks(role).training
+        parts = self._parts(POLICY, role, *training.beside, learner=role, active=active)
+        window = 1 if layout.pp == 1 else 8 * layout.pp  # the packs that a reference runs ahead
+        rows = window * self._packing.tokens / layout.cp
+        for name in training.beside:
+            parts["head"] += rows * self._work.roles[name].hidden * self._work.size
+        return parts
 
-def host_parts(setup: Setup, stage: Stage) -> Parts:
-    """Of the first trainer's node."""
-    work, layout, ranks = setup.work, setup.layout, setup.hardware.local
-    counts = {
-        name: max(parameters(model, layout, end) for end in (0, layout.pp - 1)) * work.train
-        for name, model in work.roles.items()
-    }
-    state = 12 * sum(counts[name] for name in work.order.learners) / (layout.dp * layout.cp)
-    staging = 6 * ADAM_CHUNK * ADAM_SLOTS * setup.host_step
-    # A pool of reward workers serves an engine replica, or a whole split run.
-    served = ranks if setup.split else layout.engine_tp
-    workers = work.config.reward.workers_on(setup.hardware.cores * served)
-    engine, tokens = ENGINE_HOST * work.generate, work.samples(stage) * work.longest(stage)
-    # Rank 0 holds all of a split run's samples. Otherwise each rank holds its replica's.
-    steps = work.staleness + 1 if setup.split else work.staleness * ranks * served / layout.ranks
-    return {
-        "processes": ranks * (RANK_HOST + engine * (not setup.split)),
-        **({"engines": setup.engines_beside * (RANK_HOST + engine)} if setup.split else {}),
-        "reward workers": ranks / served * workers * WORKER_HOST * work.generate,
-        "weights": ranks * work.size * sum(n for who, n in counts.items() if who in setup.offload),
-        "optimizer": ranks * (state + staging) * ("optimizer" in setup.offload),
-        "save buffers": ranks * SAVE_HOST * (work.train and work.config.run.saves),
-        "samples": tokens * (ranks * TOKEN_HOST / layout.dp + steps * WAITING_HOST),
-    }
+    def _resharding(self) -> Parts:
+        """Two buckets are under way. Both may be a whole table, unless the tables are tied."""
+        work = self._work
+        first = _largest_bucket(work)
+        second = work.config.memory.bucket_mib * 2**20 if work.spec.tied else first
+        parts = self._parts(POLICY, "engine")
+        parts["buffers"] += first + second
+        return parts
 
+    def _loading(self) -> Parts:
+        """The fullest moment of the start.
 
-def engine_host(setup: Setup) -> Parts:
-    """Of a node with engines alone, if there is one."""
-    others = setup.layout.engine_gpus * setup.split - setup.engines_beside
-    return {"engines": min(others, setup.hardware.per_node) * (RANK_HOST + ENGINE_HOST)}
+        A new learner's gradients are freed until its first update, which also brings the moments.
+        """
+        work = self._work
+        masters = self._optimizer / 3 if self._has_masters else 0
+        last = work.order.learners[0]  # they load in the reverse of the order in which they train
+        resident = [name for name in work.order.frozen if name not in self._setup.offload]
 
-
-def checkpoint_bytes(work: Workload) -> float:
-    """Float32 master weights and Adam's two moments, and a reference that a stage has replaced."""
-    counts = {name: parameters(model) for name, model in work.roles.items()}
-    learned = sum(counts[name] for name in work.order.learners)
-    frozen = sum(counts[name] for name in work.order.frozen)
-    is_replaced = any(stage.reset_reference for stage in work.stages)
-    return 12 * learned + work.size * frozen * is_replaced
-
-
-def save_staging(setup: Setup) -> float:
-    """The most that a node copies to spare memory, if an update comes before a save is written."""
-    return checkpoint_bytes(setup.work) * setup.hardware.local / setup.hardware.gpus
+        last_learner = self._parts(POLICY, last)
+        last_learner["gradients"] = GRADIENT_BYTES * self._parameters[last]
+        last_learner["optimizer"] = masters * (1 - self._parameters[last] / self._learned)
+        last_learner["weights"] -= work.size * sum(self._parameters[name] for name in resident)
+        all_loaded = self._parts(POLICY, *work.order.frozen)
+        all_loaded |= {"gradients": 0, "optimizer": masters}
+        moments = [last_learner, all_loaded]
+        if self._has_engine:  # which starts first, and tries its largest batch
+            starting = _Work(self._generating.activations, _starting_logits(work))
+            engine_alone = self._parts("engine", "cache", active=starting)
+            engine_alone |= {"weights": self._engine_weights, "gradients": 0, "optimizer": 0}
+            moments.append(engine_alone)
+        return max(moments, key=total)

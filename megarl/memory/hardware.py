@@ -1,6 +1,7 @@
 """What a plan knows of the machines."""
 
 import os
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -12,6 +13,8 @@ USABLE = 0.98  # of a card's nominal size: an H100 of "80" has 79.2 GiB for a pr
 
 
 class Card(NamedTuple):
+    """A kind of GPU, with its speeds."""
+
     name: str
     tflops: float  # dense bf16
     bandwidth: float  # of its memory, in GB/s
@@ -37,18 +40,22 @@ CARDS = [
 
 
 def find_card(device_name: str) -> Card | None:
+    """The card that a device's name stands for, if it is a known one."""
     if "RTX A4" in device_name:  # an A4000 is no A40
         return None
     return next((card for card in CARDS if card.name.lower() in device_name.lower()), None)
 
 
 def usual_card(gpu_bytes: float) -> Card:
-    """For a plan that knows only the size."""
-    return next(card for card in CARDS if card.name == ("H100" if gpu_bytes > 64 * GIB else "A100"))
+    """The card to assume where only the size of its memory is known."""
+    name = "H100" if gpu_bytes > 64 * GIB else "A100"
+    return next(card for card in CARDS if card.name == name)
 
 
 @dataclass(frozen=True)
 class Hardware:
+    """The trainers' GPUs and their hosts."""
+
     gpus: int
     gpu_bytes: float  # that a run may count on
     card: Card
@@ -58,30 +65,49 @@ class Hardware:
 
     @property
     def local(self) -> int:
+        """The GPUs on one node."""
         return min(self.gpus, self.per_node)
 
 
 def host_limit(root: Path = Path("/")) -> int:
     """The least of the machine's memory, the control groups' limits and the SLURM job's."""
-    limits = [psutil.virtual_memory().total]
-    own = root / "proc/self/cgroup"
-    for line in own.read_text().splitlines() if own.exists() else ():
+    limits = [psutil.virtual_memory().total, *_cgroup_limits(root)]
+    job_mib = _slurm_mib()
+    if job_mib:  # --mem=0 asks for the whole node
+        limits.append(job_mib * 2**20)
+    return min(limits)
+
+
+def _cgroup_limits(root: Path) -> Iterator[int]:
+    """The memory limits of this process's control groups and of their parents, in bytes."""
+    membership = root / "proc/self/cgroup"
+    if not membership.exists():
+        return
+    for line in membership.read_text().splitlines():
         _, controllers, path = line.split(":", 2)
-        if controllers and "memory" not in controllers.split(","):
+        if not controllers:  # version 2
+            mount = root / "sys/fs/cgroup"
+            name = "memory.max"
+        elif "memory" in controllers.split(","):
+            mount = root / "sys/fs/cgroup/memory"
+            name = "memory.limit_in_bytes"
+        else:
             continue
-        mount, name = ("memory", "memory.limit_in_bytes") if controllers else ("", "memory.max")
         # A container sees its own group as the root, whatever the path says.
         for group in (Path(path), *Path(path).parents):
-            file = root / "sys/fs/cgroup" / mount / group.relative_to("/") / name
-            if os.access(file, os.R_OK) and (text := file.read_text().strip()).isdigit():
-                limits.append(int(text))
+            file = mount / group.relative_to("/") / name
+            text = file.read_text().strip() if os.access(file, os.R_OK) else ""
+            if text.isdigit():
+                yield int(text)
 
-    def slurm(name: str) -> int:
-        return int(text) if (text := os.environ.get(f"SLURM_{name}", "")).isdigit() else 0
 
-    by_share = slurm("MEM_PER_CPU") * slurm("CPUS_ON_NODE") or (
-        slurm("MEM_PER_GPU") * slurm("GPUS_ON_NODE")
-    )
-    if mib := slurm("MEM_PER_NODE") or by_share:  # --mem=0 asks for the whole node
-        limits.append(mib * 2**20)
-    return min(limits)
+def _slurm_mib() -> int:
+    """The memory that the SLURM job has on this node, or 0 if it has no limit."""
+
+    def number(name: str) -> int:
+        text = os.environ.get(f"SLURM_{name}", "")
+        return int(text) if text.isdigit() else 0
+
+    by_cpus = number("MEM_PER_CPU") * number("CPUS_ON_NODE")
+    by_gpus = number("MEM_PER_GPU") * number("GPUS_ON_NODE")
+    return number("MEM_PER_NODE") or by_cpus or by_gpus

@@ -7,7 +7,7 @@ from megarl.models.blocks.block import Cache
 
 
 def kept(caches: Counter[Cache], tokens: float, unread: float = 0) -> float:
-    """For `tokens` tokens. A sliding layer keeps its window, and `unread` tokens besides."""
+    """The cache of `tokens` tokens. A sliding layer keeps its window, and `unread` more."""
     total = 0.0
     for cache, layers in caches.items():
         length = tokens if cache.window is None else min(tokens, cache.window + unread)
@@ -16,7 +16,7 @@ def kept(caches: Counter[Cache], tokens: float, unread: float = 0) -> float:
 
 
 def as_vllm_groups(caches: Counter[Cache]) -> Counter[Cache]:
-    """With the unused layers that vLLM adds, to make equal groups of each kind of layer."""
+    """The layers with the unused ones that vLLM adds, to make equal groups of each kind."""
     fewest = min(caches.values())
     most = max(caches.values())
     group = most if most < 1.5 * fewest else fewest
@@ -24,5 +24,5 @@ def as_vllm_groups(caches: Counter[Cache]) -> Counter[Cache]:
 
 
 def whole(caches: Counter[Cache], tokens: float) -> float:
-    """For `tokens` tokens, in an engine that forgets none of them."""
+    """The cache of `tokens` tokens, in an engine that forgets none of them."""
     return kept(caches, tokens, unread=math.inf)

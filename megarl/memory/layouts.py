@@ -11,24 +11,38 @@ from megarl.models.splits import layout_works
 
 
 def open_layouts(work: Workload, hardware: Hardware, fixed: dict[str, int]) -> list[Layout]:
-    """All that have the `fixed` sizes. Unless they are fixed, both kinds of TP stay in a node."""
-    gpus, sp = hardware.gpus, work.config.parallel.sequence_parallel is not False
-    sizes = _divisors(gpus)
-    usual = {"tp": _divisors(math.gcd(gpus, hardware.local)), "pp": sizes, "vpp": [1], "cp": sizes}
-    axes = product(*([fixed[axis]] if axis in fixed else usual[axis] for axis in usual))
-    trainers = (
-        Layout(gpus, tp, pp, vpp, cp, sp and tp > 1)
-        for tp, pp, vpp, cp in axes
-        if gpus % (tp * pp * cp) == 0
-    )
-    pairs = product((x for x in trainers if _works(work, x)), engine_sizes(work, hardware, fixed))
-    return [replace(x, engine_tp=tp, engine_gpus=work.config.rollout.gpus) for x, tp in pairs]
+    """The layouts that have the `fixed` sizes. Unless fixed, both kinds of TP stay in a node."""
+    gpus = hardware.gpus
+    usual = {
+        "tp": _divisors(math.gcd(gpus, hardware.local)),
+        "pp": _divisors(gpus),
+        "vpp": [1],
+        "cp": _divisors(gpus),
+    }
+    choices = [[fixed[axis]] if axis in fixed else sizes for axis, sizes in usual.items()]
+    splits_sequences = work.config.parallel.sequence_parallel is not False
+    engine_tps = engine_sizes(work, hardware, fixed)
+
+    layouts = []
+    for tp, pp, vpp, cp in product(*choices):
+        if gpus % (tp * pp * cp):
+            continue
+        trainer = Layout(gpus, tp, pp, vpp, cp, splits_sequences and tp > 1)
+        if _works(work, trainer):
+            trainer = replace(trainer, engine_gpus=work.config.rollout.gpus)
+            layouts += [replace(trainer, engine_tp=engine_tp) for engine_tp in engine_tps]
+    return layouts
 
 
 def engine_sizes(work: Workload, hardware: Hardware, fixed: dict[str, int]) -> list[int]:
+    """The sizes of tensor parallelism that an engine may have."""
     ranks = work.config.rollout.gpus or hardware.gpus
-    sizes = [1] if work.embedded else _divisors(min(ranks, hardware.per_node))
-    sizes = [fixed["engine_tp"]] if "engine_tp" in fixed else sizes
+    if "engine_tp" in fixed:
+        sizes = [fixed["engine_tp"]]
+    elif work.embedded:
+        sizes = [1]
+    else:
+        sizes = _divisors(min(ranks, hardware.per_node))
     return [tp for tp in sizes if _works(work, Layout(ranks, engine_tp=tp))]
 
 

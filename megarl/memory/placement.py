@@ -18,9 +18,10 @@ SHARES = 16  # of many GPUs, the engines get about sixteenths
 
 
 def placements(work: Workload, everything: Hardware, fixed: dict[str, int]) -> list[Plan]:
-    """`everything` has the engines' GPUs too.
+    """The plans to show, fastest first. `everything` has the engines' GPUs too.
 
-    With staleness and no `rollout.gpus`, of those that fit: the fastest two, and colocated.
+    That is one plan, unless the run has staleness and leaves `rollout.gpus` open. Then, of the
+    placements that fit, it is the fastest two and the colocated one.
     """
     settings = work.config.rollout
     if settings.gpus >= everything.gpus:
@@ -30,46 +31,66 @@ def placements(work: Workload, everything: Hardware, fixed: dict[str, int]) -> l
         )
     if not work.staleness or "gpus" in settings.model_fields_set:
         return [_plan(work, everything, fixed, settings.gpus)]
-    unit = 1 << max((everything.gpus // SHARES).bit_length() - 1, 0)
+
+    # A power of two, near that share of the GPUs.
+    unit = 2 ** max((everything.gpus // SHARES).bit_length() - 1, 0)
     counts = [n for n in range(unit, everything.gpus, unit) if n % settings.tp == 0]
-    bounds = {0: 0.0} | {n: _bound(*_divided(work, everything, n), fixed) for n in counts}
-    plans: list[Plan] = []
-    for engines in sorted(bounds, key=bounds.__getitem__):
-        if bounds[engines] >= (plans[1].elapsed if plans[1:] else math.inf):
-            break
-        with suppress(InputError):  # what the user fixed doesn't suit this placement
-            if (plan := _plan(work, everything, fixed, engines)).fits:
-                plans = sorted([*plans, plan], key=lambda plan: plan.elapsed)
+    plans = _fastest_plans(work, everything, fixed, counts)
     if plans:
-        return [plan for n, plan in enumerate(plans) if n < 2 or not plan.setup.split]
+        return plans[:2] + [plan for plan in plans[2:] if not plan.setup.split]
     for engines in (0, *counts):  # one that is refused for its memory, and not for its layout
         with suppress(InputError):
             return [_plan(work, everything, fixed, engines)]
     return [_plan(work, everything, fixed, 0)]
 
 
+def _fastest_plans(
+    work: Workload, everything: Hardware, fixed: dict[str, int], engine_counts: list[int]
+) -> list[Plan]:
+    """Plans that fit, fastest first. Splits that can't be among the fastest two aren't tried."""
+    bounds = {0: 0.0}  # so the colocated placement is always tried
+    for engines in engine_counts:
+        bounds[engines] = _lower_bound(*_divided(work, everything, engines), fixed)
+    plans: list[Plan] = []
+    for engines in sorted(bounds, key=lambda engines: bounds[engines]):
+        second_best = plans[1].elapsed if len(plans) > 1 else math.inf
+        if bounds[engines] >= second_best:
+            break
+        with suppress(InputError):  # what the user fixed doesn't suit this placement
+            plan = _plan(work, everything, fixed, engines)
+            if plan.fits:
+                plans.append(plan)
+                plans.sort(key=lambda plan: plan.elapsed)
+    return plans
+
+
 def _divided(work: Workload, everything: Hardware, engines: int) -> tuple[Workload, Hardware]:
+    """The run with so many GPUs for its engines, and the hardware that is left for training."""
     config = work.config.replace(rollout={"gpus": engines})
     return replace(work, config=config), replace(everything, gpus=everything.gpus - engines)
 
 
 def _plan(work: Workload, everything: Hardware, fixed: dict[str, int], engines: int) -> Plan:
     work, hardware = _divided(work, everything, engines)
-    if not (layouts := open_layouts(work, hardware, fixed)):
+    layouts = open_layouts(work, hardware, fixed)
+    if not layouts:  # the check says why
         for spec in work.roles.values():
             check_layout(Layout.of(work.config, hardware.gpus), spec)
     return choose(work, hardware, layouts)
 
 
-def _bound(work: Workload, hardware: Hardware, fixed: dict[str, int]) -> float:
-    """No plan of this split beats trainers that divide one GPU's best time evenly."""
-    whole = [cost.passes(work, hardware, Layout(), s, Packing(2**40, "none")) for s in work.stages]
-    ideal = [cost.Cost(each.seconds / hardware.gpus) for each in whole]
-    setups = (engine_alone(work, hardware, tp) for tp in engine_sizes(work, hardware, fixed))
-    return min(
-        (
-            sum(cost.step(setup, *pair).seconds for pair in zip(work.stages, ideal, strict=True))
-            for setup in filter(None, setups)
-        ),
-        default=math.inf,
-    )
+def _lower_bound(work: Workload, hardware: Hardware, fixed: dict[str, int]) -> float:
+    """The seconds of this split if its trainers divided one GPU's best time evenly."""
+    unlimited = Packing(2**40, "none")
+    ideal = []
+    for stage in work.stages:
+        one_gpu = cost.passes(work, hardware, Layout(), stage, unlimited)
+        ideal.append((stage, cost.Cost(one_gpu.seconds / hardware.gpus)))
+
+    bound = math.inf
+    for tp in engine_sizes(work, hardware, fixed):
+        setup = engine_alone(work, hardware, tp)
+        if setup:
+            seconds = sum(cost.step(setup, stage, training).seconds for stage, training in ideal)
+            bound = min(bound, seconds)
+    return bound

@@ -6,30 +6,31 @@ from collections.abc import Sequence
 from typing import Any
 
 from megarl.cluster.layout import Layout
-from megarl.memory import cost, footprint
-from megarl.memory.footprint import PARTS, Parts, checkpoint_bytes, parameters, save_staging, total
+from megarl.memory import cost
+from megarl.memory.footprint import PARTS, Parts, parameters, total
 from megarl.memory.hardware import GIB
+from megarl.memory.host import checkpoint_bytes, engine_host, host_parts, save_staging
 from megarl.memory.plan import Plan
+from megarl.memory.setup import Setup
 
 
 def layout_settings(layout: Layout) -> dict[str, Any]:
+    """The config keys that set this layout."""
     sizes = {f"parallel.{axis}": getattr(layout, axis) for axis in ("tp", "pp", "vpp", "cp")}
     return sizes | {"rollout.tp": layout.engine_tp}
 
 
 def settings(plan: Plan) -> dict[str, Any]:
-    memory = {f"memory.{key}": value for key, value in plan.memory_settings().items()}
+    """The config keys that make a run follow this plan."""
     layout = plan.setup.layout
-    placed = (
-        {"rollout.gpus": layout.engine_gpus}
-        if layout.engine_gpus or plan.setup.work.staleness
-        else {}
-    )
-    return layout_settings(layout) | placed | memory
+    values = layout_settings(layout)
+    if layout.engine_gpus or plan.setup.work.staleness:
+        values["rollout.gpus"] = layout.engine_gpus
+    return values | {f"memory.{key}": value for key, value in plan.memory_settings().items()}
 
 
 def overrides(values: dict[str, Any]) -> str:
-    """To paste into a shell."""
+    """The values as `key=value` arguments, to paste into a shell."""
 
     def text(value: Any) -> str:
         return json.dumps(value, separators=(",", ":")).replace('"', "")
@@ -48,8 +49,14 @@ def _place(plan: Plan) -> str:
     return f"{layout.ranks} training + {layout.engine_gpus} generating"
 
 
+def _step_seconds(plan: Plan) -> float:
+    """The mean over the stages."""
+    return plan.elapsed / len(plan.costs)
+
+
 def comparison(plans: Sequence[Plan]) -> str:
-    first, *rest = (f"{_place(p)}, {p.elapsed / len(p.costs):,.1f} s a step" for p in plans)
+    """A sentence that compares placements, of which the first is the fastest."""
+    first, *rest = (f"{_place(plan)}, {_step_seconds(plan):,.1f} s a step" for plan in plans)
     return f"The fastest placement is {first}. Next: {'; '.join(rest)}."
 
 
@@ -58,7 +65,7 @@ def placements_json(plans: Sequence[Plan]) -> list[dict[str, Any]]:
         {
             "trainer_gpus": plan.setup.layout.ranks,
             "engine_gpus": plan.setup.layout.engine_gpus,
-            "step_seconds": round(plan.elapsed / len(plan.costs), 1),
+            "step_seconds": round(_step_seconds(plan), 1),
         }
         for plan in plans
     ]
@@ -93,48 +100,71 @@ def as_json(plan: Plan) -> dict[str, Any]:
 
 
 def as_text(plan: Plan) -> str:
-    setup, found = plan.setup, as_json(plan)
-    work, hardware = setup.work, setup.hardware
-    models = ", ".join(work.roles)
-    lines = [
-        f"{parameters(work.spec) / 1e9:.2f}B parameters ({models}) on {hardware.gpus} "
-        f"GPU(s) with {hardware.gpu_bytes / GIB:.1f} usable GiB, as {setup.layout} "
-        f"with engines at TP{setup.layout.engine_tp}"
-        + f" on {setup.layout.engine_gpus} more"
-        * setup.split
-    ]
-    columns = [*PARTS, "total"]
-    for stage in found["stages"]:
-        lines += [
-            "",
-            f"Responses of up to {stage['response_tokens']:,} tokens: packs of "
-            f"{stage['tokens_per_microbatch']:,}, recompute {stage['recompute']}. "
-            f"GiB on the fullest {'trainer, and last on an engine' if setup.split else 'GPU'}:",
-            f"{'':10}" + "".join(f"{name:>{max(len(name), 5) + 2}}" for name in columns),
-        ]
-        for phase, parts in stage["gpu_gib"].items():
-            cells = (
-                (f"{parts[c]:.1f}" if parts[c] else "-").rjust(max(len(c), 5) + 2) for c in columns
-            )
-            lines.append(f"{phase:10}" + "".join(cells))
-        sides = " ({generate_seconds:,.0f} generating, {train_seconds:,.0f} training)"
-        sides = sides.format(**stage) if setup.split or work.staleness else ""
-        lines.append(
-            f"Estimate for {hardware.card.name}s: {stage['step_seconds']:,.0f} s a step{sides}. "
-            f"A GPU sends {stage['node_traffic_gib']:,.0f} GiB within its node and "
-            f"{stage['network_traffic_gib']:,.0f} GiB beyond."
-        )
-    own = max((footprint.host_parts(setup, stage) for stage in work.stages), key=total)
-    host = ", ".join(f"{part} {size:.1f}" for part, size in _gib(own).items() if size)
-    apart = total(footprint.engine_host(setup)) / GIB
-    limit = f" of {hardware.host_bytes / GIB:.0f}" if hardware.host_bytes else ""
-    return "\n".join(
-        [
-            *lines,
-            "",
-            f"GiB on a host with {hardware.local} rank(s): {host}{limit}",
-            *[f"GiB on a host with engines alone: {apart:.1f}{limit}"] * bool(apart),
-            f"A checkpoint: {found['checkpoint_gib']:.1f} GiB on disk. If the disk lags, a host "
-            f"stages up to {found['save_staging_gib']:.1f} GiB of it, but only in spare memory",
-        ]
+    setup = plan.setup
+    figures = as_json(plan)
+    lines = [_headline(setup)]
+    for stage in figures["stages"]:
+        lines += ["", *_stage_table(setup, stage), _stage_estimate(setup, stage)]
+    lines += ["", *_host_lines(setup)]
+    lines.append(
+        f"A checkpoint: {figures['checkpoint_gib']:.1f} GiB on disk. If the disk lags, a host "
+        f"stages up to {figures['save_staging_gib']:.1f} GiB of it, but only in spare memory"
     )
+    return "\n".join(lines)
+
+
+def _headline(setup: Setup) -> str:
+    models = ", ".join(setup.work.roles)
+    text = (
+        f"{parameters(setup.work.spec) / 1e9:.2f}B parameters ({models}) on {setup.hardware.gpus} "
+        f"GPU(s) with {setup.hardware.gpu_bytes / GIB:.1f} usable GiB, as {setup.layout} "
+        f"with engines at TP{setup.layout.engine_tp}"
+    )
+    if setup.split:
+        text += f" on {setup.layout.engine_gpus} more"
+    return text
+
+
+def _stage_table(setup: Setup, stage: dict[str, Any]) -> list[str]:
+    """A title, and a table with a row for each phase and a column for each part."""
+    widths = {name: max(len(name), 5) + 2 for name in (*PARTS, "total")}
+    place = "trainer, and last on an engine" if setup.split else "GPU"
+    lines = [
+        f"Responses of up to {stage['response_tokens']:,} tokens: packs of "
+        f"{stage['tokens_per_microbatch']:,}, recompute {stage['recompute']}. "
+        f"GiB on the fullest {place}:",
+        f"{'':10}" + "".join(name.rjust(width) for name, width in widths.items()),
+    ]
+    for phase, parts in stage["gpu_gib"].items():
+        line = f"{phase:10}"
+        for name, width in widths.items():
+            cell = f"{parts[name]:.1f}" if parts[name] else "-"
+            line += cell.rjust(width)
+        lines.append(line)
+    return lines
+
+
+def _stage_estimate(setup: Setup, stage: dict[str, Any]) -> str:
+    time = f"{stage['step_seconds']:,.0f} s a step"
+    if setup.split or setup.work.staleness:
+        time += (
+            f" ({stage['generate_seconds']:,.0f} generating, "
+            f"{stage['train_seconds']:,.0f} training)"
+        )
+    return (
+        f"Estimate for {setup.hardware.card.name}s: {time}. "
+        f"A GPU sends {stage['node_traffic_gib']:,.0f} GiB within its node and "
+        f"{stage['network_traffic_gib']:,.0f} GiB beyond."
+    )
+
+
+def _host_lines(setup: Setup) -> list[str]:
+    hardware = setup.hardware
+    limit = f" of {hardware.host_bytes / GIB:.0f}" if hardware.host_bytes else ""
+    fullest = max((host_parts(setup, stage) for stage in setup.work.stages), key=total)
+    parts = ", ".join(f"{part} {size:.1f}" for part, size in _gib(fullest).items() if size)
+    lines = [f"GiB on a host with {hardware.local} rank(s): {parts}{limit}"]
+    engines_alone = total(engine_host(setup)) / GIB
+    if engines_alone:
+        lines.append(f"GiB on a host with engines alone: {engines_alone:.1f}{limit}")
+    return lines

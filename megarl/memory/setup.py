@@ -21,9 +21,9 @@ class Setup(NamedTuple):
     hardware: Hardware
     layout: Layout
     offload: frozenset[str]
-    host_step: bool
-    sleep: bool
-    kv_bytes: float
+    host_step: bool  # whether an offloaded optimizer computes on the host
+    sleep: bool  # whether the engine frees its memory while the actor trains
+    kv_bytes: float  # of the KV cache on each GPU
 
     @property
     def split(self) -> bool:
@@ -32,9 +32,11 @@ class Setup(NamedTuple):
 
     @property
     def engines_beside(self) -> int:
-        """The engines' GPUs that are on the first trainer's node."""
+        """The number of the engines' GPUs that are on the first trainer's node."""
+        if not self.split:
+            return 0
         spare = self.hardware.per_node - self.hardware.local
-        return min(self.layout.engine_gpus, spare) * self.split
+        return min(self.layout.engine_gpus, spare)
 
     @property
     def room(self) -> float:

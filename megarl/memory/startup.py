@@ -9,11 +9,12 @@ from megarl.memory.plan import Plan, choose
 from megarl.memory.setup import Packing, Setup
 from megarl.memory.workload import Workload
 
-CPU_TOKENS = 4096
+CPU_TOKENS = 4096  # in a pack
 _OVERRIDE = "`megarl plan` shows every part. memory.check=false starts the run anyway."
 
 
 def plan_on_gpus(work: Workload, hardware: Hardware, layout: Layout) -> Plan:
+    """The fastest settings for this layout. Refuses a run that can't fit."""
     plan = choose(work, hardware, [layout])
     if not plan.fits and work.config.memory.check:
         fixed = {axis: getattr(layout, axis) for axis in ("tp", "pp", "vpp", "cp", "engine_tp")}
@@ -22,7 +23,7 @@ def plan_on_gpus(work: Workload, hardware: Hardware, layout: Layout) -> Plan:
 
 
 def plan_on_cpus(work: Workload, hardware: Hardware, layout: Layout) -> Plan:
-    """There is only one memory, so `auto` offloads nothing."""
+    """The plan without a GPU. There is only one memory, so `auto` offloads nothing."""
     given = work.config.memory
     tokens = CPU_TOKENS if given.tokens_per_microbatch == "auto" else given.tokens_per_microbatch
     packing = Packing(tokens, "none" if given.recompute == "auto" else given.recompute)
@@ -30,8 +31,11 @@ def plan_on_cpus(work: Workload, hardware: Hardware, layout: Layout) -> Plan:
     sleep = given.engine_sleep is True and not layout.engine_gpus
     setup = Setup(work, hardware, layout, given.offloaded, on_host, sleep, 0)
     plan = Plan(setup, [packing] * len(work.stages))
-    parts = max((v for phases in plan.gpu for k, v in phases.items() if k != "engine"), key=total)
-    need = hardware.local * total({k: parts[k] for k in ("weights", "gradients", "optimizer")})
+    trainer_phases = []
+    for phases in plan.gpu:
+        trainer_phases += [parts for phase, parts in phases.items() if phase != "engine"]
+    fullest = max(trainer_phases, key=total)
+    need = hardware.local * (fullest["weights"] + fullest["gradients"] + fullest["optimizer"])
     need += setup.engines_beside * parameters(work.spec) * work.size
     if given.check and hardware.host_bytes and need > hardware.host_bytes:
         raise InputError(

@@ -12,8 +12,11 @@ from megarl.memory import kv_cache
 from megarl.models.folder import about_the_critic, find_config
 from megarl.models.spec import ModelSpec, read_spec
 
-ENGINE_SEQUENCES, ENGINE_TOKENS = 512, 8192  # vLLM's batch limits, unless rollout.vllm sets them
-KV_BLOCK, BURST_TOKENS = 32, 64
+# vLLM's batch limits, unless rollout.vllm sets them.
+ENGINE_SEQUENCES = 512
+ENGINE_TOKENS = 8192
+KV_BLOCK = 32  # tokens in a block of the KV cache
+BURST_TOKENS = 64  # the most that the engine decodes in one burst
 KV_SPARE = BURST_TOKENS + 2 * KV_BLOCK  # a burst's lookahead, and vLLM's spare blocks
 EMBEDDED_CACHE = 2 * 2**30  # the embedded engine's, unless one sequence needs more
 VALIDATION_PROMPTS = 64  # a guess, for each engine replica: the plan reads no data
@@ -21,6 +24,8 @@ VALIDATION_PROMPTS = 64  # a guess, for each engine replica: the plan reads no d
 
 @dataclass(frozen=True, eq=False)
 class Workload:
+    """A run's config and models, with the sizes that follow from them alone."""
+
     config: Config
     spec: ModelSpec
     critic: ModelSpec | None = None
@@ -44,7 +49,9 @@ class Workload:
     def roles(self) -> dict[str, ModelSpec]:
         """Each model of the run, by its name."""
         specs = dict.fromkeys([POLICY, *self.order.frozen], self.spec)
-        return specs | ({"critic": self.critic} if self.critic else {})
+        if self.critic:
+            specs["critic"] = self.critic
+        return specs
 
     @cached_property
     def engine_sequences(self) -> int:
@@ -52,12 +59,12 @@ class Workload:
 
     @cached_property
     def engine_tokens(self) -> int:
-        """The most that an engine reads in one step."""
+        """The most tokens that an engine reads in one step."""
         return self.config.rollout.vllm.get("max_num_batched_tokens", ENGINE_TOKENS)
 
     @cached_property
     def embedded(self) -> bool:
-        """That engine has the whole model on every rank."""
+        """Whether the engine is the embedded one, which has the whole model on every rank."""
         return self.config.rollout.engine == "embedded"
 
     @cached_property
@@ -67,7 +74,7 @@ class Workload:
 
     @cached_property
     def updates(self) -> int:
-        """Of the actor, in one epoch of a step."""
+        """The actor's updates in one epoch of a step."""
         prompts = self.config.rollout.prompts_per_step
         return math.ceil(prompts / (self.config.algorithm.prompts_per_update or prompts))
 
@@ -80,23 +87,32 @@ class Workload:
         return self.spec.up_to(self._sequence_tokens)
 
     def samples(self, stage: Stage) -> int:
-        each = 1 if self.config.algorithm.supervised else stage.samples_per_prompt or 1
-        return self.config.rollout.prompts_per_step * each
+        """The samples in a step."""
+        prompts = self.config.rollout.prompts_per_step
+        if self.config.algorithm.supervised:
+            return prompts
+        return prompts * (stage.samples_per_prompt or 1)
 
     def in_flight(self, stage: Stage, prompts: int = 0) -> int:
         """The most unfinished samples. Dynamic sampling may draw other `prompts` at a time."""
-        settings, step = self.config.rollout, self.samples(stage)
-        if not self.staleness:
-            return prompts * (stage.samples_per_prompt or 1) or step
-        return min(max(settings.wanted_in_flight(stage), step), (self.staleness + 1) * step)
+        per_step = self.samples(stage)
+        if self.staleness:
+            wanted = max(self.config.rollout.wanted_in_flight(stage), per_step)
+            return min(wanted, (self.staleness + 1) * per_step)
+        if prompts:
+            return prompts * (stage.samples_per_prompt or 1)
+        return per_step
 
     def largest_update(self, stage: Stage) -> float:
-        """Tokens in an update of either learner. Files may hold any number."""
-        config, step = self.config, self.config.rollout.prompts_per_step
-        actor = config.algorithm.prompts_per_update or step
-        prompts = min(max(actor, bool(self.critic) * (config.critic.prompts_per_update or 0)), step)
-        tokens = prompts * (stage.samples_per_prompt or 1) * self.longest(stage)
-        return tokens if config.generates_samples else math.inf
+        """The most tokens in an update of either learner."""
+        config = self.config
+        if not config.generates_samples:  # files may hold any number
+            return math.inf
+        per_step = config.rollout.prompts_per_step
+        prompts = config.algorithm.prompts_per_update or per_step
+        if self.critic:
+            prompts = max(prompts, config.critic.prompts_per_update or 0)
+        return min(prompts, per_step) * (stage.samples_per_prompt or 1) * self.longest(stage)
 
     def at_once(self, replicas: int) -> int:
         """The most requests that one engine replica is given, in training or in validation."""
@@ -104,16 +120,17 @@ class Workload:
         if not self.train:
             return self.engine_sequences
         filtering = config.algorithm.dynamic_sampling
-        prompts = (
-            filtering.metric and filtering.prompts_per_round
-        ) or config.rollout.prompts_per_step
+        prompts = config.rollout.prompts_per_step
+        if filtering.metric and filtering.prompts_per_round:
+            prompts = filtering.prompts_per_round
         training = max(self.in_flight(stage, prompts) for stage in self.stages) / replicas
         if config.algorithm.supervised:
             training = 1
-        validation = VALIDATION_PROMPTS * config.eval.samples_per_prompt * bool(config.data.val)
+        validation = VALIDATION_PROMPTS * config.eval.samples_per_prompt if config.data.val else 0
         return min(math.ceil(max(training, validation)), self.engine_sequences)
 
     def longest(self, stage: Stage) -> int:
+        """The most tokens in a sample, with its prompt."""
         return self.config.data.max_prompt_tokens + stage.tokens
 
     def kv_read(self, engine_tp: int, tokens: float) -> float:
@@ -128,24 +145,28 @@ class Workload:
         return kv_cache.kept(kv_cache.as_vllm_groups(caches), tokens, unread) * self.size
 
     def kv_decoding(self, engine_tp: int) -> float:
-        """The most that a sequence takes while it is generated."""
+        """The most KV cache that a sequence takes while it is generated."""
         return self.kv_held(engine_tp, self._sequence_tokens + KV_SPARE, KV_SPARE)
 
     def kv_sequence(self, engine_tp: int) -> float:
-        """The most that it ever takes. As it is prefilled, a window also holds a step's tokens."""
+        """The most KV cache that a sequence ever takes.
+
+        As it is prefilled, a window also holds the tokens of one engine step.
+        """
         unread = KV_SPARE + self.engine_tokens
         return self.kv_held(engine_tp, self._sequence_tokens + KV_SPARE, unread)
 
 
 def read_workload(config: Config) -> Workload:
-    """Reads nothing but config.json."""
+    """The workload of a config. Of the models it reads only config.json."""
 
     def spec(path: str, revision: str | None) -> ModelSpec:
         is_tiny = path == tiny_model.NAME
         folder: Path = tiny_model.tiny_model() if is_tiny else find_config(path, revision)
         return read_spec(folder, config.max_sequence_tokens)
 
-    actor, critic = spec(config.model.path, config.model.revision), None
+    actor = spec(config.model.path, config.model.revision)
+    critic = None
     if config.algorithm.has_critic:
         with about_the_critic():
             model = config.critic if config.critic.path else config.model

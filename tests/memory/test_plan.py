@@ -15,6 +15,7 @@ from megarl.config.load import load_config
 from megarl.errors import InputError
 from megarl.memory import footprint
 from megarl.memory.hardware import GIB, USABLE, Hardware, find_card, host_limit, usual_card
+from megarl.memory.host import checkpoint_bytes
 from megarl.memory.layouts import open_layouts
 from megarl.memory.plan import Plan, choose, leanest
 from megarl.memory.setup import Packing, Setup
@@ -81,7 +82,7 @@ def test_the_parts_by_hand():
     assert phases["update"]["optimizer"] == 12 * count / 4
     assert phases["update"]["activations"] > 28 * 1536 * 2 * 16384  # each layer's input
     assert plan.host["weights"] == 4 * 2 * count
-    assert footprint.checkpoint_bytes(work) == 12 * count
+    assert checkpoint_bytes(work) == 12 * count
     assert work.kv_held(1, 1) == 28_672 == 2 * work.kv_held(4, 1)  # there are only two KV heads
 
 

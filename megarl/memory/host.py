@@ -1,0 +1,88 @@
+"""The bytes that a run takes in a host's memory, and on disk."""
+
+from megarl.config.schema import Stage
+from megarl.memory.footprint import (
+    ADAM_BYTES,
+    ADAM_CHUNK,
+    ADAM_SLOTS,
+    Parts,
+    most_parameters,
+    parameters,
+)
+from megarl.memory.hardware import GIB
+from megarl.memory.setup import Setup
+from megarl.memory.workload import Workload
+
+# Fitted on a host with an H100. All the rest is counted.
+RANK_HOST = 2.2 * GIB  # a process with torch and CUDA
+ENGINE_HOST = 0.9 * GIB  # what an engine adds to it
+WORKER_HOST = 0.1 * GIB  # a reward worker
+SAVE_HOST = 0.25 * GIB  # pinned, for the checkpoint's writers
+TOKEN_HOST = 80  # a sampled token as a sample, and in its packs with their columns
+WAITING_HOST = 16  # and while it waits for its step: id, log-prob, version and text
+_STAGING_BYTES = 6  # a gradient and a weight, on their way to and from a step on the host
+
+
+def host_parts(setup: Setup, stage: Stage) -> Parts:
+    """The parts on the first trainer's node."""
+    work = setup.work
+    layout = setup.layout
+    ranks = setup.hardware.local
+    with_engine = RANK_HOST + ENGINE_HOST if work.generate else RANK_HOST
+    if setup.split:
+        parts = {"processes": ranks * RANK_HOST, "engines": setup.engines_beside * with_engine}
+        ranks_per_pool = ranks  # of reward workers
+        waiting_steps: float = work.staleness + 1  # rank 0 holds all the samples
+    else:
+        parts = {"processes": ranks * with_engine}
+        ranks_per_pool = layout.engine_tp
+        waiting_steps = work.staleness * ranks * layout.engine_tp / layout.ranks  # its replica's
+
+    workers = work.config.reward.workers_on(setup.hardware.cores * ranks_per_pool)
+    saves = work.train and work.config.run.saves
+    tokens = work.samples(stage) * work.longest(stage)
+    return parts | {
+        "reward workers": ranks / ranks_per_pool * workers * WORKER_HOST if work.generate else 0,
+        **_offloaded(setup),
+        "save buffers": ranks * SAVE_HOST if saves else 0,
+        "samples": tokens * (ranks * TOKEN_HOST / layout.dp + waiting_steps * WAITING_HOST),
+    }
+
+
+def _offloaded(setup: Setup) -> Parts:
+    """The weights and the optimizer state that a node's ranks keep on the host."""
+    work = setup.work
+    layout = setup.layout
+    ranks = setup.hardware.local
+    counts = {name: most_parameters(model, layout) for name, model in work.roles.items()}
+    if not work.train:
+        counts = dict.fromkeys(counts, 0)
+
+    parked = sum(count for name, count in counts.items() if name in setup.offload)
+    optimizer = 0.0
+    if "optimizer" in setup.offload:
+        learned = sum(counts[name] for name in work.order.learners)
+        optimizer = ADAM_BYTES * learned / (layout.dp * layout.cp)
+        if setup.host_step:
+            optimizer += _STAGING_BYTES * ADAM_CHUNK * ADAM_SLOTS
+    return {"weights": ranks * work.size * parked, "optimizer": ranks * optimizer}
+
+
+def engine_host(setup: Setup) -> Parts:
+    """The parts on a node that has only engines, if there is one."""
+    others = setup.layout.engine_gpus - setup.engines_beside if setup.split else 0
+    return {"engines": min(others, setup.hardware.per_node) * (RANK_HOST + ENGINE_HOST)}
+
+
+def checkpoint_bytes(work: Workload) -> float:
+    """A checkpoint's size: masters and moments, and a reference that a stage has replaced."""
+    counts = {name: parameters(model) for name, model in work.roles.items()}
+    size = ADAM_BYTES * sum(counts[name] for name in work.order.learners)
+    if any(stage.reset_reference for stage in work.stages):
+        size += work.size * sum(counts[name] for name in work.order.frozen)
+    return size
+
+
+def save_staging(setup: Setup) -> float:
+    """The most that a node copies to spare memory, if an update comes before a save is written."""
+    return checkpoint_bytes(setup.work) * setup.hardware.local / setup.hardware.gpus
