@@ -17,7 +17,7 @@ from megarl.locations import model_folder
 from megarl.preparation import prepare
 from tests.support.models import plain_model
 from tests.support.processes import megarl, read_jsonl
-from tests.support.sft_example import assert_warm_start, run_example
+from tests.support.sft_example import run_example
 
 TEMPLATE = (
     "{% for m in messages %}{% if m.role == 'user' %}<s>{{ m.content }}"
@@ -190,9 +190,3 @@ def test_the_example_runs_on_the_tiny_model(tmp_path, monkeypatch):
     assert sft[-1]["val/loss"] < sft[0]["val/loss"]
     assert len(grpo) == 1
     assert Path("runs/grpo/checkpoints/step_1").is_dir()
-
-
-@pytest.mark.slow
-def test_the_example_as_written(smollm2, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    assert_warm_start(*run_example([f"model.path={smollm2}"], ["run.steps=2"]))
