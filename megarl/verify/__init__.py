@@ -1,1 +1,1 @@
-"""`megarl verify`: this layout, on this hardware, against plain transformers."""
+"""`megarl verify`: compares a layout, on this hardware, with plain transformers."""

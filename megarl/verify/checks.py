@@ -1,11 +1,13 @@
-"""The comparisons. Every rank runs them; rank 0 holds the oracle and gets the results.
+"""The checks of `megarl verify`. Every rank runs them, and rank 0 also holds the plain model.
 
 The engine samples from the checkpoint. Then every tensor of the actor is perturbed, which sets
 it apart from the reference and from the engine, and the update and a sync run as in training.
 """
 
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -17,7 +19,7 @@ from megarl.data.sample import Floats, Sample
 from megarl.data.sampler import Draw
 from megarl.engines.engine import Sampling
 from megarl.models.entry import Entry
-from megarl.models.ownership import Place, held
+from megarl.models.ownership import Place, held, in_shard, in_tensor
 from megarl.reshard.stream import stream_weights
 from megarl.rollout.fleet import generate_unscored
 from megarl.rollout.manager import summarise
@@ -29,183 +31,234 @@ from megarl.verify.plain import Expected, PlainModel, perturb
 from megarl.verify.report import Check, first_failure_or_worst
 from megarl.verify.sizing import PROMPT_TOKENS, RESPONSE_TOKENS
 
-# A limit is this many times what rounding does to transformers itself in the trainer's dtype,
+# A limit is this many times the error that rounding causes in transformers itself.
 ROUNDING_FACTOR = 3
-# and never less than this.
-FLOORS = {torch.float32: 1e-4, torch.bfloat16: 1e-2}
+MIN_LIMITS = {torch.float32: 1e-4, torch.bfloat16: 1e-2}
+_MIN_LOSS_SCALE = 1e-2  # an on-policy loss can be near 0, where a relative error means nothing
+_PACKS_PER_RANK = 4
+
+Shards = Sequence[tuple[Entry, Tensor]]
+
+
+class _Oracle(NamedTuple):
+    """The plain model's update, in float32 and in the trainer's dtype."""
+
+    exact: Expected
+    rounded: Expected
 
 
 class Verifier:
+    """Runs one update and one weight sync on a trainer, and compares each result."""
+
     def __init__(self, trainer: Trainer) -> None:
-        self._t, self._world, self._network = trainer, trainer.world, trainer.roles.actor.network
-        self._floor = FLOORS[self._network.dtype]
-        self._plain = None
+        self._trainer = trainer
+        self._world = trainer.world
+        self._network = trainer.roles.actor.network
+        self._plain: PlainModel | None = None
         if self._world.rank == 0:
-            config, spec = trainer.config, trainer.job.spec
             self._plain = PlainModel(
                 trainer.job.folder,
-                spec.layers,
-                spec.window,
+                trainer.job.spec.layers,
+                trainer.job.spec.window,
                 self._network.dtype,
-                config.rollout.temperature,
+                trainer.config.rollout.temperature,
                 self._world.device,
             )
 
     def run(self) -> list[Check]:
-        t = self._t
-        t.sync_engine(0)
+        """Returns all the checks, on every rank."""
+        trainer = self._trainer
+        trainer.sync_engine(0)
         samples = self._generate()
-        t.rest_engine()
+        trainer.rest_engine()
         for _, parameter in self._network.parameters:
             parameter.data.copy_(perturb(parameter))
 
-        checks = [self._same_weights()]
-        training, gap_limit = self._training(samples)
-        t.sync_engine(0)
-        checks += [*training, self._engine_weights()]
+        checks = [self._check_gathered_weights()]
+        update_checks, gap_limit = self._check_update(samples)
+        checks += update_checks
+
+        trainer.sync_engine(0)
+        checks.append(self._check_engine_weights())
         samples = self._generate()
-        gap = self._gap(self._network, samples, [s.logprobs for s in samples])
+        gap = self._logprob_gap(self._network, samples, [sample.logprobs for sample in samples])
         checks.append(Check("engine log-probs", "mean gap", gap, gap_limit))
         return self._world.gather(checks)[0]
 
     def _generate(self) -> list[Sample]:
-        """Ragged responses to the recipe's prompts, with made-up rewards. Every rank gets all."""
-        t, random = self._t, np.random.default_rng(0)
-        assert t.fleet is not None
-        settings, prompts = t.config.rollout, t.job.train or t.job.val
-        longest = min(RESPONSE_TOKENS, settings.stages[0].tokens)
-        draws = []
+        """Responses of random lengths and rewards to the recipe's prompts. Every rank gets all."""
+        trainer = self._trainer
+        assert trainer.fleet is not None
+        settings = trainer.config.rollout
+        prompts = trainer.job.train or trainer.job.val
+        max_tokens = min(RESPONSE_TOKENS, settings.stages[0].tokens)
+        sampling = Sampling(max_tokens, stop_ids=(), temperature=settings.temperature)
+        orders = []
         for group in range(settings.prompts_per_step):
             prompt = prompts[group % len(prompts)]
-            draws.append(Draw(Prompt(prompt.row, prompt.ids[-PROMPT_TOKENS:]), group, 0))
-        sampling = Sampling(longest, (), settings.temperature)
-        orders = [Order(draw, settings.samples_per_prompt, sampling) for draw in draws]
-        samples = generate_unscored(t.fleet, orders, self._world, t.config.run.seed)
-        for s in samples:
-            keep, s.reward = random.integers(1, longest + 1), random.normal()
-            s.response_ids, s.logprobs = s.response_ids[:keep], s.logprobs[:keep]
+            shortened = Prompt(prompt.row, prompt.ids[-PROMPT_TOKENS:])
+            draw = Draw(shortened, group, epoch=0)
+            orders.append(Order(draw, settings.samples_per_prompt, sampling))
+        samples = generate_unscored(trainer.fleet, orders, self._world, trainer.config.run.seed)
+
+        random = np.random.default_rng(0)
+        for sample in samples:
+            length = random.integers(1, max_tokens + 1)
+            sample.response_ids = sample.response_ids[:length]
+            sample.logprobs = sample.logprobs[:length]
+            sample.reward = random.normal()
         return samples
 
-    def _training(self, samples: list[Sample]) -> tuple[list[Check], float]:
-        """The checks of an update, and the limit on a gap in log-probs."""
-        t, exact, rounded = self._t, None, None
-        frozen = t.roles.by_name["reference"].network
-        if self._plain:
-            arguments = (samples, _advantages(samples).tolist(), t.config.algorithm)
-            exact = rounded = self._plain.expect(*arguments, torch.float32)
-            if self._network.dtype != torch.float32:
-                rounded = self._plain.expect(*arguments, self._network.dtype)
-        own = (exact.reference, exact.logprobs) if exact else ([], [])
-        reference, logprobs = self._world.gather(own)[0]
-        gaps = {
-            "reference": self._gap(frozen, samples, reference),
-            "actor": self._gap(self._network, samples, logprobs),
-        }
+    def _check_update(self, samples: list[Sample]) -> tuple[list[Check], float]:
+        """Returns, on rank 0, the checks of an update and the limit on a gap in log-probs."""
+        actor = self._trainer.roles.actor
+        reference = self._trainer.roles.by_name["reference"].network
+        oracle = self._plain_update(samples)
+        expected = (oracle.exact.reference, oracle.exact.logprobs) if oracle else ([], [])
+        reference_logprobs, actor_logprobs = self._world.gather(expected)[0]
+        reference_gap = self._logprob_gap(reference, samples, reference_logprobs)
+        actor_gap = self._logprob_gap(self._network, samples, actor_logprobs)
+
         update = self._pack(samples)
-        frozen.score(update.packs, "reference")
-        loss = t.roles.actor.compute_gradients(update)["actor/loss"]
-        norm, shards = t.roles.actor.gradient_norm(), t.roles.actor.gradient_shards()
-        gradients = self._gradients(shards, exact, rounded)
-        copies = self._copies_agree(shards)
-        if not (exact and rounded):
+        reference.score(update.packs, "reference")
+        loss = actor.compute_gradients(update)["actor/loss"]
+        norm = actor.gradient_norm()
+        gradients = actor.gradient_shards()
+        gradient_checks = self._check_each_gradient(gradients, oracle)
+        copies_check = self._check_gradient_copies(gradients)
+        if oracle is None:
             return [], 0.0
 
-        noise = np.abs(np.concatenate(exact.logprobs) - np.concatenate(rounded.logprobs)).mean()
-        gap_limit, true_norm = self._limit(float(noise)), _norm(exact)
+        gap_limit = self._gap_limit(oracle)
         checks = [
-            Check(f"{who} log-probs", "mean gap", gap, gap_limit) for who, gap in gaps.items()
+            Check("reference log-probs", "mean gap", reference_gap, gap_limit),
+            Check("actor log-probs", "mean gap", actor_gap, gap_limit),
+            self._check_loss(loss, oracle),
+            first_failure_or_worst(gradient_checks),
+            self._check_gradient_norm(norm, oracle),
+            copies_check,
         ]
-        scale = max(abs(exact.loss), 1e-2)
-        limit = self._limit(abs(rounded.loss - exact.loss) / scale)
-        checks.append(Check("loss", "relative", abs(loss - exact.loss) / scale, limit))
-        limit = self._limit(_norm(rounded, exact) / true_norm)
-        norms = Check("gradient norm", "relative", abs(norm / true_norm - 1), limit)
-        return [*checks, first_failure_or_worst(gradients), norms, copies], gap_limit
+        return checks, gap_limit
 
-    def _gradients(
-        self,
-        shards: Sequence[tuple[Entry, Tensor]],
-        exact: Expected | None,
-        rounded: Expected | None,
-    ) -> list[Check]:
+    def _plain_update(self, samples: list[Sample]) -> _Oracle | None:
+        """What the update should give. Only rank 0 knows."""
+        if self._plain is None:
+            return None
+        advantages = _advantages(samples).tolist()
+        algorithm = self._trainer.config.algorithm
+        exact = self._plain.expect(samples, advantages, algorithm, torch.float32)
+        if self._network.dtype == torch.float32:
+            return _Oracle(exact, exact)
+        rounded = self._plain.expect(samples, advantages, algorithm, self._network.dtype)
+        return _Oracle(exact, rounded)
+
+    def _gap_limit(self, oracle: _Oracle) -> float:
+        exact = np.concatenate(oracle.exact.logprobs)
+        rounded = np.concatenate(oracle.rounded.logprobs)
+        return self._limit(float(np.abs(exact - rounded).mean()))
+
+    def _check_loss(self, loss: float, oracle: _Oracle) -> Check:
+        exact = oracle.exact.loss
+        scale = max(abs(exact), _MIN_LOSS_SCALE)
+        limit = self._limit(abs(oracle.rounded.loss - exact) / scale)
+        return Check("loss", "relative", abs(loss - exact) / scale, limit)
+
+    def _check_gradient_norm(self, norm: float, oracle: _Oracle) -> Check:
+        exact = oracle.exact.gradients
+        rounded = oracle.rounded.gradients
+        exact_norm = _total_norm(exact.values())
+        rounding = _total_norm(rounded[name].float() - exact[name] for name in rounded)
+        limit = self._limit(rounding / exact_norm)
+        return Check("gradient norm", "relative", abs(norm / exact_norm - 1), limit)
+
+    def _check_each_gradient(self, gradients: Shards, oracle: _Oracle | None) -> list[Check]:
         checks = []
-        for name, ours in self._stream(shards):
-            if exact and rounded:
-                true = exact.gradients[name].to(ours.device)
-                error, noise = (
-                    float((x.to(true) - true).norm() / true.norm().clamp(min=1e-30))
-                    for x in (ours, rounded.gradients[name])
-                )
-                checks.append(Check("each gradient", "relative", error, self._limit(noise), name))
+        for name, gradient in self._whole_tensors(gradients):
+            if oracle is None:  # the other ranks only take part in the stream
+                continue
+            exact = oracle.exact.gradients[name].to(gradient.device)
+            error = _relative_error(gradient, exact)
+            limit = self._limit(_relative_error(oracle.rounded.gradients[name], exact))
+            checks.append(Check("each gradient", "relative", error, limit, name))
         return checks
 
-    def _copies_agree(self, shards: Sequence[tuple[Entry, Tensor]]) -> Check:
-        """Norm weights and tied embeddings exist on several ranks, and must not drift apart."""
-        place = Place.of(self._t.groups)
-        pieces = [
-            (piece, entry.dim, shard) for entry, shard in shards for piece in held(entry, place)
-        ]
-        differing = [
-            name
-            for name, whole in self._stream(shards)
-            if not all(
-                whole.narrow(dim, p.start, p.length).equal(shard.narrow(dim, p.offset, p.length))
-                for p, dim, shard in pieces
-                if p.name == name
-            )
-        ]
-        return self._count("gradient copies", differing)
+    def _check_gradient_copies(self, gradients: Shards) -> Check:
+        """Checks that the ranks which share a norm or a tied embedding have the same gradient."""
+        place = Place.of(self._trainer.groups)
+        copies = defaultdict(list)
+        for entry, shard in gradients:
+            for piece in held(entry, place):
+                copies[piece.name].append((in_tensor(entry, piece), shard[in_shard(entry, piece)]))
+        unequal = []
+        for name, whole in self._whole_tensors(gradients):
+            if not all(whole[index].equal(values) for index, values in copies[name]):
+                unequal.append(name)
+        return self._count_unequal("gradient copies", unequal)
 
-    def _same_weights(self) -> Check:
-        differing = [
-            name
-            for name, ours in self._stream(self._network.parameters)
-            if self._plain and not ours.cpu().equal(self._plain.weight(name))
-        ]
-        return self._count("gathered weights", differing)
+    def _check_gathered_weights(self) -> Check:
+        unequal = []
+        for name, weight in self._whole_tensors(self._network.parameters):
+            if self._plain and not weight.cpu().equal(self._plain.weight(name)):
+                unequal.append(name)
+        return self._count_unequal("gathered weights", unequal)
 
-    def _engine_weights(self) -> Check:
-        engine = self._t.engine
+    def _check_engine_weights(self) -> Check:
+        engine = self._trainer.engine
         assert engine is not None
-        weights = self._stream(self._network.parameters)
-        return self._count(
-            "engine weights", [n for n, ours in weights if not engine.holds(n, ours)]
-        )
+        weights = self._whole_tensors(self._network.parameters)
+        unequal = [name for name, weight in weights if not engine.holds(name, weight)]
+        return self._count_unequal("engine weights", unequal)
 
-    def _count(self, name: str, differing: list[str]) -> Check:
-        names = list(dict.fromkeys(n for part in self._world.gather(differing) for n in part))
-        return Check(name, "tensors unequal", len(names), 0, names[0] if names else None)
+    def _count_unequal(self, check: str, own_names: list[str]) -> Check:
+        """A check that fails if any rank names a tensor."""
+        names = [name for part in self._world.gather(own_names) for name in part]
+        first = names[0] if names else None
+        return Check(check, "tensors unequal", len(set(names)), limit=0, tensor=first)
 
-    def _gap(self, network: Network, samples: list[Sample], expected: list[Floats]) -> float:
+    def _logprob_gap(
+        self, network: Network, samples: list[Sample], expected: list[Floats]
+    ) -> float:
         """The mean distance of the network's log-probs from `expected`."""
+        # In place of the samples' own log-probs, they reach the packs as the column `engine`.
         pairs = zip(samples, expected, strict=True)
         update = self._pack([replace(sample, logprobs=logprobs) for sample, logprobs in pairs])
         network.score(update.packs, "ours")
-        packs = update.packs if self._t.groups.reports else []
-        total = sum(float(np.abs(p.columns["ours"] - p.columns["engine"]).sum()) for p in packs)
+        total = 0.0
+        if self._trainer.groups.reports:
+            for pack in update.packs:
+                total += float(np.abs(pack.columns["ours"] - pack.columns["engine"]).sum())
         return sum(self._world.gather(total)) / update.response_tokens
 
     def _pack(self, samples: list[Sample]) -> Update:
-        """Into several packs a rank, so that accumulation and the pipeline have work."""
+        """Makes an update of several packs a rank, so that accumulation and the pipeline work."""
+        trainer = self._trainer
         own = samples[self._world.rank :: self._world.size]
         batch = summarise(own, self._world)
-        budget = sum(s.tokens for s in batch) // (4 * self._t.job.layout.dp) + 1
-        packer = replace(self._t.packer, budget=min(budget, self._t.packer.budget))
+        tokens = sum(summary.tokens for summary in batch)
+        budget = tokens // (_PACKS_PER_RANK * trainer.job.layout.dp) + 1
+        packer = replace(trainer.packer, budget=min(budget, trainer.packer.budget))
         return packer(own, batch, _advantages(samples)).updates[0]
 
-    def _stream(self, shards: Sequence[tuple[Entry, Tensor]]) -> Iterator[tuple[str, Tensor]]:
-        size = int(self._t.config.memory.bucket_mib * 2**20)
-        for bucket in stream_weights(shards, self._t.job.spec, self._t.groups, size):
+    def _whole_tensors(self, shards: Shards) -> Iterator[tuple[str, Tensor]]:
+        """Gathers shards as a weight sync does. Every rank must run it to its end."""
+        trainer = self._trainer
+        bucket_bytes = int(trainer.config.memory.bucket_mib * 2**20)
+        for bucket in stream_weights(shards, trainer.job.spec, trainer.groups, bucket_bytes):
             yield from bucket.items()
 
-    def _limit(self, rounding: float) -> float:
-        return max(ROUNDING_FACTOR * rounding, self._floor)
+    def _limit(self, rounding_error: float) -> float:
+        return max(ROUNDING_FACTOR * rounding_error, MIN_LIMITS[self._network.dtype])
 
 
 def _advantages(samples: Sequence[Sample]) -> np.ndarray:
-    return grpo([s.reward for s in samples], [s.key.group for s in samples])
+    rewards = [sample.reward for sample in samples]
+    groups = [sample.key.group for sample in samples]
+    return grpo(rewards, groups)
 
 
-def _norm(of: Expected, minus: Expected | None = None) -> float:
-    parts = (g.float() - (minus.gradients[n] if minus else 0) for n, g in of.gradients.items())
-    return sum(float(part.double().square().sum()) for part in parts) ** 0.5
+def _relative_error(tensor: Tensor, exact: Tensor) -> float:
+    return float((tensor.to(exact) - exact).norm() / exact.norm().clamp(min=1e-30))
+
+
+def _total_norm(tensors: Iterable[Tensor]) -> float:
+    return sum(float(tensor.double().square().sum()) for tensor in tensors) ** 0.5

@@ -1,4 +1,4 @@
-"""The oracle: transformers' own model from the user's files, with full logits, on one rank.
+"""The plain model: transformers' own, from the user's files, with full logits, on one rank.
 
 It shares no code with the trainer beyond the definition of a token's loss.
 """
@@ -6,7 +6,7 @@ It shares no code with the trainer beyond the definition of a token's loss.
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -27,42 +27,53 @@ def perturb(weight: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class Expected:
-    """For the checkpoint as the reference, and the perturbed checkpoint as the actor."""
+    """An update's results, with the checkpoint as reference and its perturbed copy as actor."""
 
-    reference: list[Floats]
-    logprobs: list[Floats]
+    reference: list[Floats]  # log-probs, for each sample
+    logprobs: list[Floats]  # the actor's
     loss: float
     gradients: dict[str, Tensor]  # on the host
 
 
+class _Logprobs(NamedTuple):
+    """A model's log-probs at each position of a response."""
+
+    tokens: Tensor  # of the response's own tokens
+    vocabulary: Tensor  # of every token
+
+
 class PlainModel:
+    """Computes what the trainer should give, one sample at a time."""
+
     def __init__(
         self,
         folder: Path,
         layers: int,
         window: int | None,
-        stored: torch.dtype,
+        stored_dtype: torch.dtype,
         temperature: float,
         device: torch.device,
     ) -> None:
-        """The weights are rounded to `stored`, as the trainer's are."""
+        """The weights are rounded to `stored_dtype`, as the trainer's are."""
         transformers.logging.set_verbosity_error()  # it would list the layers left out
         transformers.logging.disable_progress_bar()
         config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
         _shrink(config, layers, window)
         self._model = transformers.AutoModelForCausalLM.from_pretrained(
-            folder, config=config, dtype=stored, trust_remote_code=False
+            folder, config=config, dtype=stored_dtype, trust_remote_code=False
         ).to(device)
         # Or the padding token's row would get no gradient, though here it is an ordinary token.
         self._model.get_input_embeddings().padding_idx = None
-        self._temperature, self._device = temperature, device
-        self._start = {
-            name: p.detach().to("cpu", copy=True) for name, p in self._parameters().items()
+        self._temperature = temperature
+        self._device = device
+        self._checkpoint = {
+            name: parameter.detach().to("cpu", copy=True)
+            for name, parameter in self._model.named_parameters()
         }
 
     def weight(self, name: str) -> Tensor:
-        """The actor's, on the host."""
-        return perturb(self._start[name])
+        """One of the actor's weights, on the host."""
+        return perturb(self._checkpoint[name])
 
     def expect(
         self,
@@ -71,52 +82,78 @@ class PlainModel:
         algorithm: Algorithm,
         dtype: torch.dtype,
     ) -> Expected:
-        """One on-policy update, computed in `dtype`."""
-        self._set(dtype, perturbed=False)
-        with torch.no_grad():
-            # Whole distributions are large, and only the exact KL needs the reference's.
-            exact, scores = algorithm.kl.estimator == "exact", map(self._scores, samples)
-            frozen = [(picked, whole.float().cpu() if exact else None) for picked, whole in scores]
-        reference = [picked for picked, _ in frozen]
-        self._set(dtype, perturbed=True)
-        tokens, logprobs, total = sum(map(len, reference)), [], 0.0
-        norm = algorithm.loss_norm_tokens or 1
-        for sample, advantage, (then, old) in zip(samples, advantages, frozen, strict=True):
-            now, new = self._scores(sample)
-            d, entropy = now - then, -(new.exp() * new).sum(-1)
-            kl = {"k1": d, "k2": d * d / 2, "k3": (torch.expm1(-d) + d).clamp(max=10)}
-            if old is not None:
-                kl["exact"] = (new.exp() * (new - old.to(new))).sum(-1)
-            losses = -advantage * (now - now.detach()).exp() - algorithm.entropy_coef * entropy
-            losses = losses + algorithm.kl.coef * kl[algorithm.kl.estimator]
-            loss = {
-                "token_mean": losses.sum() / tokens,
-                "seq_mean_token_mean": losses.mean() / len(samples),
-                "seq_mean_token_sum": losses.sum() / len(samples),
-                "seq_mean_token_sum_norm": losses.sum() / len(samples) / norm,
-            }[algorithm.loss_aggregation]
+        """The results of one on-policy update, computed in `dtype`."""
+        self._set_weights(dtype, perturbed=False)
+        references = [self._reference_logprobs(sample, algorithm) for sample in samples]
+
+        self._set_weights(dtype, perturbed=True)
+        total_tokens = sum(len(sample.response_ids) for sample in samples)
+        total_loss = 0.0
+        logprobs = []
+        for sample, advantage, reference in zip(samples, advantages, references, strict=True):
+            actor = self._logprobs(sample)
+            losses = _token_losses(actor, reference, advantage, algorithm)
+            loss = _share_of_loss(losses, algorithm, len(samples), total_tokens)
             loss.backward()
-            total += loss.item()
-            logprobs.append(now.detach())
-        gradients = {name: p.grad.cpu() for name, p in self._parameters().items()}  # type: ignore[union-attr]
+            total_loss += loss.item()
+            logprobs.append(_array(actor.tokens))
+
+        gradients = {name: weight.grad.cpu() for name, weight in self._model.named_parameters()}
         self._model.zero_grad()
-        return Expected(_arrays(reference), _arrays(logprobs), total, gradients)
+        reference_logprobs = [_array(reference.tokens) for reference in references]
+        return Expected(reference_logprobs, logprobs, total_loss, gradients)
 
-    def _parameters(self) -> dict[str, Tensor]:
-        return dict(self._model.named_parameters())
+    def _set_weights(self, dtype: torch.dtype, perturbed: bool) -> None:
+        # Not Module.to, which would round RoPE's frequencies too.
+        for name, parameter in self._model.named_parameters():
+            weight = self.weight(name) if perturbed else self._checkpoint[name]
+            parameter.data = weight.to(self._device, dtype)
 
-    def _set(self, dtype: torch.dtype, perturbed: bool) -> None:
-        """Parameters only: Module.to would round RoPE's frequencies too."""
-        for name, p in self._parameters().items():
-            p.data = (self.weight(name) if perturbed else self._start[name]).to(self._device, dtype)
+    @torch.no_grad()
+    def _reference_logprobs(self, sample: Sample, algorithm: Algorithm) -> _Logprobs:
+        """Log-probs to keep. Whole distributions are large, so they stay only for the exact KL."""
+        tokens, vocabulary = self._logprobs(sample)
+        if algorithm.kl.estimator == "exact":
+            return _Logprobs(tokens, vocabulary.float().cpu())
+        return _Logprobs(tokens, torch.empty(0))
 
-    def _scores(self, sample: Sample) -> tuple[Tensor, Tensor]:
-        """The log-probs of the response's tokens, and of the whole vocabulary at each."""
-        ids = np.concatenate([sample.prompt_ids, sample.response_ids])
-        tokens, count = torch.from_numpy(ids).long().to(self._device), len(sample.response_ids)
-        logits = self._model(tokens[None, :-1], logits_to_keep=count, use_cache=False).logits[0]
-        everything = (logits.double() / self._temperature).log_softmax(-1)
-        return everything.gather(1, tokens[-count:, None])[:, 0], everything
+    def _logprobs(self, sample: Sample) -> _Logprobs:
+        sequence = np.concatenate([sample.prompt_ids, sample.response_ids])
+        ids = torch.from_numpy(sequence).long().to(self._device)
+        length = len(sample.response_ids)
+        logits = self._model(ids[None, :-1], logits_to_keep=length, use_cache=False).logits[0]
+        vocabulary = (logits.double() / self._temperature).log_softmax(-1)
+        return _Logprobs(vocabulary.gather(1, ids[-length:, None])[:, 0], vocabulary)
+
+
+def _token_losses(
+    actor: _Logprobs, reference: _Logprobs, advantage: float, algorithm: Algorithm
+) -> Tensor:
+    """The loss of each token of a response. On-policy, the ratio is 1 and nothing is clipped."""
+    entropy = -(actor.vocabulary.exp() * actor.vocabulary).sum(-1)
+    kl = _kl(actor, reference, algorithm.kl.estimator)
+    ratio = (actor.tokens - actor.tokens.detach()).exp()
+    return -advantage * ratio - algorithm.entropy_coef * entropy + algorithm.kl.coef * kl
+
+
+def _kl(actor: _Logprobs, reference: _Logprobs, estimator: str) -> Tensor:
+    if estimator == "exact":
+        log_ratios = actor.vocabulary - reference.vocabulary.to(actor.vocabulary)
+        return (actor.vocabulary.exp() * log_ratios).sum(-1)
+    d = actor.tokens - reference.tokens
+    estimates = {"k1": d, "k2": d * d / 2, "k3": (torch.expm1(-d) + d).clamp(max=10)}
+    return estimates[estimator]
+
+
+def _share_of_loss(losses: Tensor, algorithm: Algorithm, samples: int, tokens: int) -> Tensor:
+    """One response's share of the loss of an update with so many samples and tokens."""
+    shares = {
+        "token_mean": losses.sum() / tokens,
+        "seq_mean_token_mean": losses.mean() / samples,
+        "seq_mean_token_sum": losses.sum() / samples,
+        "seq_mean_token_sum_norm": losses.sum() / samples / (algorithm.loss_norm_tokens or 1),
+    }
+    return shares[algorithm.loss_aggregation]
 
 
 def _shrink(config: Any, layers: int, window: int | None) -> None:
@@ -132,5 +169,5 @@ def _shrink(config: Any, layers: int, window: int | None) -> None:
         config.layer_types = kept
 
 
-def _arrays(tensors: Sequence[Tensor]) -> list[Floats]:
-    return [tensor.float().cpu().numpy() for tensor in tensors]
+def _array(tensor: Tensor) -> Floats:
+    return tensor.detach().float().cpu().numpy()

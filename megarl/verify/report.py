@@ -3,11 +3,13 @@
 import json
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 
 
 @dataclass(frozen=True)
 class Check:
+    """One comparison. It holds if `error`, in the unit that `measure` names, is within `limit`."""
+
     name: str
     measure: str
     error: float
@@ -20,42 +22,58 @@ class Check:
 
 
 def first_failure_or_worst(checks: Sequence[Check]) -> Check:
-    failed = (check for check in checks if not check.ok)
-    return next(failed, None) or max(checks, key=lambda check: check.error / check.limit)
+    """The first check that fails, or else the one that comes nearest to its limit."""
+    for check in checks:
+        if not check.ok:
+            return check
+    return max(checks, key=lambda check: check.error / check.limit)
 
 
 def as_table(setup: str, checks: Sequence[Check]) -> str:
-    rows = [("check", "measure", "error", "limit", "", "")]
-    rows += [
-        (
-            c.name,
-            c.measure,
-            f"{c.error:.2g}",
-            f"{c.limit:.2g}",
-            "ok" if c.ok else "FAIL",
-            c.tensor or "",
-        )
-        for c in checks
-    ]
+    """The line `setup`, a row for each check, and a verdict."""
+    rows = [["check", "measure", "error", "limit", "", ""]]
+    rows += [_cells(check) for check in checks]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-    verdict = "All checks hold."
-    if failed := [check for check in checks if not check.ok]:
-        verdict = f"{len(failed)} check(s) failed."
-        if tensor := _first_tensor(checks):
-            verdict += f" The first tensor that differs is {tensor}."
-    return "\n".join([setup, "", *lines, "", verdict])
+    lines = []
+    for row in rows:
+        cells = [cell.ljust(width) for cell, width in zip(row, widths, strict=True)]
+        lines.append("  ".join(cells).rstrip())
+    return "\n".join([setup, "", *lines, "", _verdict(checks)])
 
 
 def as_json(setup: str, checks: Sequence[Check]) -> str:
-    rows = [
-        vars(c) | {"error": c.error if math.isfinite(c.error) else None, "ok": c.ok} for c in checks
-    ]
-    ok = all(check.ok for check in checks)
-    return json.dumps(
-        {"ok": ok, "setup": setup, "first_tensor": _first_tensor(checks), "checks": rows}
-    )
+    """The table's content as one JSON object. An error that isn't finite is null."""
+    rows = []
+    for check in checks:
+        error = check.error if math.isfinite(check.error) else None
+        rows.append(asdict(check) | {"error": error, "ok": check.ok})
+    report = {
+        "ok": all(check.ok for check in checks),
+        "setup": setup,
+        "first_tensor": _first_tensor(checks),
+        "checks": rows,
+    }
+    return json.dumps(report)
+
+
+def _cells(check: Check) -> list[str]:
+    status = "ok" if check.ok else "FAIL"
+    error = f"{check.error:.2g}"
+    limit = f"{check.limit:.2g}"
+    return [check.name, check.measure, error, limit, status, check.tensor or ""]
+
+
+def _verdict(checks: Sequence[Check]) -> str:
+    failed = sum(not check.ok for check in checks)
+    if not failed:
+        return "All checks hold."
+    verdict = f"{failed} check(s) failed."
+    tensor = _first_tensor(checks)
+    if tensor:
+        verdict += f" The first tensor that differs is {tensor}."
+    return verdict
 
 
 def _first_tensor(checks: Sequence[Check]) -> str | None:
+    """The tensor of the first failed check that names one."""
     return next((check.tensor for check in checks if not check.ok and check.tensor), None)

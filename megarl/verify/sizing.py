@@ -1,4 +1,4 @@
-"""The run that `megarl verify` makes of a recipe: the same layout, made small enough to copy."""
+"""Shrinks a recipe for `megarl verify`: the same layout, small enough for one device to copy."""
 
 from dataclasses import replace
 
@@ -13,16 +13,19 @@ from megarl.job import Job
 from megarl.models.spec import ModelSpec
 from megarl.models.splits import check_layout
 
-# For each parameter: the oracle's weights and gradients, the actor with its optimizer's master
+# For each parameter: the plain model's weights and gradients, the actor with its optimizer's master
 # weights, the reference and the engine. Rank 0's host holds fewer.
 BYTES_PER_PARAMETER = 24
-PROMPT_TOKENS, RESPONSE_TOKENS = 128, 64
+PROMPT_TOKENS = 128
+RESPONSE_TOKENS = 64
+_PARAMETER_SHARE = 0.8  # of a device's memory. The rest is for activations
 
 
-def _adapt(config: Config, dp: int) -> Config:
-    """One small GRPO update, with a KL term so that the reference takes part."""
-    given, prompts = config.algorithm, max(8, 3 * dp)  # with fewer, no rank would share a prompt
-    plain = Algorithm(
+def _one_update_config(config: Config, dp: int) -> Config:
+    """The config for one small GRPO update, with a KL term so that the reference takes part."""
+    given = config.algorithm
+    prompts = max(8, 3 * dp)  # with fewer, no rank would share a prompt
+    algorithm = Algorithm(
         loss_aggregation=given.loss_aggregation,
         loss_norm_tokens=given.loss_norm_tokens or config.rollout.stages[0].tokens,
         entropy_coef=given.entropy_coef,
@@ -30,29 +33,40 @@ def _adapt(config: Config, dp: int) -> Config:
     )
     return config.replace(
         rollout={"sync_weights": True, "prompts_per_step": prompts, "samples_per_prompt": 3},
-        algorithm=plain.model_dump(),
+        algorithm=algorithm.model_dump(),
         memory={"offload": "none", "optimizer_step": "gpu", "check": False},
     )
 
 
 def fit(job: Job, world: World, layers: int | None) -> Job:
     """The job with `layers` layers, or with as many as one device holds."""
-    spec, fewest = job.spec, job.layout.pp * job.layout.vpp
+    spec = job.spec
     if layers is None:
-        room = psutil.virtual_memory().available / world.size
-        if world.device.type == "cuda":
-            room = torch.cuda.get_device_properties(world.device).total_memory
-        room = min(world.gather(room)) * job.config.memory.gpu_fraction
-        layers = min(max(layers_that_fit(spec, room), fewest), spec.layers)
+        room = min(world.gather(_device_bytes(world))) * job.config.memory.gpu_fraction
+        stages = job.layout.pp * job.layout.vpp  # each needs a layer
+        layers = min(max(layers_that_fit(spec, room), stages), spec.layers)
     if layers > spec.layers:
         raise InputError(f"--layers is {layers}, and the model has {spec.layers}. Lower it.")
     spec = _shrink(spec, layers, job.config)
     check_layout(job.layout, spec)
-    return replace(job, spec=spec, critic=None, config=_adapt(job.config, job.layout.dp))
+    return replace(
+        job, spec=spec, critic=None, config=_one_update_config(job.config, job.layout.dp)
+    )
+
+
+def _device_bytes(world: World) -> float:
+    """This rank's GPU memory, or its share of the host's."""
+    if world.device.type == "cuda":
+        return torch.cuda.get_device_properties(world.device).total_memory
+    return psutil.virtual_memory().available / world.size
 
 
 def _shrink(spec: ModelSpec, layers: int, config: Config) -> ModelSpec:
-    """The first `layers` layers. A window that the run would pass is one that the checks pass."""
+    """The model cut to its first `layers` layers.
+
+    If the run's sequences exceed a sliding window, it is narrowed so that the checks' do too, and
+    at least one layer keeps it.
+    """
     spec = spec.up_to(config.max_sequence_tokens)
     if spec.window is None:
         return replace(spec, layers=layers)
@@ -63,6 +77,8 @@ def _shrink(spec: ModelSpec, layers: int, config: Config) -> ModelSpec:
 
 
 def layers_that_fit(spec: ModelSpec, room: float) -> int:
-    tables = spec.vocab * spec.hidden * (1 if spec.tied else 2)
-    layer = spec.total(lambda block: block.parameters) / spec.layers
-    return int((0.8 * room / BYTES_PER_PARAMETER - tables) // layer)
+    """How many of the model's layers the checks can take in `room` bytes."""
+    embedding_parameters = spec.vocab * spec.hidden * (1 if spec.tied else 2)
+    layer_parameters = spec.total(lambda block: block.parameters) / spec.layers
+    parameters_that_fit = _PARAMETER_SHARE * room / BYTES_PER_PARAMETER
+    return int((parameters_that_fit - embedding_parameters) // layer_parameters)
