@@ -21,10 +21,11 @@ _applied: set[str] = set()
 
 
 class UntestedMegatronError(RuntimeError):
-    pass
+    """The installed Megatron is not the version that the patches are written for."""
 
 
 def check_version() -> None:
+    """Refuses any version of Megatron but the tested one."""
     found = importlib.metadata.version("megatron-core")
     if found != TESTED_VERSION:
         raise UntestedMegatronError(
@@ -34,13 +35,14 @@ def check_version() -> None:
 
 
 def apply(*, gpu: bool, transformer_engine: bool) -> None:
-    """Call before Megatron is imported. A patch stays for the life of the process."""
+    """Patches Megatron for the life of the process. Call it before Megatron is imported."""
     check_version()
-    names = [
-        *([] if transformer_engine else ["hide_transformer_engine"]),
-        *([] if gpu else _CPU_ONLY),
-        *_EVERYWHERE,
-    ]
+    names = []
+    if not transformer_engine:
+        names.append("hide_transformer_engine")
+    if not gpu:
+        names += _CPU_ONLY
+    names += _EVERYWHERE
     with warnings.catch_warnings():
         # Megatron warns of each optional library that it misses; start-up names what is in use.
         warnings.simplefilter("ignore")

@@ -1,6 +1,7 @@
-"""Megatron names the GPU outright: in its buffers, schedules, optimizer and tied embeddings.
+"""Runs Megatron's buffers, schedules, optimizer and tied embeddings on the CPU.
 
-Without one, each of those names means the CPU. Apex, which only has GPU code, is hidden.
+They name the GPU outright. Without one, each of those names means the CPU. Apex, which only has
+GPU code, is hidden.
 """
 
 import sys
@@ -16,7 +17,7 @@ _MODULES = ("pipeline_parallel.schedules", "optimizer.optimizer", "optimizer.cli
 
 
 class _TorchOnCpu:
-    """Stands for torch in those modules alone.
+    """A stand-in for `torch` in those modules alone, which makes "cuda" tensors on the CPU.
 
     Replacing torch's own factories would blind `with torch.device(...)` to them, and
     transformers would then load models with uninitialised RoPE frequencies.
@@ -24,10 +25,12 @@ class _TorchOnCpu:
 
     def __getattr__(self, name: str) -> Any:
         value = getattr(torch, name)
-        return partial(self._make, value) if name in ("zeros", "tensor") else value
+        return partial(self._create_on_cpu, value) if name in ("zeros", "tensor") else value
 
     @staticmethod
-    def _make(factory: Callable[..., torch.Tensor], *args: Any, **options: Any) -> torch.Tensor:
+    def _create_on_cpu(
+        factory: Callable[..., torch.Tensor], *args: Any, **options: Any
+    ) -> torch.Tensor:
         if options.get("device") == "cuda":
             options["device"] = "cpu"
         return factory(*args, **options)
@@ -36,10 +39,9 @@ class _TorchOnCpu:
 def apply() -> None:
     for name in ("apex", "amp_C", "fused_weight_gradient_mlp_cuda"):
         sys.modules.setdefault(name, None)  # type: ignore[arg-type]
-    for owner, name, value in (
-        *((import_module(f"megatron.core.{m}"), "torch", _TorchOnCpu()) for m in _MODULES),
-        (torch.cuda, "current_device", lambda: torch.device("cpu")),
-        (torch.cuda, "synchronize", lambda device=None: None),
-        (torch.Tensor, "cuda", lambda self, *args, **options: self),
-    ):
-        setattr(owner, name, value)
+    for name in _MODULES:
+        module: Any = import_module(f"megatron.core.{name}")
+        module.torch = _TorchOnCpu()
+    torch.cuda.current_device = lambda: torch.device("cpu")  # type: ignore[assignment, return-value]
+    torch.cuda.synchronize = lambda device=None: None
+    torch.Tensor.cuda = lambda self, *args, **options: self  # type: ignore[method-assign]

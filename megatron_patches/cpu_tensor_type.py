@@ -1,6 +1,6 @@
-"""The distributed optimizer and gradient clipping tell dtypes by names like torch.cuda.FloatTensor.
+"""Makes CPU tensors report type names like torch.cuda.FloatTensor where there is no GPU.
 
-Without a GPU, CPU tensors answer to those names.
+The distributed optimizer and gradient clipping tell dtypes apart by those names.
 """
 
 from typing import Any
@@ -9,10 +9,10 @@ import torch
 
 
 def apply() -> None:
-    real = torch.Tensor.type
+    original_type = torch.Tensor.type
 
-    def type_(self: torch.Tensor, *args: Any, **options: Any) -> Any:
-        result = real(self, *args, **options)
+    def cuda_type(self: torch.Tensor, *args: Any, **options: Any) -> Any:
+        result = original_type(self, *args, **options)
         return result.replace("torch.", "torch.cuda.", 1) if isinstance(result, str) else result
 
-    torch.Tensor.type = type_  # type: ignore[method-assign, assignment]
+    torch.Tensor.type = cuda_type  # type: ignore[method-assign, assignment]

@@ -1,6 +1,7 @@
-"""Megatron uses Transformer Engine's optimizer and helpers whenever it can import them.
+"""Hides an installed Transformer Engine from the torch back end.
 
-They need a GPU and a matching build, so an installed copy must not reach the torch back end.
+Megatron uses its optimizer and helpers whenever it can import them, and they need a GPU and a
+matching build.
 """
 
 import sys

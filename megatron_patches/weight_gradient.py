@@ -1,8 +1,8 @@
-"""Only with Apex can Megatron add a weight's gradient straight into the fp32 `main_grad`.
+"""Adds a weight's gradient straight into the fp32 `main_grad`, with torch's addmm.
 
-Without it, each micro-batch's gradient is rounded to bf16 and added in a second pass, and the
-output layer refuses the setting even for Transformer Engine's layers. torch's addmm does the
-same job, so it stands in where Apex is missing.
+Megatron can do that only with Apex. Without it, each micro-batch's gradient is rounded to bf16 and
+added in a second pass, and the output layer refuses the setting even for Transformer Engine's
+layers.
 """
 
 from types import SimpleNamespace

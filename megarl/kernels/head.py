@@ -7,6 +7,7 @@ turn into their own gradient in place, and two more products finish the backward
 A loss that couples tokens takes `score` first, and then `backward` with the slopes it found.
 """
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from types import ModuleType
@@ -37,16 +38,19 @@ TokenLoss = Callable[[Scores, slice], Tensor]
 """The summed loss of the rows in the slice, from their scores."""
 
 
-def _ops(hidden: Tensor, triton: bool | None) -> ModuleType:
-    if hidden.is_cuda if triton is None else triton:
-        from megarl.kernels import head_triton
+class _Chunk(NamedTuple):
+    """The results of the forward pass over some rows."""
 
-        return head_triton
-    return head_torch
+    kept: Any  # what `backward` needs of the logits
+    stats: Tensor  # over the whole vocabulary
+    scores: Tensor  # [3, rows], in the order of `Scores`
+    kl_slope: Tensor  # the KL estimate's derivative by the log-prob
 
 
 @dataclass(frozen=True)
 class Head:
+    """The output layer of a model, or one rank's share of its vocabulary."""
+
     weight: Tensor  # this rank's vocabulary rows, without padding
     temperature: float = 1.0
     estimator: str = "k3"
@@ -57,9 +61,10 @@ class Head:
 
     @torch.no_grad()
     def score(self, hidden: Tensor, targets: Tensor, reference: Reference = None) -> Scores:
+        """Scores each row's target, with no gradient."""
         scores = hidden.new_empty(3, len(hidden), dtype=torch.float32)
         for rows in self._chunks(hidden, reference):
-            scores[:, rows] = self._forward(hidden, targets, reference, rows, keep=False)[2][:3]
+            scores[:, rows] = self._forward(hidden, targets, reference, rows, keep=False).scores
         return Scores(*scores)
 
     @torch.no_grad()
@@ -77,40 +82,56 @@ class Head:
         """
         hidden_grad = torch.empty_like(hidden)
         for rows in self._chunks(hidden, reference):
-            kept, stats, values = self._forward(hidden, targets, reference, rows, keep=True)
-            with torch.enable_grad():
-                scores = Scores(*(x.detach().requires_grad_() for x in values[:3]))
-                by = Scores(
-                    *torch.autograd.grad(loss(scores, rows), scores, materialize_grads=True)
-                )
-            slopes = torch.stack([by.logprobs.addcmul(by.kl, values[3]), by.entropy, by.kl])
-            gradient, factor = _ops(hidden, self.triton).backward(
-                kept, stats, slopes / self.temperature
-            )
+            chunk = self._forward(hidden, targets, reference, rows, keep=True)
+            slopes = _loss_slopes(loss, chunk, rows) / self.temperature
+            gradient, factor = self._ops(hidden).backward(chunk.kept, chunk.stats, slopes)
             torch.mm(gradient, self.weight, out=hidden_grad[rows]).mul_(factor)
             add_product(weight_grad, gradient.T, hidden[rows].clone().mul_(factor))
-            del kept, gradient  # before the next chunk's are allocated
+            del chunk, gradient  # before the next chunk's logits are allocated
         return hidden_grad
 
     def _forward(
         self, hidden: Tensor, targets: Tensor, reference: Reference, rows: slice, keep: bool
-    ) -> tuple[Any, Tensor, Tensor]:
-        """What backward needs of a chunk's logits, their statistics, and `finish`'s values."""
-        ops, other, logprobs = _ops(hidden, self.triton), None, None
+    ) -> _Chunk:
+        ops = self._ops(hidden)
+        reference_factors = None
+        reference_logprobs = None
         if isinstance(reference, Factors):
-            other = Factors(reference.hidden[rows], reference.weight)
+            reference_factors = Factors(reference.hidden[rows], reference.weight)
         elif reference is not None:
-            logprobs = reference[rows]
-        own, local = Factors(hidden[rows], self.weight), targets[rows] - self.first_id
-        kept, stats = ops.forward(own, other, local, self.temperature, keep)
+            reference_logprobs = reference[rows]
+        factors = Factors(hidden[rows], self.weight)
+        local_targets = targets[rows] - self.first_id
+        kept, stats = ops.forward(factors, reference_factors, local_targets, self.temperature, keep)
         if self.group is not None and self.group.size() > 1:
             shards = stats.new_empty(self.group.size(), *stats.shape)
             dist.all_gather_into_tensor(shards.flatten(0, 1), stats, group=self.group)
-            stats = torch.cat([shards[:, :1].sum(0), ops.merge(shards[:, 1:])])
-        return kept, stats, ops.finish(stats, logprobs, self.estimator)
+            target_logits = shards[:, :1].sum(0)  # 0 on all shards but one
+            stats = torch.cat([target_logits, ops.merge(shards[:, 1:])])
+        values = ops.finish(stats, reference_logprobs, self.estimator)
+        return _Chunk(kept, stats, scores=values[:3], kl_slope=values[3])
+
+    def _ops(self, hidden: Tensor) -> ModuleType:
+        """The module that implements the head's steps."""
+        use_triton = hidden.is_cuda if self.triton is None else self.triton
+        if use_triton:
+            from megarl.kernels import head_triton
+
+            return head_triton
+        return head_torch
 
     def _chunks(self, hidden: Tensor, reference: Reference) -> Iterator[slice]:
         size = self.chunk_rows or chunk_rows(len(self.weight), hidden.is_cuda)
         if isinstance(reference, Factors):  # two numbers are kept of each logit
-            size = -(-size // 2)
+            size = math.ceil(size / 2)
         return (slice(start, start + size) for start in range(0, len(hidden), size))
+
+
+def _loss_slopes(loss: TokenLoss, chunk: _Chunk, rows: slice) -> Tensor:
+    """The loss's derivatives by each row's log-prob, entropy and KL, as [3, rows]."""
+    with torch.enable_grad():
+        scores = Scores(*(score.detach().requires_grad_() for score in chunk.scores))
+        slopes = Scores(*torch.autograd.grad(loss(scores, rows), scores, materialize_grads=True))
+    # A sampled KL estimate is itself a function of the log-prob.
+    by_logprob = slopes.logprobs.addcmul(slopes.kl, chunk.kl_slope)
+    return torch.stack([by_logprob, slopes.entropy, slopes.kl])

@@ -1,4 +1,4 @@
-"""The head's steps in plain torch: what CPU runs take, and the contract of head_triton.
+"""The head's steps in plain torch: they run on the CPU, and define what head_triton must return.
 
 With z the tempered logits of a row, its statistics are the target's z, and then the triple
 m = max z,  s = sum exp(z - m),  u = sum exp(z - m) (z - m).
@@ -12,6 +12,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+PLAIN_STATS = 4  # statistics of a row without the exact KL
+
 
 class Factors(NamedTuple):
     """Logits before their product is taken: hidden @ weight.T."""
@@ -21,6 +23,8 @@ class Factors(NamedTuple):
 
 
 class Kept(NamedTuple):
+    """What `backward` needs of a chunk's logits."""
+
     z: Tensor
     y: Tensor | None
     targets: Tensor
@@ -30,23 +34,32 @@ class Kept(NamedTuple):
 def forward(
     own: Factors, other: Factors | None, targets: Tensor, temperature: float, keep: bool
 ) -> tuple[Kept | None, Tensor]:
-    """What `backward` needs of the logits, if `keep`, and the statistics [4 or 10, rows]."""
+    """Returns what `backward` needs, if `keep`, and the statistics [4 or 10, rows].
 
-    def logits(factors: Factors) -> Tensor:
-        return (factors.hidden.float() @ factors.weight.float().T).div_(temperature)
-
-    def triple(z: Tensor, y: Tensor) -> list[Tensor]:
-        top = z.amax(1, keepdim=True)
-        exp = (z - top).exp_()
-        return [top[:, 0], exp.sum(1), (y - top).mul_(exp).sum(1)]
-
-    z, y = logits(own), None
-    inside = (targets >= 0) & (targets < len(own.weight))
-    stats = [z.gather(1, (targets * inside).long()[:, None])[:, 0] * inside, *triple(z, z)]
+    `other` is the reference model's logits, for the exact KL.
+    """
+    z = _logits(own, temperature)
+    in_shard = (targets >= 0) & (targets < len(own.weight))
+    columns = (targets * in_shard).long()[:, None]
+    target_logits = z.gather(1, columns)[:, 0] * in_shard
+    stats = [target_logits, *_triple(z, z)]
+    y = None
     if other:
-        y = logits(other)
-        stats += triple(z, y) + triple(y, y)
-    return Kept(z, y, targets, own.hidden.dtype) if keep else None, torch.stack(stats)
+        y = _logits(other, temperature)
+        stats += _triple(z, y) + _triple(y, y)
+    kept = Kept(z, y, targets, own.hidden.dtype) if keep else None
+    return kept, torch.stack(stats)
+
+
+def _logits(factors: Factors, temperature: float) -> Tensor:
+    return (factors.hidden.float() @ factors.weight.float().T).div_(temperature)
+
+
+def _triple(z: Tensor, y: Tensor) -> list[Tensor]:
+    """Each row's m, s and sum exp(z - m) (y - m)."""
+    m = z.amax(1, keepdim=True)
+    exp = (z - m).exp_()
+    return [m[:, 0], exp.sum(1), (y - m).mul_(exp).sum(1)]
 
 
 def merge(parts: Tensor) -> Tensor:
@@ -60,36 +73,43 @@ def merge(parts: Tensor) -> Tensor:
 
 def finish(stats: Tensor, reference: Tensor | None, estimator: str) -> Tensor:
     """Log-prob, entropy, KL, and the KL's derivative by the log-prob [4, rows]."""
-    picked, m, s, u = stats[:4]
-    logprob = (picked - m) - s.log()
-    kl = slope = torch.zeros_like(logprob)
-    if len(stats) > 4:
-        kl = (u - stats[6]) / s + (stats[7] - m) + (stats[8] / s).log()
+    target_logits, m, s, u = stats[:PLAIN_STATS]
+    logprob = (target_logits - m) - s.log()
+    entropy = s.log() - u / s
+    kl = torch.zeros_like(logprob)
+    slope = torch.zeros_like(logprob)
+    if len(stats) > PLAIN_STATS:
+        _, _, cross_u, reference_m, reference_s, _ = stats[PLAIN_STATS:]
+        kl = (u - cross_u) / s + (reference_m - m) + (reference_s / s).log()
     elif reference is not None:
-        d = logprob - reference
-        if estimator == "k1":
-            kl, slope = d, torch.ones_like(d)
-        elif estimator == "k2":
-            kl, slope = d * d / 2, d
-        else:
-            x = (-d).clamp(-20, 20)
-            raw = x.expm1() - x
-            kl, slope = raw.clamp(max=10), torch.where(raw > 10, 0, -x.expm1())
-    return torch.stack([logprob, s.log() - u / s, kl, slope])
+        kl, slope = _sampled_kl(logprob - reference, estimator)
+    return torch.stack([logprob, entropy, kl, slope])
+
+
+def _sampled_kl(log_ratio: Tensor, estimator: str) -> tuple[Tensor, Tensor]:
+    """A KL estimate from the target's log-ratio to the reference, and its derivative by that."""
+    if estimator == "k1":
+        return log_ratio, torch.ones_like(log_ratio)
+    if estimator == "k2":
+        return log_ratio * log_ratio / 2, log_ratio
+    x = (-log_ratio).clamp(-20, 20)
+    unclamped = x.expm1() - x
+    return unclamped.clamp(max=10), torch.where(unclamped > 10, 0, -x.expm1())
 
 
 def backward(kept: Kept, stats: Tensor, slopes: Tensor) -> tuple[Tensor, Tensor]:
     """The logits' gradient, in their place, and a factor [rows, 1] that it still lacks.
 
-    `slopes` are the loss's by log-prob, by entropy and by the exact KL.
+    `slopes` are the loss's derivatives by the log-prob, the entropy and the exact KL.
     """
     z, y, targets, dtype = kept
-    m, s, u = stats[1:4, :, None]
+    m, s, u = stats[1:PLAIN_STATS, :, None]
     by_logprob, by_entropy, by_kl = slopes[:, :, None]
     by_each = (z - m).sub_(u / s).mul_(-by_entropy).sub_(by_logprob)
     if y is not None:
-        by_each += (z - y).sub_((u - stats[6, :, None]) / s).mul_(by_kl)
+        _, _, cross_u, *_ = stats[PLAIN_STATS:, :, None]
+        by_each += (z - y).sub_((u - cross_u) / s).mul_(by_kl)
     gradient = z.sub_(m).exp_().div_(s).mul_(by_each)
-    inside = ((targets >= 0) & (targets < z.shape[1]))[:, None]
-    gradient.scatter_add_(1, (targets[:, None] * inside).long(), by_logprob * inside)
+    in_shard = ((targets >= 0) & (targets < z.shape[1]))[:, None]
+    gradient.scatter_add_(1, (targets[:, None] * in_shard).long(), by_logprob * in_shard)
     return gradient.to(dtype), torch.ones_like(m)

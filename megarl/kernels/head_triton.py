@@ -8,7 +8,7 @@ the anchor makes the gradient's kernel rewrite a row.
 """
 
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -16,16 +16,23 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from megarl.kernels.head_torch import Factors
+from megarl.kernels.head_torch import PLAIN_STATS, Factors
 
-_ESTIMATORS = {"k1": 1, "k2": 2, "k3": 3}
-_EXACT = 4
+# The values of `_finish_kernel`'s ESTIMATOR.
+_NO_KL = tl.constexpr(0)
+_K1 = tl.constexpr(1)
+_K2 = tl.constexpr(2)
+_K3 = tl.constexpr(3)
+_EXACT_KL = tl.constexpr(4)
+_SAMPLED_ESTIMATORS = {"k1": _K1, "k2": _K2, "k3": _K3}
 # A tile whose maximum is further above the anchor is kept relative to that maximum instead.
 _REACH = tl.constexpr(40.0)
 _LN2 = tl.constexpr(0.6931471805599453)
 
 
 class Tiling(NamedTuple):
+    """The shape of the logits that one program computes, and its launch settings."""
+
     rows: int
     columns: int
     depth: int
@@ -34,7 +41,16 @@ class Tiling(NamedTuple):
     tma: bool = False  # Hopper's bulk copies
 
 
+class Tilings(NamedTuple):
+    """The tilings for one kind of card or dtype."""
+
+    plain: Tiling
+    exact_kl: Tiling  # its second accumulator needs the registers of half the rows
+
+
 class Kept(NamedTuple):
+    """What `backward` needs of a chunk's logits."""
+
     exps: Tensor  # [rows, vocabulary rounded up to whole tiles]
     differences: Tensor | None  # z - y, likewise
     tiles: Tensor  # [tiles, 3 n, rows]: the triples of each tile
@@ -43,10 +59,10 @@ class Kept(NamedTuple):
     vocab: int
 
 
-# Without and with the exact KL, whose second accumulator needs the registers of half the rows.
-HOPPER = Tiling(256, 128, 64, 8, 4, tma=True), Tiling(128, 128, 64, 8, 4, tma=True)
-AMPERE = Tiling(128, 128, 32, 4, 4), Tiling(128, 128, 32, 8, 3)  # within an A40's shared memory
-FLOAT32 = Tiling(64, 128, 32, 4, 2), Tiling(64, 128, 32, 8, 2)
+HOPPER = Tilings(Tiling(256, 128, 64, 8, 4, tma=True), Tiling(128, 128, 64, 8, 4, tma=True))
+# These fit an A40's shared memory.
+AMPERE = Tilings(Tiling(128, 128, 32, 4, 4), Tiling(128, 128, 32, 8, 3))
+FLOAT32 = Tilings(Tiling(64, 128, 32, 4, 2), Tiling(64, 128, 32, 8, 2))
 
 
 @triton.jit
@@ -55,6 +71,7 @@ def _tile_product(
     VOCAB: tl.constexpr, WIDTH: tl.constexpr, TMA: tl.constexpr, ROWS: tl.constexpr,
     COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
+    """The fp32 logits of one block of rows and one tile of the vocabulary, untempered."""
     row = block * ROWS + tl.arange(0, ROWS)[:, None]
     column = tile * COLUMNS + tl.arange(0, COLUMNS)
     z = tl.zeros((ROWS, COLUMNS), tl.float32)
@@ -77,6 +94,7 @@ def _tile_product(
 def _store_triple(
     at: tl.tensor, rows: tl.tensor, live: tl.tensor, m: tl.tensor, exp: tl.tensor, bits: tl.tensor
 ) -> None:
+    """Stores a tile's m, s and u. `bits` holds the terms of u, in base 2."""
     tl.store(at, m, live)
     tl.store(at + rows, tl.sum(exp, 1), live)
     tl.store(at + 2 * rows, tl.sum(exp * bits, 1) * _LN2, live)
@@ -90,12 +108,15 @@ def _product_kernel(
     VOCAB: tl.constexpr, WIDTH: tl.constexpr, KEEP: tl.constexpr, EXACT: tl.constexpr,
     TMA: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
 ) -> None:  # fmt: skip
+    """Computes one tile of logits, and stores its triples and, with KEEP, its exponentials."""
     TILES: tl.constexpr = (VOCAB + COLUMNS - 1) // COLUMNS
     # Programs that run together share a band of rows and a few weight tiles, which stay in L2.
     BAND: tl.constexpr = 2048 // ROWS
-    band, within = tl.program_id(0) // (BAND * TILES), tl.program_id(0) % (BAND * TILES)
+    band = tl.program_id(0) // (BAND * TILES)
+    within = tl.program_id(0) % (BAND * TILES)
     height = tl.minimum(tl.cdiv(rows, ROWS) - band * BAND, BAND)
-    block, tile = band * BAND + within % height, within // height
+    block = band * BAND + within % height
+    tile = within // height
     z = _tile_product(hidden, weight, block, tile, rows, VOCAB, WIDTH, TMA, ROWS, COLUMNS, DEPTH)
     if EXACT:
         y = _tile_product(
@@ -105,10 +126,10 @@ def _product_kernel(
     row = block * ROWS + tl.arange(0, ROWS)
     live = row < rows
     target = tl.load(targets + row, live, -1) - tile * COLUMNS
-    here = (target >= 0) & (target < tl.minimum(COLUMNS, VOCAB - tile * COLUMNS))
-    if tl.max(here.to(tl.int32), 0) > 0:  # most tiles hold no target
+    has_target = (target >= 0) & (target < tl.minimum(COLUMNS, VOCAB - tile * COLUMNS))
+    if tl.max(has_target.to(tl.int32), 0) > 0:  # most tiles hold no target
         is_target = tl.arange(0, COLUMNS)[None, :] == target[:, None]
-        tl.store(picked + row, tl.sum(tl.where(is_target, z, 0.0), 1) * scale, here)
+        tl.store(picked + row, tl.sum(tl.where(is_target, z, 0.0), 1) * scale, has_target)
     top = tl.max(z, 1)
     m = top * scale
     to_bits = scale / _LN2  # exp2 is a single instruction
@@ -140,6 +161,7 @@ def _merge_kernel(
     parts: tl.tensor, out: tl.tensor, rows: tl.tensor, stride: tl.tensor, COUNT: tl.constexpr,
     ROWS: tl.constexpr, PARTS: tl.constexpr,
 ) -> None:  # fmt: skip
+    """Merges COUNT parts of one triple for some rows, PARTS at a time, as an online softmax."""
     row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
     place = tl.program_id(1) * 3 * rows + row
     top = tl.full((ROWS,), -1e30, tl.float32)
@@ -149,14 +171,15 @@ def _merge_kernel(
         part = first + tl.arange(0, PARTS)[:, None]
         live = (part < COUNT) & (row[None, :] < rows)
         at = parts + part * stride + place[None, :]
-        m, part_s = tl.load(at, live, -1e30), tl.load(at + rows, live, 0.0)
+        m = tl.load(at, live, -1e30)
+        part_s = tl.load(at + rows, live, 0.0)
         part_u = tl.load(at + 2 * rows, live, 0.0)
-        new = tl.maximum(top, tl.max(m, 0))
-        below = m - new[None, :]
-        u = tl.exp(top - new) * (u + s * (top - new))
+        new_top = tl.maximum(top, tl.max(m, 0))
+        below = m - new_top[None, :]
+        u = tl.exp(top - new_top) * (u + s * (top - new_top))
         u += tl.sum(tl.exp(below) * (part_u + part_s * below), 0)
-        s = tl.exp(top - new) * s + tl.sum(tl.exp(below) * part_s, 0)
-        top = new
+        s = tl.exp(top - new_top) * s + tl.sum(tl.exp(below) * part_s, 0)
+        top = new_top
     tl.store(out + place, top, row < rows)
     tl.store(out + rows + place, s, row < rows)
     tl.store(out + 2 * rows + place, u, row < rows)
@@ -167,31 +190,38 @@ def _finish_kernel(
     stats: tl.tensor, reference: tl.tensor, out: tl.tensor, rows: tl.tensor,
     ESTIMATOR: tl.constexpr, ROWS: tl.constexpr,
 ) -> None:  # fmt: skip
+    """Turns some rows' statistics into log-prob, entropy, KL and the KL's slope."""
     row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
-    live, at = row < rows, stats + row
-    m, s = tl.load(at + rows, live, 0.0), tl.load(at + 2 * rows, live, 1.0)
+    live = row < rows
+    at = stats + row
+    m = tl.load(at + rows, live, 0.0)
+    s = tl.load(at + 2 * rows, live, 1.0)
     u = tl.load(at + 3 * rows, live, 0.0)
     logprob = (tl.load(at, live, 0.0) - m) - tl.log(s)
     kl = tl.zeros((ROWS,), tl.float32)
     slope = kl
-    if ESTIMATOR == 4:
-        kl = (u - tl.load(at + 6 * rows, live, 0.0)) / s + (tl.load(at + 7 * rows, live, 0.0) - m)
-        kl += tl.log(tl.load(at + 8 * rows, live, 1.0)) - tl.log(s)
-    elif ESTIMATOR != 0:
+    if ESTIMATOR == _EXACT_KL:
+        cross_u = tl.load(at + 6 * rows, live, 0.0)
+        kl = (u - cross_u) / s
+        reference_m = tl.load(at + 7 * rows, live, 0.0)
+        kl += reference_m - m
+        reference_s = tl.load(at + 8 * rows, live, 1.0)
+        kl += tl.log(reference_s) - tl.log(s)
+    elif ESTIMATOR != _NO_KL:
         d = logprob - tl.load(reference + row, live, 0.0)
-        if ESTIMATOR == 1:
+        if ESTIMATOR == _K1:
             kl = d
             slope += 1.0
-        elif ESTIMATOR == 2:
+        elif ESTIMATOR == _K2:
             kl = d * d / 2
             slope = d
         else:
             x = tl.minimum(tl.maximum(-d, -20.0), 20.0)
             # Near 0, where training spends its time, exp(x) - 1 - x would be all rounding.
             series = x * x * (1 / 2 + x * (1 / 6 + x * (1 / 24 + x / 120)))
-            raw = tl.where(tl.abs(x) < 0.1, series, tl.exp(x) - 1 - x)
-            kl = tl.minimum(raw, 10.0)
-            slope = tl.where(raw > 10.0, 0.0, -(raw + x))
+            unclamped = tl.where(tl.abs(x) < 0.1, series, tl.exp(x) - 1 - x)
+            kl = tl.minimum(unclamped, 10.0)
+            slope = tl.where(unclamped > 10.0, 0.0, -(unclamped + x))
     tl.store(out + row, logprob, live)
     tl.store(out + rows + row, tl.log(s) - u / s, live)
     tl.store(out + 2 * rows + row, kl, live)
@@ -204,21 +234,30 @@ def _gradient_kernel(
     targets: tl.tensor, stats: tl.tensor, slopes: tl.tensor, factors: tl.tensor, rows: tl.tensor,
     VOCAB: tl.constexpr, EXACT: tl.constexpr, COLUMNS: tl.constexpr, PARTS: tl.constexpr,
 ) -> None:  # fmt: skip
+    """Turns one row of `exps` into the logits' gradient, and stores the factor that it lacks."""
     TILES: tl.constexpr = (VOCAB + COLUMNS - 1) // COLUMNS
     row = tl.program_id(0)
-    start, at = row.to(tl.int64) * (TILES * COLUMNS), stats + row
-    m, s, u = tl.load(at + rows), tl.load(at + 2 * rows), tl.load(at + 3 * rows)
-    picked, anchor, target = tl.load(at) - m, tl.load(anchors + row), tl.load(targets + row)
-    by_logprob, by_entropy = tl.load(slopes + row), tl.load(slopes + rows + row)
+    start = row.to(tl.int64) * (TILES * COLUMNS)
+    at = stats + row
+    m = tl.load(at + rows)
+    s = tl.load(at + 2 * rows)
+    u = tl.load(at + 3 * rows)
+    picked = tl.load(at) - m
+    anchor = tl.load(anchors + row)
+    target = tl.load(targets + row)
+    by_logprob = tl.load(slopes + row)
+    by_entropy = tl.load(slopes + rows + row)
     by_kl = tl.load(slopes + 2 * rows + row) if EXACT else 0.0
 
     if (m <= anchor + _REACH) & (by_entropy == 0) & (by_kl == 0):
+        # The row already is the gradient, but for the target's entry and a factor.
         total = tl.exp(m - anchor) * s
         entry = (tl.exp(picked) / s - 1) * total
         inside = (target >= 0) & (target < VOCAB)
         tl.store(exps + start + target, entry.to(exps.dtype.element_ty), inside)
         tl.store(factors + row, -by_logprob / total)
     else:
+        # Recover each logit from its exponential, and rewrite the whole row.
         constant = by_entropy * u / s - by_logprob
         if EXACT:
             constant -= by_kl * (u - tl.load(at + 6 * rows)) / s
@@ -245,39 +284,63 @@ def _is_hopper(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] == 9
 
 
-def _tilings(*matrices: Tensor) -> tuple[Tiling, Tiling]:
+def _choose_tilings(matrices: list[Tensor]) -> Tilings:
     if matrices[0].dtype == torch.float32:
         return FLOAT32
-    aligned = not any(x.shape[1] % 8 or x.data_ptr() % 16 for x in matrices)
+    # Hopper's bulk copies need every row to start at a multiple of 16 bytes.
+    aligned = all(matrix.shape[1] % 8 == 0 and matrix.data_ptr() % 16 == 0 for matrix in matrices)
     return HOPPER if aligned and _is_hopper(matrices[0].device) else AMPERE
+
+
+def _contiguous(factors: Factors) -> Factors:
+    return Factors(factors.hidden.detach().contiguous(), factors.weight.detach().contiguous())
+
+
+def _kernel_inputs(factors: Factors | None, tiling: Tiling) -> tuple[Any, Any]:
+    """The hidden states and the weight, in the form that `_tile_product` loads them from."""
+    if factors is None:
+        return None, None
+    if not tiling.tma:
+        return factors
+    hidden = TensorDescriptor.from_tensor(factors.hidden, [tiling.rows, tiling.depth])
+    weight = TensorDescriptor.from_tensor(factors.weight, [tiling.columns, tiling.depth])
+    return hidden, weight
 
 
 def forward(
     own: Factors, other: Factors | None, targets: Tensor, temperature: float, keep: bool
 ) -> tuple[Kept | None, Tensor]:
-    """bf16 or fp32: fp16 lacks the range for what is kept."""
-    matrices = [x.detach().contiguous() for x in (*own, *(other or ()))]
-    (hidden, weight), exact = matrices[:2], other is not None
-    (rows, width), vocab, t = hidden.shape, len(weight), _tilings(*matrices)[exact]
-    count = triton.cdiv(vocab, t.columns)
-    tiles = hidden.new_empty(count, 9 if exact else 3, rows, dtype=torch.float32)
+    """`head_torch.forward`, in bf16 or fp32. fp16 lacks the range for what is kept."""
+    exact = other is not None
+    own = _contiguous(own)
+    if other is None:
+        tiling = _choose_tilings([*own]).plain
+    else:
+        other = _contiguous(other)
+        tiling = _choose_tilings([*own, *other]).exact_kl
+    hidden, weight = own
+    rows, width = hidden.shape
+    vocab = len(weight)
+    tile_count = triton.cdiv(vocab, tiling.columns)
+    tiles = hidden.new_empty(tile_count, 9 if exact else 3, rows, dtype=torch.float32)
     picked = tiles.new_zeros(rows)
-    anchors = exps = differences = None
-    if keep:  # on a shard without the target, any other logit of the row will do
+
+    anchors = None
+    exps = None
+    differences = None
+    if keep:
+        # On a shard without the target, any other logit of the row will do as its anchor.
         anchors = torch.linalg.vecdot(hidden, weight[targets % vocab]).float() / temperature
-        exps = hidden.new_empty(rows, count * t.columns)
+        exps = hidden.new_empty(rows, tile_count * tiling.columns)
         if exact:
-            finer = torch.float16 if hidden.element_size() == 2 else torch.float32
-            differences = torch.empty_like(exps, dtype=finer)
-    inputs = [
-        TensorDescriptor.from_tensor(x, [height, t.depth]) if t.tma else x
-        for x, height in zip(matrices, [t.rows, t.columns] * 2, strict=False)
-    ]
-    _product_kernel[(triton.cdiv(rows, t.rows) * count,)](
-        *(inputs if exact else [*inputs, None, None]),
+            finer_dtype = torch.float16 if hidden.element_size() == 2 else torch.float32
+            differences = torch.empty_like(exps, dtype=finer_dtype)
+
+    _product_kernel[(triton.cdiv(rows, tiling.rows) * tile_count,)](
+        *_kernel_inputs(own, tiling), *_kernel_inputs(other, tiling),
         targets, anchors, exps, differences, tiles, picked, rows, 1 / temperature,
-        vocab, width, keep, exact, t.tma, t.rows, t.columns, t.depth,
-        num_warps=t.warps, num_stages=t.stages,
+        vocab, width, keep, exact, tiling.tma, tiling.rows, tiling.columns, tiling.depth,
+        num_warps=tiling.warps, num_stages=tiling.stages,
     )  # fmt: skip
     stats = torch.cat([picked[None], merge(tiles)])
     if exps is None or anchors is None:
@@ -286,26 +349,39 @@ def forward(
 
 
 def merge(parts: Tensor) -> Tensor:
-    (count, height, rows), out = parts.shape, parts.new_empty(parts.shape[1:])
-    grid = (triton.cdiv(rows, 16), height // 3)
-    _merge_kernel[grid](parts, out, rows, parts.stride(0), count, 16, 128)
+    """`head_torch.merge`."""
+    count, stats_per_row, rows = parts.shape
+    out = parts.new_empty(stats_per_row, rows)
+    block_rows = 16
+    grid = (triton.cdiv(rows, block_rows), stats_per_row // 3)
+    _merge_kernel[grid](parts, out, rows, parts.stride(0), COUNT=count, ROWS=block_rows, PARTS=128)
     return out
 
 
 def finish(stats: Tensor, reference: Tensor | None, estimator: str) -> Tensor:
-    rows, code = stats.shape[1], _EXACT if len(stats) > 4 else 0
+    """`head_torch.finish`."""
     if reference is not None:
-        reference, code = reference.contiguous(), _ESTIMATORS[estimator]
+        reference = reference.contiguous()
+        kind = _SAMPLED_ESTIMATORS[estimator]
+    elif len(stats) > PLAIN_STATS:
+        kind = _EXACT_KL
+    else:
+        kind = _NO_KL
+    rows = stats.shape[1]
     out = stats.new_empty(4, rows)
-    _finish_kernel[(triton.cdiv(rows, 256),)](stats, reference, out, rows, code, 256)
+    block_rows = 256
+    grid = (triton.cdiv(rows, block_rows),)
+    _finish_kernel[grid](stats, reference, out, rows, ESTIMATOR=kind.value, ROWS=block_rows)
     return out
 
 
 def backward(kept: Kept, stats: Tensor, slopes: Tensor) -> tuple[Tensor, Tensor]:
-    (rows, width), factors = kept.exps.shape, stats.new_empty(len(kept.exps), 1)
+    """`head_torch.backward`."""
+    rows, padded_vocab = kept.exps.shape
+    factors = stats.new_empty(rows, 1)
     _gradient_kernel[(rows,)](
         kept.exps, kept.differences, kept.tiles, kept.anchors, kept.targets, stats, slopes, factors,
-        rows, kept.vocab, kept.differences is not None, width // len(kept.tiles), 32,
-        num_warps=8,
+        rows, VOCAB=kept.vocab, EXACT=kept.differences is not None,
+        COLUMNS=padded_vocab // len(kept.tiles), PARTS=32, num_warps=8,
     )  # fmt: skip
     return kept.exps[:, : kept.vocab], factors

@@ -11,7 +11,8 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 
         return Rotate.apply(x, cos, sin)
     a, b = x.float().chunk(2, -1)
-    cos, sin = cos[:, None], sin[:, None]
+    cos = cos[:, None]
+    sin = sin[:, None]
     return torch.cat([a * cos - b * sin, b * cos + a * sin], -1).to(x.dtype)
 
 

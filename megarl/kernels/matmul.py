@@ -5,7 +5,7 @@ from torch import Tensor
 
 
 def add_product(total: Tensor, a: Tensor, b: Tensor) -> None:
-    """total += a @ b"""
+    """Adds `a @ b` to `total`, in place and in `total`'s precision."""
     if a.is_cuda and a.dtype != total.dtype:
         torch.addmm(total, a, b, out_dtype=total.dtype, out=total)
     else:

@@ -4,6 +4,8 @@ A draw takes a block of the vocabulary by its mass, and then a token within it, 
 Gumbel-max rule. That is exact, and needs noise for one block and not for every token.
 """
 
+import math
+
 import torch
 import triton
 import triton.language as tl
@@ -17,6 +19,7 @@ def _tempered(
     logits: tl.tensor, temperature: tl.tensor, block: tl.tensor, VOCAB: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
+    """One block of a row's logits, over the temperature. Masked ones are very low, but finite."""
     token = block * BLOCK + tl.arange(0, BLOCK)
     z = tl.load(logits + token, token < VOCAB, float("-inf")).to(tl.float32)
     return tl.maximum(z * (1 / tl.where(temperature > 0, temperature, 1.0)), -1e30)
@@ -26,6 +29,7 @@ def _tempered(
 def _gumbel(
     seed: tl.tensor, position: tl.tensor, LEVEL: tl.constexpr, COUNT: tl.constexpr
 ) -> tl.tensor:
+    """COUNT Gumbel variates. LEVEL separates the noise for blocks from the noise for tokens."""
     index = tl.arange(0, COUNT).to(tl.uint32)
     zero = index * 0
     bits, _, _, _ = tl.philox(seed, index, zero + position.to(tl.uint32), zero + LEVEL, zero)
@@ -39,7 +43,9 @@ def _mass_kernel(
     logits: tl.tensor, temperatures: tl.tensor, masses: tl.tensor, stride: tl.tensor,
     VOCAB: tl.constexpr, BLOCK: tl.constexpr, BLOCKS: tl.constexpr,
 ) -> None:  # fmt: skip
-    row, block = tl.program_id(0).to(tl.int64), tl.program_id(1)
+    """Stores one block's largest logit, and its sum of exp(logit - largest)."""
+    row = tl.program_id(0).to(tl.int64)
+    block = tl.program_id(1)
     z = _tempered(logits + row * stride, tl.load(temperatures + row), block, VOCAB, BLOCK)
     top = tl.max(z, 0)
     tl.store(masses + row * 2 * BLOCKS + block, top)
@@ -52,9 +58,13 @@ def _draw_kernel(
     masses: tl.tensor, tokens: tl.tensor, logprobs: tl.tensor, stride: tl.tensor,
     VOCAB: tl.constexpr, BLOCK: tl.constexpr, BLOCKS: tl.constexpr,
 ) -> None:  # fmt: skip
-    row, blocks = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCKS)
-    seed, position = tl.load(seeds + row), tl.load(positions + row)
-    temperature, live = tl.load(temperatures + row), blocks * BLOCK < VOCAB
+    """Draws one row's block from the masses, and then its token from that block."""
+    row = tl.program_id(0).to(tl.int64)
+    blocks = tl.arange(0, BLOCKS)
+    seed = tl.load(seeds + row)
+    position = tl.load(positions + row)
+    temperature = tl.load(temperatures + row)
+    live = blocks * BLOCK < VOCAB
     tops = tl.load(masses + row * 2 * BLOCKS + blocks, live, -1e30)
     sums = tl.load(masses + (row * 2 + 1) * BLOCKS + blocks, live, 1.0)
     top = tl.max(tops, 0)
@@ -77,21 +87,17 @@ def draw(
     tokens: Tensor,
     logprobs: Tensor,
 ) -> None:
-    """Fills `tokens` and `logprobs`. Seed and position decide a row's noise; 0 is greedy."""
-    (rows, vocab), stride = logits.shape, logits.stride(0)
-    blocks = -(-vocab // _BLOCK)
-    sizes = vocab, _BLOCK, 1 << blocks.bit_length()
-    masses = logits.new_empty(rows, 2, sizes[2], dtype=torch.float32)
-    _mass_kernel[(rows, blocks)](logits, temperatures, masses, stride, *sizes)
+    """Fills `tokens` and `logprobs` with a draw from each row.
+
+    A row's seed and position decide its noise. A temperature of 0 is greedy.
+    """
+    rows, vocab = logits.shape
+    stride = logits.stride(0)
+    blocks = math.ceil(vocab / _BLOCK)
+    padded_blocks = 1 << blocks.bit_length()  # a Triton range must be a power of two
+    masses = logits.new_empty(rows, 2, padded_blocks, dtype=torch.float32)
+    _mass_kernel[(rows, blocks)](logits, temperatures, masses, stride, vocab, _BLOCK, padded_blocks)
     _draw_kernel[(rows,)](
-        logits,
-        temperatures,
-        seeds,
-        positions,
-        masses,
-        tokens,
-        logprobs,
-        stride,
-        *sizes,
-        num_warps=8,
-    )
+        logits, temperatures, seeds, positions, masses, tokens, logprobs, stride,
+        vocab, _BLOCK, padded_blocks, num_warps=8,
+    )  # fmt: skip
