@@ -10,6 +10,7 @@ from typing import NamedTuple
 from megarl.cluster.layout import Layout
 from megarl.config.schema import Config
 from megarl.data.prompts import Prompt
+from megarl.data.route_files import RouteFormat
 from megarl.data.tokenizer import Tokenizer
 from megarl.models.spec import ModelSpec
 
@@ -44,6 +45,14 @@ class Job:
     @property
     def needs_engine(self) -> bool:
         return bool(self.val) or self.config.generates_samples
+
+    @property
+    def route_format(self) -> RouteFormat | None:
+        """Of the routes that this run's samples bring, if it follows any."""
+        router = self.spec.router
+        if router is None or not self.config.algorithm.replays_engine_routes:
+            return None
+        return RouteFormat(len(self.spec.expert_layers), router.top_k, router.experts)
 
     @property
     def run_dir(self) -> Path:

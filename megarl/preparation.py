@@ -8,6 +8,7 @@ from pathlib import Path
 from megarl.callbacks import load_callbacks
 from megarl.cluster.layout import Layout
 from megarl.config.schema import Config
+from megarl.data.route_files import attach_routes, route_files
 from megarl.data.sample_files import read_samples, step_files
 from megarl.data.tokenizer import Tokenizer
 from megarl.errors import InputError, check_writable
@@ -42,7 +43,7 @@ def prepare(config: Config, ranks: int, train: bool = True) -> Job:
     critic_spec = None
     if train:
         _check_run_dir(config)
-        replay = _replay_files(config, spec)
+        replay = _replay_files(config)
         critic_spec = _critic_spec(config, spec, layout)
         if not replay and not config.data.train:
             raise InputError("data.train is empty. Name a prompt file: data.train=prompts.jsonl")
@@ -50,13 +51,14 @@ def prepare(config: Config, ranks: int, train: bool = True) -> Job:
     scorer = Scorer(config.reward)
     tokenizer = Tokenizer(folder)
     job = Job(config, layout, folder, spec, {}, tokenizer, [], [], replay, notes=[])
+    replay_notes = _check_replayed_samples(job)
     job = _with_rows(job, scorer, train)
     if train:
         _check_training(job)
         job = replace(job, callbacks=load_callbacks(config.run.callbacks))
     if critic_spec:
         _check_same_tokens(config, tokenizer)
-    notes = [*job.notes, *revision_notes, *scorer.notes, *_cautions(job, train)]
+    notes = [*job.notes, *revision_notes, *replay_notes, *scorer.notes, *_cautions(job, train)]
     return _with_weights(replace(job, notes=notes), critic_spec)
 
 
@@ -202,13 +204,29 @@ def _check_run_dir(config: Config) -> None:
         raise InputError("rollout.replay reads from run.dir. Give this run another run.dir.")
 
 
-def _replay_files(config: Config, spec: ModelSpec) -> list[Path]:
-    """The kept samples of each step to replay, checked."""
+def _replay_files(config: Config) -> list[Path]:
+    """The kept samples of each step to replay."""
     if not config.rollout.replay:
         return []
     files = step_files(Path(config.rollout.replay))[: config.run.steps]
     if len(files) < (config.run.steps or 0):
         raise InputError(f"rollout.replay has {len(files)} step(s). Lower run.steps to that.")
-    for path in files:
-        read_samples(path, spec.vocab, config.max_sequence_tokens)
     return files
+
+
+def _check_replayed_samples(job: Job) -> list[str]:
+    """Reads every file of a replay. Returns a note if routes are missing."""
+    form = job.route_format
+    unrouted = []
+    for path in job.replay:
+        samples = read_samples(path, job.spec.vocab, job.config.max_sequence_tokens)
+        if form and route_files(path):
+            attach_routes(path, samples, range(len(samples)), form)
+        elif form:
+            unrouted.append(path)
+    if not unrouted:
+        return []
+    return [
+        f"{len(unrouted)} of the {len(job.replay)} replayed step(s) have no routes, starting with "
+        f"{unrouted[0].name}: there the trainer chooses the experts itself"
+    ]

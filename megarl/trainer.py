@@ -24,6 +24,7 @@ from megarl.models.backend import Backend
 from megarl.models.table import tensor_shapes
 from megarl.monitor.metrics import HELD_OUT_LOSS, Metrics, peak_tflops
 from megarl.monitor.monitor import Monitor
+from megarl.reshard.expert_source import ExpertSource
 from megarl.reshard.stream import stream_weights
 from megarl.rollout.manager import RolloutManager, Rollouts, summarise
 from megarl.rollout.start import start_fleet
@@ -228,8 +229,12 @@ class Trainer:
             weights.fetch()
             weights.save()
             size = int(self.config.memory.bucket_mib * 2**20)
-            buckets = stream_weights(network.parameters, network.spec, self.groups, size)
-            self.rollouts.load_weights(buckets, version)
+            model = (network.parameters, network.spec, self.groups)
+            buckets = stream_weights(*model, size, with_experts=False)
+            experts = None
+            if network.spec.router:
+                experts = ExpertSource(*model, self.config.rollout, size)
+            self.rollouts.load_weights(buckets, version, experts)
         with self.monitor.phase("wake"):
             weights.park()
             self.monitor.peaks.note("sync_weights")

@@ -5,6 +5,7 @@ import math
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -21,6 +22,7 @@ from megarl.monitor.alarm import GapAlarm
 from megarl.monitor.flow import Flow
 from megarl.monitor.guard import LogGuard
 from megarl.monitor.journal import Journal
+from megarl.monitor.kept_routes import keep_routes
 from megarl.monitor.metrics import Metrics, batch_metrics, length_metrics, speed_metrics
 from megarl.monitor.peaks import Peaks, is_out_of_memory
 from megarl.monitor.progress import Advance, silent
@@ -139,11 +141,18 @@ class Monitor:
         self.show_samples("samples/train", held)
         self.histogram("response_length", [s.response_tokens for s in batch])
         if self._job.config.run.keep_samples:
-            samples = self.collect(held)
-            if self._files:
-                path = self._files.path / "samples" / f"step_{self._step}.jsonl"
-                with self.guard.writing("the samples", self._step):
-                    write_records(path, (sample_record(s, self._job.tokenizer) for s in samples))
+            self._keep_samples(held, batch)
+
+    def _keep_samples(self, held: Sequence[Sample], batch: Sequence[Summary]) -> None:
+        job = self._job
+        path = job.run_dir / "samples" / f"step_{self._step}.jsonl"
+        if job.spec.router:
+            kept = held if job.config.run.keep_routes else []
+            keep_routes(path, kept, batch, self._world, self.guard, self._step)
+        samples = self.collect(held)
+        if self._files:
+            with self.guard.writing("the samples", self._step):
+                write_records(path, (sample_record(s, job.tokenizer) for s in samples))
 
     def add_validation(self, held: Sequence[Sample], metrics: Metrics) -> None:
         self.add(metrics)
@@ -164,8 +173,9 @@ class Monitor:
                 write_records(path, records)
 
     def collect(self, held: Sequence[Sample]) -> list[Sample]:
-        """Brings every rank's samples to rank 0, in order."""
-        outgoing = [held if rank == 0 else () for rank in range(self._world.size)]
+        """Brings every rank's samples to rank 0, in order. Their routes stay behind."""
+        bare = [replace(sample, inputs={}) for sample in held]
+        outgoing = [bare if rank == 0 else () for rank in range(self._world.size)]
         received = itertools.chain.from_iterable(self._world.exchange(outgoing))
         return sorted(received, key=lambda sample: sample.key)
 

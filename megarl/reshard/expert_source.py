@@ -1,12 +1,14 @@
 """The trainer's side of a sync of experts."""
 
 from collections.abc import Sequence
+from functools import cached_property
+from typing import TYPE_CHECKING
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from megarl.cluster.groups import ProcessGroups
+from megarl.config.schema import Rollout
 from megarl.models.entry import Entry
 from megarl.models.mixture import router_of
 from megarl.models.spec import ModelSpec
@@ -19,7 +21,11 @@ from megarl.reshard.expert_weights import (
     ExpertWeights,
     StackedExperts,
     nth_part,
+    replica_shards,
 )
+
+if TYPE_CHECKING:  # it imports Megatron, which a replica has no use for
+    from megarl.cluster.groups import ProcessGroups
 
 
 class ExpertSource:
@@ -29,16 +35,15 @@ class ExpertSource:
         self,
         shards: Sequence[tuple[Entry, Tensor]],
         spec: ModelSpec,
-        groups: ProcessGroups,
-        replica: tuple[ExpertShard, ...],
+        groups: "ProcessGroups",
+        settings: Rollout,
         bucket_bytes: int,
     ) -> None:
-        """`replica` has the shard of each rank of an engine replica."""
         like = shards[0][1]
         self._dtype = like.dtype
         self._world = groups.world
         self._hidden = spec.hidden
-        self._replica = replica
+        self._replica = replica_shards(spec, settings)
         self._limit = bucket_bytes // 2 // like.element_size()  # half to send, half to receive
         self.weights = _trainer_weights(shards, spec, groups)
         own = Holder(tuple(self.weights.layers), self.weights.shard, groups.expert_dp.rank())
@@ -53,8 +58,9 @@ class ExpertSource:
         parts = self._exchange(plan, self._world.rank).run(self.weights, _all_to_all)
         return ExpertUpdate(self.fingerprints, parts)
 
-    def for_replicas(self) -> ExpertExchange:
-        """With a replica on GPUs of its own. The plan is the same for every copy and replica."""
+    @cached_property
+    def to_replicas(self) -> ExpertExchange:
+        """The exchange with a replica on GPUs of its own. All copies have the same plan."""
         ranks = [rank for rank, holder in enumerate(self._holders) if holder.copy == self.copy]
         holders = tuple(self._holders[rank] for rank in ranks)
         plan = split_plan(holders, self._replica, self._hidden, self._limit)
@@ -75,7 +81,7 @@ class ExpertSource:
 
 
 def _trainer_weights(
-    shards: Sequence[tuple[Entry, Tensor]], spec: ModelSpec, groups: ProcessGroups
+    shards: Sequence[tuple[Entry, Tensor]], spec: ModelSpec, groups: "ProcessGroups"
 ) -> ExpertWeights:
     stacks = {entry.parameter: shard.detach() for entry, shard in shards if entry.stack}
     layers = {}

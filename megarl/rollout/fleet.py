@@ -1,6 +1,7 @@
 """All of a run's engines, as the scheduler sees them."""
 
 from collections.abc import Iterable, Sequence
+from itertools import chain
 from typing import Protocol
 
 from torch import Tensor
@@ -10,6 +11,8 @@ from megarl.config.schema import Rollout
 from megarl.data.sample import Sample
 from megarl.engines.engine import Engine, Request
 from megarl.monitor.console import warn
+from megarl.reshard.expert_source import ExpertSource
+from megarl.reshard.expert_weights import ExpertUpdate
 from megarl.rollout.order import Order
 from megarl.rollout.runner import Runner
 from megarl.rollout.weight_check import WeightCheck
@@ -38,7 +41,12 @@ class Fleet(Protocol):
     def pause(self) -> None:
         """Gives the trainer its GPUs, if the engines share them."""
 
-    def load_weights(self, buckets: Iterable[dict[str, Tensor]], version: int) -> None:
+    def load_weights(
+        self,
+        buckets: Iterable[dict[str, Tensor]],
+        version: int,
+        experts: ExpertSource | None = None,
+    ) -> None:
         """Replaces the engines' weights, so that later tokens have `version`. All ranks call it."""
 
     def wants_weights(self) -> bool:
@@ -80,16 +88,22 @@ class Colocated:
     def pause(self) -> None:
         self._runner.pause()
 
-    def load_weights(self, buckets: Iterable[dict[str, Tensor]], version: int) -> None:
+    def load_weights(
+        self,
+        buckets: Iterable[dict[str, Tensor]],
+        version: int,
+        experts: ExpertSource | None = None,
+    ) -> None:
         self._runner.pause()
+        update = experts.for_own_engine() if experts else None
         if self._settings.max_staleness:
             check = WeightCheck(self._engine, version)
-            self._load(check.watch(buckets))
+            self._load(check.watch(buckets), update)
             warning = check.warning(self._world)
             if warning and self._world.rank == 0:
                 warn(warning)
         else:
-            self._load(buckets)
+            self._load(buckets, update)
         self._runner.resume(version)
 
     def wants_weights(self) -> bool:
@@ -113,13 +127,13 @@ class Colocated:
             if replica == self._replica:
                 self._runner.add(group)
 
-    def _load(self, buckets: Iterable[dict[str, Tensor]]) -> None:
+    def _load(self, buckets: Iterable[dict[str, Tensor]], experts: ExpertUpdate | None) -> None:
         if self._settings.sync_weights or not self._has_weights:
-            self._engine.load_weights(buckets)
+            self._engine.load_weights(buckets, experts)
             self._has_weights = True
         else:
             # The stream is a collective, and the weight check must see what the engine missed.
-            for _ in buckets:
+            for _ in chain(experts.parts if experts else (), buckets):
                 pass
 
 

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import nullcontext
 from enum import Enum, auto
 from functools import partial
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -11,6 +12,7 @@ from torch import Tensor
 from megarl.algorithms.shaping import shaped
 from megarl.cluster.world import World
 from megarl.config.schema import Stage
+from megarl.data.route_files import attach_routes
 from megarl.data.sample import Sample, Summary
 from megarl.data.sample_files import read_samples
 from megarl.data.sampler import Draw, Sampler
@@ -20,6 +22,7 @@ from megarl.monitor.metrics import Metrics
 from megarl.monitor.monitor import Monitor
 from megarl.monitor.progress import Advance
 from megarl.monitor.validation import validation_metrics
+from megarl.reshard.expert_source import ExpertSource
 from megarl.rollout.admission import Admission, StepOrders
 from megarl.rollout.backlog import Backlog
 from megarl.rollout.dynamic import GroupFilter, Unfiltered
@@ -133,10 +136,15 @@ class RolloutManager:
         if self._fleet:
             self._fleet.pause()
 
-    def load_weights(self, buckets: Iterable[dict[str, Tensor]], version: int) -> None:
+    def load_weights(
+        self,
+        buckets: Iterable[dict[str, Tensor]],
+        version: int,
+        experts: ExpertSource | None = None,
+    ) -> None:
         """Gives the engines the weights that `version` finished steps have made."""
         assert self._fleet is not None
-        self._fleet.load_weights(buckets, version)
+        self._fleet.load_weights(buckets, version, experts)
         with self.scheduler.lock:
             self._backlog.set_version(version)
 
@@ -146,10 +154,7 @@ class RolloutManager:
         config = job.config
         if job.replay:
             with self._monitor.phase("gen"):
-                everything = read_samples(
-                    job.replay[step - 1], job.spec.vocab, config.max_sequence_tokens
-                )
-            return Rollouts(everything[self._world.rank :: self._world.size])
+                return Rollouts(self._read_replay(job.replay[step - 1]))
         self._monitor.add({"training/epoch": self.trained // job.epoch_prompts})
         if config.algorithm.supervised:
             with self._monitor.phase("gen"):
@@ -170,6 +175,15 @@ class RolloutManager:
         if self._fleet and self._fleet.remote:
             self._monitor.add({"rollout/replica_restarts": self._fleet.restarts})
         return Rollouts(_held(orders), unfiltered)
+
+    def _read_replay(self, path: Path) -> list[Sample]:
+        """This rank's share of a file of samples, with their routes if those are followed."""
+        job = self._job
+        samples = read_samples(path, job.spec.vocab, job.config.max_sequence_tokens)
+        lines = range(self._world.rank, len(samples), self._world.size)
+        if job.route_format:
+            attach_routes(path, samples, lines, job.route_format)
+        return [samples[line] for line in lines]
 
     def validate(self, stage: Stage) -> Validation:
         """Generates and scores responses to `data.val`, all with one version of the weights."""

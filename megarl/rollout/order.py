@@ -51,8 +51,10 @@ class Order:
     def requests(self, run_seed: int) -> list[Request]:
         """An engine request for each response."""
         draw = self.draw
+        trains = draw.epoch != VALIDATION_EPOCH
         requests = []
         for member in range(self.size):
             seed = request_seed(run_seed, draw.epoch, Key(draw.group, member))
-            requests.append(Request(Key(self.id, member), draw.prompt.ids, self.sampling, seed))
+            key = Key(self.id, member)
+            requests.append(Request(key, draw.prompt.ids, self.sampling, seed, trains))
         return requests

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from megarl.data.sample import Key, Sample
+from megarl.data.sample import ROUTES, Key, Routes, Sample
 from megarl.engines.engine import Engine, Output, Request
 from megarl.errors import RunError
 
@@ -108,12 +108,26 @@ class Runner:
     def _record(self, outputs: Sequence[Output]) -> None:
         """Appends each output's tokens to its sample."""
         for output in outputs:
-            sample = self._unfinished[output.key].sample
+            unfinished = self._unfinished[output.key]
+            sample = unfinished.sample
             versions = np.full(len(output.ids), self._version, np.int32)
             sample.response_ids = np.append(sample.response_ids, np.array(output.ids, np.int32))
             sample.logprobs = np.append(sample.logprobs, np.array(output.logprobs, np.float32))
             sample.versions = np.append(sample.versions, versions)
             sample.finish = output.finish
+            if output.routes is not None and unfinished.request.trains:
+                _extend_routes(sample, output.routes)
             if output.finish:
                 del self._unfinished[output.key]
                 self._finished.append(sample)
+
+
+def _extend_routes(sample: Sample, routes: Routes) -> None:
+    """Gives a sample the routes that it lacks, from the end of `routes`.
+
+    After a pause the engine reads the whole sequence again, with new weights. The earlier tokens
+    keep the routes that they were sampled with.
+    """
+    known = sample.inputs.get(ROUTES, routes[:0])
+    missing = len(sample.prompt_ids) + len(sample.response_ids) - 1 - len(known)
+    sample.inputs[ROUTES] = np.concatenate([known, routes[-missing:]])

@@ -3,6 +3,8 @@
 import os
 from contextlib import ExitStack
 
+import torch.distributed as dist
+
 from megarl.cluster.local import local_ranks
 from megarl.cluster.ray_connect import attach
 from megarl.cluster.world import World
@@ -11,6 +13,7 @@ from megarl.engines.engine import Engine
 from megarl.errors import InputError
 from megarl.models.backend import Backend
 from megarl.models.spec import ModelSpec
+from megarl.reshard.expert_weights import replica_shards
 from megarl.rewards.pool import Pool, RewardPool
 from megarl.rollout.fleet import Colocated, Fleet
 
@@ -23,7 +26,15 @@ def start_engine(config: Config, spec: ModelSpec, backend: Backend, world: World
         return VllmEngine(config, spec, world)
     from megarl.engines.embedded import EmbeddedEngine
 
-    return EmbeddedEngine(spec, backend.dtype, world.device)
+    if spec.router is None:
+        return EmbeddedEngine(spec, backend.dtype, world.device)
+    tp = config.rollout.tp
+    shard = replica_shards(spec, config.rollout)[world.rank % tp]
+    replica = None
+    if tp > 1:
+        replica, _ = dist.new_subgroups(tp, timeout=world.timeout)
+    records_routes = config.algorithm.replays_engine_routes
+    return EmbeddedEngine(spec, backend.dtype, world.device, shard, replica, records_routes)
 
 
 def start_fleet(

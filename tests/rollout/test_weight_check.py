@@ -20,9 +20,9 @@ def _lose_later_weights_on_rank_1():
 
     load = EmbeddedEngine.load_weights
 
-    def load_once(self, buckets):
+    def load_once(self, buckets, experts):
         load(self, buckets)
-        self.load_weights = list
+        self.load_weights = lambda buckets, experts: list(buckets)
 
     if os.environ["RANK"] == "1":
         EmbeddedEngine.load_weights = load_once

@@ -121,9 +121,9 @@ def check_engine(engine, world, folders, dtype, tolerance, tp=1):
         load(engine, model, world.device, dtype)
 
     use(first)
-    for name, p in first.named_parameters():
-        assert engine.holds(name, p.detach().to(world.device, dtype)), name
-        assert not engine.holds(name, p.detach().to(world.device, dtype) + 1), name
+    for name, tensor in file_tensors(first, world.device, dtype).items():
+        assert engine.holds(name, tensor), name
+        assert not engine.holds(name, tensor + 1), name
     samples = run()
     assert [s.key for s in samples] == [(g, m) for g in range(2) for m in range(8)]
     assert len({tuple(ids) for ids in tokens(samples)}) == 16, "samples repeat"

@@ -57,7 +57,7 @@ class Engine:
     def idle(self):
         return not self._running
 
-    def load_weights(self, buckets):
+    def load_weights(self, buckets, experts=None):
         for bucket in buckets:
             self._version = int(bucket["version"])
 
@@ -98,7 +98,7 @@ class Remote:
                 del self._requests[sample.key]
             return finished
 
-    def load_weights(self, buckets, version):
+    def load_weights(self, buckets, version, experts=None):
         time.sleep(self._chance.random() / 1000)  # the old weights generate until these arrive
         with self._lock:
             self._runner.pause()

@@ -46,11 +46,11 @@ def _arm_transfer(step):
                 kill()
             yield bucket
 
-    def loading(self, buckets, version):
+    def loading(self, buckets, version, experts):
         nonlocal step
         if version == step and os.environ["RANK"] == "0":
             buckets, step = fatal(buckets), None
-        load(self, buckets, version)
+        load(self, buckets, version, experts)
 
     Split.load_weights = loading
 

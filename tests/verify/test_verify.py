@@ -38,7 +38,7 @@ def swap_k_and_v_for_the_engine():
     def rename(name):
         return ".".join(other.get(part, part) for part in name.split("."))
 
-    EmbeddedEngine.load_weights = lambda self, buckets: load(
+    EmbeddedEngine.load_weights = lambda self, buckets, experts: load(
         self, ({rename(name): t for name, t in bucket.items()} for bucket in buckets)
     )
 
@@ -68,9 +68,9 @@ def skip_the_sync():
 
     load = EmbeddedEngine.load_weights
 
-    def only_once(self, buckets):
+    def only_once(self, buckets, experts):
         load(self, buckets)
-        self.load_weights = list
+        self.load_weights = lambda buckets, experts: list(buckets)
 
     EmbeddedEngine.load_weights = only_once
 

@@ -12,6 +12,7 @@ from megarl.config.schema import Config
 from megarl.data.sample import Sample
 from megarl.models.backend import Backend
 from megarl.models.spec import ModelSpec
+from megarl.reshard.expert_source import ExpertSource
 from megarl.rollout.fleet import Group
 from megarl.rollout.remote.link import Address, Bucket, Link, Sender
 from megarl.rollout.remote.messages import Setup, stall_seconds
@@ -21,7 +22,8 @@ from megarl.rollout.remote.site import card_name, open_site, shares_gpu, trainer
 class Split:
     """A `Fleet` whose replicas run on Ray.
 
-    Rank 0 supervises the replicas. Replica i gets its weights from rank i % size.
+    Rank 0 supervises the replicas. Replica i gets its weights from rank i % size, and its
+    experts from all the ranks of copy i % copies.
     """
 
     remote = True
@@ -32,7 +34,7 @@ class Split:
         self._timeout_seconds = stall_seconds(config)
         self.replicas = config.rollout.gpus // config.rollout.tp
         self.restarts = 0  # counted on rank 0 alone
-        self._senders: dict[int, Sender] = {}  # by replica
+        self._senders: dict[tuple[int, str], Sender] = {}  # by replica, and what they carry
         self._cleanup = ExitStack()
         atexit.register(self.close)  # for a trainer that fails to load
 
@@ -53,23 +55,38 @@ class Split:
     def wants_weights(self) -> bool:
         return self._replicas.wants_weights()
 
-    def load_weights(self, buckets: Iterable[Bucket], version: int) -> None:
+    def load_weights(
+        self, buckets: Iterable[Bucket], version: int, experts: ExpertSource | None = None
+    ) -> None:
         """Sends the weights to replicas that lack them. One that is lost meanwhile drops out."""
         world = self._world
+        plan = experts.to_replicas.plan if experts else None
         addresses = world.from_first(
-            lambda: self._replicas.begin_load(self._store_address, version)
+            lambda: self._replicas.begin_load(self._store_address, version, plan)
         )
-        senders = [
-            self._sender(index, address)
-            for index, address in addresses.items()
-            if index % world.size == world.rank
-        ]
+        senders = []
+        expert_senders = []
+        # A connection waits for all its ranks, so all connect in one order.
+        for index, address in addresses.items():
+            if index % world.size == world.rank:
+                senders.append(self._sender(index, address, 0))
+            if experts and index % experts.copies == experts.copy:
+                exchange = experts.to_replicas
+                expert_address = address.for_experts(exchange.plan)
+                expert_senders.append(self._sender(index, expert_address, exchange.member))
+
+        if experts:
+            self._call_all(senders, Link.send, {"fingerprints": experts.fingerprints})
+            self._call_all(senders, Link.send, {})
+            self._send_experts(expert_senders, experts)
         for bucket in buckets:
             self._call_all(senders, Link.send, bucket)
         self._call_all(senders, Link.send, {})  # the end of the stream
         self._call_all(senders, Link.barrier)  # the replicas have resumed
 
-        own_failures = {sender.name: sender.failure for sender in senders if sender.failure}
+        own_failures = {
+            each.name: each.failure for each in senders + expert_senders if each.failure
+        }
         failures: dict[str, str] = {}
         for failures_of_rank in world.gather(own_failures):
             failures |= failures_of_rank
@@ -82,6 +99,14 @@ class Split:
             _, sender = self._senders.popitem()
             sender.close()
         self._cleanup.close()
+
+    def _send_experts(self, senders: Sequence[Sender], experts: ExpertSource) -> None:
+        """Every replica gets the same bytes, so each round is packed once."""
+        if not senders:
+            return
+        exchange = experts.to_replicas
+        for round_ in exchange.plan.rounds:
+            self._call_all(senders, Link.all_to_all, exchange.buffers(round_, experts.weights))
 
     def _start_replicas(self, setup: Setup) -> tuple[str, int]:
         """Runs on rank 0. Returns the host and port of the store through which links connect."""
@@ -99,9 +124,9 @@ class Split:
         self._cleanup.enter_context(closing(self._replicas))
         return host, store.port
 
-    def _sender(self, index: int, address: Address) -> Sender:
+    def _sender(self, index: int, address: Address, rank: int) -> Sender:
         """The sender for a replica, which connects anew if the replica has restarted."""
-        previous = self._senders.get(index)
+        previous = self._senders.get((index, address.carries))
         if previous and previous.name == address.name:
             return previous
         if previous:
@@ -110,9 +135,9 @@ class Split:
         def is_dead() -> bool:
             return self._store.check([_death_key(address.name)])
 
-        sender = Sender(address, self._world.device, self._timeout_seconds, is_dead)
+        sender = Sender(address, rank, self._world.device, self._timeout_seconds, is_dead)
         self._world.pulse.tick()
-        self._senders[index] = sender
+        self._senders[index, address.carries] = sender
         return sender
 
     def _call_all(

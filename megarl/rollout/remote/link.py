@@ -3,6 +3,8 @@
 Its communicator belongs to no process group, so a replica's death breaks nothing else. A replica
 that restarts gets a new link. The names and shapes of each bucket go ahead of it, through a store
 on trainer rank 0.
+
+Experts take a second link, which joins all the ranks of one copy of them to the replica's ranks.
 """
 
 import json
@@ -17,6 +19,8 @@ from torch import Tensor
 from megarl.cluster.clock import awake_time
 from megarl.cluster.ray_connect import variables
 from megarl.cluster.world import WATCHED
+from megarl.reshard.expert_exchange import RoundBuffers
+from megarl.reshard.expert_plan import ExpertPlan
 
 Bucket = dict[str, Tensor]
 _POLL_SECONDS = 0.1
@@ -29,7 +33,12 @@ class Address(NamedTuple):
     host: str
     port: int
     name: str
-    size: int  # rank 0 is the sender, and the replica's ranks follow
+    size: int  # the senders come first, and the replica's ranks follow
+    carries: str = "buckets"
+
+    def for_experts(self, plan: ExpertPlan) -> "Address":
+        """The address of the same replica's second link."""
+        return self._replace(size=plan.members, carries="experts")
 
 
 class Link:
@@ -37,7 +46,7 @@ class Link:
 
     def __init__(self, address: Address, rank: int, device: torch.device) -> None:
         client = dist.TCPStore(address.host, address.port, timeout=WATCHED)
-        self._store = dist.PrefixStore(address.name, client)
+        self._store = dist.PrefixStore(f"{address.name}/{address.carries}", client)
         self._rank = rank
         self._size = address.size
         self._device = device
@@ -82,6 +91,13 @@ class Link:
             self._broadcast(bucket)
             yield bucket
 
+    def all_to_all(self, buffers: RoundBuffers) -> None:
+        outgoing, incoming = buffers
+        work = self._group.alltoall_base(
+            incoming.flat, outgoing.flat, incoming.sizes, outgoing.sizes
+        )
+        work.wait()
+
     def barrier(self) -> None:
         token = torch.zeros(1, device=self._device)
         self._group.allreduce([token]).wait()
@@ -109,6 +125,7 @@ class Sender:
     def __init__(
         self,
         address: Address,
+        rank: int,
         device: torch.device,
         timeout_seconds: float,
         replica_is_dead: Callable[[], bool],
@@ -119,7 +136,7 @@ class Sender:
         self._timeout_seconds = timeout_seconds
         self._replica_is_dead = replica_is_dead
         self._closed = False
-        self._link = Link(address, 0, device)
+        self._link = Link(address, rank, device)
         self.begin(Link.connect)
         self.finish()
 

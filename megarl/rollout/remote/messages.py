@@ -7,6 +7,7 @@ from megarl.data.sample import Sample
 from megarl.engines.engine import Request
 from megarl.models.backend import Backend
 from megarl.models.spec import ModelSpec
+from megarl.reshard.expert_plan import ExpertPlan
 from megarl.rollout.remote.link import Address
 
 
@@ -26,6 +27,7 @@ class Load:
 
     address: Address
     version: int
+    experts: ExpertPlan | None
 
 
 Command = list[Request] | Load

@@ -13,6 +13,7 @@ from megarl.data.sample import Key, Sample
 from megarl.engines.engine import Request
 from megarl.errors import InputError, RunError
 from megarl.monitor.console import say, warn
+from megarl.reshard.expert_plan import ExpertPlan
 from megarl.rollout.fleet import Group
 from megarl.rollout.remote.link import Address
 from megarl.rollout.remote.messages import Load, Report, Setup, stall_seconds
@@ -88,7 +89,9 @@ class Replicas:
             replicas = self._replicas.values()
             return any(replica.up and replica.version is None for replica in replicas)
 
-    def begin_load(self, store: tuple[str, int], version: int) -> dict[int, Address]:
+    def begin_load(
+        self, store: tuple[str, int], version: int, experts: ExpertPlan | None
+    ) -> dict[int, Address]:
         """Tells the replicas that lack this version to take it, and returns their addresses.
 
         The first call waits until all replicas are up.
@@ -100,7 +103,7 @@ class Replicas:
                 if replica.up and replica.version != version:
                     addresses[index] = Address(*store, replica.name, 1 + self._site.settings.tp)
                     replica.loading = True
-                    replica.servers.tell(Load(addresses[index], version))
+                    replica.servers.tell(Load(addresses[index], version, experts))
             return addresses
 
     def end_load(self, version: int, failures: Mapping[str, str]) -> None:

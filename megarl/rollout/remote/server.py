@@ -13,7 +13,10 @@ from typing import NoReturn
 from megarl.cluster.signals import JOB_SIGNALS
 from megarl.cluster.world import World, join_world, lost_a_rank
 from megarl.errors import InputError, RunError
-from megarl.rollout.remote.link import Link
+from megarl.reshard.expert_exchange import ExpertExchange
+from megarl.reshard.expert_plan import ExpertPlan
+from megarl.reshard.expert_weights import ExpertUpdate
+from megarl.rollout.remote.link import Address, Link
 from megarl.rollout.remote.messages import Command, Load, Report, Setup
 from megarl.rollout.remote.site import card_name
 from megarl.rollout.runner import Runner
@@ -38,7 +41,7 @@ class Server:
         self._engine = start_engine(setup.config, setup.spec, setup.backend, world)
         self._runner = Runner(self._engine, setup.config.rollout.keep_kv_cache)
         self._inbox = queue.SimpleQueue[Command]()
-        self._link: Link | None = None
+        self._links: dict[Address, Link] = {}
 
     def serve(self) -> NoReturn:
         """Follows commands and generates, for ever. Requests come only once it has weights."""
@@ -79,16 +82,35 @@ class Server:
 
     def _load_weights(self, load: Load) -> None:
         self._runner.pause()
-        if self._link is None:
-            self._link = Link(load.address, 1 + self._world.rank, self._world.device)
-            self._link.connect()
+        link = self._link(load.address)
+        experts = self._receive_experts(load.address, load.experts) if load.experts else None
         check = WeightCheck(self._engine, load.version)
-        self._engine.load_weights(check.watch(self._link.receive()))
+        self._engine.load_weights(check.watch(link.receive()), experts)
         self._runner.resume(load.version)
-        self._link.barrier()
+        link.barrier()
         warning = check.warning(self._world)
         if warning and self._world.rank == 0:
             self._channel.send(Report(warning=warning))
+
+    def _receive_experts(self, address: Address, plan: ExpertPlan) -> ExpertUpdate:
+        """Takes the fingerprints now. The experts arrive as the engine asks for them."""
+        expert_address = address.for_experts(plan)
+        expert_link = self._link(expert_address)
+        (bucket,) = self._link(address).receive()
+        (fingerprints,) = bucket.values()
+        member = self._rank_in(expert_address)
+        exchange = ExpertExchange(plan, member, fingerprints.dtype, self._world.device)
+        return ExpertUpdate(fingerprints, exchange.run(None, expert_link.all_to_all))
+
+    def _link(self, address: Address) -> Link:
+        """Connects on the first call for an address."""
+        if address not in self._links:
+            self._links[address] = Link(address, self._rank_in(address), self._world.device)
+            self._links[address].connect()
+        return self._links[address]
+
+    def _rank_in(self, address: Address) -> int:
+        return address.size - self._world.size + self._world.rank
 
 
 def main() -> None:
