@@ -32,7 +32,7 @@ on_save, on_validation = stopping("on_save", 2), stopping("on_validation", 3)
 @pytest.fixture(autouse=True)
 def _inputs(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    write_inputs()
+    write_inputs("return 1 if validating else score")
     Path("mine.py").write_text(CALLBACKS)
 
 
