@@ -34,14 +34,13 @@ def prepare(config: Config, ranks: int, train: bool = True) -> Job:
     config, revision_notes = pin_revisions(anchor_paths(config))
     folder = model_folder(config.model.path, revision=config.model.revision)
     spec = read_spec(folder, config.max_sequence_tokens)
-    if spec.router:
-        raise InputError(f"model.path: the experts of a {spec.family} model can't be trained yet.")
     layout = Layout.of(config, ranks)
     check_layout(layout, spec)
 
     replay = []
     critic_spec = None
     if train:
+        _check_expert_settings(config, spec)
         _check_run_dir(config)
         replay = _replay_files(config)
         critic_spec = _critic_spec(config, spec, layout)
@@ -156,13 +155,27 @@ def _critic_folder(config: Config, weights: bool = False) -> Path:
     return model_folder(str(model.path), weights, model.revision)
 
 
+def _check_expert_settings(config: Config, spec: ModelSpec) -> None:
+    algorithm = config.algorithm
+    is_set = {
+        "routing_replay": algorithm.routing_replay in ("engine", "trainer"),
+        "balance_coef": algorithm.balance_coef > 0,
+        "freeze_router": algorithm.freeze_router,
+    }
+    for key in is_set:
+        if is_set[key] and spec.router is None:
+            raise InputError(
+                f"algorithm.{key} is for experts, and a {spec.family} model has none. Remove it."
+            )
+
+
 def _critic_spec(config: Config, actor: ModelSpec, layout: Layout) -> ModelSpec | None:
     """The language model under the value head, if the algorithm has a critic."""
     if not config.algorithm.has_critic:
         return None
     with about_the_critic():
         spec = read_spec(_critic_folder(config), config.max_sequence_tokens)
-        check_layout(layout, spec)
+        check_layout(layout if spec.router else replace(layout, ep=1, etp=1), spec)
     if spec.vocab < actor.vocab:
         raise InputError(
             f"critic.path has {spec.vocab} token ids, and the actor {actor.vocab}. "

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from megarl.models.entry import Stack
 from megarl.models.ownership import Piece
 
 BOX_ELEMENTS = 2**22  # a box has at most so many, unless a single row has more
@@ -60,6 +61,21 @@ def cut(
             sizes = _next_box_sizes(column, end - position, width, max_elements)
             yield Box(piece.name, offsets[:ndim], sizes[:ndim], position - start)
             position += math.prod(sizes)
+
+
+def cut_stack(
+    pieces: Sequence[Piece], dim: int, stack: Stack, shape: Sequence[int], start: int, length: int
+) -> Iterator[Box]:
+    """`cut` for a shard of the shape [local experts, rows, columns]."""
+    matrix = shape[1:]
+    for piece in pieces:
+        assert piece.expert is not None
+        matrix_start = piece.expert % stack.local * math.prod(matrix)
+        for box in cut([piece], dim, matrix, start - matrix_start, length):
+            if stack.fused:
+                yield box._replace(offsets=(piece.expert, *box.offsets), sizes=(1, *box.sizes))
+            else:
+                yield box
 
 
 def _next_box_sizes(column: int, remaining: int, width: int, max_elements: int) -> tuple[int, int]:

@@ -14,7 +14,8 @@ from megarl.checkpoint.disk import sync_folder, write_file
 from megarl.checkpoint.folder import MODEL, Checkpoint
 from megarl.checkpoint.tensors import Reader, as_bytes
 from megarl.errors import RunError
-from megarl.models.spec import read_json
+from megarl.models.spec import read_json, read_spec
+from megarl.models.table import buffer_names
 from megarl.reshard.buckets import plan_buckets
 
 SHARD_BYTES = 5 * 10**9
@@ -59,16 +60,20 @@ def _copy_model_files(source: Path, folder: Path, dtype: str) -> None:
 
 def _write_weights(reader: Reader, folder: Path, dtype: str, shard_bytes: int) -> int:
     """Writes the safetensors files and their index. Returns the size of the weights in bytes."""
-    itemsize = getattr(torch, dtype).itemsize
     shapes = reader.roles["actor"].shapes
-    sizes = {name: math.prod(shape) * itemsize for name, shape in shapes.items()}
+    buffers = buffer_names(read_spec(folder, max_tokens=1))
+    dtypes = {name: "float32" if name in buffers else dtype for name in shapes}
+    sizes = {
+        name: math.prod(shape) * getattr(torch, dtypes[name]).itemsize
+        for name, shape in shapes.items()
+    }
     shards = plan_buckets(sizes, shard_bytes)
 
     weight_map: dict[str, str] = {}
     for number, names in enumerate(shards, 1):
         file_name = f"model-{number:05}-of-{len(shards):05}.safetensors"
         shard_sizes = {name: sizes[name] for name in names}
-        write_file(folder / file_name, _safetensors_blocks(reader, shard_sizes, dtype))
+        write_file(folder / file_name, _safetensors_blocks(reader, shard_sizes, dtypes))
         weight_map |= dict.fromkeys(names, file_name)
 
     total_size = sum(sizes.values())
@@ -82,33 +87,33 @@ def _write_json(path: Path, value: object) -> None:
 
 
 def _safetensors_blocks(
-    reader: Reader, sizes: dict[str, int], dtype: str
+    reader: Reader, sizes: dict[str, int], dtypes: dict[str, str]
 ) -> Iterator[bytes | memoryview]:
     """The content of a safetensors file with the tensors in `sizes`, a few rows at a time.
 
     The library's own writer needs all of a file's tensors in memory.
     """
     shapes = reader.roles["actor"].shapes
-    yield _safetensors_header(shapes, sizes, dtype)
+    yield _safetensors_header(shapes, sizes, dtypes)
     for name in sizes:
         height, *row_shape = shapes[name]
         rows_per_block = max(BOX_ELEMENTS // math.prod(row_shape), 1)
         for first_row in range(0, height, rows_per_block):
             row_count = min(rows_per_block, height - first_row)
-            rows = torch.empty(row_count, *row_shape, dtype=getattr(torch, dtype))
+            rows = torch.empty(row_count, *row_shape, dtype=getattr(torch, dtypes[name]))
             offsets = [first_row] + [0] * len(row_shape)
             reader.read("actor", "weight", name, offsets, rows)
             yield as_bytes(rows)
 
 
 def _safetensors_header(
-    shapes: dict[str, tuple[int, ...]], sizes: dict[str, int], dtype: str
+    shapes: dict[str, tuple[int, ...]], sizes: dict[str, int], dtypes: dict[str, str]
 ) -> bytes:
     header: dict[str, dict] = {"__metadata__": {"format": "pt"}}
     offset = 0
     for name, size in sizes.items():
         header[name] = {
-            "dtype": _SAFETENSORS_DTYPES[dtype],
+            "dtype": _SAFETENSORS_DTYPES[dtypes[name]],
             "shape": shapes[name],
             "data_offsets": [offset, offset + size],
         }

@@ -5,11 +5,10 @@ from collections.abc import Callable, Iterable, Mapping
 import torch
 
 from megarl.checkpoint.folder import Checkpoint
-from megarl.checkpoint.models import frozen_shards, shard_parts
+from megarl.checkpoint.models import frozen_shards, shard_parts, stored_form
 from megarl.checkpoint.tensors import Reader
 from megarl.errors import InputError, RunError
 from megarl.models.ownership import held
-from megarl.models.table import tensor_shapes
 from megarl.training.host_adam import Shard
 from megarl.training.role import Role
 
@@ -54,7 +53,7 @@ def _check_roles(checkpoint: Checkpoint, reader: Reader, roles: Mapping[str, Rol
                 raise InputError(f"{checkpoint.path} has no {name}. {_ADVICE}")
             continue
         saved = reader.roles[name].shapes
-        wanted = tensor_shapes(role.network.spec)
+        wanted = stored_form(role).shapes
         for tensor in wanted | saved:
             there = saved.get(tensor, "absent")
             here = wanted.get(tensor, "absent")

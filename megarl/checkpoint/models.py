@@ -5,10 +5,10 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from torch import Tensor
 
-from megarl.checkpoint.boxes import Box, cut
+from megarl.checkpoint.boxes import Box, cut, cut_stack
 from megarl.checkpoint.tensors import KINDS, StoredRole
 from megarl.models.ownership import Piece, Place, owned
-from megarl.models.table import Entry, tensor_shapes
+from megarl.models.table import Entry, buffer_names, tensor_shapes
 from megarl.training.host_adam import Shard
 from megarl.training.role import Role
 
@@ -31,6 +31,9 @@ def stored_form(role: Role) -> StoredRole:
     trained_in = str(role.network.dtype).removeprefix("torch.")
     if role.learner:
         return StoredRole(shapes, "float32", trained_in, role.learner.adam_steps)
+    # Buffers have another dtype, and stay as the model's own files have them.
+    for name in buffer_names(role.network.spec):
+        del shapes[name]
     return StoredRole(shapes, trained_in, trained_in, adam_steps=0)
 
 
@@ -41,7 +44,7 @@ def parts_to_write(roles: Mapping[str, Role]) -> list[Part]:
     """
     parts: list[Part] = []
     for name, role in roles.items():
-        shards = role.learner.shards() if role.learner else _frozen_shards_to_write(role.network)
+        shards = _shards_to_write(role)
         steady_weights = role.weights.steady([shard.state[0] for shard in shards])
         steady_shards = [
             shard._replace(state=(weight, *shard.state[1:]))
@@ -51,19 +54,29 @@ def parts_to_write(roles: Mapping[str, Role]) -> list[Part]:
     return parts
 
 
-def _frozen_shards_to_write(network: "Network") -> list[Shard]:
-    """The tensors of a frozen model that this rank writes: its replicas take them in turn."""
+def _shards_to_write(role: Role) -> list[Shard]:
+    if role.learner:
+        return role.learner.shards() + _in_turn(role.learner.frozen_shards(), role.network)
+    return _in_turn(frozen_shards(role.network), role.network)
+
+
+def _in_turn(shards: list[Shard], network: "Network") -> list[Shard]:
+    """This rank's part of whole parameters: the ranks that hold the same ones take them in turn."""
     groups = network.groups
+    stacks = {parameter for entry, parameter in network.parameters if entry.stack}
+    dense = [shard for shard in shards if shard.parameter not in stacks]
+    experts = [shard for shard in shards if shard.parameter in stacks]
     replica = groups.dp_rank * groups.layout.cp + groups.cp.rank()
     replicas = groups.layout.dp * groups.layout.cp
-    return frozen_shards(network)[replica::replicas]
+    return dense[replica::replicas] + experts[groups.expert_dp.rank() :: groups.expert_dp.size()]
 
 
 def frozen_shards(network: "Network") -> list[Shard]:
     """The parameters of a model without an optimizer, each as a shard that spans all of it."""
     return [
         Shard(parameter, start=0, weight=parameter, state=(parameter,))
-        for _, parameter in network.parameters
+        for entry, parameter in network.parameters
+        if not entry.buffer
     ]
 
 
@@ -80,7 +93,11 @@ def shard_parts(
         entry = entries[shard.parameter]
         pieces = pieces_of(entry, place)
         length = shard.state[0].numel()
-        boxes = list(cut(pieces, entry.dim, shard.parameter.shape, shard.start, length))
+        shape = shard.parameter.shape
+        if entry.stack:
+            boxes = list(cut_stack(pieces, entry.dim, entry.stack, shape, shard.start, length))
+        else:
+            boxes = list(cut(pieces, entry.dim, shape, shard.start, length))
         for kind, tensor in zip(KINDS, shard.state, strict=False):
             flat = tensor.detach().view(-1)
             for box in boxes:

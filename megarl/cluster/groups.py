@@ -25,6 +25,7 @@ class ProcessGroups:
     expert_model: ProcessGroup  # ETP x EP x PP: one whole copy of the experts
     expert_dp: ProcessGroup  # the ranks that hold the same experts
     dp_ranks: list[int]  # of every rank in the world
+    pp_ranks: list[int]  # the same
 
     @property
     def dp_rank(self) -> int:
@@ -61,6 +62,8 @@ def form_groups(world: World, layout: Layout) -> Iterator[ProcessGroups]:
         expert_model=parallel_state.get_expert_tensor_model_pipeline_parallel_group(),
         expert_dp=parallel_state.get_expert_data_parallel_group(),
         dp_ranks=world.gather(parallel_state.get_data_parallel_rank()),
+        # Megatron gives each stage a consecutive run of ranks.
+        pp_ranks=[rank * layout.pp // world.size for rank in range(world.size)],
     )
     world.barrier()
     parallel_state.destroy_model_parallel()

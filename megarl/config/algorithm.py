@@ -182,6 +182,11 @@ class Algorithm(Section):
             raise ValueError("algorithm.kl.estimator=exact needs algorithm.kl.placement=loss.")
         if self.kl.target and not self.kl.coef:
             raise ValueError("algorithm.kl.target needs a first weight: set algorithm.kl.coef.")
+        if self.routing_replay == "trainer" and self.old_logprobs == "engine":
+            raise ValueError(
+                "algorithm.routing_replay=trainer records routes with the trainer's old log-probs. "
+                "Use algorithm.old_logprobs=trainer."
+            )
         if self.importance.level != "none" and self.old_logprobs == "engine":
             raise ValueError(
                 "algorithm.importance compares the trainer's log-probs with the engine's. "

@@ -2,10 +2,19 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
-from megarl.data.sample import Floats, Ids, Sample
+from megarl.data.sample import ROUTES, Floats, Ids, Routes, Sample
+
+
+class PackRoutes(NamedTuple):
+    """The experts of a pack's tokens, in the layers of one pipeline stage."""
+
+    experts: Routes
+    is_known: NDArray[np.bool_]  # for each token. The others route for themselves
 
 
 @dataclass
@@ -25,6 +34,7 @@ class Pack:
     responses: Ids  # for each row, which of the pack's responses it is in
     places: Ids  # for each row, its place among all the pack's trained tokens
     columns: dict[str, Floats]  # the loss's inputs, one value for each row
+    routes: PackRoutes | None = None  # None: no token has any
 
 
 def build_pack(
@@ -45,6 +55,7 @@ def build_pack(
     keys = []
     rows = []
     targets = []
+    routes = []  # of the segments that have some, each with the place of its first token
     end = 0
     for samples in bundles:
         # The prompt's last token stays with each response, whose first token it predicts.
@@ -53,6 +64,8 @@ def build_pack(
             prompt = sample.prompt_ids[-1:] if i else sample.prompt_ids
             # A response's last token is only ever a target.
             segments.append(np.concatenate([prompt, sample.response_ids[:-1]]))
+            if ROUTES in sample.inputs:
+                routes.append((end, sample.inputs[ROUTES][-len(segments[-1]) :]))
             end += len(segments[-1])
             own = np.arange(end - len(sample.response_ids), end)
             keys.append(np.concatenate([shared, own]))
@@ -84,7 +97,23 @@ def build_pack(
         responses=_join(responses)[on_this_rank],
         places=np.flatnonzero(on_this_rank).astype(np.int32),
         columns={name: values[on_this_rank] for name, values in columns.items()},
+        routes=_pack_routes(routes, end + padding, slice(cp_rank, None, cp)),
     )
+
+
+def _pack_routes(
+    segments: Sequence[tuple[int, Routes]], tokens: int, share: slice
+) -> PackRoutes | None:
+    """Lays the segments' routes out as their tokens are, and takes this CP rank's share."""
+    if not segments:
+        return None
+    _, like = segments[0]
+    experts = np.zeros((tokens, *like.shape[1:]), like.dtype)
+    is_known = np.zeros(tokens, bool)
+    for start, routes in segments:
+        experts[start : start + len(routes)] = routes
+        is_known[start : start + len(routes)] = True
+    return PackRoutes(np.ascontiguousarray(experts[share]), is_known[share].copy())
 
 
 def _bounds(parts: Sequence[np.ndarray]) -> Ids:

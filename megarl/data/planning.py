@@ -46,11 +46,13 @@ def plan_packs(
     budget: int,
     multiple: int = 1,
     fewest: int = 1,
+    equally_many: bool = False,
 ) -> list[list[list[int]]]:
     """For each rank, its packs, as indices of `lengths`. Ranks and packs are balanced by cost.
 
     Only an item longer than `budget` exceeds it, alone. Every rank gets `fewest` packs or
-    more, and a multiple of `multiple`, of which some may be empty.
+    more, and a multiple of `multiple`, of which some may be empty. With `equally_many`, all ranks
+    get the same number.
     """
     shares: list[list[int]] = [[] for _ in range(ranks)]
     load = np.zeros(ranks)
@@ -58,7 +60,12 @@ def plan_packs(
         rank = int(load.argmin())
         shares[rank].append(i)
         load[rank] += costs[i]
-    return [_fill(share, lengths, costs, budget, multiple, fewest) for share in shares]
+    while True:
+        plan = [_fill(share, lengths, costs, budget, multiple, fewest) for share in shares]
+        counts = {len(packs) for packs in plan}
+        if not equally_many or len(counts) == 1:
+            return plan
+        fewest = max(counts)
 
 
 def _fill(

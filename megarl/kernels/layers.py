@@ -5,7 +5,14 @@ from torch import Tensor
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """RoPE on [tokens, heads, size], in fp32. `cos` and `sin` are [tokens, size / 2]."""
+    """RoPE on [tokens, heads, size], in fp32. `cos` and `sin` are [tokens, size / 2].
+
+    If they are narrower than that, a head's later channels stay as they are.
+    """
+    turned = 2 * cos.shape[1]
+    if turned < x.shape[2]:
+        first, rest = x.split([turned, x.shape[2] - turned], 2)
+        return torch.cat([rotate(first, cos, sin), rest], 2)
     if x.is_cuda:
         from megarl.kernels.layers_triton import Rotate
 

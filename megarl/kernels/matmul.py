@@ -1,4 +1,4 @@
-"""Weight gradients that go straight into fp32, with no rounding to the inputs' precision."""
+"""Products that go straight into fp32, with no rounding to the inputs' precision."""
 
 import torch
 from torch import Tensor
@@ -10,3 +10,10 @@ def add_product(total: Tensor, a: Tensor, b: Tensor) -> None:
         torch.addmm(total, a, b, out_dtype=total.dtype, out=total)
     else:
         total.addmm_(a.to(total.dtype), b.to(total.dtype))
+
+
+def float32_product(a: Tensor, b: Tensor) -> Tensor:
+    """a @ b"""
+    if a.is_cuda and a.dtype != torch.float32:
+        return torch.mm(a, b, out_dtype=torch.float32)
+    return a.float() @ b.float()

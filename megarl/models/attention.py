@@ -11,13 +11,14 @@ from megarl.kernels.layers import rotate
 from megarl.models.backend import Kernel
 from megarl.models.blocks.attention import Attention
 from megarl.models.heads import local_heads
+from megarl.models.router import Routing
 from megarl.models.spec import ModelSpec
 from megarl.models.ulysses import Ulysses
 
 
 @dataclass(frozen=True)
 class Segments:
-    """What attention needs of a pack. Megatron carries it to us as `packed_seq_params`."""
+    """What the layers need of a pack. Megatron carries it to us as `packed_seq_params`."""
 
     bounds: Tensor
     lengths: list[int]  # on the host, so that no layer waits for the device
@@ -26,17 +27,17 @@ class Segments:
     key_lengths: list[int]
     cos: Tensor
     sin: Tensor
+    routing: Routing | None = None  # for a model with experts
     qkv_format: ClassVar[str] = "thd"
 
 
 class Rotary:
     def __init__(self, spec: ModelSpec, device: torch.device) -> None:
         # In fp32, as the models were trained and as the engines compute them.
-        exponents = torch.arange(0, spec.head_dim, 2, dtype=torch.float32) / spec.head_dim
+        size = int(spec.head_dim * spec.rotary_share)
+        exponents = torch.arange(0, size, 2, dtype=torch.float32) / size
         frequencies = 1.0 / spec.rope.theta**exponents
-        self._frequencies = (frequencies * torch.tensor(spec.rope.stretch(spec.head_dim))).to(
-            device
-        )
+        self._frequencies = (frequencies * torch.tensor(spec.rope.stretch(size))).to(device)
         self._amplitude = spec.rope.amplitude
 
     def __call__(self, positions: Tensor) -> tuple[Tensor, Tensor]:

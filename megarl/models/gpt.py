@@ -15,6 +15,7 @@ from torch import Tensor
 from megarl.cluster.groups import ProcessGroups
 from megarl.cluster.layout import Layout
 from megarl.models.backend import Backend
+from megarl.models.blocks.norms import HeadNorms
 from megarl.models.builders.kit import make_kit
 from megarl.models.builders.layer import layer_spec
 from megarl.models.entry import Entry, shard_length
@@ -59,7 +60,7 @@ def build_chunks(spec: ModelSpec, backend: Backend, groups: ProcessGroups) -> li
     layout = groups.layout
     ranges = layout.layer_ranges(spec.layers)
     config = _transformer_config(spec, backend, groups)
-    kit = make_kit(backend, config, groups.tp)
+    kit = make_kit(backend, config, groups)
     chunks = []
     for virtual in range(layout.vpp):
         index = virtual * layout.pp + groups.pp.rank()
@@ -100,7 +101,8 @@ def _transformer_config(
         kv_channels=spec.head_dim,
         normalization="RMSNorm",
         layernorm_epsilon=spec.norm_eps,
-        qk_layernorm=spec.qk_norm,
+        # Megatron then sums their gradients over the TP ranks, which is wrong for split norms.
+        qk_layernorm=any(type(block) is HeadNorms for block in spec.block_counts),
         gated_linear_unit=True,
         activation_func=torch.nn.functional.silu,
         add_bias_linear=False,

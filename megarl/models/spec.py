@@ -8,6 +8,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from megarl.cluster.layout import Layout
 from megarl.errors import InputError
 from megarl.models.blocks.block import Block, Cache, Layer
 from megarl.models.blocks.experts import Router
@@ -73,6 +74,11 @@ class ModelSpec:
     def block_counts(self) -> Counter[Block]:
         """How often each block occurs in the model."""
         return Counter(block for layer in self.layer_blocks for block in layer)
+
+    def stage_expert_layers(self, layout: Layout, stage: int) -> list[int]:
+        """The layers with experts on one pipeline stage."""
+        chunks = layout.layer_ranges(self.layers)[stage :: layout.pp]
+        return [layer for chunk in chunks for layer in chunk if layer in self.expert_layers]
 
     def total(self, measure: Callable[[Block], float]) -> float:
         """The sum of `measure` over the blocks of all layers."""

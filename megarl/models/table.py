@@ -38,3 +38,8 @@ def weight_table(spec: ModelSpec, layout: Layout) -> list[Entry]:
 def tensor_shapes(spec: ModelSpec) -> dict[str, Shape]:
     table = weight_table(spec, Layout())
     return {name: shape for entry in table for name, shape in entry.shapes.items()}
+
+
+def buffer_names(spec: ModelSpec) -> set[str]:
+    """The tensors that never change, and that are float32 whatever the model's precision."""
+    return {name for entry in weight_table(spec, Layout()) if entry.buffer for name in entry.shapes}

@@ -1,6 +1,7 @@
 """The policy's gradient: the fused head with the objective inside it."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 
 import torch
 from torch import Tensor
@@ -22,6 +23,7 @@ from megarl.kernels.head import Scores
 from megarl.kernels.head_torch import Factors
 from megarl.monitor.progress import Advance
 from megarl.training.batch import Update
+from megarl.training.expert_load import BALANCE_LOSS, ExpertLoad
 from megarl.training.learner import Guards, Learner
 from megarl.training.network import Network
 
@@ -41,7 +43,13 @@ class Actor(Learner):
         memory: Memory | None = None,
         guards: Guards | None = None,
     ) -> None:
+        if algorithm.freeze_router:
+            network.freeze_routers()
         super().__init__(network, settings, memory, guards)
+        self._expert_load = None
+        if network.routes:
+            network.routes.records = algorithm.routing_replay == "trainer"
+            self._expert_load = ExpertLoad(network, network.routes, algorithm.balance_coef)
         # Only for the exact KL: the estimators read the reference's log-probs from the packs.
         self.reference: Network | None = None
         self.objective = Objective(algorithm)
@@ -56,7 +64,15 @@ class Actor(Learner):
             "perf/skipped_token_ratio": 1 - computed / tokens,
         }
 
+    def _prepare(self, update: Update) -> None:
+        if self._expert_load:
+            self._expert_load.prepare(update)
+
     def _accumulate(self, update: Update, advance: Advance) -> Tensor:
+        with self._expert_load.measuring() if self._expert_load else nullcontext():
+            return self._run_packs(update, advance)
+
+    def _run_packs(self, update: Update, advance: Advance) -> Tensor:
         network = self.network
         algorithm = self.objective.settings
         sums = torch.zeros(len(WEIGHTED + PER_TOKEN), dtype=torch.float64, device=network.device)
@@ -129,7 +145,11 @@ class Actor(Learner):
                 metrics[tag] = gap / share
         if not stale:
             del metrics[STALE_SHARE]
-        return self.objective.measured(metrics)
+        metrics = self.objective.measured(metrics)
+        if self._expert_load:
+            metrics |= self._expert_load.metrics(update)
+            metrics["actor/loss"] += self._expert_load.balance_coef * metrics.get(BALANCE_LOSS, 0)
+        return metrics
 
     def _windows(self, packs: Sequence[Pack]) -> Iterator[Sequence[Pack]]:
         """Cuts the packs into the runs by which the exact KL's reference goes ahead.

@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import chain
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from megatron.core.distributed import (
@@ -63,7 +63,11 @@ class Learner(ABC):
         network.load()
         self._free_gradients()  # which leaves room for the master weights, even if they can't stay
         self._optimizer = _build_optimizer(self.replicas, settings, network.dtype)
-        self._shards = _owned_shards(self._optimizer)
+        # One optimizer for the dense parameters, and one for any experts.
+        distributed = self._optimizer.chained_optimizers
+        self._adams = [each.optimizer for each in distributed]
+        self._shards = [shard for each in distributed for shard in _owned_shards(each)]
+        self._frozen = _frozen_shards(network)
         self._host_adam = None
         if "optimizer" in memory.offloaded:
             self._host_adam = HostAdam(self._shards, settings, memory.optimizer_step == "host")
@@ -75,7 +79,7 @@ class Learner(ABC):
         """Names the implementation of Adam that is in use, for the start-up log."""
         if self._host_adam:
             return "torch's fused AdamW, with its state on the host"
-        library = type(self._optimizer.optimizer).__module__.partition(".")[0]
+        library = type(self._adams[0]).__module__.partition(".")[0]
         if library == "torch":
             text = "torch's fused AdamW (neither Transformer Engine nor Apex in use)"
         else:
@@ -111,7 +115,10 @@ class Learner(ABC):
     def _step(self, norm: float, lr: float) -> None:
         max_norm = self.settings.grad_clip
         if max_norm:
-            clip_grad_by_total_norm_fp32(self._optimizer.get_parameters(), max_norm, norm)
+            masters = [
+                master for group in self._optimizer.param_groups for master in group["params"]
+            ]
+            clip_grad_by_total_norm_fp32(masters, max_norm, norm)
         self._guards.before_step()
         self.adam_steps += 1
         if self._host_adam:
@@ -134,11 +141,23 @@ class Learner(ABC):
             return [shard._replace(state=shard.state[:kinds]) for shard in self._host_adam.shards]
         if not self.adam_steps:
             return list(self._shards)
+        state = {master: moments for adam in self._adams for master, moments in adam.state.items()}
         shards = []
         for shard in self._shards:
             (master,) = shard.state
-            moments = [self._optimizer.optimizer.state[master][name] for name in _MOMENTS]
+            moments = [state[master][name] for name in _MOMENTS]
             shards.append(shard._replace(state=(master, *moments)))
+        return shards
+
+    def frozen_shards(self) -> list[Shard]:
+        """The parameters that don't learn, whole, as `shards` would give them. Moments are 0."""
+        if not self.adam_steps or not self._frozen:
+            return list(self._frozen)
+        zeros = torch.zeros(max(len(shard.weight) for shard in self._frozen))
+        shards = []
+        for shard in self._frozen:
+            moments = [zeros[: len(shard.weight)] for _ in _MOMENTS]
+            shards.append(shard._replace(state=(*shard.state, *moments)))
         return shards
 
     @contextmanager
@@ -148,8 +167,9 @@ class Learner(ABC):
         self.adam_steps = adam_steps
         with self.weights.changing(), torch.no_grad():
             if adam_steps and not self._host_adam:
-                self._create_moments()
-            shards = self.shards()
+                for adam in self._adams:
+                    self._create_moments(adam)
+            shards = self.shards() + self._frozen
             yield shards
             for shard in shards:
                 shard.weight.detach().copy_(shard.state[0])
@@ -157,9 +177,8 @@ class Learner(ABC):
                 replica.start_param_sync()
             self.network.wait()
 
-    def _create_moments(self) -> None:
+    def _create_moments(self, adam: torch.optim.Optimizer) -> None:
         """Gives Adam the state that it would create at its first step, with our count of steps."""
-        adam = self._optimizer.optimizer
         counts_by_parameter = isinstance(adam, torch.optim.AdamW)
         for group in adam.param_groups:
             for master in group["params"]:
@@ -175,13 +194,14 @@ class Learner(ABC):
         return self._optimizer.get_grad_norm()
 
     def gradient_shards(self) -> list[tuple[Entry, Tensor]]:
-        """Each parameter's gradient, collected from the data-parallel ranks that own its parts."""
-        for replica in self.replicas:
-            group = replica.dp_cp_group
-            for bucket in chain.from_iterable(buffer.buckets for buffer in replica.buffers):
+        """Each trained parameter's gradient, collected from the ranks that own its parts."""
+        for buffer in self._buffers():
+            group = buffer.data_parallel_group
+            for bucket in buffer.buckets:
                 own = bucket.grad_data.chunk(group.size())[group.rank()].clone()
                 torch.distributed.all_gather_into_tensor(bucket.grad_data, own, group)
-        return [(entry, p.main_grad) for entry, p in self.network.parameters]  # type: ignore[attr-defined]
+        trained = [(entry, p) for entry, p in self.network.parameters if p.requires_grad]
+        return [(entry, p.main_grad) for entry, p in trained]  # type: ignore[attr-defined]
 
     def reset_optimizer(self) -> None:
         """Adam starts afresh at its next step. The float32 master weights stay."""
@@ -192,13 +212,15 @@ class Learner(ABC):
         self.adam_steps = 0
         if self._host_adam:
             self._host_adam.reset()
-        self._optimizer.optimizer.state.clear()
+        for adam in self._adams:
+            adam.state.clear()
         for group in self._optimizer.param_groups:
             group.pop("step", None)  # where the fused Adams of Apex and Transformer Engine count
 
     def compute_gradients(self, update: Update, advance: Advance = silent) -> dict[str, float]:
         """Leaves the gradient of the update's loss in `main_grad`, reduced to its owners."""
         self.weights.fetch(to_change=True)
+        self._prepare(update)
         self._allocate_gradients()
 
         def attempt() -> Tensor:
@@ -221,6 +243,9 @@ class Learner(ABC):
         """The figures on how much these updates, a whole step's, computed."""
         return {}
 
+    def _prepare(self, update: Update) -> None:  # noqa: B027
+        """What all ranks do together before `_accumulate`, which one rank may repeat alone."""
+
     @abstractmethod
     def _accumulate(self, update: Update, advance: Advance) -> Tensor:
         """Runs this rank's packs forward and backward. Returns its sums for `_metrics`."""
@@ -239,7 +264,13 @@ class Learner(ABC):
             gradients.untyped_storage().resize_(0)
 
     def _gradient_buffers(self) -> list[Tensor]:
-        return [buffer.grad_data for replica in self.replicas for buffer in replica.buffers]
+        return [buffer.grad_data for buffer in self._buffers()]
+
+    def _buffers(self) -> Iterator[Any]:
+        """Megatron's flat buffers, which hold the parameters and their gradients."""
+        for replica in self.replicas:
+            yield from replica.buffers
+            yield from replica.expert_parallel_buffers
 
 
 def _wrap_in_ddp(network: Network) -> list[DistributedDataParallel]:
@@ -248,8 +279,9 @@ def _wrap_in_ddp(network: Network) -> list[DistributedDataParallel]:
     config = DistributedDataParallelConfig(
         use_distributed_optimizer=True, grad_reduce_in_fp32=True, overlap_grad_reduce=False
     )
-    for _, weight in network.parameters:  # or Megatron's buffer would be a second copy
-        weight.data = weight.new_zeros(()).expand(weight.shape)
+    for _, weight in network.parameters:
+        if weight.requires_grad:  # or Megatron's buffer would be a second copy
+            weight.data = weight.new_zeros(()).expand(weight.shape)
     return [DistributedDataParallel(chunk.config, config, chunk) for chunk in network.chunks]
 
 
@@ -268,15 +300,14 @@ def _build_optimizer(
     )
     # No overrides: norms and biases decay too, as in torch's AdamW and in verl.
     optimizer = get_megatron_optimizer(config, replicas, config_overrides={})
-    if isinstance(optimizer.optimizer, torch.optim.AdamW):
+    if isinstance(optimizer.chained_optimizers[0].optimizer, torch.optim.AdamW):
         for group in optimizer.param_groups:
             group["fused"] = True  # the default makes a temporary copy of the state
     return optimizer
 
 
-def _owned_shards(optimizer: MegatronOptimizer) -> list[Shard]:
+def _owned_shards(distributed: MegatronOptimizer) -> list[Shard]:
     """The ranges of the parameters that Megatron gave this rank, each with its master."""
-    (distributed,) = optimizer.chained_optimizers
     parameters = chain(*distributed.model_fp32_groups, *distributed.model_float16_groups)
     weights = chain(*distributed.shard_fp32_groups, *distributed.shard_float16_groups)
     masters = chain(*distributed.shard_fp32_groups, *distributed.shard_fp32_from_float16_groups)
@@ -284,4 +315,16 @@ def _owned_shards(optimizer: MegatronOptimizer) -> list[Shard]:
     for parameter, weight, master in zip(parameters, weights, masters, strict=True):
         start = distributed._get_model_param_range_map(parameter)["param"].start
         shards.append(Shard(parameter, start, weight, (master,)))
+    return shards
+
+
+def _frozen_shards(network: Network) -> list[Shard]:
+    """The parameters that don't learn, each with a float32 copy on the host for checkpoints."""
+    shards = []
+    for _, parameter in network.parameters:
+        if not parameter.requires_grad:
+            weight = parameter.view(-1)
+            shards.append(
+                Shard(parameter, 0, weight, (weight.to("cpu", torch.float32, copy=True),))
+            )
     return shards

@@ -19,8 +19,10 @@ from megarl.models.attention import Rotary, Segments
 from megarl.models.backend import Backend
 from megarl.models.gpt import build_chunks, load_shards, match_table
 from megarl.models.ownership import Place
+from megarl.models.router import TopKRouter
 from megarl.models.spec import ModelSpec
 from megarl.monitor.progress import Advance, silent
+from megarl.training.routes import Routes
 
 
 class Network:
@@ -47,12 +49,20 @@ class Network:
         self.parameters = match_table(self.chunks, spec, groups.layout)
         self._files = files
         self._rotary = Rotary(spec, self.device)
+        self.routes = Routes(spec, groups, self.upload) if spec.router else None
         if load:
             self.load()
 
     def load(self) -> None:
         """Reads this rank's shard of each weight from the model's files."""
         load_shards(self.parameters, self._files, Place.of(self.groups))
+
+    def freeze_routers(self) -> None:
+        """Call this before a learner takes the network."""
+        for chunk in self.chunks:
+            for module in chunk.modules():
+                if isinstance(module, TopKRouter):
+                    module.requires_grad_(False)
 
     def set_recompute(self, mode: str) -> None:
         self.recompute = mode
@@ -125,6 +135,8 @@ class Network:
             segments = self._segments(pack)
             tokens = self.upload(pack.tokens).long()[None]
             output = module(tokens, None, None, packed_seq_params=segments)
+            if self.routes and segments.routing:
+                self.routes.record(pack, segments.routing)
             if module is modules[-1]:
                 advance(1)
 
@@ -143,6 +155,8 @@ class Network:
             micro_batch_size=1,
             forward_only=not torch.is_grad_enabled(),
         )
+        if self.routes:
+            self.routes.store_recorded()
 
     def wait(self) -> None:
         """Waits for the passes, but not for weights on their way from the host."""
@@ -157,7 +171,7 @@ class Network:
         return tensor.pin_memory().to(self.device, non_blocking=True)
 
     def _segments(self, pack: Pack) -> Segments:
-        """What attention needs to know of the pack."""
+        """What the layers need to know of the pack."""
         return Segments(
             self.upload(pack.bounds),
             np.diff(pack.bounds).tolist(),
@@ -165,6 +179,7 @@ class Network:
             self.upload(pack.key_bounds),
             np.diff(pack.key_bounds).tolist(),
             *self._rotary(self.upload(pack.positions)),
+            routing=self.routes.routing(pack) if self.routes else None,
         )
 
     def _rows(self, hidden: Tensor, pack: Pack) -> Tensor:

@@ -1,7 +1,7 @@
 """From scored samples, wherever they were generated, to each rank's packs for each update."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -12,7 +12,7 @@ from megarl.cluster.groups import ProcessGroups
 from megarl.config.algorithm import Algorithm
 from megarl.data.packing import Pack, build_pack
 from megarl.data.planning import Bundle, bundle, plan_packs
-from megarl.data.sample import Key, Sample, Summary
+from megarl.data.sample import ROUTES, Key, Sample, Summary
 from megarl.models.spec import ModelSpec
 from megarl.training.batch import Batch, Indices, Old, Update
 
@@ -121,7 +121,11 @@ class Packer:
         for members in _split(step.summaries, self.critic_prompts):
             local = self._plan(step.summaries, members, np.intersect1d(members, own), dp=1)
             plan = local._replace(computed=members, flops=0)  # the other ranks compute the rest
-            critic_updates.append(self._update(step, plan, local.ranks[0], "own"))
+            packs = local.ranks[0]
+            if self.groups.layout.exchanges_tokens:
+                most = max(self.groups.world.gather(len(packs)))
+                packs += [[] for _ in range(most - len(packs))]
+            critic_updates.append(self._update(step, plan, packs, "own"))
         return critic_updates
 
     def _update(self, step: _Step, plan: _Plan, own_packs: list[Bundles], old: Old) -> Update:
@@ -165,7 +169,7 @@ class Packer:
     def _with_gradient(self, members: Indices, advantages: Array | None) -> Indices:
         """Leaves out the samples that are known to have no gradient: those with no advantage."""
         algorithm = self.algorithm
-        has_other_terms = algorithm.kl.coef or algorithm.entropy_coef
+        has_other_terms = algorithm.kl.coef or algorithm.entropy_coef or algorithm.balance_coef
         if advantages is None or has_other_terms or algorithm.loss_name not in LOSSES:
             return members
         # A broken engine earns no advantage at all, and the gap alarm must still see some samples.
@@ -186,12 +190,16 @@ class Packer:
         costs = [self._flops(each, chosen) for each in bundles]
 
         layout = self.groups.layout
+        multiple = 1
+        fewest = 1
         if layout.vpp > 1:
             # The interleaved schedule takes packs in rounds of one a stage. With a single round,
             # its first stage never leaves warm-up, and the exchange of shapes deadlocks.
-            plan = plan_packs(lengths, costs, dp, self.budget, layout.pp, fewest=2 * layout.pp)
-        else:
-            plan = plan_packs(lengths, costs, dp, self.budget)
+            multiple = layout.pp
+            fewest = 2 * layout.pp
+        # Ranks that exchange tokens meet in every expert layer of every pass.
+        equally_many = layout.exchanges_tokens
+        plan = plan_packs(lengths, costs, dp, self.budget, multiple, fewest, equally_many)
 
         places = [computed[each.members] for each in bundles]
         ranks = []
@@ -215,8 +223,34 @@ class Packer:
         for sample in held:
             if owner_of[sample.key] != _NO_OWNER:
                 by_owner[owner_of[sample.key]].append(sample)
-        received = self.groups.world.exchange([by_owner[dp] for dp in self.groups.dp_ranks])
+        received = self.groups.world.exchange(self._parcels(by_owner))
         return {sample.key: sample for samples in received for sample in samples}
+
+    def _parcels(self, by_owner: list[list[Sample]]) -> list[list[Sample]]:
+        """The samples for each rank of the world, with only the routes that it will follow."""
+        groups = self.groups
+        if self.spec.router is None:
+            return [by_owner[dp] for dp in groups.dp_ranks]
+        parcels = {}
+        for stage in range(groups.layout.pp):
+            columns = []
+            if self.algorithm.replays_engine_routes:
+                layers = self.spec.stage_expert_layers(groups.layout, stage)
+                columns = [self.spec.expert_layers.index(layer) for layer in layers]
+            for dp, samples in enumerate(by_owner):
+                parcels[dp, stage] = [_with_route_columns(sample, columns) for sample in samples]
+        return [parcels[place] for place in zip(groups.dp_ranks, groups.pp_ranks, strict=True)]
+
+
+def _with_route_columns(sample: Sample, columns: list[int]) -> Sample:
+    """The sample with the routes of only some expert layers."""
+    routes = sample.inputs.get(ROUTES)
+    if routes is None or len(columns) == routes.shape[1]:
+        return sample
+    inputs = {name: rows for name, rows in sample.inputs.items() if name != ROUTES}
+    if columns:
+        inputs[ROUTES] = routes.take(columns, axis=1)
+    return replace(sample, inputs=inputs)
 
 
 def _owners(plans: Sequence[_Plan], samples: int) -> Indices:

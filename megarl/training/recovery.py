@@ -42,7 +42,7 @@ class Recovery:
                 return attempt()
             except torch.OutOfMemoryError:
                 # Ranks that share a model are inside its collectives, and can't be called back.
-                if layout.dp < layout.ranks:
+                if layout.dp < layout.ranks or layout.exchanges_tokens:
                     raise
                 change = self._use_less_memory(update)
                 if not change:
@@ -58,10 +58,12 @@ class Recovery:
         largest_pack = max(len(pack.tokens) for pack in update.packs)
         lengths = [_length(sample) for samples in update.samples for sample in samples]
         longest_sample = max(lengths, default=largest_pack)
-        if largest_pack > longest_sample:
+        network = self._network
+        # Routes that the trainer recorded exist only in the packs as they are.
+        can_split = not (network.routes and network.routes.records)
+        if can_split and largest_pack > longest_sample:
             self.limit = max(largest_pack * 2 // 3, longest_sample)
             return f"packs of {self.limit} tokens"
-        network = self._network
         if network.recompute != RECOMPUTE[-1]:
             network.set_recompute(RECOMPUTE[RECOMPUTE.index(network.recompute) + 1])
             return f"recompute {network.recompute}"

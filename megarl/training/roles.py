@@ -79,6 +79,8 @@ class Roles:
         if config.algorithm.kl.coef:
             reference = build(job.spec, job.weights)
             reference.load()
+            if reference.routes:  # what the trainer records comes too late for its pass
+                reference.routes.replays = config.algorithm.replays_engine_routes
             self.by_name["reference"] = Role.frozen(reference, "reference" in memory.offloaded)
             self.by_name["reference"].weights.park()
             if config.algorithm.kl.estimator == "exact":

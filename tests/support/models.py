@@ -10,6 +10,7 @@ from transformers.core_model_loading import revert_weight_conversion
 from megarl.data.sample import Key, Sample, spans_of
 from megarl.models.rope import Rope
 from megarl.models.spec import ModelSpec
+from tests.support.experts import following
 
 VOCAB = 101
 BASE = {
@@ -57,7 +58,8 @@ def named_as_in_files(model, tensors):
 
 def plain_distributions(model, sample, temperature):
     ids = torch.tensor(np.concatenate([sample.prompt_ids, sample.response_ids]), dtype=torch.long)
-    logits = model(ids[None]).logits[0, len(sample.prompt_ids) - 1 : -1].double()
+    with following(model, sample):
+        logits = model(ids[None]).logits[0, len(sample.prompt_ids) - 1 : -1].double()
     return (logits[trained_places(sample)] / temperature).log_softmax(-1)
 
 

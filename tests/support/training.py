@@ -19,7 +19,14 @@ from megarl.models.folder import weight_files
 from megarl.models.spec import read_spec
 from megarl.models.splits import check_layout
 from megarl.rollout.manager import summarise
-from tests.support.models import plain_distributions, plain_model, plain_scores, trained_places
+from tests.support.experts import plain_balance_loss
+from tests.support.models import (
+    named_as_in_files,
+    plain_distributions,
+    plain_model,
+    plain_scores,
+    trained_places,
+)
 
 TEMPERATURE = 0.7
 
@@ -123,15 +130,19 @@ def plain_update(actor, older, samples, algorithm, dtype=torch.float32):
         "seq_mean_token_mean": torch.stack([x.mean() for x in losses]).mean(),
         "seq_mean_token_sum": torch.stack([x.sum() for x in losses]).mean(),
     }[mode]
+    balance = {}
+    if algorithm.get("balance_coef"):
+        balance["experts/balance_loss"] = plain_balance_loss(model, samples)
+        loss = loss + algorithm["balance_coef"] * balance["experts/balance_loss"]
     loss.backward()
-    gradients = {name: p.grad for name, p in model.named_parameters()}
+    gradients = named_as_in_files(model, {name: p.grad for name, p in model.named_parameters()})
     metrics = {
         "actor/loss": loss.item(),
         "actor/entropy": torch.cat(entropies).mean().item(),
         "actor/pg_clipfrac": torch.cat(clipped).double().mean().item(),
         "norm": torch.cat([g.flatten() for g in gradients.values()]).double().norm().item(),
     }
-    return metrics, gradients
+    return metrics | {tag: value.item() for tag, value in balance.items()}, gradients
 
 
 def plain_supervised_update(actor, samples):

@@ -11,6 +11,9 @@ from megarl.models.blocks.mlp import MLP
 from megarl.models.entry import Entry, Run, Shape, Stack, interleaved, replicated, split
 
 ROW_ALIGNMENT = 8  # numbers. A grouped product needs rows of a multiple of 16 bytes
+# A rank's experts take at most this many times the rows of an even load at once. A layer whose
+# routing would give a rank more runs in several rounds.
+MAX_LOAD = 2
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.identity_op import IdentityOp
 from torch.distributed import ProcessGroup
 
+from megarl.cluster.groups import ProcessGroups
 from megarl.models.backend import Backend, Kernel
 
 
@@ -27,12 +28,16 @@ class Kit:
     """A back end's module classes, and what they are built with."""
 
     config: TransformerConfig
-    tp_group: ProcessGroup
+    groups: ProcessGroups
     attention_kernel: Kernel
     norm: type  # takes config, hidden_size and eps
     column_linear: type
     row_linear: type
     normed_column_linear: type | None  # `norm` and `column_linear` as one module
+
+    @property
+    def tp_group(self) -> ProcessGroup:
+        return self.groups.tp
 
     def fuse(self, norm: type) -> tuple[type, type]:
         """The norm and the first linear layer of a branch, fused if the back end can."""
@@ -41,7 +46,7 @@ class Kit:
         return norm, self.column_linear
 
 
-def make_kit(backend: Backend, config: TransformerConfig, tp_group: ProcessGroup) -> Kit:
+def make_kit(backend: Backend, config: TransformerConfig, groups: ProcessGroups) -> Kit:
     if backend.name == "te":
         from megatron.core.extensions.transformer_engine import TENorm
         from megatron.core.extensions.transformer_engine_spec_provider import TESpecProvider
@@ -53,7 +58,7 @@ def make_kit(backend: Backend, config: TransformerConfig, tp_group: ProcessGroup
         norm = RMSNorm
     return Kit(
         config=config,
-        tp_group=tp_group,
+        groups=groups,
         attention_kernel=backend.attention,
         norm=norm,
         column_linear=provider.column_parallel_linear(),

@@ -11,13 +11,15 @@ from megatron.core.transformer.transformer_layer import (
 
 from megarl.models.blocks.attention import Attention
 from megarl.models.blocks.block import Block, Layer
+from megarl.models.blocks.experts import Experts
 from megarl.models.blocks.mlp import MLP
-from megarl.models.blocks.norms import HeadNorms, InputNorm
+from megarl.models.blocks.norms import HeadNorms, InputNorm, ProjectionNorms
 from megarl.models.blocks.residual import Residual
 from megarl.models.builders.attention import build_attention
+from megarl.models.builders.experts import ExpertLayer, build_experts
 from megarl.models.builders.kit import Kit
 from megarl.models.builders.mlp import build_mlp
-from megarl.models.builders.norms import build_head_norms, build_input_norm
+from megarl.models.builders.norms import build_head_norms, build_input_norm, build_projection_norms
 from megarl.models.builders.residual import build_residual
 
 Builder = Callable[[Any, TransformerLayerSubmodules, Kit], None]
@@ -25,9 +27,11 @@ Builder = Callable[[Any, TransformerLayerSubmodules, Kit], None]
 
 BUILDERS: dict[type[Block], Builder] = {
     Attention: build_attention,
+    Experts: build_experts,
     HeadNorms: build_head_norms,
     InputNorm: build_input_norm,
     MLP: build_mlp,
+    ProjectionNorms: build_projection_norms,
     Residual: build_residual,
 }
 
@@ -37,4 +41,5 @@ def layer_spec(blocks: Layer, kit: Kit) -> ModuleSpec:
     slots = TransformerLayerSubmodules()
     for block in blocks:
         BUILDERS[type(block)](block, slots, kit)
-    return ModuleSpec(TransformerLayer, submodules=slots)
+    has_experts = any(isinstance(block, Experts) for block in blocks)
+    return ModuleSpec(ExpertLayer if has_experts else TransformerLayer, submodules=slots)

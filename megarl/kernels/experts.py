@@ -1,0 +1,123 @@
+"""Tokens through a rank's experts: a permutation, two grouped products, and a sum for each token.
+
+A row is one token on its way through one expert. The router's weight scales a row between the
+products, so the backward pass needs only the tokens and the first product. Nothing here waits for
+the device, and nothing adds atomically, so results repeat exactly.
+"""
+
+from types import ModuleType
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from megarl.kernels import experts_torch
+
+NOWHERE = -1
+
+
+def _ops(x: Tensor) -> ModuleType:
+    if x.is_cuda:
+        from megarl.kernels import experts_triton
+
+        return experts_triton
+    return experts_torch
+
+
+class Permutation(NamedTuple):
+    """Copies of tokens in another order. NOWHERE marks a row or a copy that doesn't exist."""
+
+    token_of_row: Tensor  # [rows, 1]
+    rows_of_token: Tensor  # [tokens, most copies]
+
+    @classmethod
+    def of(cls, order: Tensor, tokens: int, copies: int, spare: int = 0) -> "Permutation":
+        """Row i is the copy `order[i]` of all tokens x copies. `spare` empty ones follow those."""
+        real = tokens * copies
+        token_of_row = torch.where(order < real, order // copies, NOWHERE)
+        rows = order.new_full((real + spare,), NOWHERE)
+        rows.scatter_(0, order, torch.arange(len(order), device=order.device))
+        return cls(token_of_row[:, None], rows[:real].view(tokens, copies))
+
+    def spread(self, tokens: Tensor) -> Tensor:
+        """Copies each token to its rows."""
+        return _SumRows.apply(tokens, self.token_of_row, self.rows_of_token)
+
+    def collect(self, rows: Tensor) -> Tensor:
+        """Sums each token's rows."""
+        return _SumRows.apply(rows, self.rows_of_token, self.token_of_row)
+
+
+class _SumRows(torch.autograd.Function):
+    """`sum_rows`, whose gradient is the same with the inverse index."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, index: Tensor, inverse: Tensor) -> Tensor:
+        ctx.save_for_backward(inverse)
+        return _ops(x).sum_rows(x, index)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        (inverse,) = ctx.saved_tensors
+        return _ops(grad).sum_rows(grad, inverse), None, None
+
+
+def apply_experts(
+    tokens: Tensor, experts: Tensor, weights: Tensor, gate_and_up: Tensor, down: Tensor, rows: int
+) -> Tensor:
+    """For each token, the weighted sum of its experts' outputs.
+
+    `experts` and the float32 `weights` are [tokens, k]. Of the experts, `rows` are indices of the
+    stacks `gate_and_up` and `down`. The others are the stacks' length, and are left out. The
+    stacks' gradients go straight into their float32 `main_grad`.
+    """
+    count = len(down)
+    # Every expert gets a row of zeros, so that no grouped product has an empty group.
+    each_once = torch.arange(count, dtype=torch.int16, device=tokens.device)
+    choices = torch.cat([experts.flatten().short(), each_once])
+    by_expert, order = choices.sort(stable=True)
+    ends = torch.searchsorted(by_expert, each_once, right=True, out_int32=True)
+    order = order[: rows + count]
+    permutation = Permutation.of(order, *experts.shape, spare=count)
+    row_weights = torch.cat([weights.flatten(), weights.new_zeros(count)]).gather(0, order)
+    return _Experts.apply(tokens, row_weights, gate_and_up, down, permutation, ends)
+
+
+class _Experts(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        tokens: Tensor,
+        row_weights: Tensor,
+        gate_and_up: Tensor,
+        down: Tensor,
+        permutation: Permutation,
+        ends: Tensor,
+    ) -> Tensor:
+        ops = _ops(tokens)
+        rows = ops.sum_rows(tokens, permutation.token_of_row)
+        inner = torch._grouped_mm(rows, gate_and_up.mT, ends)
+        del rows
+        outputs = torch._grouped_mm(ops.activate(inner, row_weights), down.mT, ends)
+        ctx.save_for_backward(tokens, row_weights, inner, ends, *permutation)
+        ctx.stacks = (gate_and_up, down)
+        return ops.sum_rows(outputs, permutation.rows_of_token)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        ops = _ops(grad)
+        tokens, row_weights, inner, ends, token_of_row, rows_of_token = ctx.saved_tensors
+        gate_and_up, down = ctx.stacks
+
+        by_outputs = ops.sum_rows(grad, token_of_row)
+        activation = torch._grouped_mm(by_outputs, down, ends)  # its gradient, until the next line
+        by_weights = ops.activate_backward(inner, row_weights, activation)
+        by_inner = inner  # which that has overwritten too
+        ops.accumulate(down.main_grad, torch._grouped_mm(by_outputs.T, activation, ends))
+        del by_outputs, activation
+
+        rows = ops.sum_rows(tokens, token_of_row)
+        ops.accumulate(gate_and_up.main_grad, torch._grouped_mm(by_inner.T, rows, ends))
+        del rows
+        by_rows = torch._grouped_mm(by_inner, gate_and_up, ends)
+        return ops.sum_rows(by_rows, rows_of_token), by_weights, None, None, None, None
