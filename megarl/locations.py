@@ -16,8 +16,8 @@ from megarl.models.folder import about_the_critic, find_model, hub_commit
 
 def model_folder(path: str, weights: bool = False, revision: str | None = None) -> Path:
     """The Hugging Face folder of a model's path. Only with `weights` must it hold them."""
-    if path == tiny_model.NAME:
-        return tiny_model.tiny_model()
+    if path in tiny_model.CONFIGS:
+        return tiny_model.tiny_model(path)
     checkpoint = newest_checkpoint(path)
     if checkpoint:
         return checkpoint_model(checkpoint, weights)
@@ -31,7 +31,7 @@ def pin_revisions(config: Config) -> tuple[Config, list[str]]:
     for name, model in models.items():
         commit = None
         is_used = name == "model" or config.algorithm.has_critic
-        if is_used and model.path and model.path != tiny_model.NAME:
+        if is_used and model.path and model.path not in tiny_model.CONFIGS:
             with about_the_critic() if name == "critic" else nullcontext():
                 commit = hub_commit(model.path, model.revision)
         if model.revision and not commit:

@@ -1,8 +1,13 @@
-"""`builtin:tiny`: a seeded Llama with a SentencePiece tokenizer, written on first use."""
+"""The builtin models: seeded, with a SentencePiece tokenizer, and written on first use.
+
+`builtin:tiny` is a Llama. `builtin:tiny-moe` is a Qwen3 with eight experts in each layer.
+"""
 
 import io
 import json
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import sentencepiece
@@ -12,8 +17,7 @@ from megarl.cache import cached_folder
 from megarl.models.spec import read_spec
 from megarl.models.table import EMBEDDING, HEAD, tensor_shapes
 
-NAME = "builtin:tiny"
-_CONFIG = {
+_LLAMA = {
     "model_type": "llama",
     "architectures": ["LlamaForCausalLM"],
     "num_hidden_layers": 4,
@@ -27,13 +31,24 @@ _CONFIG = {
     "bos_token_id": 1,
     "eos_token_id": 2,
 }
+_MIXTURE = _LLAMA | {
+    "model_type": "qwen3_moe",
+    "architectures": ["Qwen3MoeForCausalLM"],
+    "num_experts": 8,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 64,
+    "norm_topk_prob": True,
+}
+CONFIGS = {"builtin:tiny": _LLAMA, "builtin:tiny-moe": _MIXTURE}
 
 
-def tiny_model() -> Path:
-    return cached_folder("tiny", Path(__file__).read_bytes(), _write)
+def tiny_model(name: str = "builtin:tiny") -> Path:
+    """The folder of one of the models in CONFIGS."""
+    write = partial(_write, CONFIGS[name])
+    return cached_folder(name.removeprefix("builtin:"), Path(__file__).read_bytes(), write)
 
 
-def _write(folder: Path) -> None:
+def _write(config: dict[str, Any], folder: Path) -> None:
     model = io.BytesIO()
     sentencepiece.SentencePieceTrainer.train(
         sentence_iterator=iter(["0123456789"]),
@@ -45,7 +60,7 @@ def _write(folder: Path) -> None:
         minloglevel=2,
     )
     (folder / "tokenizer.model").write_bytes(model.getvalue())
-    (folder / "config.json").write_text(json.dumps(_CONFIG | {"vocab_size": 15}, indent=1))
+    (folder / "config.json").write_text(json.dumps(config | {"vocab_size": 15}, indent=1))
     random, weights = np.random.default_rng(0), {}
     for name, shape in tensor_shapes(read_spec(folder, 1)).items():
         # Layers start small beside the embedding, so a token's identity reaches the head.

@@ -28,7 +28,7 @@ class Model(Section):
 
     path: str = Field(
         description="A Hugging Face folder or name, a run's directory or checkpoint, "
-        "or `builtin:tiny`."
+        "`builtin:tiny` or `builtin:tiny-moe`."
     )
     revision: str | None = Field(
         None, description="A hub model's branch, tag or commit. `null`: the newest."

@@ -22,7 +22,8 @@ def _sum_rows_kernel(
     total = tl.zeros([BLOCK], tl.float32)
     for term in tl.static_range(TERMS):
         source = tl.load(index + row * TERMS + term).to(tl.int64)
-        total += tl.load(x + source * WIDTH + column, live & (source >= 0), 0.0).to(tl.float32)
+        exists = tl.broadcast_to(source, [BLOCK]) >= 0
+        total += tl.load(x + source * WIDTH + column, live & exists, 0.0).to(tl.float32)
     tl.store(out + row * WIDTH + column, total.to(out.dtype.element_ty), live)
 
 

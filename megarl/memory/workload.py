@@ -161,8 +161,8 @@ def read_workload(config: Config) -> Workload:
     """The workload of a config. Of the models it reads only config.json."""
 
     def spec(path: str, revision: str | None) -> ModelSpec:
-        is_tiny = path == tiny_model.NAME
-        folder: Path = tiny_model.tiny_model() if is_tiny else find_config(path, revision)
+        is_tiny = path in tiny_model.CONFIGS
+        folder: Path = tiny_model.tiny_model(path) if is_tiny else find_config(path, revision)
         return read_spec(folder, config.max_sequence_tokens)
 
     actor = spec(config.model.path, config.model.revision)

@@ -11,7 +11,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
-from megarl.kernels import head_triton, layers_triton, sampling_triton
+from megarl.kernels import experts_triton, head_triton, layers_triton, sampling_triton
 from megarl.kernels.head import Head
 from megarl.kernels.head_torch import Factors
 
@@ -37,6 +37,10 @@ def main(arch):
         x = torch.zeros(4, 12, 128, dtype=dtype, requires_grad=True)
         layers_triton.SwiGLU.apply(x).sum().backward()
         layers_triton.Rotate.apply(x, torch.zeros(4, 64), torch.zeros(4, 64)).sum().backward()
+        experts_triton.sum_rows(hidden, torch.zeros(16, 8, dtype=torch.int64))
+        activation = experts_triton.activate(hidden, reference)
+        experts_triton.activate_backward(hidden, reference, activation)
+        experts_triton.accumulate(weight.float(), weight)
     ids = torch.zeros(16, dtype=torch.int64)
     sampling_triton.draw(torch.zeros(16, 151_936), reference, ids, ids, ids, reference)
     assert all(kernel.asm["cubin"] for kernel in kernels)
