@@ -13,6 +13,8 @@ from megarl.cluster.world import World
 
 @dataclass(frozen=True)
 class ProcessGroups:
+    """The groups that this rank belongs to, one for each axis of the layout."""
+
     world: World
     layout: Layout
     tp: ProcessGroup
@@ -33,12 +35,13 @@ class ProcessGroups:
 
     @property
     def reports(self) -> bool:
-        """True on exactly one of the ranks that see a given token's scores."""
+        """Whether this rank counts its tokens in metrics. Of those that see a token, one does."""
         return self.tp.rank() == 0 and self.pp.rank() == self.layout.pp - 1
 
 
 @contextmanager
 def form_groups(world: World, layout: Layout) -> Iterator[ProcessGroups]:
+    """Sets up Megatron's global groups for the length of the block. All ranks call it."""
     parallel_state.initialize_model_parallel(
         tensor_model_parallel_size=layout.tp,
         pipeline_model_parallel_size=layout.pp,

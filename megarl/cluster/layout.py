@@ -8,10 +8,12 @@ from megarl.config.schema import Config
 
 @dataclass(frozen=True)
 class Layout:
+    """The size of each axis of parallelism. Data parallelism takes the ranks that remain."""
+
     ranks: int = 1
     tp: int = 1
     pp: int = 1
-    vpp: int = 1
+    vpp: int = 1  # chunks of layers on each pipeline stage
     cp: int = 1
     sequence_parallel: bool = False
     engine_tp: int = 1
@@ -57,9 +59,13 @@ class Layout:
         return self.engine_gpus or self.ranks
 
     def layers_by_chunk(self, layers: int) -> list[int]:
-        """In the order of the forward pass. The last chunk has the head, so it gets no spare."""
-        even, spare = divmod(layers, self.pp * self.vpp)
-        return [even + (chunk < spare) for chunk in range(self.pp * self.vpp)]
+        """How many layers each chunk has, in the order of the forward pass.
+
+        The first chunks take the spare layers, because the last one also has the head.
+        """
+        chunks = self.pp * self.vpp
+        even, spare = divmod(layers, chunks)
+        return [even + 1] * spare + [even] * (chunks - spare)
 
     def layer_ranges(self, layers: int) -> list[range]:
         """The layers of each chunk. Chunk i is on pipeline stage i % pp."""
@@ -69,5 +75,8 @@ class Layout:
     def __str__(self) -> str:
         sizes = {"TP": self.tp, "PP": self.pp, "VPP": self.vpp, "CP": self.cp}
         sizes |= {"EP": self.ep, "ETP": self.etp}
-        named = [f"{axis}{size}" for axis, size in sizes.items() if size > 1]
-        return " ".join([*named, *["SP"] * self.sequence_parallel, f"DP{self.dp}"])
+        names = [f"{axis}{size}" for axis, size in sizes.items() if size > 1]
+        if self.sequence_parallel:
+            names.append("SP")
+        names.append(f"DP{self.dp}")
+        return " ".join(names)

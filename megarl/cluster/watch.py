@@ -345,9 +345,10 @@ def _open_store(world: World, settings: Run) -> dist.Store:
     patience = timedelta(minutes=settings.start_minutes)
     if world.rank == 0:
         store = serve_store(host, patience)
-        world.gather(store.port)
+        world.broadcast(store.port)
     else:
-        store = dist.TCPStore(host, world.gather(0)[0], timeout=patience)
+        port = world.broadcast(0)
+        store = dist.TCPStore(host, port, timeout=patience)
     store.set_timeout(WATCHED)  # its own clock would count a suspension
     return store
 

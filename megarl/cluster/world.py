@@ -19,14 +19,18 @@ from megarl.config.run import Run
 from megarl.errors import InputError, RunError
 
 T = TypeVar("T")
-# How long a collective waits. In training the watch tells a stall, and none must ever time out:
-# 24 days fit 31 bits of milliseconds.
-UNWATCHED, WATCHED = timedelta(hours=1), timedelta(days=24)
-BARE_CONTEXT = 530 * 2**20  # what a process takes of a card just by asking about it
+# How long a collective waits. In training the watch finds a stall, so none must ever time out.
+UNWATCHED = timedelta(hours=1)
+WATCHED = timedelta(days=24)  # the most that fits 31 bits of milliseconds
+
+_CUDA_CONTEXT_BYTES = 530 * 2**20  # what a process takes of a card just by asking about it
+_LOST_CONNECTION = re.compile("Connection (closed|reset) by peer|Broken pipe|remote process exited")
 
 
 @dataclass(frozen=True)
 class World:
+    """All ranks of a job, as one of them sees them. Every rank makes the same calls on it."""
+
     rank: int
     size: int
     device: torch.device
@@ -40,7 +44,19 @@ class World:
 
     def gather(self, value: T) -> list[T]:
         """Every rank's value, on every rank."""
-        return self.exchange([value] * self.size)
+        if self.size == 1:
+            return [value]
+        values = [value] * self.size
+        dist.all_gather_object(values, value, group=self.host)
+        return values
+
+    def broadcast(self, value: T) -> T:
+        """Rank 0's value, on every rank."""
+        if self.size == 1:
+            return value
+        values = [value]
+        dist.broadcast_object_list(values, src=0, group=self.host)
+        return values[0]
 
     def gather_to_first(self, value: T) -> list[T]:
         """Every rank's value on rank 0, and an empty list on the others."""
@@ -50,13 +66,15 @@ class World:
         return cast(list[T], received) if self.rank == 0 else []
 
     def from_first(self, action: Callable[[], T]) -> T:
-        """Rank 0 runs it. Every rank gets its result, or its complaint of bad input."""
+        """Runs `action` on rank 0. Every rank gets its result, or raises its `InputError`."""
         result: T | InputError | None = None
-        try:
-            result = action() if self.rank == 0 else None
-        except InputError as error:
-            result = error
-        if isinstance(result := self.gather(result)[0], InputError):
+        if self.rank == 0:
+            try:
+                result = action()
+            except InputError as error:
+                result = error
+        result = self.broadcast(result)
+        if isinstance(result, InputError):
             raise result
         return cast(T, result)
 
@@ -64,23 +82,29 @@ class World:
         """Sends item r to rank r alone. Returns what each rank sent to this one."""
         if self.size == 1:
             return list(outgoing)
-        parts = [pickle.dumps(item) for item in outgoing]
-        sent = torch.tensor([len(part) for part in parts])
-        due = torch.empty_like(sent)
-        dist.all_to_all_single(due, sent, group=self.host)
-        data = torch.frombuffer(bytearray().join(parts), dtype=torch.uint8)
-        received = data.new_empty(int(due.sum()))
-        dist.all_to_all_single(received, data, due.tolist(), sent.tolist(), group=self.host)
-        return [pickle.loads(part.numpy().data) for part in received.split(due.tolist())]
+        pickles = [pickle.dumps(item) for item in outgoing]
+        send_sizes = torch.tensor([len(data) for data in pickles])
+        receive_sizes = torch.empty_like(send_sizes)
+        dist.all_to_all_single(receive_sizes, send_sizes, group=self.host)
+
+        sent = torch.frombuffer(bytearray().join(pickles), dtype=torch.uint8)
+        received = sent.new_empty(int(receive_sizes.sum()))
+        dist.all_to_all_single(
+            received, sent, receive_sizes.tolist(), send_sizes.tolist(), group=self.host
+        )
+        return [pickle.loads(part.numpy().data) for part in received.split(receive_sizes.tolist())]
 
 
 def local_device() -> torch.device:
+    """This rank's GPU, or the CPU on a node without one."""
     if not torch.cuda.is_available():
         return torch.device("cpu")
-    index, count = int(os.environ.get("LOCAL_RANK", 0)), torch.cuda.device_count()
-    if (wanted := max(index + 1, local_ranks())) > count:
+    index = int(os.environ.get("LOCAL_RANK", 0))
+    needed = max(index + 1, local_ranks())
+    visible = torch.cuda.device_count()
+    if needed > visible:
         raise InputError(
-            f"{wanted} ranks on this node need as many GPUs, and it shows {count}. "
+            f"{needed} ranks on this node need as many GPUs, and it shows {visible}. "
             'Start fewer ranks, or run on the CPU with CUDA_VISIBLE_DEVICES="".'
         )
     return torch.device("cuda", index)
@@ -88,24 +112,28 @@ def local_device() -> torch.device:
 
 @contextmanager
 def join_world(watched: Run | None = None) -> Iterator[World]:
-    """Joins the ranks that torchrun's variables describe, or makes a world of one."""
+    """Joins the ranks that torchrun's variables describe, or makes a world of one.
+
+    A job that a `Watch` will look after passes its run settings as `watched`.
+    """
     timeout = WATCHED if watched else UNWATCHED
     device = local_device()
-    backend, gpu_bytes = "nccl" if device.type == "cuda" else "gloo", 0
     if device.type == "cuda":
+        backend = "nccl"
         torch.cuda.set_device(device)
         free, total = torch.cuda.mem_get_info()
-        gpu_bytes = min(free + BARE_CONTEXT, total)
-    elif os.sched_getscheduler(0) == os.SCHED_OTHER:
-        # On busy cores, a gloo thread that wakes would pre-empt the holder of its lock and spin.
-        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-    if "WORLD_SIZE" in os.environ:
-        host = _meet(backend, timedelta(minutes=(watched or Run()).start_minutes), timeout)
+        gpu_bytes = min(free + _CUDA_CONTEXT_BYTES, total)
     else:
-        for name, value in (LOOPBACK | {"RANK": "0", "LOCAL_RANK": "0"}).items():
-            os.environ.setdefault(name, value)  # vLLM reads these too
-        dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
-        host = dist.new_group(backend="gloo", timeout=timeout)
+        backend = "gloo"
+        gpu_bytes = 0
+        _use_batch_scheduling()
+
+    if "WORLD_SIZE" in os.environ:
+        settings = watched or Run()
+        host = _meet(backend, timedelta(minutes=settings.start_minutes), timeout)
+    else:
+        host = _start_alone(backend, timeout)
+
     try:
         yield World(dist.get_rank(), dist.get_world_size(), device, host, gpu_bytes, timeout)
     except RuntimeError as error:
@@ -118,8 +146,22 @@ def join_world(watched: Run | None = None) -> Iterator[World]:
     dist.destroy_process_group()
 
 
+def _use_batch_scheduling() -> None:
+    """Keeps a gloo thread that wakes on busy cores from pre-empting the holder of its spin lock."""
+    if os.sched_getscheduler(0) == os.SCHED_OTHER:
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+
+
+def _start_alone(backend: str, timeout: timedelta) -> dist.ProcessGroup:
+    """Makes a world of one rank, and returns its host group."""
+    for name, value in (LOOPBACK | {"RANK": "0", "LOCAL_RANK": "0"}).items():
+        os.environ.setdefault(name, value)  # vLLM reads these too
+    dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+    return dist.new_group(backend="gloo", timeout=timeout)
+
+
 def _meet(backend: str, patience: timedelta, timeout: timedelta) -> dist.ProcessGroup:
-    """Returns the host's group. Until it is connected, no wait is longer than `patience`."""
+    """Connects to the other ranks, and returns the host group. Each gets `patience` to come."""
     try:
         store, rank, size = next(dist.rendezvous("env://", timeout=patience))
         store = dist.PrefixStore(os.environ.get(STORE_PREFIX_VARIABLE, "megarl"), store)
@@ -139,7 +181,7 @@ def _meet(backend: str, patience: timedelta, timeout: timedelta) -> dist.Process
 
 
 def lost_a_rank(error: BaseException) -> bool:
-    signs = "Connection (closed|reset) by peer|Broken pipe|remote process exited"
-    return isinstance(error, dist.DistNetworkError) or (
-        isinstance(error, RuntimeError) and bool(re.search(signs, str(error)[:500]))
-    )
+    """Whether an error comes of a broken connection to another rank."""
+    if isinstance(error, dist.DistNetworkError):
+        return True
+    return isinstance(error, RuntimeError) and bool(_LOST_CONNECTION.search(str(error)[:500]))

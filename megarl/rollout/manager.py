@@ -169,7 +169,7 @@ class RolloutManager:
             orders = self._generate_groups(stage, config.rollout.prompts_per_step)
         with self.scheduler.lock:
             own = self.state()["prompts"]["trained"], self._filter.end_step()
-        self.trained, unfiltered = self._world.gather(own)[0]  # with remote engines, rank 0 knows
+        self.trained, unfiltered = self._world.broadcast(own)  # with remote engines, rank 0 knows
         if unfiltered:
             self._monitor.add(unfiltered.metrics)
         if self._fleet and self._fleet.remote:

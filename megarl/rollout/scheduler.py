@@ -148,7 +148,7 @@ class Scheduler:
             if self._world.rank == 0:
                 result = self._check_or_sleep(condition)
                 wants_weights = result is None and self._fleet.wants_weights()
-            result, wants_weights = self._world.gather((result, wants_weights))[0]
+            result, wants_weights = self._world.broadcast((result, wants_weights))
             if result is not None:
                 return result
             if wants_weights:

@@ -83,7 +83,7 @@ class Verifier:
         samples = self._generate()
         gap = self._logprob_gap(self._network, samples, [sample.logprobs for sample in samples])
         checks.append(Check("engine log-probs", "mean gap", gap, gap_limit))
-        return self._world.gather(checks)[0]
+        return self._world.broadcast(checks)
 
     def _generate(self) -> list[Sample]:
         """Responses of random lengths and rewards to the recipe's prompts. Every rank gets all."""
@@ -115,7 +115,7 @@ class Verifier:
         reference = self._trainer.roles.by_name["reference"].network
         oracle = self._plain_update(samples)
         expected = (oracle.exact.reference, oracle.exact.logprobs) if oracle else ([], [])
-        reference_logprobs, actor_logprobs = self._world.gather(expected)[0]
+        reference_logprobs, actor_logprobs = self._world.broadcast(expected)
         reference_gap = self._logprob_gap(reference, samples, reference_logprobs)
         actor_gap = self._logprob_gap(self._network, samples, actor_logprobs)
 

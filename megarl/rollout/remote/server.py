@@ -78,7 +78,7 @@ class Server:
                 commands.append(self._inbox.get())
             while not self._inbox.empty():
                 commands.append(self._inbox.get())
-        return self._world.gather(commands)[0]
+        return self._world.broadcast(commands)
 
     def _load_weights(self, load: Load) -> None:
         self._runner.pause()
