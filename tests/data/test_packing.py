@@ -30,6 +30,16 @@ def test_a_plan_has_each_sample_once_within_the_budget(lengths, ranks, budget, m
     assert max(loads) - min(loads) <= max(costs, default=0)
 
 
+@given(st.lists(st.integers(1, 150)), st.integers(2, 5), st.integers(1, 120), st.integers(1, 3))
+def test_ranks_that_exchange_tokens_get_equally_many_packs(lengths, ranks, budget, multiple):
+    costs = [float(n * n) for n in lengths]
+    plan = plan_packs(lengths, costs, ranks, budget, multiple, equally_many=True)
+    packs = [pack for share in plan for pack in share]
+    assert len({len(share) for share in plan}) == 1
+    assert sorted(i for pack in packs for i in pack) == list(range(len(lengths)))
+    assert all(len(pack) == 1 or sum(lengths[i] for i in pack) <= budget for pack in packs)
+
+
 def test_a_pack_by_hand_where_eos_is_also_the_padding():
     stopped, cut = make_samples([(2, [4]), (1, [2])])
     stopped.prompt_ids, stopped.response_ids = np.array([7, 8]), np.array([4, 5, 6, 0])

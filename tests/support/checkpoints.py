@@ -20,7 +20,7 @@ SAMPLES = make_samples([(5, [1, 17, 8]), (1, [30, 2]), (12, [3, 3, 9, 21])])
 
 
 @contextmanager
-def training(world, folder, memory=None, frozen=None, **axes):
+def training(world, folder, memory=None, frozen=None, freeze_router=False, **axes):
     """`frozen` is the reference's folder. Between calls, offloaded weights are parked."""
     with stack(world, folder, **axes) as s:
         from megarl.reshard.stream import stream_weights
@@ -37,7 +37,9 @@ def training(world, folder, memory=None, frozen=None, **axes):
         guards = Guards(before_step=settle)
         memory = Memory(**memory or {})
         settings = algorithm.Optimizer(eps=1e-3, grad_clip=0.1)
-        actor = Actor(s.load(), algorithm.Algorithm(), settings, memory, guards)
+        actor = Actor(
+            s.load(), algorithm.Algorithm(freeze_router=freeze_router), settings, memory, guards
+        )
         values = s.network(s.spec.as_critic(), weight_files(folder, s.spec), "none")
         critic = Critic(values, algorithm.Critic(optimizer={"eps": 1e-3}), memory, guards)
         models = {

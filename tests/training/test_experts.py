@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 from functools import cache
-from typing import NamedTuple
 
 import numpy as np
 import pytest
@@ -10,30 +9,18 @@ import torch
 
 from megarl.config.algorithm import Algorithm, Optimizer
 from megarl.data.sample import ROUTES
-from megarl.models.spec import read_spec
-from tests.support.experts import plain_routing, trained_routing, with_random_routes
+from tests.support.experts import plain_routing, with_random_routes
 from tests.support.families import MIXTURES, write_family
-from tests.support.models import make_samples, plain_model, plain_scores, with_inserted_tokens
+from tests.support.mixtures import Case, Oracle, through_megatron
+from tests.support.models import plain_model, plain_scores
 from tests.support.processes import on_ranks
 from tests.support.training import (
     TEMPERATURE,
     assert_same_update,
-    nudged,
-    plain_update,
     stack,
 )
 
-GROUPS = [(19, [1, 23, 4]), (3, [30, 2]), (1, [6]), (2, [6])]
-PLAIN = {"entropy_coef": 0.05, "kl": {"coef": 0.3, "estimator": "exact"}}
 SP = {"sequence_parallel": True}
-
-
-class Case(NamedTuple):
-    family: str
-    samples: str  # a kind in `Oracle.samples`
-    axes: dict
-    recompute: str = "none"
-    balance: float = 0
 
 
 SIX_LAYOUTS = {  # of four ranks
@@ -77,88 +64,10 @@ WIDE_CASES = {
 }
 
 
-class Oracle:
-    """A family's model, an older one, and what transformers makes of them."""
-
-    def __init__(self, root, family):
-        self.folder = write_family(root / family, family)
-        self.older = nudged(self.folder, root / f"{family}-older", 0.05)
-        self.spec = read_spec(self.folder, 1)
-        self.model = plain_model(self.folder, torch.float64)
-        self.samples = cache(self._samples)
-        self.update = cache(self._update)
-
-    def _samples(self, kind):
-        """Their log-probs are the model's own."""
-        samples = make_samples(GROUPS)
-        if kind == "two":
-            samples = samples[3:5]
-        if kind in ("replayed", "mixed"):
-            samples = with_random_routes(with_inserted_tokens(samples), self.spec)
-        if kind == "mixed":  # one has no routes, and one has others than its group for the prompt
-            samples[3].inputs = {}
-            samples[2:3] = with_random_routes(samples[2:3], self.spec, seed=1)
-        if kind == "crowded":
-            samples = with_random_routes(samples, self.spec, among=self.spec.router.top_k)
-        with torch.no_grad():
-            exact = [plain_scores(self.model, sample, TEMPERATURE)[0] for sample in samples]
-        return [replace(s, logprobs=x.float().numpy()) for s, x in zip(samples, exact, strict=True)]
-
-    def _update(self, kind, balance):
-        samples = self.samples(kind)
-        algorithm = PLAIN | {"balance_coef": balance}
-        metrics, gradients = plain_update(
-            self.folder, self.older, samples, algorithm, torch.float64
-        )
-        _, own, used = trained_routing(self.model, samples)
-        counts = torch.nn.functional.one_hot(used, self.spec.router.experts).double().sum((0, 2))
-        metrics["experts/load_imbalance"] = (counts.amax(1) / counts.mean(1)).mean().item()
-        replayed = sum(len(sample.logprobs) for sample in samples if ROUTES in sample.inputs)
-        metrics["experts/replayed_ratio"] = replayed / len(used)
-        if replayed:
-            differs = (own.sort(2).values != used.sort(2).values).any(2)
-            metrics["experts/rerouted_ratio"] = differs.double().mean(1).sum().item() / replayed
-        return metrics, gradients
-
-    def arguments(self, case):
-        given = {"folder": self.folder, "older": self.older, "samples": self.samples(case.samples)}
-        return given | {"balance": case.balance, "recompute": case.recompute, **case.axes}
-
-
 @pytest.fixture(scope="module")
 def oracles(tmp_path_factory):
     root = tmp_path_factory.mktemp("models")
-    return cache(lambda family: Oracle(root, family))
-
-
-def through_megatron(world, folder, older, samples, balance, recompute, **axes):
-    """The update, this rank's largest error in a log-prob, and its most rows at once."""
-    with stack(world, folder, **axes) as s, pytest.MonkeyPatch.context() as patch:
-        from megarl.models import routed_experts
-        from megarl.training.actor import Actor
-
-        rows = [0]
-        apply_experts = routed_experts.apply_experts
-        patch.setattr(
-            routed_experts, "apply_experts", lambda *a: rows.append(a[-1]) or apply_experts(*a)
-        )
-        algorithm = Algorithm(**PLAIN, balance_coef=balance)
-        actor = Actor(s.load(recompute=recompute), algorithm, Optimizer())
-        actor.reference = s.load(older)
-        (update,) = s.pack(samples, algorithm, budget=45)
-        actor.network.score(update.packs, "ours")
-        actor.reference.score(update.packs, "old")
-        metrics = actor.compute_gradients(update) | {"norm": actor.gradient_norm()}
-        gradients = s.whole(actor.gradient_shards())
-        gradients = {name: g for name, g in gradients.items() if "e_score" not in name}
-        scored = update.packs if s.groups.reports else []
-        errors = [abs(pack.columns["ours"] - pack.columns["engine"]) for pack in scored]
-        return {
-            "update": (metrics, gradients if world.rank == 0 else None),
-            "error": np.concatenate([[0], *errors]).max(),
-            "rows": max(rows),
-            "tokens": max(len(pack.tokens) for pack in update.packs),
-        }
+    return cache(lambda family: Oracle(write_family(root / family, family)))
 
 
 def check(case, ranks, oracles):
@@ -166,17 +75,19 @@ def check(case, ranks, oracles):
     assert_same_update(ranks[0]["update"], oracles(case.family).update(case.samples, case.balance))
 
 
-def on_four_ranks(cases, oracles, folder):
+def on_four_ranks(cases, oracles, folder, **others):
     calls = {
         name: (through_megatron, oracles(case.family).arguments(case))
         for name, case in cases.items()
     }
-    return on_ranks(4, calls, folder)
+    return on_ranks(4, calls | others, folder)
 
 
 @pytest.fixture(scope="module")
 def results(world, oracles, tmp_path_factory):
-    return on_four_ranks(CASES, oracles, tmp_path_factory.mktemp("ranks"))
+    qwen = oracles("qwen3_moe")
+    delivery = routes_that_arrive, {"folder": qwen.folder, "samples": qwen.samples("replayed")}
+    return on_four_ranks(CASES, oracles, tmp_path_factory.mktemp("ranks"), delivery=delivery)
 
 
 @pytest.fixture(scope="module")
@@ -239,3 +150,19 @@ def test_without_replay_routes_are_ignored(world, oracles):
         s.load().score(update.packs, "ours")
     (pack,) = update.packs
     assert pack.columns["ours"] == pytest.approx(pack.columns["engine"], abs=1e-4)
+
+
+def routes_that_arrive(world, folder, samples):
+    with stack(world, folder, pp=2) as s:
+        (update,) = s.pack(samples)
+        return {sample.key: sample.inputs[ROUTES] for held in update.samples for sample in held}
+
+
+def test_a_stage_gets_only_its_own_layers_routes(results, oracles):
+    """Layers 0, 2 and 3 of four have experts."""
+    samples = {sample.key: sample for sample in oracles("qwen3_moe").samples("replayed")}
+    for rank, arrived in enumerate(results["delivery"]):
+        layers = [0] if rank < 2 else [1, 2]
+        assert 0 < len(arrived) < len(samples)
+        for key, routes in arrived.items():
+            assert np.array_equal(routes, samples[key].inputs[ROUTES][:, layers])
