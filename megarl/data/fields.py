@@ -63,6 +63,7 @@ def parse(record: dict[str, Any], keys: Keys, where: str, from_parquet: bool = F
         source = named.strip()
     extra = _object(record, names["extra_info"]) if "extra_info" in names else {}
     row = Row(prompt, DEFAULT_SOURCE if source is None else source, truth, extra, where)
+    row.columns = record
     if context:
         row = add_context(row, record, context, from_parquet)
     if keys.supervised:

@@ -26,6 +26,8 @@ class Row:
     template_kwargs: dict[str, Any] = field(default_factory=dict)
     unused_fields: tuple[str, ...] = ()  # those that look as if the model should see them
     response: dict[str, Any] | None = None  # the assistant's last message, in a supervised run
+    # Every field of its record, as the file has it, for users' own functions.
+    columns: dict[str, Any] = field(default_factory=dict, compare=False, repr=False)
 
     def digest(self) -> int:
         """A checksum of what the row says. Checkpoints hold it, so it must stay stable."""

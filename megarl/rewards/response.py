@@ -1,0 +1,45 @@
+"""A response and its context, as a reward worker gets them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from megarl.data.row import Messages, Row
+from megarl.data.sample import Finish
+
+
+@dataclass(frozen=True)
+class Response:
+    """All that a reward may ask about one response, or about one episode."""
+
+    row: Row
+    text: str  # the `solution_str`. Of an episode, the last assistant turn
+    ids: Sequence[int] = ()  # all that follows the prompt
+    finish: Finish | None = None
+    # The prompt's messages, the system's included, and then all that followed them.
+    # None: the row's prompt, and `text` as the assistant's reply.
+    messages: Messages | None = None
+    prompt_messages: int = 0  # how many of `messages` are the prompt's
+
+    @property
+    def conversation(self) -> Messages:
+        """All the messages."""
+        if self.messages is not None:
+            return self.messages
+        prompt = self.row.prompt
+        if isinstance(prompt, str):
+            prompt = [{"role": "user", "content": prompt}]
+        return [*prompt, {"role": "assistant", "content": self.text}]
+
+    @property
+    def prompt(self) -> Messages:
+        """The messages before the model's first turn."""
+        return self.conversation[: self._prompt_end]
+
+    @property
+    def completion(self) -> Messages:
+        """The messages from the model's first turn on."""
+        return self.conversation[self._prompt_end :]
+
+    @property
+    def _prompt_end(self) -> int:
+        return -1 if self.messages is None else self.prompt_messages
