@@ -26,7 +26,7 @@ _CLOCK = _AwakeClock()
 
 
 def awake_time() -> float:
-    """As `time.monotonic`, without the time that this process was suspended.
+    """A clock like `time.monotonic`, without the time that this process was suspended.
 
     For loops that poll: a long gap between two calls, by any threads, is taken for a suspension.
     """

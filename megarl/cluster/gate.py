@@ -26,7 +26,7 @@ class Gate:
         return turn, reason
 
     def enter(self, turn: int) -> None:
-        """Never returns if the run stops before this turn: another thread saves, and exits."""
+        """Begins a turn. If the run stops before it, this blocks while another thread saves."""
         while True:
             begun, reason = self.read()
             if begun >= turn:
@@ -36,7 +36,7 @@ class Gate:
             self._store.compare_set(_KEY, f"{begun} 0", f"{turn} 0")
 
     def close(self, reason: int) -> None:
-        """The first reason stays."""
+        """Lets no further turn begin. Of several reasons, the first stays."""
         while True:
             begun, earlier = self.read()
             if earlier:

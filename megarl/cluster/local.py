@@ -13,15 +13,20 @@ STORE_PREFIX_VARIABLE = "_MEGARL_STORE_PREFIX"
 
 
 def local_ranks() -> int:
+    """How many ranks run on this node."""
     return int(os.environ.get("LOCAL_WORLD_SIZE", 1))
 
 
 def own_cores() -> int:
+    """This rank's share of the node's cores."""
     return max(len(os.sched_getaffinity(0)) // local_ranks(), 1)
 
 
 def free_port() -> str:
-    """Below the kernel's own range, where any new socket could take it before rank 0 listens."""
+    """A free port for rank 0 to listen on.
+
+    It lies below the kernel's own range, in which any new socket could take it first.
+    """
     for port in random.SystemRandom().sample(range(20000, 32768), 200):
         with contextlib.suppress(OSError), socket.socket() as probe:
             probe.bind(("", port))  # as torch's store will; it never listens

@@ -9,13 +9,17 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
-_FRAMES, _STACKS = 12, 4  # that a message shows
-_WAITS = ("torch/distributed/", ".wait()", "synchronize(")
+_SHOWN_FRAMES = 12
+_SHOWN_STACKS = 4
+_SIGNS_OF_WAITING = ("torch/distributed/", ".wait()", "synchronize(")
 
 
 @dataclass
 class Pulse:
-    """Any thread may touch it. A lost tick does no harm."""
+    """This rank's phase, and a count that grows whenever it makes progress.
+
+    Any thread may touch it without a lock, since a lost tick does no harm.
+    """
 
     where: str = "start-up"
     ticks: int = 0
@@ -29,40 +33,48 @@ class Pulse:
         self.tick()
 
 
-class Beat(NamedTuple):
+class Heartbeat(NamedTuple):
+    """A rank's sign of life, with what it was doing."""
+
     number: int
     host: str
     where: str
     stack: list[str]  # of the main thread
 
     @classmethod
-    def take(cls, number: int, pulse: Pulse) -> "Beat":
+    def take(cls, number: int, pulse: Pulse) -> "Heartbeat":
         frame = sys._current_frames().get(threading.main_thread().ident or 0)
-        stack = traceback.format_stack(frame, _FRAMES) if frame else []
+        stack = traceback.format_stack(frame, _SHOWN_FRAMES) if frame else []
         return cls(number, socket.gethostname(), pulse.where, stack)
 
     @property
-    def waits(self) -> bool:
-        """For other ranks, as far as its stack tells."""
-        return any(sign in frame for frame in self.stack[-1:] for sign in _WAITS)
+    def is_waiting(self) -> bool:
+        """Whether it waits for other ranks, as far as its stack tells."""
+        innermost = self.stack[-1] if self.stack else ""
+        return any(sign in innermost for sign in _SIGNS_OF_WAITING)
 
 
-def gone(rank: int, beat: Beat) -> str:
+def describe_lost_rank(rank: int, beat: Heartbeat) -> str:
     return (
         f"rank {rank} on {beat.host} is dead or frozen. It was last seen in {beat.where}:\n"
         + "".join(beat.stack)
     )
 
 
-def stalled(beats: Mapping[int, Beat], minutes: float, setting: str) -> str:
-    """Ranks with the same stack go together. The odd ones out come first."""
-    alike = defaultdict(list)
+def describe_stall(beats: Mapping[int, Heartbeat], minutes: float, setting: str) -> str:
+    """Says where the ranks are. Those with the same stack go together, and the odd ones first."""
+    ranks_by_stack = defaultdict(list)
     for rank, beat in beats.items():
-        alike[beat.where, *beat.stack].append(rank)
+        ranks_by_stack[beat.where, *beat.stack].append(rank)
+
+    def suspects_first(ranks: list[int]) -> tuple[bool, int]:
+        return beats[ranks[0]].is_waiting, len(ranks)
+
     text = f"no rank has made progress for {minutes:g} minutes (run.{setting})."
-    for ranks in sorted(alike.values(), key=lambda r: (beats[r[0]].waits, len(r)))[:_STACKS]:
-        beat, more = beats[ranks[0]], f" (and {len(ranks) - 1} more)" * (len(ranks) > 1)
-        verb = "waits" if beat.waits else "is stuck"
-        text += f"\nrank {ranks[0]} on {beat.host}{more} {verb} in {beat.where}:\n"
+    for rank, *others in sorted(ranks_by_stack.values(), key=suspects_first)[:_SHOWN_STACKS]:
+        beat = beats[rank]
+        more = f" (and {len(others)} more)" if others else ""
+        verb = "waits" if beat.is_waiting else "is stuck"
+        text += f"\nrank {rank} on {beat.host}{more} {verb} in {beat.where}:\n"
         text += "".join(beat.stack)
     return text

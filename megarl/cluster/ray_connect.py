@@ -44,7 +44,7 @@ def connect(address: str | None, gpus: Sequence[int] | None = None) -> Iterator[
         if address is None or address == "local":
             secret = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
             stack.enter_context(variables(QUIET | secret))  # other users share the loopback
-            joined = stack.enter_context(_private(gpus))
+            joined = stack.enter_context(_private_ray(gpus))
             stack.enter_context(variables({"RAY_ADDRESS": joined}))
         else:
             joined = _join(address)
@@ -55,49 +55,56 @@ def connect(address: str | None, gpus: Sequence[int] | None = None) -> Iterator[
 
 
 def attach(gpus: Sequence[int] = ()) -> AbstractContextManager[object]:
-    """For a rank: the Ray that it has joined, or that of RAY_ADDRESS, or a private one."""
-    if (ray := sys.modules.get("ray")) and ray.is_initialized():
+    """Connects a rank to the Ray of RAY_ADDRESS or to a private one, unless it has one."""
+    ray = sys.modules.get("ray")
+    if ray and ray.is_initialized():
         return nullcontext()
     return connect(os.environ.get("RAY_ADDRESS") or None, gpus)
 
 
 def quiet_home(folder: str | Path) -> dict[str, str]:
-    """Ray asks every cloud's metadata service where it runs, unless its home has this file."""
+    """Makes `folder` a home in which Ray asks no cloud's metadata service. Returns its variable."""
     Path(folder, "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
     return {"HOME": str(folder)}
 
 
 @contextmanager
-def _private(gpus: Sequence[int] | None) -> Iterator[str]:
+def _private_ray(gpus: Sequence[int] | None) -> Iterator[str]:
+    """Starts a Ray on this machine, and a process that ends it when this one is gone."""
     before = set(psutil.Process().children())
     with tempfile.TemporaryDirectory() as home:
-        address = _start(home, gpus)
+        address = _start_private(home, gpus)
         started = set(psutil.Process().children()) - before
-        pids = [str(p.pid) for child in started for p in (child, *child.children(recursive=True))]
+        processes = list(started)
+        for child in started:
+            processes += child.children(recursive=True)
+        pids = [str(process.pid) for process in processes]
         command = [sys.executable, "-m", "megarl.cluster.ray_reaper", home, *pids]
-        with _deaf():
+        with _signals_blocked():
             reaper = subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True)
         with reaper:
             yield address
 
 
-def _start(folder: str, gpus: Sequence[int] | None) -> str:
+def _start_private(folder: str, gpus: Sequence[int] | None) -> str:
     from ray._private import ray_constants
 
     ray_constants.ENABLE_RAY_CLUSTER = False  # in case Ray was imported before QUIET was set
-    settings, options = quiet_home(folder), {"include_dashboard": False, **_own_home()}
+    options = {"include_dashboard": False, **_user_home_options()}
+    settings = quiet_home(folder)
     settings["RAY_worker_niceness"] = "0"  # at Ray's 15, any other process would starve actors
     if gpus is not None:
         visible = os.environ.get("CUDA_VISIBLE_DEVICES")
         ids = [visible.split(",")[gpu] if visible else str(gpu) for gpu in gpus]
-        settings["CUDA_VISIBLE_DEVICES"], options["num_gpus"] = ",".join(ids), len(ids)
-    with variables(settings), _deaf():
+        settings["CUDA_VISIBLE_DEVICES"] = ",".join(ids)
+        options["num_gpus"] = len(ids)
+    with variables(settings), _signals_blocked():
         return _init("local", options)
 
 
 @contextmanager
-def _deaf() -> Iterator[None]:
-    """Processes started meanwhile inherit the mask, and outlive a signal to the whole job."""
+def _signals_blocked() -> Iterator[None]:
+    """Blocks the job's signals. Processes started meanwhile inherit that, and outlive them."""
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, JOB_SIGNALS)
     try:
         yield
@@ -105,14 +112,15 @@ def _deaf() -> Iterator[None]:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
-def _own_home() -> dict[str, Any]:
-    """Actors of a private Ray need the user's caches, not the home that Ray itself was given."""
+def _user_home_options() -> dict[str, Any]:
+    """Options that give a private Ray's actors the user's home and caches, and not Ray's."""
     if os.environ.get(_ANY_ADDRESS) != "0":
         return {}
     return {"runtime_env": {"env_vars": {"HOME": str(Path.home())}}}
 
 
 def _join(address: str) -> str:
+    """Joins a running cluster, and returns its HOST:PORT."""
     from ray._private.services import canonicalize_bootstrap_address
     from ray.exceptions import AuthenticationError
 
@@ -128,11 +136,10 @@ def _join(address: str) -> str:
         socket.create_connection((host.strip("[]"), int(port)), _CONNECT_SECONDS).close()
     except (OSError, ValueError, OverflowError) as error:
         cause = getattr(error, "strerror", None)
-        raise InputError(
-            f"no Ray cluster answers at {address}{f' ({cause})' if cause else ''}. {_START_ONE}"
-        ) from None
+        detail = f" ({cause})" if cause else ""
+        raise InputError(f"no Ray cluster answers at {address}{detail}. {_START_ONE}") from None
     try:
-        return _init(address, _own_home())
+        return _init(address, _user_home_options())
     except (OSError, RuntimeError, AuthenticationError) as error:
         raise InputError(f"can't join the Ray cluster at {address}: {error}") from None
 
@@ -141,18 +148,20 @@ def _init(address: str, options: dict[str, Any]) -> str:
     import ray
 
     # Ray's handlers of SIGTERM, one in Python and one in C++, would exit at once, with no save.
-    utils, constants = ray._private.utils, ray._private.ray_constants
-    install, utils.set_sigterm_handler = utils.set_sigterm_handler, lambda handler: None
-    constants.RAY_DISABLE_FAILURE_SIGNAL_HANDLER = True
+    utils = ray._private.utils
+    set_sigterm_handler = utils.set_sigterm_handler
+    utils.set_sigterm_handler = lambda handler: None
+    ray._private.ray_constants.RAY_DISABLE_FAILURE_SIGNAL_HANDLER = True
     try:
         ray.init(address, log_to_driver=False, logging_level=logging.ERROR, **options)
     finally:
-        utils.set_sigterm_handler = install
+        utils.set_sigterm_handler = set_sigterm_handler
     return str(ray.get_runtime_context().gcs_address)
 
 
 @contextmanager
 def variables(values: Mapping[str, str]) -> Iterator[None]:
+    """Sets environment variables for the length of the block."""
     before = {name: os.environ[name] for name in values if name in os.environ}
     os.environ.update(values)
     try:

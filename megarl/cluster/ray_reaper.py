@@ -10,9 +10,10 @@ import sys
 import psutil
 
 if __name__ == "__main__":
-    processes = [p for p in psutil.process_iter() if str(p.pid) in sys.argv[2:]]
+    folder, *pids = sys.argv[1:]
+    processes = [process for process in psutil.process_iter() if str(process.pid) in pids]
     sys.stdin.read()
     for process in processes:
         with contextlib.suppress(psutil.Error):
             process.kill()  # psutil notices a number that has been used again
-    shutil.rmtree(sys.argv[1], ignore_errors=True)
+    shutil.rmtree(folder, ignore_errors=True)

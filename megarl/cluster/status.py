@@ -9,7 +9,9 @@ _OUTCOMES = {0: "done", 2: "input"} | dict.fromkeys(STOP_STATUSES, "stopped")
 
 
 def report(line: str) -> None:
-    if path := os.environ.get("MEGARL_STATUS_FILE"):
+    """Adds a line to the launcher's status file, if it has named one."""
+    path = os.environ.get("MEGARL_STATUS_FILE")
+    if path:
         with contextlib.suppress(OSError), open(path, "a") as file:  # silence reads as a crash
             file.write(line + "\n")
 

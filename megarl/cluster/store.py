@@ -7,11 +7,19 @@ import torch.distributed as dist
 
 
 def serve_store(host: str, timeout: timedelta = timedelta(minutes=5)) -> dist.TCPStore:
-    """On a free port. Left to itself, a store on loopback would listen on every interface."""
-    port, descriptor = 0, None
+    """Starts a store on a free port of `host`."""
+    port = 0
+    descriptor = None
+    # Left to itself, a store on loopback would listen on every interface.
     if host == "localhost" or host.startswith("127."):
         listener = socket.create_server((host, 0), backlog=socket.SOMAXCONN)
-        port, descriptor = listener.getsockname()[1], listener.detach()
+        port = listener.getsockname()[1]
+        descriptor = listener.detach()
     return dist.TCPStore(
-        host, port, None, True, timeout, wait_for_workers=False, master_listen_fd=descriptor
+        host,
+        port,
+        is_master=True,
+        timeout=timeout,
+        wait_for_workers=False,
+        master_listen_fd=descriptor,
     )

@@ -26,7 +26,7 @@ from megarl.cluster.clock import awake_time
 from megarl.cluster.gate import ERROR, STALL, Gate
 from megarl.cluster.guard import guarded
 from megarl.cluster.leaving import attempt, leave, tell
-from megarl.cluster.pulse import Beat, gone, stalled
+from megarl.cluster.pulse import Heartbeat, describe_lost_rank, describe_stall
 from megarl.cluster.signals import SUPERVISED, Interrupts, asks_to_stop, signal_name, signal_socket
 from megarl.cluster.stop import save_together, wait_for_all
 from megarl.cluster.store import serve_store
@@ -60,28 +60,30 @@ class Watch:
         # Set when the run stops for an error or a stall: a turn under way may never end.
         self.failed = threading.Event()
 
-        self._next = (world.rank + 1) % world.size
-        self._heard = Beat.take(0, world.pulse)
-        self._store.set(f"beat/{world.rank}", json.dumps(self._heard))
+        self._next_rank = (world.rank + 1) % world.size
+        self._last_beat = Heartbeat.take(0, world.pulse)
+        self._store.set(f"beat/{world.rank}", json.dumps(self._last_beat))
         for key in ("verdict", "lost"):
             self._store.compare_set(key, "", "null")
         world.barrier()
 
-        self._agent = os.getppid() if "TORCHELASTIC_RUN_ID" in os.environ else None
-        self._beats = 0
+        self._torchrun_pid = os.getppid() if "TORCHELASTIC_RUN_ID" in os.environ else None
+        self._beats_sent = 0
         self._own_ticks = 0
         self._all_ticks = 0
-        self._silent = 0.0  # seconds without a heartbeat of the next rank
-        self._still = 0.0  # without progress on any rank
+        self._silent_seconds = 0.0  # without a heartbeat of the next rank
+        self._stalled_seconds = 0.0  # without progress on any rank
         self._listened_at = awake_time()  # when the store last answered
         self._signal = 0  # the first that this rank heard
         self._reason = 0  # for which the gate was closed, once this rank has seen that
         self._has_error = False  # the main thread, which waits to raise it
-        self._news = threading.Event()  # wakes the listener early
+        self._wake_listener = threading.Event()  # wakes the listener early
         self._stop_ended = threading.Event()
         self._ending = threading.Event()  # the process is about to end, and needs no more verdicts
         self._closing = threading.Event()
-        self._sentry = threading.Thread(target=self._run_sentry, name="sentry", daemon=True)
+        self._signal_thread = threading.Thread(
+            target=self._handle_signals, name="signals", daemon=True
+        )
         self._listener = threading.Thread(target=self._run_listener, name="watch", daemon=True)
 
     def __enter__(self) -> Self:
@@ -91,21 +93,21 @@ class Watch:
                 faulthandler.enable(2)
                 stack.callback(faulthandler.disable)
             name = f"rank {self._world.rank} on {socket.gethostname()}"
-            self._extend_life = stack.enter_context(guarded(name))
-            self._sentry.start()
+            self._extend_deadline = stack.enter_context(guarded(name))
+            self._signal_thread.start()
             self._listener.start()
             stack.callback(self._end_threads)
-            self._undo = stack.pop_all()
+            self._cleanup = stack.pop_all()
         return self
 
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
-        with self._undo:
+        with self._cleanup:
             if error:
-                self._announce(error)
+                self._announce_error(error)
                 return
             self._world.barrier()  # heartbeats go on for as long as any rank listens
             self._end_threads()
-            self._extend_life(self._limit() + STUCK_MARGIN)
+            self._extend_deadline(self._stall_limit() + STUCK_MARGIN)
             self._world.barrier()  # nobody needs the store after this
 
     def stop_for_error(self) -> None:
@@ -115,15 +117,15 @@ class Watch:
         """
         self._has_error = True
         self.failed.set()
-        self._news.set()
+        self._wake_listener.set()
         self._stop_ended.wait()
 
     def await_verdict(self) -> None:
-        """After a broken connection. The process ends here if the watch finds whose it was."""
+        """Waits after a broken connection. The process ends here if a rank is found dead."""
         attempt(lambda: self._store.set("lost", "true"), dist.DistError)
         time.sleep(3 * SILENCE_ONCE_LOST)
 
-    def _announce(self, error: BaseException) -> None:
+    def _announce_error(self, error: BaseException) -> None:
         """Tells the other ranks of the main thread's error."""
         rank = self._world.rank
         where = self._world.pulse.where
@@ -144,53 +146,58 @@ class Watch:
         if self._closing.is_set():
             return
         self._closing.set()
-        self._news.set()
+        self._wake_listener.set()
         self._wakeup.send(b"\0")
-        self._sentry.join()
+        self._signal_thread.join()
         self._listener.join(STORE_SILENCE)
 
-    def _setting(self) -> str:
+    def _stall_setting(self) -> str:
         """The setting that limits a stall at present."""
         return "start_minutes" if self._world.pulse.starting else "stall_minutes"
 
-    def _limit(self) -> float:
-        return float(60 * getattr(self._settings, self._setting()))
+    def _stall_limit(self) -> float:
+        """The seconds that the present setting allows without progress."""
+        return float(60 * getattr(self._settings, self._stall_setting()))
 
-    def _silence(self) -> float:
-        """Below the stall limit, so that a frozen rank is named as such."""
-        return min(SILENCE, 0.8 * self._limit())
+    def _silence_limit(self) -> float:
+        """The seconds without a heartbeat that mean a dead rank. They pass before a stall's."""
+        return min(SILENCE, 0.8 * self._stall_limit())
 
-    def _run_sentry(self) -> None:
+    def _handle_signals(self) -> None:
+        """The thread that hears signals, and notices when rank 0's store stops answering."""
         interrupts = Interrupts()
         while not self._closing.is_set():
-            self._extend_life(self._limit() + STUCK_MARGIN)
+            self._extend_deadline(self._stall_limit() + STUCK_MARGIN)
             ready, _, _ = select.select([self._signals], [], [], PERIOD)
             numbers = self._signals.recv(64) if ready else b""
             for number in filter(asks_to_stop, numbers):
                 if number == signal.SIGINT:
-                    self._hear_interrupt(interrupts)
+                    self._handle_interrupt(interrupts)
                 self._signal = self._signal or number
-                self._news.set()
+                self._wake_listener.set()
             unanswered = awake_time() - self._listened_at
-            if self._world.rank > 0 and unanswered > max(self._silence(), STORE_SILENCE):
+            if self._world.rank > 0 and unanswered > max(self._silence_limit(), STORE_SILENCE):
                 self._end_without_rank_0()
 
-    def _hear_interrupt(self, interrupts: Interrupts) -> None:
-        speaks = self._world.rank == 0
+    def _handle_interrupt(self, interrupts: Interrupts) -> None:
+        is_first = self._world.rank == 0
         if interrupts.is_second() and SUPERVISED not in os.environ:
-            leave(128 + signal.SIGINT, "interrupted, without waiting for a save" if speaks else "")
-        if speaks and self._reason and self._reason != signal.SIGINT:
+            leave(
+                128 + signal.SIGINT, "interrupted, without waiting for a save" if is_first else ""
+            )
+        if is_first and self._reason and self._reason != signal.SIGINT:
             tell(_CTRL_C_HINT)
 
     def _run_listener(self) -> None:
+        """The thread that talks to the store."""
         while not self._ending.is_set():
-            self._news.wait(PERIOD)
-            self._news.clear()
+            self._wake_listener.wait(PERIOD)
+            self._wake_listener.clear()
             if self._closing.is_set():
                 return
             try:
-                self._mind_gate()
-                self._listen()
+                self._check_gate()
+                self._exchange_heartbeats()
             except dist.DistError:
                 if self._reason:
                     time.sleep(4 * PERIOD)  # rank 0 may simply have left first
@@ -199,13 +206,13 @@ class Watch:
                 tell(traceback.format_exc())
                 self._end(1)
 
-    def _mind_gate(self) -> None:
+    def _check_gate(self) -> None:
         """Closes the gate if this rank has a reason, and begins the stop once any rank has."""
         if self._reason:
             return
         if self._signal:
             self.gate.close(self._signal)
-        elif self._agent and self._agent != os.getppid():
+        elif self._torchrun_pid and self._torchrun_pid != os.getppid():
             self.gate.close(signal.SIGUSR1)  # which kills torchrun, and not its ranks
         elif self._has_error:
             self.gate.close(ERROR)
@@ -213,75 +220,82 @@ class Watch:
         if self._reason in (ERROR, STALL):
             self.failed.set()
         if self._reason:
-            self._still = 0.0
+            self._stalled_seconds = 0.0
             threading.Thread(target=self._stop, args=(turn,), name="stop", daemon=True).start()
 
-    def _listen(self) -> None:
+    def _exchange_heartbeats(self) -> None:
         """Sends a heartbeat, and judges what has come since the last."""
         store = self._store
         pulse = self._world.pulse
-        self._beats += 1
-        store.set(f"beat/{self._world.rank}", json.dumps(Beat.take(self._beats, pulse)))
+        self._beats_sent += 1
+        store.set(f"beat/{self._world.rank}", json.dumps(Heartbeat.take(self._beats_sent, pulse)))
         now = awake_time()
         seconds = min(now - self._listened_at, 4 * PERIOD)  # others aren't to blame if we were slow
         self._listened_at = now
 
         own_ticks = pulse.ticks
         all_ticks = store.add("ticks", int(own_ticks != self._own_ticks))
-        self._still = self._still + seconds if all_ticks == self._all_ticks else 0.0
+        if all_ticks == self._all_ticks:
+            self._stalled_seconds += seconds
+        else:
+            self._stalled_seconds = 0.0
         self._own_ticks = own_ticks
         self._all_ticks = all_ticks
 
-        values = store.multi_get(["verdict", "lost", f"beat/{self._next}"])
+        values = store.multi_get(["verdict", "lost", f"beat/{self._next_rank}"])
         verdict, lost, fields = map(json.loads, values)
-        beat = Beat(*fields)
-        self._silent = self._silent + seconds if beat.number == self._heard.number else 0.0
-        self._heard = beat
+        beat = Heartbeat(*fields)
+        if beat.number == self._last_beat.number:
+            self._silent_seconds += seconds
+        else:
+            self._silent_seconds = 0.0
+        self._last_beat = beat
 
         # While a rank starts, a library may keep its other threads from running for long.
-        silence = self._limit() if pulse.starting else self._silence()
+        silence = self._stall_limit() if pulse.starting else self._silence_limit()
         if verdict:
-            self._follow(*verdict)
-        elif self._silent > (SILENCE_ONCE_LOST if lost else silence):
-            self._condemn(gone(self._next, self._heard))
-        elif self._still > self._patience():
+            self._follow_verdict(*verdict)
+        elif self._silent_seconds > (SILENCE_ONCE_LOST if lost else silence):
+            self._fail_job(describe_lost_rank(self._next_rank, self._last_beat))
+        elif self._stalled_seconds > self._patience():
             self._handle_stall()
 
     def _patience(self) -> float:
         """The seconds without progress that are a stall."""
         if self._reason == STALL:  # the save may well hang on the same cause
-            return max(min(self._limit(), SILENCE), SAVE_SILENCE)
+            return max(min(self._stall_limit(), SILENCE), SAVE_SILENCE)
         if self._reason:
-            return max(self._limit(), SAVE_SILENCE)
-        return self._limit()
+            return max(self._stall_limit(), SAVE_SILENCE)
+        return self._stall_limit()
 
     def _handle_stall(self) -> None:
         if self._reason == STALL:
-            self._condemn(f"the save was given up, after {self._patience():g} s without progress.")
+            self._fail_job(f"the save was given up, after {self._patience():g} s without progress.")
         elif self._reason:
-            self._condemn(self._describe_stall())
+            self._fail_job(self._describe_stall())
         elif self._store.add("stalls", 1) == 1:
             tell(f"error: {self._describe_stall()}")
             self.gate.close(STALL)
 
     def _describe_stall(self) -> str:
         values = self._store.multi_get([f"beat/{rank}" for rank in range(self._world.size)])
-        beats = {rank: Beat(*json.loads(value)) for rank, value in enumerate(values)}
-        return stalled(beats, self._limit() / 60, self._setting())
+        beats = {rank: Heartbeat(*json.loads(value)) for rank, value in enumerate(values)}
+        return describe_stall(beats, self._stall_limit() / 60, self._stall_setting())
 
     def _publish(self, text: str, status: int = 1) -> bool:
-        """Whether this is the job's first verdict."""
+        """Tells all ranks why the job ends. Returns False if another rank was first."""
         if self._store.add("verdicts", 1) > 1:
             return False
         self._store.set("verdict", json.dumps([status, text]))
         return True
 
-    def _condemn(self, text: str) -> None:
+    def _fail_job(self, text: str) -> None:
+        """Ends the whole job with this error, unless another rank has begun to."""
         if self._publish(text.partition("\n")[0].removesuffix(":")):
             tell(f"error: {text}")
             self._end(1, grace=2 * PERIOD if self._world.size > 1 else 0.0)  # others read it
 
-    def _follow(self, status: int, text: str) -> None:
+    def _follow_verdict(self, status: int, text: str) -> None:
         """Ends on another rank's verdict, unless the main thread comes out with an error."""
         line = f"rank {self._world.rank} ends: {text}" if _leads_node() else ""
         self._end(status, line, grace=3 * PERIOD)
@@ -289,8 +303,8 @@ class Watch:
     def _end_without_rank_0(self) -> None:
         if self._ending.is_set() or self._closing.is_set():
             return
-        if self._next == 0:
-            tell(f"error: {gone(0, self._heard)}")
+        if self._next_rank == 0:
+            tell(f"error: {describe_lost_rank(0, self._last_beat)}")
         elif _leads_node():
             tell("error: rank 0 is dead or frozen.")
         self._end(1)
@@ -305,6 +319,7 @@ class Watch:
             leave(status, text)
 
     def _stop(self, turn: int) -> None:
+        """The thread that saves once the gate is closed, and then ends the process."""
         reason = self._reason
         rank = self._world.rank
         cause = {ERROR: "an error", STALL: "the stall"}.get(reason) or signal_name(reason)
@@ -338,7 +353,7 @@ class Watch:
 
 
 def _open_store(world: World, settings: Run) -> dist.Store:
-    """Not the launcher's, which outlives a restart with its old keys."""
+    """A store of rank 0's. The launcher's would outlive a restart, with its old keys."""
     if world.size == 1:
         return dist.HashStore()
     host = os.environ["MASTER_ADDR"]

@@ -103,7 +103,7 @@ class Replicas:
                 if replica.up and replica.version != version:
                     addresses[index] = Address(*store, replica.name, 1 + self._site.settings.tp)
                     replica.loading = True
-                    replica.servers.tell(Load(addresses[index], version, experts))
+                    replica.servers.send(Load(addresses[index], version, experts))
             return addresses
 
     def end_load(self, version: int, failures: Mapping[str, str]) -> None:
@@ -163,7 +163,7 @@ class Replicas:
         self._unassigned = []
         for replica in ready:
             if replica.name in new_requests:
-                replica.servers.tell(new_requests[replica.name])
+                replica.servers.send(new_requests[replica.name])
 
     def _supervise(self, index: int) -> None:
         """A replica's thread: starts it, and starts it again whenever it is lost."""
@@ -187,7 +187,7 @@ class Replicas:
                 self._lock.notify_all()
 
     def _start(self, replica: _Replica) -> None:
-        while not replica.servers.seated():
+        while not replica.servers.is_placed():
             self._check_progress(replica, PLACEMENT_SECONDS, "Ray found no place for it")
         self._site.start(replica.servers, replica.name, self._setup)
 
@@ -195,7 +195,7 @@ class Replicas:
         """Handles a replica's reports until it is lost, which raises `LostError`."""
         config = self._setup.config
         while True:
-            for report in replica.servers.listen():
+            for report in replica.servers.receive():
                 self._handle_report(index, replica, report)
             if replica.failure:
                 raise LostError(replica.failure)

@@ -60,7 +60,7 @@ class Site:
 
     def start(self, servers: "Servers", name: str, first_message: object) -> None:
         """Starts the server processes of one replica."""
-        ip = servers.seats[0].ip
+        ip = servers.locations[0].ip
         if _is_loopback(trainer_host()) and not _is_this_node(ip):
             raise InputError(
                 f"Ray placed a replica on {ip}, and the ranks on {socket.gethostname()} use "
