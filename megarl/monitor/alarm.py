@@ -4,10 +4,16 @@ import statistics
 from typing import Any
 
 # bf16 rounding alone leaves a gap of 0.01 to 0.04.
-_MARGIN, _FACTOR, _NEVER_ROUNDING = 0.002, 2.0, 0.1
+_MAX_ROUNDING_GAP = 0.1
+# A gap has grown if it passes the median of the first steps by this factor, plus the margin.
+_BASELINE_STEPS = 3
+_FACTOR = 2.0
+_MARGIN = 0.002
 
 
 class GapAlarm:
+    """Watches the mean gap between the engine's and the trainer's log-probs, step by step."""
+
     def __init__(self, truncated: bool) -> None:
         """Top-p and top-k, if `truncated`, add a gap of their own from the start."""
         self._truncated = truncated
@@ -20,7 +26,10 @@ class GapAlarm:
         self.healthy = state["healthy_gaps"]
 
     def check(self, gap: float) -> str | None:
-        """Compares with the first steps, because an engine that misses its syncs drifts slowly."""
+        """A warning, if the gap is large or has grown.
+
+        It compares with the first steps, because an engine that misses its syncs drifts slowly.
+        """
         advice = (
             "The engine may not have the trainer's weights: run `megarl verify` on this recipe."
         )
@@ -29,8 +38,8 @@ class GapAlarm:
             usual = statistics.median(self.healthy)
             if gap > _FACTOR * usual + _MARGIN:
                 return f"{subject}, up from {usual:.4f}. {advice}"
-        if gap > _NEVER_ROUNDING and not self._truncated:
+        if gap > _MAX_ROUNDING_GAP and not self._truncated:
             return f"{subject}, more than rounding explains. {advice}"
-        if len(self.healthy) < 3:
+        if len(self.healthy) < _BASELINE_STEPS:
             self.healthy.append(gap)
         return None

@@ -34,7 +34,10 @@ def scalars(step: int, metrics: Mapping[str, float]) -> bytes:
 
 
 def histogram(step: int, tag: str, values: NDArray[np.float64]) -> bytes:
-    """Values that differ only by rounding get fewer buckets, where NumPy's would refuse them."""
+    """A histogram of the finite values.
+
+    Values that differ only by rounding get fewer buckets, where `np.histogram` would refuse them.
+    """
     values = values[np.isfinite(values)].clip(-_LARGEST, _LARGEST)
     if not values.size:
         return b""
@@ -58,13 +61,14 @@ def texts(step: int, tag: str, items: Sequence[str]) -> bytes:
 
 
 def as_code_block(text: str) -> str:
-    """TensorBoard renders Markdown. A fence longer than any in the text keeps it as text."""
-    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
+    """The text in a fence longer than any that it holds, since TensorBoard renders Markdown."""
+    longest_run = max(map(len, re.findall("`+", text)), default=0)
+    fence = "`" * max(longest_run + 1, 3)
     return f"{fence}\n{printable(text)}\n{fence}"
 
 
 def cut_after(path: Path, step: int) -> None:
-    """Truncates an event file. TensorBoard's purge marker would leave the points for others."""
+    """Truncates an event file after a step. Not all readers heed TensorBoard's purge marker."""
     length = path.stat().st_size
     end = 0
     with path.open("r+b") as file:

@@ -28,14 +28,17 @@ _COLUMNS = {
     "perf/response_tokens_per_s": "{:,.0f} tok/s",
     "timing_s/step": "{:.1f} s",
 }
+_CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+_VALIDATION_TAG = re.compile(r"val-\w+/((.*)/([^/]+)/(mean|pass)@(\d+))")
 
 
 def printable(text: str) -> str:
-    """Control characters, which could drive a terminal, become visible escapes."""
-    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", lambda m: ascii(m[0])[1:-1], text)
+    """The text with visible escapes for control characters, which could drive a terminal."""
+    return _CONTROL_CHARACTER.sub(lambda match: ascii(match[0]).strip("'"), text)
 
 
 def say(text: str, file: TextIO | None = None) -> None:
+    """Prints a line safely: whatever it holds, in any encoding, and on a full disk."""
     encoding = (file or sys.stdout).encoding or "utf-8"
     try:
         text = printable(text).encode(encoding, "backslashreplace").decode(encoding)
@@ -50,45 +53,70 @@ def warn(text: str) -> None:
 
 
 def step_lines(step: int, steps: int, metrics: dict[str, float]) -> list[str]:
-    label = f"step {step:>{len(str(steps))}}/{steps}"
-    shown = metrics.keys() - ({"staleness/mean"} if not metrics.get("staleness/mean") else set())
+    """The console's lines for a step: its main figures, then any validation."""
+    width = len(str(steps))
+    label = f"step {step:>{width}}/{steps}"
+    shown = set(metrics)
+    if not metrics.get("staleness/mean"):
+        shown.discard("staleness/mean")
     cells = [form.format(metrics[tag]) for tag, form in _COLUMNS.items() if tag in shown]
-    lines = ["  ".join(cells), *(f"validation on {line}" for line in validation_lines(metrics))]
+    lines = ["  ".join(cells)]
+    lines += [f"validation on {line}" for line in validation_lines(metrics)]
     if "val/loss" in metrics:
         lines.append(f"held-out loss {metrics['val/loss']:.4f}")
     return [f"{label}  {line}" for line in lines if line]
 
 
 def validation_lines(metrics: dict[str, float]) -> list[str]:
-    """One for each data source."""
+    """A line of validation figures for each data source."""
     cells: dict[str, list[str]] = {}
     for tag, value in metrics.items():
-        if match := re.fullmatch(r"val-\w+/((.*)/([^/]+)/(mean|pass)@(\d+))", tag):
-            figure, source, name, kind, k = match.groups()
-            error = metrics.get(f"val-aux/{figure}/stderr")
-            label = f"pass@{k}" if kind == "pass" else name
-            label += f" avg@{k}" * (kind == "mean" and k != "1" and "val-core" in tag)
-            spread = "" if error is None else f" ± {error:.3f}"
-            cells.setdefault(source, []).append(f"{label} {value:.3f}{spread}")
+        match = _VALIDATION_TAG.fullmatch(tag)
+        if not match:
+            continue
+        figure, source, name, kind, k = match.groups()
+        if kind == "pass":
+            label = f"pass@{k}"
+        elif k != "1" and "val-core" in tag:
+            label = f"{name} avg@{k}"
+        else:
+            label = name
+        cell = f"{label} {value:.3f}"
+        standard_error = metrics.get(f"val-aux/{figure}/stderr")
+        if standard_error is not None:
+            cell += f" ± {standard_error:.3f}"
+        cells.setdefault(source, []).append(cell)
     return ["  ".join([f"{source}:", *row]) for source, row in cells.items()]
 
 
 @contextmanager
 def progress(label: str, total: int) -> Iterator[Advance]:
-    if sys.stdout.isatty():
-        columns = [*rich.progress.Progress.get_default_columns()[:2]]
-        columns += [rich.progress.MofNCompleteColumn(), rich.progress.TimeElapsedColumn()]
-        with rich.progress.Progress(*columns, transient=True, refresh_per_second=2) as bar:
-            task = bar.add_task(label, total=total)
-            yield lambda count: bar.advance(task, count)
+    """Shows a phase's progress: as a bar on a terminal, and elsewhere as a line now and then."""
+    if not sys.stdout.isatty():
+        yield _plain_progress(label, total)
         return
-    done, shown = 0, time.monotonic()
+    description, bar_column, *_ = rich.progress.Progress.get_default_columns()
+    with rich.progress.Progress(
+        description,
+        bar_column,
+        rich.progress.MofNCompleteColumn(),
+        rich.progress.TimeElapsedColumn(),
+        transient=True,
+        refresh_per_second=2,
+    ) as bar:
+        task = bar.add_task(label, total=total)
+        yield lambda count: bar.advance(task, count)
+
+
+def _plain_progress(label: str, total: int) -> Advance:
+    done = 0
+    last_line_time = time.monotonic()
 
     def advance(count: int) -> None:
-        nonlocal done, shown
+        nonlocal done, last_line_time
         done += count
-        if time.monotonic() - shown >= PLAIN_PROGRESS_SECONDS:
+        if time.monotonic() - last_line_time >= PLAIN_PROGRESS_SECONDS:
             say(f"  {label}: {done}/{total}")
-            shown = time.monotonic()
+            last_line_time = time.monotonic()
 
-    yield advance
+    return advance

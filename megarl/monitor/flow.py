@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 
 class Flow(NamedTuple):
+    """How many samples are at each stage, and how much work has been done."""
+
     running: int  # samples with the engines, queued and paused ones too
     unscored: int  # samples that wait for their reward
     ready: int  # whole groups that wait for the trainer

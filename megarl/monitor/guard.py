@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
-from itertools import groupby
 
 from megarl.monitor.console import warn
 
@@ -25,19 +24,22 @@ class LogGuard:
             self._missing[what].add(step)
 
     def recovered(self, what: str) -> None:
-        """What was held back has been written after all."""
+        """Forgets the failures of a record that has been written after all."""
         self._missing.pop(what, None)
 
     def losses(self) -> str:
         """A sentence on what was never written, or nothing."""
-        facts = [f"{what} of {_spans(steps)}" for what, steps in self._missing.items()]
+        facts = [f"{what} of {_describe_steps(steps)}" for what, steps in self._missing.items()]
         return f"These were never written: {'; '.join(facts)}." if facts else ""
 
 
-def _spans(steps: set[int]) -> str:
-    """As in `steps 1 to 3, 7`."""
-    spans = []
-    for _, pairs in groupby(enumerate(sorted(steps)), lambda pair: pair[1] - pair[0]):
-        run = [step for _, step in pairs]
-        spans.append(str(run[0]) if len(run) == 1 else f"{run[0]} to {run[-1]}")
-    return f"{'step' if len(steps) == 1 else 'steps'} {', '.join(spans)}"
+def _describe_steps(steps: set[int]) -> str:
+    """A set of steps in words, as in `steps 1 to 3, 7`."""
+    firsts = sorted(step for step in steps if step - 1 not in steps)
+    lasts = sorted(step for step in steps if step + 1 not in steps)
+    spans = [
+        str(first) if first == last else f"{first} to {last}"
+        for first, last in zip(firsts, lasts, strict=True)
+    ]
+    noun = "step" if len(steps) == 1 else "steps"
+    return f"{noun} {', '.join(spans)}"

@@ -11,54 +11,81 @@ import numpy as np
 from megarl.config.schema import Config
 from megarl.data.sample import Ids, Sample, Summary
 
-DETAILED_STEPS, DETAIL_SECONDS = 64, 3600  # the first so many steps of each hour
-TEXTS_EVERY, TEXT_CHARACTERS = 8, 600
+DETAIL_SECONDS = 3600
+DETAILED_STEPS = 64  # the first so many steps of each such period have detail
+TEXTS_EVERY = 8  # one in so many detailed steps has texts
+TEXT_CHARACTERS = 600
+_MIN_CUT_CHARACTERS = 40  # the note on a cut is about as long
 PERCENTILES = (0, 10, 50, 90, 100)
 
 
 def digest(config: Config) -> str:
-    """Of the settings that bear on a step's time. A resume may bring others."""
+    """A digest of the settings that bear on a step's time. A resume may bring others."""
     values = config.model_dump(mode="json", exclude={"run"}, exclude_defaults=True)
     text = json.dumps([values, config.run.save_every, config.run.save_minutes], sort_keys=True)
     return hashlib.blake2b(text.encode(), digest_size=6).hexdigest()
 
 
 class Journal:
+    """Makes each step's line of timeline.jsonl."""
+
     def __init__(self, config: Config, ranks: int, steps: int) -> None:
         # In the first line of each process.
         self._launch = {"launch": {"ranks": ranks, "steps": steps, "settings": digest(config)}}
-        self._steps, self._hour, self._written = steps, 0.0, 0
+        self._last_step = steps
+        self._period_start = 0.0
+        self._lines_in_period = 0
         self._texts: list[dict[str, Any]] = []
 
     def choose_texts(self, step: int, held: Sequence[Sample], decode: Callable[[Ids], str]) -> None:
-        """The best and the worst response."""
-        due = self._written < DETAILED_STEPS and self._written % TEXTS_EVERY == 0
-        ranked = sorted(held, key=lambda s: -s.reward) if due or step == self._steps else []
+        """Keeps the best and the worst response for the next line, if that is to have texts."""
+        self._texts = []
+        is_due = self._has_detail() and self._lines_in_period % TEXTS_EVERY == 0
+        if not (is_due or step == self._last_step):
+            return
+        samples = sorted(held, key=lambda sample: -sample.reward)
+        del samples[1:-1]
         self._texts = [
             {
-                "prompt": _shorten(decode(s.prompt_ids)),
-                "response": _shorten(decode(s.response_ids)),
-                "reward": s.reward,
-                "finish": s.finish,
+                "prompt": _shorten(decode(sample.prompt_ids)),
+                "response": _shorten(decode(sample.response_ids)),
+                "reward": sample.reward,
+                "finish": sample.finish,
             }
-            for s in ranked[:1] + ranked[1:][-1:]
+            for sample in samples
         ]
 
     def line(
-        self, batch: Sequence[Summary], staleness: Sequence[int], picture: dict[str, Any]
+        self, batch: Sequence[Summary], staleness: Sequence[int], detail: dict[str, Any]
     ) -> dict[str, Any]:
-        if (now := time.time()) >= self._hour + DETAIL_SECONDS:
-            self._hour, self._written = now, 0
-        lengths = np.percentile([s.response_tokens for s in batch], PERCENTILES, method="nearest")
-        line = {"ended": round(now, 2), **self._launch, "lengths": lengths.tolist()}
-        line |= {"staleness": np.bincount(staleness).tolist()} if staleness else {}
-        line |= picture if self._written < DETAILED_STEPS else {}
-        line |= {"texts": self._texts} if self._texts else {}
-        self._launch, self._written = {}, self._written + 1
+        """The line of the step that has just ended. `detail` comes from `Timeline.end`."""
+        now = time.time()
+        if now >= self._period_start + DETAIL_SECONDS:
+            self._period_start = now
+            self._lines_in_period = 0
+
+        lengths = [summary.response_tokens for summary in batch]
+        percentiles = np.percentile(lengths, PERCENTILES, method="nearest")
+        line = {"ended": round(now, 2), **self._launch, "lengths": percentiles.tolist()}
+        if staleness:
+            line["staleness"] = np.bincount(staleness).tolist()
+        if self._has_detail():
+            line |= detail
+        if self._texts:
+            line["texts"] = self._texts
+
+        self._launch = {}
+        self._lines_in_period += 1
         return line
+
+    def _has_detail(self) -> bool:
+        return self._lines_in_period < DETAILED_STEPS
 
 
 def _shorten(text: str) -> str:
-    """The answer is usually at the end."""
-    half, cut = TEXT_CHARACTERS // 2, len(text) - TEXT_CHARACTERS
-    return f"{text[:half]}\n[{cut:,} characters left out]\n{text[-half:]}" if cut > 40 else text
+    """Cuts the middle out of a long text, since the answer is usually at the end."""
+    cut = len(text) - TEXT_CHARACTERS
+    if cut <= _MIN_CUT_CHARACTERS:
+        return text
+    half = TEXT_CHARACTERS // 2
+    return f"{text[:half]}\n[{cut:,} characters left out]\n{text[-half:]}"

@@ -17,7 +17,7 @@ HELD_OUT_LOSS = "val/loss"
 
 
 def means(records: Iterable[Metrics]) -> Metrics:
-    """Of each tag, over the records that have it."""
+    """The mean of each tag, over the records that have it."""
     values = defaultdict(list)
     for record in records:
         for tag, value in record.items():
@@ -26,13 +26,18 @@ def means(records: Iterable[Metrics]) -> Metrics:
 
 
 def finite_means(records: Iterable[Metrics]) -> Metrics:
-    """As `means`, over the finite values. A tag that has none is NaN."""
-    records = list(records)
-    tags = dict.fromkeys((tag for record in records for tag in record), math.nan)
-    return tags | means({tag: x for tag, x in r.items() if math.isfinite(x)} for r in records)
+    """The mean of each tag's finite values. A tag that has none is NaN."""
+    values: dict[str, list[float]] = {}
+    for record in records:
+        for tag, value in record.items():
+            finite = values.setdefault(tag, [])
+            if math.isfinite(value):
+                finite.append(value)
+    return {tag: float(np.mean(finite)) if finite else math.nan for tag, finite in values.items()}
 
 
 def spread(tag: str, values: ArrayLike, weights: ArrayLike | None = None) -> Metrics:
+    """The mean, the maximum and the minimum, under `tag`. Only the mean is weighted."""
     array = np.asarray(values, float)
     mean = np.average(array, weights=None if weights is None else np.asarray(weights, float))
     return {f"{tag}/mean": float(mean), f"{tag}/max": array.max(), f"{tag}/min": array.min()}
@@ -47,23 +52,27 @@ def length_metrics(batch: Sequence[Summary]) -> Metrics:
 
 
 def batch_metrics(batch: Sequence[Summary]) -> Metrics:
-    extras = finite_means(s.extras for s in batch)
-    groups = defaultdict(list)
-    for s in batch:
-        groups[s.key.group].append(s.reward)
-    equal = [len(set(rewards)) == 1 for rewards in groups.values() if len(rewards) > 1]
-    return {
-        **({"training/equal_reward_ratio": float(np.mean(equal))} if equal else {}),
-        **spread("critic/score", [s.reward for s in batch]),
-        **length_metrics(batch),
-        **{f"reward/{name}/mean": mean for name, mean in extras.items()},
-    }
+    """The rewards and lengths of a step's samples."""
+    rewards_by_group = defaultdict(list)
+    for summary in batch:
+        rewards_by_group[summary.key.group].append(summary.reward)
+    groups = [rewards for rewards in rewards_by_group.values() if len(rewards) > 1]
+
+    metrics: Metrics = {}
+    if groups:
+        all_equal = [len(set(rewards)) == 1 for rewards in groups]
+        metrics["training/equal_reward_ratio"] = float(np.mean(all_equal))
+    metrics |= spread("critic/score", [summary.reward for summary in batch])
+    metrics |= length_metrics(batch)
+    for name, mean in finite_means(summary.extras for summary in batch).items():
+        metrics[f"reward/{name}/mean"] = mean
+    return metrics
 
 
 def speed_metrics(
     batch: Sequence[Summary], seconds: Metrics, tflop: float | None, world: World, engines: int
 ) -> Metrics:
-    """`engines` counts the GPUs that only generate."""
+    """A step's throughput and timings. `engines` counts the GPUs that only generate."""
     tokens = sum(s.tokens for s in batch)
     metrics = {
         "perf/total_num_tokens": tokens,
@@ -72,12 +81,17 @@ def speed_metrics(
         "perf/response_tokens_per_s": sum(s.response_tokens for s in batch) / seconds["step"],
     }
     if tflop is not None:  # the actor may wait for its critic
-        metrics["perf/tflops/actor"] = tflops = tflop / seconds["update_actor"] / world.size
-        if peak := peak_tflops(world.device):
+        tflops = tflop / seconds["update_actor"] / world.size
+        metrics["perf/tflops/actor"] = tflops
+        peak = peak_tflops(world.device)
+        if peak:
             metrics["perf/mfu/actor"] = tflops / peak
     return metrics | {f"timing_s/{phase}": value for phase, value in seconds.items()}
 
 
 def peak_tflops(device: torch.device) -> float | None:
-    card = find_card(torch.cuda.get_device_name(device)) if device.type == "cuda" else None
+    """The speed of the device by its data sheet, if it is a known GPU."""
+    if device.type != "cuda":
+        return None
+    card = find_card(torch.cuda.get_device_name(device))
     return card.tflops if card else None

@@ -22,8 +22,17 @@ from megarl.monitor.wandb_log import start_wandb
 
 # Checkpoints first: if a kill interrupts their move, what is left can't be resumed from.
 OUTPUTS = (
-    *("checkpoints", "config.yaml", "metrics.jsonl", "timeline.jsonl", "tensorboard"),
-    *("samples", "validation", "profile", "wandb_id", "report.html", "comparison.html"),
+    "checkpoints",
+    "config.yaml",
+    "metrics.jsonl",
+    "timeline.jsonl",
+    "tensorboard",
+    "samples",
+    "validation",
+    "profile",
+    "wandb_id",
+    "report.html",
+    "comparison.html",
 )
 _LOGS = {"metrics.jsonl": "the metrics", "timeline.jsonl": "the timeline"}
 
@@ -47,10 +56,11 @@ class RunDirectory:
         self._wandb = start_wandb(config, path)
 
     def line(self, name: str, step: int, record: Mapping[str, object]) -> None:
+        """Adds a line to the log `name`. It is written when the step ends."""
         self._unwritten[name] += json.dumps({"step": step, **record}).encode() + b"\n"
 
     def scalars(self, step: int, metrics: dict[str, float]) -> None:
-        """Ends the step. All of it is on the disk before its checkpoint can be."""
+        """Logs the metrics and ends the step: all of it is on the disk before its checkpoint."""
         finite = {tag: value if math.isfinite(value) else None for tag, value in metrics.items()}
         self.line("metrics.jsonl", step, finite)
         self._unwritten[self._events] += board.scalars(step, metrics)
@@ -74,13 +84,14 @@ class RunDirectory:
                 self._wandb.finish(exit_code=int(sys.exception() is not None))
 
     def _flush(self) -> None:
-        for name, rest in self._unwritten.items():
+        for name, unwritten in self._unwritten.items():
             what = _LOGS.get(name, "the TensorBoard events")
             with self._guard.writing(what, self._step):
                 (self.path / name).parent.mkdir(exist_ok=True)
                 with (self.path / name).open("ab", buffering=0) as file:
-                    while rest:
-                        del rest[: file.write(rest)]
+                    while unwritten:
+                        count = file.write(unwritten)  # a disk that fills takes only a part
+                        del unwritten[:count]
                     os.fsync(file.fileno())
                 self._guard.recovered(what)
 

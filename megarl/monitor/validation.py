@@ -12,32 +12,60 @@ from megarl.monitor.metrics import Metrics, finite_means
 
 
 def best_of(values: NDArray[np.float64], k: int) -> NDArray[np.float64]:
-    """For each row, the mean over all its subsets of k of their best. Of 0 and 1: pass@k."""
+    """For each row, the expected best of k of its values. Of zeros and ones, that is pass@k."""
     n = values.shape[1]
-    return np.sort(values, 1) @ np.array([comb(i, k - 1) / comb(n, k) for i in range(n)])
+    chance_of_being_best = [comb(smaller, k - 1) / comb(n, k) for smaller in range(n)]
+    return np.sort(values, 1) @ np.array(chance_of_being_best)
 
 
 def validation_metrics(scored: Iterable[tuple[str, Summary]], n: int) -> Metrics:
-    """`scored` has `n` samples of each prompt, in order. `acc` is the core figure if it exists."""
-    by_source = defaultdict(list)
-    for source, s in scored:
-        record = {"reward": s.reward, **s.extras, "response_length": s.response_tokens}
-        by_source[source or "unnamed"].append(record | {"clip_ratio": s.finish == "length"})
+    """The validation tags. `scored` has `n` samples of each prompt in a row, with their sources."""
+    records_by_source = defaultdict(list)
+    for source, summary in scored:
+        record = {
+            "reward": summary.reward,
+            **summary.extras,
+            "response_length": summary.response_tokens,
+            "clip_ratio": summary.finish == "length",
+        }
+        records_by_source[source or "unnamed"].append(record)
     metrics = Metrics()
-    for source, records in sorted(by_source.items()):
-        averages = finite_means(records)
-        core = "acc" if "acc" in averages else "reward"
-        table = np.array([record.get(core, np.nan) for record in records], float).reshape(-1, n)
-        scored = np.isfinite(table)
-        # A missing score counts as wrong, but with none at all there is nothing to measure.
-        table[~scored] = 0 if scored.any() else np.nan
-        sizes = sorted({n, *(2**i for i in range(1, n.bit_length()))} - {1})
-        figures = {f"mean@{n}": table.mean(1)} | {f"pass@{k}": best_of(table, k) for k in sizes}
-        for name, by_prompt in figures.items():
-            metrics[f"val-core/{source}/{core}/{name}"] = by_prompt.mean()
-            if len(by_prompt) > 1:
-                error = by_prompt.std(ddof=1) / len(by_prompt) ** 0.5
-                metrics[f"val-aux/{source}/{core}/{name}/stderr"] = error
-        del averages[core]
-        metrics |= {f"val-aux/{source}/{name}/mean@{n}": x for name, x in averages.items()}
+    for source, records in sorted(records_by_source.items()):
+        metrics |= _source_metrics(source, records, n)
     return metrics
+
+
+def _source_metrics(source: str, records: list[Metrics], n: int) -> Metrics:
+    """The tags of one data source. Its core figure is `acc` if there is one, or else the reward."""
+    averages = finite_means(records)
+    core = "acc" if "acc" in averages else "reward"
+    scores = _score_table(records, core, n)
+    figures = {f"mean@{n}": scores.mean(1)}
+    for k in _pass_sizes(n):
+        figures[f"pass@{k}"] = best_of(scores, k)
+
+    metrics = Metrics()
+    for name, by_prompt in figures.items():
+        metrics[f"val-core/{source}/{core}/{name}"] = by_prompt.mean()
+        if len(by_prompt) > 1:
+            standard_error = by_prompt.std(ddof=1) / len(by_prompt) ** 0.5
+            metrics[f"val-aux/{source}/{core}/{name}/stderr"] = standard_error
+    for name, average in averages.items():
+        if name != core:
+            metrics[f"val-aux/{source}/{name}/mean@{n}"] = average
+    return metrics
+
+
+def _score_table(records: list[Metrics], name: str, n: int) -> NDArray[np.float64]:
+    """The figure `name` of each sample, with a row for each prompt."""
+    table = np.array([record.get(name, np.nan) for record in records], float).reshape(-1, n)
+    has_score = np.isfinite(table)
+    # A missing score counts as wrong, but with none at all there is nothing to measure.
+    table[~has_score] = 0 if has_score.any() else np.nan
+    return table
+
+
+def _pass_sizes(n: int) -> list[int]:
+    """The k of each pass@k: the powers of two from 2 up to n, and n itself."""
+    powers = {2**exponent for exponent in range(n.bit_length())}
+    return sorted((powers | {n}) - {1})

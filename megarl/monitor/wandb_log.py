@@ -15,11 +15,17 @@ def start_wandb(config: Config, folder: Path) -> Any:
     try:
         import wandb
 
-        options = {"name": config.run.name or folder.name, "config": config.model_dump()}
-        if not (name := folder / "wandb_id").exists():  # a resume goes on in the same run
-            name.write_text(uuid.uuid4().hex)
-        options |= {"id": name.read_text(), "resume": "allow"}
-        return wandb.init(project=config.run.wandb_project, dir=folder, **options)
+        id_file = folder / "wandb_id"  # so that a resume goes on in the same W&B run
+        if not id_file.exists():
+            id_file.write_text(uuid.uuid4().hex)
+        return wandb.init(
+            project=config.run.wandb_project,
+            dir=folder,
+            name=config.run.name or folder.name,
+            config=config.model_dump(),
+            id=id_file.read_text(),
+            resume="allow",
+        )
     except ImportError:
         warn("wandb is not installed, so run.wandb_project is skipped. TensorBoard has every tag.")
     except Exception as error:  # no key, no network

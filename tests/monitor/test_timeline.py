@@ -10,7 +10,7 @@ from megarl.data.sample import Key, Summary
 from megarl.monitor.flow import Flow
 from megarl.monitor.journal import Journal, digest
 from megarl.monitor.metrics import batch_metrics
-from megarl.monitor.timeline import MOST_LEVELS, MOST_SPANS, Timeline
+from megarl.monitor.timeline import MAX_LEVELS, MAX_SPANS, Timeline
 
 SAMPLE = Summary(Key(0, 0), 5, 1, "stop", 1.0, {}, b"", 0.0)
 
@@ -65,7 +65,7 @@ def test_thinning_keeps_the_time_and_the_area(chance):
     stretches = [(chance.randint(1, 9), chance.randint(0, 99), 0, 0, 0) for _ in range(150)]
     _, picture = play(True, [(("gen", "reward")[i % 2], [s]) for i, s in enumerate(stretches)])
     spans, flow, seconds = picture["spans"], picture["flow"], sum(s[0] for s in stretches)
-    assert len(flow) <= MOST_LEVELS and len(spans) <= MOST_SPANS
+    assert len(flow) <= MAX_LEVELS and len(spans) <= MAX_SPANS
     assert sum(level[0] for level in flow) == sum(b - a for _, a, b in spans) == seconds
     area = sum(s[0] * s[1] for s in stretches)
     assert sum(level[0] * level[1] for level in flow) == pytest.approx(area, abs=0.05 * seconds)
