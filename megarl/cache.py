@@ -36,6 +36,7 @@ def cached_folder(name: str, content: bytes, write: Callable[[Path], object]) ->
 
 
 def _is_whole(folder: Path) -> bool:
+    """Whether every file is there, with the size that it was written with."""
     try:
         sizes = json.loads((folder / _SIZES).read_bytes())
         return all((folder / name).stat().st_size == size for name, size in sizes.items())
@@ -53,6 +54,7 @@ def _locked(path: Path) -> Iterator[None]:
 
 
 def _make(folder: Path, write: Callable[[Path], object]) -> None:
+    """Has `write` fill a draft, and moves its files into place."""
     with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
         draft = Path(scratch) / folder.name
         draft.mkdir()

@@ -5,6 +5,7 @@ import functools
 import importlib.util
 import secrets
 from collections.abc import Generator
+from typing import NamedTuple
 
 from megarl.config.sandbox import Sandbox
 from megarl.data.row import Row
@@ -14,13 +15,21 @@ from megarl.rewards.code_prelude import make_prelude
 from megarl.rewards.code_program import choose_program
 from megarl.rewards.code_tests import Tests, read_tests, same_value, same_words
 from megarl.rewards.fences import find_blocks
-from megarl.rewards.sandbox.box import choose, open_box, sweep, try_out
+from megarl.rewards.sandbox.box import Isolation, choose, open_box, sweep, try_out
 from megarl.rewards.thinking import after_thinking
 
 _PARTIAL_CREDIT = ("codecontests", "apps", "codeforces", "taco")
 SOURCES = ("code", "areal/code", *_PARTIAL_CREDIT)
 
 _FORM_IMPORTS = {"pytest": "import pytest", "call": "import json"}
+_LANDLOCK_ABI_NEEDED = {"truncating files": 3, "TCP": 4, "signals": 6}
+
+
+class _Outcome(NamedTuple):
+    """The outcome of one run of a program."""
+
+    is_right: bool
+    limit: str  # that it broke, or ""
 
 
 def check(row: Row) -> None:
@@ -54,6 +63,11 @@ def probe(settings: Sandbox) -> list[str]:
         ) from None
     if failure:
         raise InputError(f"A trivial program fails ({failure}). Raise reward.sandbox's limits.")
+    return _weaknesses(isolation, failures)
+
+
+def _weaknesses(isolation: Isolation, failures: tuple[str, ...]) -> list[str]:
+    """Notes on what an isolation lacks. `failures` says why stronger ones don't work."""
     if isolation.kind == "unsafe":
         return [
             "reward.sandbox.kind=unsafe: the model's programs can read and change your files, "
@@ -61,14 +75,14 @@ def probe(settings: Sandbox) -> list[str]:
         ]
     notes = []
     if isolation.kind == "landlock":
+        passed_over = "".join(f", not {failure}" for failure in failures)
         notes.append(
             f"Programs run under Landlock (ABI {isolation.abi}) and seccomp"
-            f"{''.join(f', not {failure}' for failure in failures)}. This is weaker than "
+            f"{passed_over}. This is weaker than "
             "bubblewrap: they can learn that a path exists, and its size and owner, and their "
             "scratch space is on your disk, limited by polling alone."
         )
-        guards = (("truncating files", 3), ("TCP", 4), ("signals", 6))
-        lacking = [what for what, abi in guards if isolation.abi < abi]
+        lacking = [what for what, abi in _LANDLOCK_ABI_NEEDED.items() if isolation.abi < abi]
         if lacking:
             notes.append(f"At this Landlock ABI, seccomp alone guards: {', '.join(lacking)}.")
         if isolation.abi == 1:
@@ -82,6 +96,7 @@ def probe(settings: Sandbox) -> list[str]:
 
 
 def score(row: Row, response: str, settings: Sandbox) -> dict[str, float]:
+    """Runs a response's program on the row's tests, as far as more runs are of use."""
     source = row.data_source
     tests = read_tests(row.ground_truth)
     program = find_program(source, response, tests)
@@ -90,10 +105,11 @@ def score(row: Row, response: str, settings: Sandbox) -> dict[str, float]:
     limits = set()
     if has_program:
         with contextlib.closing(_run(program, tests, source, settings)) as runs:
-            for right, limit in runs:
-                passed += right
-                limits.add(limit)
-                if limit == "time" or not (right or source in _PARTIAL_CREDIT):
+            for outcome in runs:
+                passed += outcome.is_right
+                limits.add(outcome.limit)
+                can_still_earn = outcome.is_right or source in _PARTIAL_CREDIT
+                if outcome.limit == "time" or not can_still_earn:
                     break
     share = passed / max(len(tests.cases), 1)
     return {
@@ -106,6 +122,7 @@ def score(row: Row, response: str, settings: Sandbox) -> dict[str, float]:
 
 
 def _value(source: str, share: float, has_program: bool) -> float:
+    """The reward for passing this share of the tests. The source `code` follows Code-R1."""
     if source in _PARTIAL_CREDIT:
         return share
     if source != "code":
@@ -135,8 +152,8 @@ def _tagged_answer(response: str) -> str:
 
 def _run(
     program: str, tests: Tests, source: str, settings: Sandbox
-) -> Generator[tuple[bool, str], None, None]:
-    """For each run, whether it was right, and the limit that it broke."""
+) -> Generator[_Outcome, None, None]:
+    """Runs the program once with its test code, or once for each case."""
     prelude = make_prelude(program, "" if tests.cases else tests.text)
     preload = f"{_FORM_IMPORTS.get(tests.form, '')}\n{prelude.preload}"
     isolation, _ = choose(settings.kind)
@@ -145,7 +162,7 @@ def _run(
         if not tests.cases:
             secret = secrets.token_bytes(16)
             result = run(tests=tests.text, secret=secret)
-            yield result.ok and result.report == secret, result.limit
+            yield _Outcome(result.ok and result.report == secret, result.limit)
         for given, expected in tests.cases:
             if tests.form == "call":
                 result = run(function=tests.text, arguments=given)
@@ -153,7 +170,12 @@ def _run(
             else:
                 result = run(stdin=given.encode(errors="replace"))
                 output = result.stdout.decode(errors="replace")
-                right = output.strip() == expected.strip() or (
-                    source != "code" and same_words(output, expected)
-                )
-            yield result.ok and right, result.limit
+                right = _same_output(output, expected, source)
+            yield _Outcome(result.ok and right, result.limit)
+
+
+def _same_output(output: str, expected: str, source: str) -> bool:
+    """Whether a program printed the expected text. All sources but `code` compare word by word."""
+    if output.strip() == expected.strip():
+        return True
+    return source != "code" and same_words(output, expected)

@@ -270,8 +270,8 @@ def forbidding(call):
 from megarl.rewards import code
 from megarl.rewards.sandbox import kernel, seccomp as s, syscalls
 number = syscalls.numbers(syscalls.SETUP).get({call!r}, -1)
-rules = s._op(s._LOAD, 0) + s._when(number, s._op(s._RETURN, s._FAIL | 38))
-rules += s._op(s._RETURN, s._ALLOW)
+rules = s._load(0) + s._when(number, s._return(s._FAIL | 38))
+rules += s._return(s._ALLOW)
 rules = ctypes.create_string_buffer(rules)
 kernel.prctl(kernel.PR_SET_NO_NEW_PRIVS, 1)
 kernel.syscall("seccomp", 1, 8, struct.pack("HP", 4, ctypes.addressof(rules)))  # with a listener

@@ -28,52 +28,76 @@ from megarl.rewards.waiting import Stopwatch
 
 _GRACE_S = 60  # beyond a program's own time, for a warden on a busy machine
 _POLL_MS = 250
+_ERROR_CHARACTERS = 2000  # of the end of a failed warden's output
+_LISTENER_KERNEL = (5, 5)  # the first Linux on which a filter's question can let a call go on
 _SYSTEM = "/bin /lib /lib64 /usr/bin /usr/lib /usr/lib64 /usr/local/lib /usr/share/zoneinfo"
 _PREFIX = "megarl-sandbox-"
 _START = "import sys; sys.path.append({!r}); from sandbox.warden import main; main()"
+# Paths inside bubblewrap.
+_MOUNTED_SOURCE = "/.megarl"
+_MOUNTED_SCRATCH = "/.scratch"
 
 
 @dataclass(frozen=True)
 class Isolation:
+    """How programs are confined: by bubblewrap, by Landlock, or not at all (`unsafe`)."""
+
     kind: str
     abi: int = 0  # Landlock's
     ask: bool = False  # whether the filter can put questions to the warden
 
 
 class Result(NamedTuple):
+    """How one run of a program ended."""
+
     limit: str  # time, memory, processes, scratch, output, or "" if none was broken
     status: int
     stdout: bytes
     stderr: bytes
-    report: bytes
+    report: bytes  # what it wrote to `forms.REPORT`
 
     @property
     def ok(self) -> bool:
         return not self.limit and self.status == 0
 
 
+class _Interpreter(NamedTuple):
+    """The Python that runs programs."""
+
+    executable: str  # the real one, behind any venv
+    packages: list[str]  # folders
+    readable: list[str]  # every path that a program may read
+
+
 class Box:
     """Runs programs one after another, each in a new process and an empty folder."""
 
     def __init__(self, process: subprocess.Popen[bytes], errors: IO[bytes], wait_s: float) -> None:
-        self._process, self._errors, self._wait_s = process, errors, wait_s
+        self._process = process
+        self._errors = errors
+        self._wait_s = wait_s
 
     def run(self, program: str, form: str = "script", **details: Any) -> Result:
-        """`form` names a function of forms.py, which reads the details."""
-        self.send(dict(form=form, program=program, tests="", prelude="", stdin=b"") | details)
+        """Runs a program. `form` names a function of forms.py, which reads the details."""
+        job = {"form": form, "program": program, "tests": "", "prelude": "", "stdin": b""}
+        self.send(job | details)
         assert self._process.stdout
-        answer = select.poll()
-        answer.register(self._process.stdout)
-        stopwatch = Stopwatch()
-        while stopwatch.read() < self._wait_s:
-            if answer.poll(_POLL_MS):
-                break
-        if answer.poll(0):
+        if self._wait_for_answer(self._process.stdout):
             with contextlib.suppress(EOFError):
                 return Result(*marshal.load(self._process.stdout))
         self._errors.seek(0)
-        said = self._errors.read().decode(errors="replace").strip()
-        raise RunError(f"The sandbox failed: {said[-2000:] or 'its warden did not answer'}")
+        errors = self._errors.read().decode(errors="replace").strip()
+        cause = errors[-_ERROR_CHARACTERS:] or "its warden did not answer"
+        raise RunError(f"The sandbox failed: {cause}")
+
+    def _wait_for_answer(self, stream: IO[bytes]) -> bool:
+        poller = select.poll()
+        poller.register(stream)
+        stopwatch = Stopwatch()
+        while stopwatch.read() < self._wait_s:
+            if poller.poll(_POLL_MS):
+                return True
+        return bool(poller.poll(0))
 
     def send(self, message: dict[str, Any]) -> None:
         assert self._process.stdin
@@ -84,56 +108,74 @@ class Box:
 
 @contextlib.contextmanager
 def open_box(isolation: Isolation, settings: Sandbox, preload: str = "") -> Iterator[Box]:
-    """`preload` is trusted code, run once, whose imports every program then has for free."""
-    python, packages, readable = _interpreter()
-    home = Path(warden.__file__).parents[1]
-    scratch = os.path.join(tempfile.gettempdir(), _PREFIX + secrets.token_hex(8))
-    command = []
-    if isolation.kind == "bubblewrap":
-        command = _bubblewrap(readable, home / "sandbox", settings)
-        home, scratch = Path("/.megarl"), "/.scratch"
-    libraries = os.environ.get("LD_LIBRARY_PATH", "").split(":")
-    environment = {
-        "PATH": "/usr/bin:/bin",
-        "LD_LIBRARY_PATH": ":".join(p for p in libraries if os.path.realpath(p) in readable),
-        "PYTHONPATH": ":".join(packages),
-        "USER": "sandbox",
-        "PYTHONHASHSEED": "0",
-        **dict.fromkeys(("HOME", "TMPDIR"), scratch),
-        **dict.fromkeys(("PYTHONUTF8", "PYTEST_DISABLE_PLUGIN_AUTOLOAD", "OMP_NUM_THREADS"), "1"),
-    }
+    """Starts a warden, and ends it after the block.
+
+    `preload` is trusted code, run once, whose imports every program then has for free.
+    """
+    python = _interpreter()
+    package = Path(warden.__file__).parent
+    in_bubblewrap = isolation.kind == "bubblewrap"
+    if in_bubblewrap:
+        wrapper = _bubblewrap_command(python.readable, package, settings)
+        import_path = _MOUNTED_SOURCE
+        scratch = _MOUNTED_SCRATCH
+    else:
+        wrapper = []
+        import_path = str(package.parent)
+        scratch = os.path.join(tempfile.gettempdir(), _PREFIX + secrets.token_hex(8))
+
     with tempfile.TemporaryFile() as errors:
         process = subprocess.Popen(
             # -S skips .pth files, which would bring in editable checkouts.
-            [*command, python, "-SBP", "-c", _START.format(str(home))],
+            [*wrapper, python.executable, "-SBP", "-c", _START.format(import_path)],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=errors,
-            env=environment,
+            env=_environment(python, scratch),
             cwd="/",
             start_new_session=True,  # it must outlive a kill of the caller's group, to clean up
         )
         try:
             box = Box(process, errors, settings.timeout_s + _GRACE_S)
-            places = {"scratch": scratch, "readable": readable, "preload": preload}
-            box.send(settings.model_dump() | vars(isolation) | places)
+            setup = {"scratch": scratch, "readable": python.readable, "preload": preload}
+            box.send(settings.model_dump() | vars(isolation) | setup)
             yield box
         finally:
-            _close(process, scratch if not command else None)
+            _close(process, None if in_bubblewrap else scratch)
+
+
+def _environment(python: _Interpreter, scratch: str) -> dict[str, str]:
+    """All the environment variables that a program sees."""
+    libraries = os.environ.get("LD_LIBRARY_PATH", "").split(":")
+    readable_libraries = [path for path in libraries if os.path.realpath(path) in python.readable]
+    return {
+        "PATH": "/usr/bin:/bin",
+        "LD_LIBRARY_PATH": ":".join(readable_libraries),
+        "PYTHONPATH": ":".join(python.packages),
+        "USER": "sandbox",
+        "PYTHONHASHSEED": "0",
+        "HOME": scratch,
+        "TMPDIR": scratch,
+        "PYTHONUTF8": "1",
+        "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
+        "OMP_NUM_THREADS": "1",
+    }
 
 
 def _close(process: subprocess.Popen[bytes], scratch: str | None) -> None:
+    """Has a warden clean up and exit. If it was killed or is stuck, this does its work."""
     assert process.stdin and process.stdout
     with contextlib.suppress(BrokenPipeError):
         process.stdin.close()
     with process.stdout:  # it closes as the warden exits
-        ended = select.poll()
-        ended.register(process.stdout)
-        ended.poll(_GRACE_S * 1000)
+        poller = select.poll()
+        poller.register(process.stdout)
+        poller.poll(_GRACE_S * 1000)
     with contextlib.suppress(subprocess.TimeoutExpired):
-        if process.wait(5) == 0:
+        if process.wait(timeout=5) == 0:
             return
-    for pid in usage.pids():  # the warden was killed, or is stuck: do its work
+
+    for pid in usage.pids():
         with contextlib.suppress(OSError):
             if os.getsid(pid) == process.pid:
                 usage.kill(-os.getpgid(pid))
@@ -146,44 +188,53 @@ def sweep() -> None:
     """Removes the scratch folders of wardens that were killed together with their callers."""
     for folder in Path(tempfile.gettempdir()).glob(f"{_PREFIX}*"):
         with contextlib.suppress(OSError), contextlib.ExitStack() as stack:
-            stack.callback(os.close, lock := os.open(folder, os.O_DIRECTORY | os.O_NOFOLLOW))
+            lock = os.open(folder, os.O_DIRECTORY | os.O_NOFOLLOW)
+            stack.callback(os.close, lock)
             stat = os.fstat(lock)
             if stat.st_uid == os.geteuid() and time.time() - stat.st_mtime > _GRACE_S:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)  # fails if a warden has it
                 shutil.rmtree(folder)
 
 
 @functools.cache
-def _interpreter() -> tuple[str, list[str], list[str]]:
-    """The real Python behind any venv, the folders of packages, and all that a program may read."""
-    python = os.path.realpath(getattr(sys, "_base_executable", sys.executable))
-    user = [site.getusersitepackages()] if site.ENABLE_USER_SITE else []
-    packages = [os.path.realpath(p) for p in (*user, *site.getsitepackages()) if os.path.isdir(p)]
-    own = (
+def _interpreter() -> _Interpreter:
+    executable = os.path.realpath(getattr(sys, "_base_executable", sys.executable))
+    site_folders = site.getsitepackages()
+    if site.ENABLE_USER_SITE:
+        site_folders = [site.getusersitepackages(), *site_folders]
+    packages = [os.path.realpath(folder) for folder in site_folders if os.path.isdir(folder)]
+    libraries = (
         sysconfig.get_path("stdlib"),
-        *(f"{sys.base_prefix}/{d}" for d in ("lib", sys.platlibdir)),
+        f"{sys.base_prefix}/lib",
+        f"{sys.base_prefix}/{sys.platlibdir}",
     )
-    paths = {*_SYSTEM.split(), "/etc/ld.so.cache", python, *packages, *map(os.path.realpath, own)}
-    return python, packages, sorted(filter(os.path.exists, paths))
+    paths = {*_SYSTEM.split(), "/etc/ld.so.cache", executable, *packages}
+    paths.update(map(os.path.realpath, libraries))
+    return _Interpreter(executable, packages, sorted(filter(os.path.exists, paths)))
 
 
-def _bubblewrap(readable: list[str], source: Path, settings: Sandbox) -> list[str]:
+def _bubblewrap_command(readable: list[str], package: Path, settings: Sandbox) -> list[str]:
+    """The words that go before the warden's command."""
     bwrap = shutil.which("bwrap")
     if not bwrap:
         raise RunError("bwrap is not installed")
     command = [bwrap, "--unshare-all", "--die-with-parent", "--as-pid-1", "--cap-drop", "ALL"]
     for path in readable:
-        if not any(str(parent) in readable for parent in Path(path).parents):
+        is_inside_another = any(str(parent) in readable for parent in Path(path).parents)
+        if not is_inside_another:
             command += ["--ro-bind", path, path]
-    command += ["--ro-bind", str(source), "/.megarl/sandbox", "--proc", "/proc", "--dev", "/dev"]
-    if _can_size(bwrap):  # with room to be caught over the limit, as in the other kinds
-        command += ["--size", str(2 * settings.scratch_mib << 20)]
-    command += ["--tmpfs", "/.scratch"]
-    return command + [word for path in ("/proc", "/dev", "/") for word in ("--remount-ro", path)]
+    command += ["--ro-bind", str(package), f"{_MOUNTED_SOURCE}/sandbox"]
+    command += ["--proc", "/proc", "--dev", "/dev"]
+    if _has_size_option(bwrap):  # with room to be caught over the limit, as in the other kinds
+        command += ["--size", str(2 * settings.scratch_mib * 2**20)]
+    command += ["--tmpfs", _MOUNTED_SCRATCH]
+    for path in ("/proc", "/dev", "/"):
+        command += ["--remount-ro", path]
+    return command
 
 
 @functools.cache
-def _can_size(bwrap: str) -> bool:
+def _has_size_option(bwrap: str) -> bool:
     return b"--size" in subprocess.run([bwrap, "--help"], capture_output=True).stdout
 
 
@@ -192,14 +243,18 @@ def choose(kind: str) -> tuple[Isolation, tuple[str, ...]]:
     """The strongest isolation of this kind that runs a program, and why stronger ones fail."""
     if kind == "unsafe":
         return Isolation(kind), ()
-    failures: list[str] = []
+    names = ("bubblewrap", "landlock") if kind == "auto" else (kind,)
     release = tuple(map(int, re.findall(r"\d+", os.uname().release)[:2]))
-    for name in ("bubblewrap", "landlock") if kind == "auto" else (kind,):
+    # Even on a new kernel, a container's own seccomp listener leaves no room for ours.
+    ask_options = (True, False) if release >= _LISTENER_KERNEL else (False,)
+    failures: list[str] = []
+    for name in names:
         abi = kernel.landlock_abi() if name == "landlock" else 0
-        # A container's own seccomp listener leaves no room for ours.
-        for ask in (True, False) if release >= (5, 5) else (False,):
-            if not (failure := _failure(Isolation(name, abi, ask))):
-                return Isolation(name, abi, ask), tuple(failures)
+        for ask in ask_options:
+            isolation = Isolation(name, abi, ask)
+            failure = _failure(isolation)
+            if not failure:
+                return isolation, tuple(failures)
         failures.append(f"{name}: {failure}")
     raise InputError(
         f"The code reward has no sandbox here ({'; '.join(failures)}). Install bubblewrap and "
@@ -209,6 +264,7 @@ def choose(kind: str) -> tuple[Isolation, tuple[str, ...]]:
 
 
 def _failure(isolation: Isolation) -> str:
+    """Why an isolation doesn't work here, or nothing if it does."""
     if MACHINE not in MACHINES:
         return f"no system call filter for {MACHINE}"
     if isolation.kind == "landlock" and not isolation.abi:
@@ -220,7 +276,7 @@ def _failure(isolation: Isolation) -> str:
 
 
 def try_out(isolation: Isolation, settings: Sandbox) -> str:
-    """Why a right program fails, or nothing."""
+    """Runs a trivial program. Returns why it failed, or nothing."""
     program = "import decimal, threading\nthreading.Thread(target=print, args=[input()]).start()"
     if settings.processes == 1:
         program = "import decimal\nprint(input())"
@@ -228,5 +284,7 @@ def try_out(isolation: Isolation, settings: Sandbox) -> str:
         result = box.run(program, stdin=b"echo")
     if result.ok and result.stdout == b"echo\n":
         return ""
-    said = result.stderr.decode(errors="replace").strip().rpartition("\n")[2]
-    return f"over the {result.limit} limit" if result.limit else said or f"status {result.status}"
+    if result.limit:
+        return f"over the {result.limit} limit"
+    last_line = result.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+    return last_line or f"status {result.status}"

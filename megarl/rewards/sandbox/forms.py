@@ -17,7 +17,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-REPORT = 3
+REPORT = 3  # a descriptor
 PROGRAM = "solution.py"
 TESTS = "test_solution.py"
 _RECURSION_LIMIT = 250_000  # any higher, and an endless recursion takes seconds to fail
@@ -84,23 +84,31 @@ def _make_unittest_strict(names: dict[str, Any], may_skip: bool) -> None:
 
 
 def _is_the_tests_own(stop: SystemExit, tests: str) -> bool:
-    """Tests may end with `sys.exit(0)` or `unittest.main()`."""
+    """Whether the tests exited, by `sys.exit(0)` or `unittest.main()`, and not the program."""
     import re
     import traceback
 
-    frames = [(f.f_code.co_filename, line) for f, line in traceback.walk_tb(stop.__traceback__)][1:]
-    if not all(name.endswith((TESTS, "unittest/main.py", "_sitebuiltins>")) for name, _ in frames):
-        return False
-    last = [line for name, line in frames if name == TESTS][-1]
-    return bool(re.search(r"\b(exit|quit|SystemExit|main)\b", tests.split("\n")[last - 1]))
+    _, *frames = traceback.walk_tb(stop.__traceback__)  # the first is this module's
+    test_lines = []
+    for frame, line_number in frames:
+        file_name = frame.f_code.co_filename
+        if not file_name.endswith((TESTS, "unittest/main.py", "_sitebuiltins>")):
+            return False
+        if file_name == TESTS:
+            test_lines.append(line_number)
+    last_line = tests.split("\n")[test_lines[-1] - 1]
+    return bool(re.search(r"\b(exit|quit|SystemExit|main)\b", last_line))
 
 
 class _Tally:
-    """A pytest plug-in. A program can skip a test too, so only marked tests are excused."""
+    """A pytest plug-in that records which tests must pass, and which have.
+
+    A program can skip a test too, so only marked tests are excused.
+    """
 
     def __init__(self, tests: str) -> None:
         self.marks = [mark for mark in ("skip", "skipif", "xfail") if f"mark.{mark}" in tests]
-        self.owed: set[str] = set()
+        self.required: set[str] = set()
         self.passed: set[str] = set()
 
     def pytest_collection_modifyitems(self, items: list[Any]) -> None:
@@ -108,7 +116,7 @@ class _Tally:
         items[:] = [item for item in items if item.location[0] != PROGRAM]
 
     def pytest_collection_finish(self, session: Any) -> None:
-        self.owed = {
+        self.required = {
             item.nodeid
             for item in session.items
             if not any(item.get_closest_marker(mark) for mark in self.marks)
@@ -124,13 +132,14 @@ class _Tally:
 
 
 def pytest(job: dict[str, Any]) -> None:
+    """Runs the tests with pytest. They import the program themselves."""
     from pytest import main
 
     _prepare(job)
     tally = _Tally(job["tests"])
     options = "-qxs --tb=no --assert=plain -p no:cacheprovider -c /dev/null --rootdir=."
     status = main([*options.split(), "--confcutdir=.", TESTS], [tally])
-    if status == 0 and tally.passed and tally.owed <= tally.passed:
+    if status == 0 and tally.passed and tally.required <= tally.passed:
         os.write(REPORT, job["secret"])
     sys.exit(status)
 

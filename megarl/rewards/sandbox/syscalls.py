@@ -47,6 +47,11 @@ SETUP = """
 
 
 def numbers(table: str, machine: str = MACHINE) -> dict[str, int]:
-    column = 1 + list(MACHINES).index(machine)
-    entries = (entry.split(":") for entry in table.split())
-    return {entry[0]: int(entry[column]) for entry in entries if entry[column]}
+    """The number of each call in a table, of those that the machine has."""
+    found = {}
+    for entry in table.split():
+        name, x86_64, aarch64 = entry.split(":")
+        number = {"x86_64": x86_64, "aarch64": aarch64}[machine]
+        if number:
+            found[name] = int(number)
+    return found
