@@ -1,4 +1,4 @@
-# What the launchers share. docs/clusters.md lists the settings.
+# What the launchers share. The manual's Clusters page lists the settings.
 #
 # The nodes of a job talk through text files in $STATE, on the run's shared disk. Each file has one
 # node as its writer, because appends from several are not safe on NFS.

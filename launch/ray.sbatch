@@ -3,7 +3,7 @@
 #
 #   sbatch --nodes=4 launch/ray.sbatch train deepscaler
 #
-# Options on sbatch's command line win over these. docs/clusters.md lists the settings.
+# Options on sbatch's command line win over these. The manual's Clusters page lists the settings.
 #SBATCH --job-name=megarl
 #SBATCH --nodes=2
 #SBATCH --ntasks-per-node=1

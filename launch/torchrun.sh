@@ -3,7 +3,7 @@
 #
 #   NNODES=2 NODE_RANK=0 MASTER_ADDR=10.0.0.1 launch/torchrun.sh train deepscaler
 #
-# NNODES=2:4 is elastic. docs/clusters.md lists the other settings.
+# NNODES=2:4 is elastic. The manual's Clusters page lists the other settings.
 #
 # torchrun's own restarts can't tell a crash from bad input or a stop. So each try, or round, is a
 # new torchrun: node 0 opens it, any node can end it, and node 0 gives the verdict.
