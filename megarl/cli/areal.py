@@ -1,3 +1,5 @@
+"""`megarl areal`: trains from the keys of an AReaL command."""
+
 from megarl.cli.arguments import Nproc, Ray
 from megarl.cli.verl import Keys, Quiet, train_dialect
 

@@ -1,3 +1,5 @@
+"""`megarl launchers`: writes the scripts that start a run on several nodes."""
+
 import os
 from pathlib import Path
 from typing import Annotated
@@ -13,11 +15,8 @@ def launchers(
     force: Annotated[bool, typer.Option("--force", help="Replace files that differ.")] = False,
 ) -> None:
     """Write the scripts for several nodes: one for torchrun, and two for SLURM."""
-    package = Path(__file__).parents[1]
-    in_wheel, in_checkout = package / "launch", package.parent / "launch"
-    source = in_wheel if in_wheel.is_dir() else in_checkout
     folder = Path(os.path.expanduser(folder))
-    files = {folder / f.name: f.read_bytes() for f in sorted(source.iterdir()) if f.is_file()}
+    files = {folder / script.name: script.read_bytes() for script in _bundled_scripts()}
     try:
         differing = [path for path in files if path.exists() and path.read_bytes() != files[path]]
         if differing and not force:
@@ -28,12 +27,24 @@ def launchers(
         folder.mkdir(parents=True, exist_ok=True)
         for path, content in files.items():
             if path in differing or not path.exists():
-                # A new file: a running job's shell is still reading the old one.
-                path.unlink(missing_ok=True)
-                path.touch(0o777 if content.startswith(b"#!") else 0o666)
-                path.write_bytes(content)
+                _write_new_file(path, content)
     except OSError as error:
         raise InputError(f"{folder} can't be written ({error}). Name another folder.") from None
     for path in differing:
         say(f"replaced {path}")
     say(f"{folder} has torchrun.sh, torchrun.sbatch and ray.sbatch; each begins with an example")
+
+
+def _bundled_scripts() -> list[Path]:
+    package = Path(__file__).parents[1]
+    in_wheel = package / "launch"
+    in_checkout = package.parent / "launch"
+    source = in_wheel if in_wheel.is_dir() else in_checkout
+    return [path for path in sorted(source.iterdir()) if path.is_file()]
+
+
+def _write_new_file(path: Path, content: bytes) -> None:
+    """Replaces a file without writing into it, as a running job's shell may still be reading it."""
+    path.unlink(missing_ok=True)
+    path.touch(0o777 if content.startswith(b"#!") else 0o666)
+    path.write_bytes(content)

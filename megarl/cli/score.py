@@ -1,11 +1,11 @@
-"""`megarl score`: the trainer's rewards, on saved responses."""
+"""`megarl score`: runs the trainer's rewards on saved responses."""
 
 import contextlib
 import json
 import sys
 from collections import Counter, defaultdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
 import typer
 
@@ -21,7 +21,12 @@ if TYPE_CHECKING:
 
 _BATCH = 4096  # responses between one output and the next
 _TRAINING_ONLY = ("reward.scale", "reward.shift", "reward.overlong_")
-_FORM = 'A line looks like {"data_source": "...", "response": "...", "ground_truth": "..."}.'
+_LINE_FORMAT = 'A line looks like {"data_source": "...", "response": "...", "ground_truth": "..."}.'
+
+
+class _Case(NamedTuple):
+    row: Row
+    response: str
 
 
 def score(
@@ -44,69 +49,77 @@ def score(
         if not override.startswith("reward.") or override.startswith(_TRAINING_ONLY):
             raise InputError(f"{override} has no bearing on megarl score. Remove it.")
     settings = validate({"model": {"path": "unused"}}, overrides or []).reward
-    path = Path(file).expanduser()
-    notes: list[str] = []
-    cases = [_case(f"{path}, {place}", record) for place, record in read_responses(path, notes)]
-    for note in notes:
-        warn(f"{path}, {note}")
-    if not cases:
-        raise InputError(f"{file} has no rows. {_FORM}")
+    cases = _read_cases(file)
 
-    out = reserve_stdout()  # a user's file may print as it is imported
+    stdout = reserve_stdout()  # a user's file may print as it is imported
     scorer = Scorer(settings)
-    scorer.check(row for row, _ in cases)
+    scorer.check(case.row for case in cases)
     for note in scorer.notes:
         warn(note)
     scores: list[Score] = []
     with contextlib.closing(RewardPool(settings)) as pool:
         for start in range(0, len(cases), _BATCH):
             for index, case in enumerate(cases[start : start + _BATCH]):
-                pool.submit(index, *case)
+                pool.submit(index, case.row, case.response)
             batch = pool.collect()
             scores += [batch[index] for index in range(len(batch))]
-            say("\n".join(_line(one, details) for one in scores[start:]), out)
+            say("\n".join(_output_line(result, details) for result in scores[start:]), stdout)
 
-    _summarise([row.data_source for row, _ in cases], scores)
-    invalid = Counter(name for one in scores for name in one.invalid)
+    _print_means([case.row.data_source for case in cases], scores)
+    invalid = Counter(name for result in scores for name in result.invalid)
     for name, count in invalid.items():
         warn(f"{name} was NaN or infinite for {count} response(s), which its mean leaves out")
-    failed = [one for one in scores if one.status != "ok"]
+    failed = [result for result in scores if result.status != "ok"]
     check_failures(failed, len(scores), settings)
     if failed:
         warn(f"{count_failures(failed)} among {len(scores)}. The first:\n{failed[0].detail}")
 
 
-def _case(where: str, record: dict[str, Any]) -> tuple[Row, str]:
-    response = _text(where, record, "response")
-    source = _text(where, record, "data_source", DEFAULT_SOURCE)
-    opening = _text(where, record, "opening", "")
+def _read_cases(file: str) -> list[_Case]:
+    path = Path(file).expanduser()
+    notes: list[str] = []
+    records = read_responses(path, notes)
+    cases = [_parse_case(f"{path}, {place}", record) for place, record in records]
+    for note in notes:
+        warn(f"{path}, {note}")
+    if not cases:
+        raise InputError(f"{file} has no rows. {_LINE_FORMAT}")
+    return cases
+
+
+def _parse_case(where: str, record: dict[str, Any]) -> _Case:
+    response = _text_field(where, record, "response")
+    source = _text_field(where, record, "data_source", DEFAULT_SOURCE)
+    opening = _text_field(where, record, "opening", "")
     extra = record.get("extra_info") or {}
     if not isinstance(extra, dict):
         raise InputError(f'{where}: "extra_info" must be an object.')
     truth = record.get("ground_truth", record.get("answer"))
-    return Row("", source.strip(), truth, extra, where, opening), response
+    return _Case(Row("", source.strip(), truth, extra, where, opening), response)
 
 
-def _text(where: str, record: dict[str, Any], name: str, default: str | None = None) -> str:
+def _text_field(where: str, record: dict[str, Any], name: str, default: str | None = None) -> str:
     value = default if record.get(name) is None else record[name]
     if not isinstance(value, str):
-        raise InputError(f'{where}: "{name}" must be text. {_FORM}')
+        raise InputError(f'{where}: "{name}" must be text. {_LINE_FORMAT}')
     return value
 
 
-def _line(one: "Score", details: bool) -> str:
-    line: dict[str, Any] = {"score": one.value, "status": one.status}
+def _output_line(result: "Score", details: bool) -> str:
+    line: dict[str, Any] = {"score": result.value, "status": result.status}
     if details:
-        extras = one.extras | dict.fromkeys(one.invalid)  # JSON has no NaN or infinity
-        line |= {"extras": extras, "detail": one.detail}
+        extras = result.extras | dict.fromkeys(result.invalid)  # JSON has no NaN or infinity
+        line |= {"extras": extras, "detail": result.detail}
     return json.dumps(line)
 
 
-def _summarise(sources: list[str], scores: "list[Score]") -> None:
+def _print_means(sources: list[str], scores: "list[Score]") -> None:
+    """Prints each data source's mean score, and the means of the reward's other fields."""
     columns: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
-    for source, one in zip(sources, scores, strict=True):
-        for name, value in {"score": one.value, **one.extras}.items():
+    for source, result in zip(sources, scores, strict=True):
+        for name, value in {"score": result.value, **result.extras}.items():
             columns[source][name].append(value)
-    for source, values in columns.items():
-        means = "  ".join(f"{name} {sum(each) / len(each):.3f}" for name, each in values.items())
-        say(f"{source or repr(source)}: responses {len(values['score'])}  {means}", sys.stderr)
+    for source, fields in columns.items():
+        means = [f"{name} {sum(values) / len(values):.3f}" for name, values in fields.items()]
+        count = len(fields["score"])
+        say(f"{source or repr(source)}: responses {count}  {'  '.join(means)}", sys.stderr)

@@ -1,13 +1,18 @@
+"""`megarl translate`: prints a verl or AReaL script as a recipe."""
+
 import json
 import os
 import sys
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from megarl.monitor.console import printable, say, warn
+
+if TYPE_CHECKING:
+    from megarl.config.dialects import Translation
 
 
 def translate(
@@ -21,23 +26,33 @@ def translate(
     """Print a verl or AReaL script as a recipe, with a verdict for each key, and run nothing."""
     from megarl.config.dialects import translate_file
 
-    result = translate_file(file, os.environ, overrides or [])
-    if as_json:
-        keys = [asdict(verdict) for verdict in result.verdicts]
-        fields = {"config": result.recipe, "keys": keys, "traps": result.traps}
-        say(json.dumps(fields | {"gpus": asdict(result.gpus)}, indent=1))
-    else:
-        engines = f", and {result.engine_gpus} GPU(s) for engines" * bool(result.engine_gpus)
-        notes = [
-            f"{result.summary}. It had {result.gpus.trainers} trainer rank(s){engines}.",
-            *(f"{v.verdict:8}{v.key}: {v.note}" for v in result.verdicts),
-            *(f"warning {trap}" for trap in result.traps),
-        ]
-        comments = "".join(f"# {line}\n" for note in notes for line in printable(note).splitlines())
-        say(comments + result.as_yaml().rstrip())
+    translation = translate_file(file, os.environ, overrides or [])
+    say(_as_json(translation) if as_json else _as_commented_yaml(translation))
     if as_json or not sys.stdout.isatty():  # or nobody would see them
-        for trap in result.traps:
+        for trap in translation.traps:
             warn(trap)
-    for verdict in result.refused:
+    for verdict in translation.refused:
         say(f"refused: {verdict.key}: {verdict.note}", sys.stderr)
-    raise typer.Exit(1 if result.refused else 0)
+    raise typer.Exit(1 if translation.refused else 0)
+
+
+def _as_json(translation: "Translation") -> str:
+    fields = {
+        "config": translation.recipe,
+        "keys": [asdict(verdict) for verdict in translation.verdicts],
+        "traps": translation.traps,
+        "gpus": asdict(translation.gpus),
+    }
+    return json.dumps(fields, indent=1)
+
+
+def _as_commented_yaml(translation: "Translation") -> str:
+    """The recipe, under comments with the verdicts and warnings."""
+    gpus = f"{translation.gpus.trainers} trainer rank(s)"
+    if translation.engine_gpus:
+        gpus += f", and {translation.engine_gpus} GPU(s) for engines"
+    notes = [f"{translation.summary}. It had {gpus}."]
+    notes += [f"{item.verdict:8}{item.key}: {item.note}" for item in translation.verdicts]
+    notes += [f"warning {trap}" for trap in translation.traps]
+    comments = [f"# {line}\n" for note in notes for line in printable(note).splitlines()]
+    return "".join(comments) + translation.as_yaml().rstrip()

@@ -1,4 +1,6 @@
-from typing import Annotated
+"""`megarl verify`: compares a layout with plain transformers."""
+
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -6,7 +8,11 @@ from megarl.cli.arguments import AsJson, Nproc, Overrides, Recipe
 from megarl.cli.output import reserve_stdout
 from megarl.cluster.launch import rank_count, run_ranks
 from megarl.config.load import load_config
+from megarl.config.schema import Config
 from megarl.monitor.console import say
+
+if TYPE_CHECKING:
+    from megarl.job import Job
 
 
 def verify(
@@ -23,15 +29,18 @@ def verify(
     config = load_config(recipe, overrides or [])
     from megarl.preparation import prepare
 
-    config = config.colocated(ranks := rank_count(nproc))
+    ranks = rank_count(nproc)
+    config = config.colocated(ranks)
     job = prepare(config.replace(rollout={"replay": None}), ranks)
     if nproc and nproc > 1:
-        flags = [*["--json"] * as_json, *([f"--layers={layers}"] if layers else [])]
-        raise typer.Exit(
-            run_ranks(nproc, ["-m", "megarl", "verify", recipe, *(overrides or []), *flags])
-        )
+        command = ["-m", "megarl", "verify", recipe, *(overrides or [])]
+        if as_json:
+            command.append("--json")
+        if layers:
+            command.append(f"--layers={layers}")
+        raise typer.Exit(run_ranks(nproc, command))
 
-    result = reserve_stdout()
+    stdout = reserve_stdout()
     from megarl.cluster.world import join_world
     from megarl.runtime import running
     from megarl.verify import report, sizing
@@ -39,16 +48,19 @@ def verify(
     with join_world() as world, running(sizing.fit(job, world, layers), world) as trainer:
         from megarl.verify.checks import Verifier
 
-        checks, config = Verifier(trainer).run(), trainer.config
-        checked = trainer.job.spec
-        size = f"{checked.layers} of {job.spec.layers} layers"
-        if checked.window:
-            size += f", a window of {checked.window} for {job.spec.window}"
-        setup = (
-            f"{config.model.path}, {size}, "
-            f"{config.model.dtype}, back end {config.model.backend}: "
-            f"{job.layout} into {config.rollout.engine} at TP{config.rollout.tp}"
-        )
+        checks = Verifier(trainer).run()
         if world.rank == 0:
-            say((report.as_json if as_json else report.as_table)(setup, checks), result)
+            render = report.as_json if as_json else report.as_table
+            say(render(_describe(trainer.config, job, trainer.job), checks), stdout)
     raise typer.Exit(0 if all(check.ok for check in checks) else 1)
+
+
+def _describe(config: Config, whole: "Job", checked: "Job") -> str:
+    """The report's title: what was checked, and how much of the whole model that is."""
+    size = f"{checked.spec.layers} of {whole.spec.layers} layers"
+    if checked.spec.window:
+        size += f", a window of {checked.spec.window} for {whole.spec.window}"
+    return (
+        f"{config.model.path}, {size}, {config.model.dtype}, back end {config.model.backend}: "
+        f"{whole.layout} into {config.rollout.engine} at TP{config.rollout.tp}"
+    )

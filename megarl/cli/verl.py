@@ -1,5 +1,7 @@
+"""`megarl verl`: trains from the keys of a verl command."""
+
 import os
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -7,6 +9,9 @@ from megarl.cli.arguments import Nproc, Ray
 from megarl.cluster.launch import rank_count
 from megarl.errors import InputError
 from megarl.monitor.console import say, warn
+
+if TYPE_CHECKING:
+    from megarl.config.dialects import Translation
 
 Keys = Annotated[
     list[str],
@@ -23,29 +28,42 @@ def verl(keys: Keys, nproc: Nproc = None, ray: Ray = None, quiet: Quiet = False)
 def train_dialect(
     dialect: str, keys: list[str], nproc: int | None, ray: str | None, quiet: bool
 ) -> None:
+    """Translates verl's or AReaL's keys, and trains."""
     from megarl.cli.train import start
     from megarl.config.dialects import translate_arguments
 
     launched = "WORLD_SIZE" in os.environ
     ranks = rank_count(nproc) if launched or nproc else None
-    result = translate_arguments(dialect, keys, ranks)
-    gpus = result.gpus
-    engines = result.engine_gpus
+    translation = translate_arguments(dialect, keys, ranks)
     if not quiet and os.environ.get("RANK", "0") == "0":
-        say(f"{result.summary}; `megarl translate` lists them")
-        for trap in result.traps:
-            warn(trap)
-        if ranks and ranks != gpus.trainers:
-            warn(
-                f"The command has {gpus.trainers} trainer GPU(s), but {ranks} rank(s) will train."
-                + f" The engines take {engines} GPU(s) beside those." * bool(engines)
-            )
-    config = result.config()
-    if not ranks and ray is None and gpus.nodes > 1:
-        torchrun = f"torchrun --nnodes {gpus.nodes} ... -m megarl {dialect}"
-        other = "and a smaller rollout.gpus" if engines else f"or start `{torchrun}` on each node"
-        raise InputError(
-            f"the command spans {gpus.nodes} nodes. Add --ray auto on a Ray cluster, or train on "
-            f"this machine with --nproc{',' * (not engines)} {other}."
-        )
-    start(config, None if launched else ranks or gpus.trainers, [dialect, "--quiet", *keys], ray)
+        _announce(translation, ranks)
+    config = translation.config()
+    if not ranks and ray is None and translation.gpus.nodes > 1:
+        raise InputError(_needs_launcher(translation))
+    ranks_to_start = None if launched else ranks or translation.gpus.trainers
+    start(config, ranks_to_start, [dialect, "--quiet", *keys], ray)
+
+
+def _announce(translation: "Translation", ranks: int | None) -> None:
+    say(f"{translation.summary}; `megarl translate` lists them")
+    for trap in translation.traps:
+        warn(trap)
+    trainers = translation.gpus.trainers
+    if ranks and ranks != trainers:
+        message = f"The command has {trainers} trainer GPU(s), but {ranks} rank(s) will train."
+        if translation.engine_gpus:
+            message += f" The engines take {translation.engine_gpus} GPU(s) beside those."
+        warn(message)
+
+
+def _needs_launcher(translation: "Translation") -> str:
+    """The error for a command of several nodes that was started on one."""
+    nodes = translation.gpus.nodes
+    message = (
+        f"the command spans {nodes} nodes. Add --ray auto on a Ray cluster, or train on "
+        "this machine with --nproc"
+    )
+    if translation.engine_gpus:
+        return f"{message} and a smaller rollout.gpus."
+    torchrun = f"torchrun --nnodes {nodes} ... -m megarl {translation.dialect}"
+    return f"{message}, or start `{torchrun}` on each node."
