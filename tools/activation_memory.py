@@ -53,9 +53,8 @@ def main() -> None:
                 network = Network(spec, files, backend, groups, 1.0, recompute)
                 actor = Actor(network, Algorithm(), Optimizer())
                 pack = Packer(spec, groups, Algorithm(), budget=1)
-                (update,) = pack(
-                    [sample] * (world.rank == 0), [Summary.of(sample)], np.ones(1)
-                ).updates
+                own_samples = [sample] if world.rank == 0 else []
+                (update,) = pack(own_samples, [Summary.of(sample)], np.ones(1)).updates
                 torch.cuda.empty_cache()
                 world.barrier()
                 torch.cuda.reset_peak_memory_stats()

@@ -13,6 +13,7 @@ import random
 import resource
 import tempfile
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 import pyarrow
@@ -23,7 +24,7 @@ DRAWS = 2000
 
 
 def write(path: Path, rows: int, words: int) -> None:
-    """One prompt in a thousand has 2,000 words."""
+    """Writes a prompt file. One prompt in a thousand has 2,000 words, and the rest `words`."""
     rng = random.Random(0)
     texts = [" ".join(rng.choices(WORDS, k=words if i else 2000)) for i in range(1000)]
     pairs = ((f"{i}. {texts[i % 1000]}", i) for i in range(rows))
@@ -40,15 +41,18 @@ def write(path: Path, rows: int, words: int) -> None:
         ]
         pyarrow.parquet.write_table(pyarrow.Table.from_pylist(records), path)
         return
-    with (gzip.open if path.suffix == ".gz" else open)(path, "wt") as file:
+    open_file = gzip.open if path.suffix == ".gz" else open
+    with open_file(path, "wt") as file:
         if path.suffix == ".csv":
             file.write("prompt,answer\n")
             file.writelines(f"{text},{i}\n" for text, i in pairs)
         else:
-            file.writelines(json.dumps({"prompt": t, "answer": str(i)}) + "\n" for t, i in pairs)
+            for text, i in pairs:
+                file.write(json.dumps({"prompt": text, "answer": str(i)}) + "\n")
 
 
 def load(path: Path, model: str, label: str) -> None:
+    """Loads the prompts, draws some, and prints what that cost."""
     from megarl.config.schema import Config
     from megarl.data.tokenizer import Tokenizer
     from megarl.inputs import load_prompts
@@ -56,19 +60,31 @@ def load(path: Path, model: str, label: str) -> None:
     from megarl.rewards.scorer import Scorer
 
     config = Config.model_validate({"model": {"path": model}, "data": {"train": [str(path)]}})
-    tokenizer, scorer = Tokenizer(model_folder(model)), Scorer(config.reward)
-    before, start = resource.getrusage(resource.RUSAGE_SELF), time.perf_counter()
+    tokenizer = Tokenizer(model_folder(model))
+    scorer = Scorer(config.reward)
+    before = resource.getrusage(resource.RUSAGE_SELF)
+    start = time.perf_counter()
     prompts, _ = load_prompts(config, "train", tokenizer, tokenizer.size, scorer)
-    after, loaded = resource.getrusage(resource.RUSAGE_SELF), time.perf_counter()
+    after = resource.getrusage(resource.RUSAGE_SELF)
+    loaded = time.perf_counter()
     for index in random.Random(0).choices(range(len(prompts)), k=DRAWS):
         prompts[index]
-    draw = (time.perf_counter() - loaded) / DRAWS
+    draw_ms = 1000 * (time.perf_counter() - loaded) / DRAWS
+    cpu_seconds = after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime
+    added_mib = (after.ru_maxrss - before.ru_maxrss) / 1024
     print(
         f"{path.name:<18}{label:<7}{len(prompts):>9,} kept{loaded - start:7.1f} s"
-        f"{sum(after[:2]) - sum(before[:2]):7.1f} CPU s"
-        f"{(after.ru_maxrss - before.ru_maxrss) / 1024:6.0f} MiB{draw * 1e3:6.2f} ms a draw",
+        f"{cpu_seconds:7.1f} CPU s{added_mib:6.0f} MiB{draw_ms:6.2f} ms a draw",
         flush=True,
     )
+
+
+def in_fresh_process(function: Callable[..., None], *arguments: object) -> None:
+    process = multiprocessing.get_context("spawn").Process(target=function, args=arguments)
+    process.start()
+    process.join()
+    if process.exitcode:
+        raise SystemExit(1)
 
 
 def main() -> None:
@@ -82,14 +98,11 @@ def main() -> None:
     os.environ.setdefault("HF_HOME", os.path.expanduser("~/.cache/huggingface"))
     for form in args.formats:
         with tempfile.TemporaryDirectory() as folder:
-            os.environ["XDG_CACHE_HOME"], path = folder, Path(folder, f"prompts.{form}")
-            loads = [(load, (path, args.model, label)) for label in ("first", "later")]
-            for target, arguments in [(write, (path, args.rows, args.words)), *loads]:
-                process = multiprocessing.get_context("spawn").Process(None, target, args=arguments)
-                process.start()
-                process.join()
-                if process.exitcode:
-                    raise SystemExit(1)
+            os.environ["XDG_CACHE_HOME"] = folder
+            path = Path(folder, f"prompts.{form}")
+            in_fresh_process(write, path, args.rows, args.words)
+            in_fresh_process(load, path, args.model, "first")
+            in_fresh_process(load, path, args.model, "later")
 
 
 if __name__ == "__main__":

@@ -18,31 +18,37 @@ from torch import Tensor
 from megarl.kernels.head import Head, Scores
 from megarl.kernels.head_torch import Factors
 
-TOKENS, TEMPERATURE, ROUNDS, SECONDS = 16_384, 0.6, 3, 0.1
-SHAPES = [(1536, 151_936), (3584, 152_064)]
+TOKENS = 16_384
+TEMPERATURE = 0.6
+ROUNDS = 3
+WARM_UP_SECONDS = 0.1
+CHECKED_ROWS = slice(None, None, 16)  # those compared with float64
+COLUMNS = {"forward ms": False, "with backward ms": True}
+SHAPES = [(1536, 151_936), (3584, 152_064)]  # hidden size and vocabulary
 Contender = Callable[[bool], Tensor | None]  # with backward or not; returns its log-probs
 
 
 def contenders(hidden: Tensor, weight: Tensor, targets: Tensor) -> dict[str, Contender]:
-    slopes, total = (
-        torch.randn(TOKENS, device="cuda"),
-        torch.zeros_like(weight, dtype=torch.float32),
-    )
+    """Each implementation of the head that is installed, by name."""
+    slopes = torch.randn(TOKENS, device="cuda")
+    weight_grad = torch.zeros_like(weight, dtype=torch.float32)
 
     def floor(backward: bool) -> None:
         logits = hidden @ weight.T
         if backward:
-            _ = logits @ weight, logits.T @ hidden
+            torch.matmul(logits, weight)
+            torch.matmul(logits.T, hidden)
 
     def ours(entropy: float = 0.0, reference: Factors | None = None) -> Contender:
-        head, ids = Head(weight, TEMPERATURE), targets.int()
+        head = Head(weight, TEMPERATURE)
+        ids = targets.int()
 
         def loss(scores: Scores, rows: slice) -> Tensor:
             return (slopes[rows] * (scores.logprobs + entropy * scores.entropy + scores.kl)).sum()
 
         def run(backward: bool) -> Tensor:
             if backward:
-                return head.backward(hidden, ids, loss, total, reference)
+                return head.backward(hidden, ids, loss, weight_grad, reference)
             return head.score(hidden, ids, reference).logprobs
 
         return run
@@ -57,36 +63,42 @@ def contenders(hidden: Tensor, weight: Tensor, targets: Tensor) -> dict[str, Con
 
         return run
 
-    found: dict[str, Contender] = {"cuBLAS floor": floor, "megarl": ours()}
-    found["megarl, entropy bonus"] = ours(entropy=0.01)
-    found["megarl, exact KL"] = ours(reference=Factors(hidden.roll(1, 0), weight.roll(1, 0)))
+    runs: dict[str, Contender] = {"cuBLAS floor": floor, "megarl": ours()}
+    runs["megarl, entropy bonus"] = ours(entropy=0.01)
+    runs["megarl, exact KL"] = ours(reference=Factors(hidden.roll(1, 0), weight.roll(1, 0)))
     try:
         from liger_kernel.ops.cutedsl.ops.fused_scaled_cross_entropy_sm90 import (
             LigerFusedScaledCrossEntropySM90Function as Liger,
         )
 
-        found["Liger"] = peer(
-            lambda h, w: -Liger.apply(h, w, targets, TEMPERATURE, -100, 1, True)[0]
-        )
+        def liger_logprobs(hidden: Tensor, weight: Tensor) -> Tensor:
+            return -Liger.apply(hidden, weight, targets, TEMPERATURE, -100, 1, True)[0]
+
+        runs["Liger"] = peer(liger_logprobs)
     except ImportError as error:
         print(f"Liger's Hopper kernel is left out: {error}")
     try:
         from verl.utils.kernel.linear_cross_entropy import linear_cross_entropy
 
-        found["verl"] = peer(lambda h, w: linear_cross_entropy(h, w, targets, TEMPERATURE)[0])
+        def verl_logprobs(hidden: Tensor, weight: Tensor) -> Tensor:
+            return linear_cross_entropy(hidden, weight, targets, TEMPERATURE)[0]
+
+        runs["verl"] = peer(verl_logprobs)
     except ImportError as error:
         print(f"verl's kernel is left out: {error}")
-    return found
+    return runs
 
 
 def milliseconds(run: Contender, backward: bool) -> float:
-    """Of one call, after as many again: a card is faster until it reaches its power limit."""
-    calls, began = 0, time.perf_counter()
-    while time.perf_counter() - began < SECONDS:
+    """The time of one call, after a warm-up: a card is faster until it reaches its power limit."""
+    calls = 0
+    began = time.perf_counter()
+    while time.perf_counter() - began < WARM_UP_SECONDS:
         run(backward)
         torch.cuda.synchronize()
         calls += 1
-    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    start = torch.cuda.Event(enable_timing=True)
+    end = torch.cuda.Event(enable_timing=True)
     run(backward)  # so that the GPU is already busy, as it is in training
     start.record()
     for _ in range(calls):
@@ -97,29 +109,44 @@ def milliseconds(run: Contender, backward: bool) -> float:
 
 
 def measure(width: int, vocab: int) -> dict[str, dict[str, float]]:
+    """Each contender's memory, error and times at one shape."""
     torch.manual_seed(0)
     hidden = torch.randn(TOKENS, width, device="cuda").bfloat16()
     weight = (torch.randn(vocab, width, device="cuda") * 2 / width**0.5).bfloat16()
     targets = torch.randint(vocab, (TOKENS,), device="cuda")
-    exact = (hidden[::16].double() @ weight.double().T / TEMPERATURE).log_softmax(1)
-    exact = exact.gather(1, targets[::16, None])[:, 0]
+    exact = (hidden[CHECKED_ROWS].double() @ weight.double().T / TEMPERATURE).log_softmax(1)
+    exact = exact.gather(1, targets[CHECKED_ROWS, None])[:, 0]
 
-    runs, results = contenders(hidden, weight, targets), {}
+    runs = contenders(hidden, weight, targets)
+    results = {}
     for name, run in runs.items():
         logprobs = run(False)
         run(True)
         torch.cuda.reset_peak_memory_stats()
+        # The gradients don't count. megarl's for the weight is allocated already.
         before = torch.cuda.memory_allocated() + hidden.nbytes
-        before += 0 if name.startswith("megarl") else weight.nbytes  # ours is there beforehand
+        if not name.startswith("megarl"):
+            before += weight.nbytes
         run(True)
         results[name] = {"GiB": (torch.cuda.max_memory_allocated() - before) / 2**30}
         if logprobs is not None:
-            results[name]["error"] = (logprobs[::16] - exact).abs().max().item()
-    for column, backward in (("forward ms", False), ("with backward ms", True)):
+            results[name]["error"] = (logprobs[CHECKED_ROWS] - exact).abs().max().item()
+    for column, backward in COLUMNS.items():
         rounds = [[milliseconds(run, backward) for run in runs.values()] for _ in range(ROUNDS)]
         for name, times in zip(runs, zip(*rounds, strict=True), strict=True):
             results[name][column] = statistics.median(times)
     return results
+
+
+def print_table(results: dict[str, dict[str, float]]) -> None:
+    floor = results["cuBLAS floor"]
+    for name, figures in results.items():
+        times = [
+            f"{column} {figures[column]:6.1f} ({figures[column] / floor[column]:.2f}x)"
+            for column in COLUMNS
+        ]
+        error = f"error {figures['error']:.1e}" if "error" in figures else ""
+        print(f"{name:22}", *times, f"{figures['GiB']:.2f} GiB", error, sep="  ", flush=True)
 
 
 def main() -> None:
@@ -131,15 +158,9 @@ def main() -> None:
     everything = {}
     for width, vocab in SHAPES:
         title = f"hidden {width}, vocabulary {vocab:,}"
-        everything[title] = results = measure(width, vocab)
+        everything[title] = measure(width, vocab)
         print(f"\n{torch.cuda.get_device_name()}, {title}")
-        for name, r in results.items():
-            times = [
-                f"{column} {r[column]:6.1f} ({r[column] / results['cuBLAS floor'][column]:.2f}x)"
-                for column in ("forward ms", "with backward ms")
-            ]
-            error = f"error {r['error']:.1e}" if "error" in r else ""
-            print(f"{name:22}", *times, f"{r['GiB']:.2f} GiB", error, sep="  ", flush=True)
+        print_table(everything[title])
     if args.json:
         args.json.write_text(json.dumps(everything, indent=1))
 

@@ -27,17 +27,21 @@ from megarl.models.backend import choose_backend
 from megarl.models.folder import weight_files
 from megarl.models.spec import read_spec
 
-PROMPT_TOKENS, TEMPERATURE, LR = 256, 0.6, 1e-6
+PROMPT_TOKENS = 256
+TEMPERATURE = 0.6
+LR = 1e-6
 Learner = Callable[[Sample], object]
 
 
 def long_sample(tokens: int, vocab: int) -> Sample:
     ids = np.random.default_rng(0).integers(vocab, size=PROMPT_TOKENS + tokens, dtype=np.int32)
-    blank = np.zeros(tokens, np.float32), np.zeros(tokens, np.int32)
-    return Sample(Key(0, 0), *np.split(ids, [PROMPT_TOKENS]), *blank)
+    logprobs = np.zeros(tokens, np.float32)
+    versions = np.zeros(tokens, np.int32)
+    return Sample(Key(0, 0), ids[:PROMPT_TOKENS], ids[PROMPT_TOKENS:], logprobs, versions)
 
 
 def peer(folder: Path, recompute: bool) -> Learner:
+    """An update by transformers with Liger."""
     from liger_kernel.ops.fused_linear_scaled_cross_entropy import (
         LigerFusedLinearScaledCrossEntropyFunction as FusedHead,
     )
@@ -53,7 +57,8 @@ def peer(folder: Path, recompute: bool) -> Learner:
         adam.zero_grad()
         with torch.autocast("cuda", torch.bfloat16):
             hidden = model.model(ids[None, :-1], use_cache=False).last_hidden_state
-        rows, weight = hidden[0, PROMPT_TOKENS - 1 :].bfloat16(), model.lm_head.weight.bfloat16()
+        rows = hidden[0, PROMPT_TOKENS - 1 :].bfloat16()
+        weight = model.lm_head.weight.bfloat16()
         FusedHead.apply(rows, weight, ids[PROMPT_TOKENS:], TEMPERATURE).mean().backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         adam.step()
@@ -62,6 +67,7 @@ def peer(folder: Path, recompute: bool) -> Learner:
 
 
 def report(name: str, learn: Learner, sample: Sample) -> None:
+    """Prints the median time of three updates after a first one, and the peak memory."""
     seconds = []
     try:
         for _ in range(4):
@@ -97,17 +103,24 @@ def main() -> None:
         with form_groups(world, Layout()) as groups:
 
             def ours(recompute: bool) -> Learner:
-                files, pack = weight_files(args.model, spec), Packer(spec, groups, Algorithm(), 1)
+                files = weight_files(args.model, spec)
+                pack = Packer(spec, groups, Algorithm(), 1)
                 network = Network(
                     spec, files, backend, groups, TEMPERATURE, "full" if recompute else "none"
                 )
                 actor = Actor(network, Algorithm(), Optimizer())
-                return lambda s: actor.update(pack([s], [Summary.of(s)], np.ones(1)).updates[0], LR)
+
+                def learn(sample: Sample) -> object:
+                    packed = pack([sample], [Summary.of(sample)], np.ones(1))
+                    return actor.update(packed.updates[0], LR)
+
+                return learn
 
             makers = {f"megarl ({backend.name})": ours, "transformers": partial(peer, args.model)}
             for name, make in makers.items():
                 for recompute in (True, False):
-                    learn, label = make(recompute), name + " with recompute" * recompute
+                    learn = make(recompute)
+                    label = f"{name} with recompute" if recompute else name
                     for tokens in (8192, 16384, 24576):
                         report(label, learn, long_sample(tokens, spec.vocab))
                     del learn

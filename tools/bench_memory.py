@@ -32,7 +32,11 @@ from megarl.memory.plan import choose
 from megarl.memory.workload import read_workload
 
 EAGER = "rollout.vllm={enforce_eager: true, disable_custom_all_reduce: true}"
-LIMITS = {"host": (0.85, 1.15), "host with staging": (1, float("inf"))}
+# The least and the most that the plan may be, as a multiple of what is measured.
+PHASE_LIMITS = (0.97, 1.10)
+HOST_LIMITS = {"host": (0.85, 1.15), "host with staging": (1, float("inf"))}
+PROMPT_TOKENS = 320
+MEMORY_KEYS = ("tokens_per_microbatch", "recompute", "offload", "engine_sleep", "kv_cache_gib")
 HOST_NOISE = 64 * 2**20  # allowed between two runs
 # Takes all of the card but 40 GB, with its own context, until its input closes.
 BALLAST = """import sys, torch
@@ -41,12 +45,21 @@ print(flush=True); sys.stdin.read()"""
 
 
 class Setting(NamedTuple):
+    """One run of the benchmark."""
+
     shape: str
-    tokens: int
+    tokens: int  # in a response
     samples: int
-    memory: str  # tokens in a pack, recompute, offload, whether the engine sleeps, KV GiB. "": auto
-    more: tuple[str, ...] = ()
+    memory: str  # the values of MEMORY_KEYS, for a replay. Empty: all auto, with real generation
+    overrides: tuple[str, ...] = ()
     ranks: int = 1
+
+
+class Peak(NamedTuple):
+    """GiB at the height of a phase, or on the host."""
+
+    planned: float
+    measured: float
 
 
 SETTINGS = {
@@ -80,49 +93,60 @@ SETTINGS = {
 
 
 def command(name: str, root: Path) -> list[str]:
-    setting, run = SETTINGS[name], root / "runs" / name
-    work = root / (setting.shape + "-long" * (name == "40GB"))
-    if not (work / "recipe.yaml").exists():
-        tail_workload.write(work, setting.shape, stop_words=4 if name == "40GB" else None)
-    keys = ("tokens_per_microbatch", "recompute", "offload", "engine_sleep", "kv_cache_gib")
-    values = setting.memory.split() or ["auto"] * len(keys)
-    overrides = [f"memory.{key}={value}" for key, value in zip(keys, values, strict=True)]
+    """Writes what a run needs, and returns the command that trains it."""
+    setting = SETTINGS[name]
+    run = root / "runs" / name
+    long_responses = name == "40GB"
+    workload = root / (f"{setting.shape}-long" if long_responses else setting.shape)
+    if not (workload / "recipe.yaml").exists():
+        tail_workload.write(workload, setting.shape, stop_words=4 if long_responses else None)
+    values = setting.memory.split() or ["auto"] * len(MEMORY_KEYS)
+    overrides = [f"memory.{key}={value}" for key, value in zip(MEMORY_KEYS, values, strict=True)]
     overrides += [
         f"rollout.max_response_tokens={setting.tokens}",
         "reward.workers=2",
         "run={steps: 2, resume: false}",
     ]
     if setting.memory:
-        random, shape = np.random.default_rng(0), (setting.samples, 320 + setting.tokens)
-        blank = np.zeros(setting.tokens, np.float32), np.zeros(1, np.int32)
-        samples = [
-            Sample(Key(i // 2, i % 2), ids[:320], ids[320:], *blank, "length", i % 2)
-            for i, ids in enumerate(random.integers(tail_workload.VOCAB, size=shape))
-        ]
-        (replay := run / "replay").mkdir(parents=True, exist_ok=True)
-        for step in (1, 2):
-            write_records(replay / f"step_{step}.jsonl", map(replay_record, samples))
-        overrides += [f"rollout.replay={replay}", f"data.val={work}/prompts.parquet"]
-        overrides += ["eval={max_response_tokens: 4, before_training: false}", "memory.check=false"]
+        write_replay(run / "replay", setting)
         overrides += [
+            f"rollout.replay={run / 'replay'}",
+            f"data.val={workload}/prompts.parquet",
+            "eval={max_response_tokens: 4, before_training: false}",
+            "memory.check=false",
             f"rollout.prompts_per_step={setting.samples // 2}",
             "rollout.samples_per_prompt=2",
+            "algorithm.prompts_per_update=null",
         ]
-        overrides += ["algorithm.prompts_per_update=null"]
-    launcher = [str(Path(__file__).with_name("ranks_on_one_gpu.sh")), str(setting.ranks)]
-    train = ["-m", "megarl", "train", str(work / "recipe.yaml"), f"run.dir={run}"]
-    return [
-        *(launcher if setting.ranks > 1 else [sys.executable]),
-        *train,
-        *overrides,
-        *setting.more,
-    ]
+    launcher = [sys.executable]
+    if setting.ranks > 1:
+        launcher = [str(Path(__file__).with_name("ranks_on_one_gpu.sh")), str(setting.ranks)]
+    train = ["-m", "megarl", "train", str(workload / "recipe.yaml"), f"run.dir={run}"]
+    return [*launcher, *train, *overrides, *setting.overrides]
+
+
+def write_replay(folder: Path, setting: Setting) -> None:
+    """Writes two steps of random samples of full length, in groups of two."""
+    shape = (setting.samples, PROMPT_TOKENS + setting.tokens)
+    logprobs = np.zeros(setting.tokens, np.float32)
+    versions = np.zeros(1, np.int32)
+    samples = []
+    for index, ids in enumerate(np.random.default_rng(0).integers(tail_workload.VOCAB, size=shape)):
+        key = Key(*divmod(index, 2))
+        prompt, response = np.split(ids, [PROMPT_TOKENS])
+        samples.append(Sample(key, prompt, response, logprobs, versions, "length", index % 2))
+    folder.mkdir(parents=True, exist_ok=True)
+    for step in (1, 2):
+        write_records(folder / f"step_{step}.jsonl", map(replay_record, samples))
 
 
 def measure(name: str, root: Path) -> None:
-    """The host's figure is the largest sum of resident memory over the run's processes."""
-    arguments, ballast, host = command(name, root), None, 0
-    (run := root / "runs" / name).mkdir(parents=True, exist_ok=True)
+    """Trains one run, and records the largest sum of its processes' resident memory."""
+    arguments = command(name, root)
+    run = root / "runs" / name
+    run.mkdir(parents=True, exist_ok=True)
+    host = 0
+    ballast = None
     if name == "40GB":
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
         ballast = subprocess.Popen([sys.executable, "-c", BALLAST], **pipes)
@@ -143,46 +167,73 @@ def measure(name: str, root: Path) -> None:
         sys.exit(f"{name} failed: see {log.name}")
 
 
-def compare(name: str, root: Path) -> dict[str, tuple[float, float]]:
-    """Planned and measured GiB."""
-    setting, run = SETTINGS[name], root / "runs" / name
+def compare(name: str, root: Path) -> dict[str, Peak]:
+    """A finished run's peaks beside today's plan: each phase's on the GPU, and the host's."""
+    setting = SETTINGS[name]
+    run = root / "runs" / name
     config = load_config(str(run / "config.yaml"))
     records = [record for _, record in read_jsonl(run / "metrics.jsonl")]
-    (model := run / "model").mkdir(exist_ok=True)  # so that the records are all that this needs
+    model = run / "model"  # written here, so that the records are all that this needs
+    model.mkdir(exist_ok=True)
     (model / "config.json").write_text(json.dumps(tail_workload.model_config(setting.shape)))
     config = config.replace(model={"path": str(model)})
     hardware = Hardware(setting.ranks, 80 * GIB, usual_card(80 * GIB), per_node=1)
     plan = choose(read_workload(config), hardware, [Layout.of(config, setting.ranks)])
-    found = {}
     if max(record["response_length/max"] for record in records) < setting.tokens:
         sys.exit(f"{name} had no response of {setting.tokens} tokens.")
+    peaks = {}
     for phase, parts in plan.gpu[0].items():
-        peaks = [record[tag] for record in records if (tag := f"memory/{phase}_gib") in record]
-        if peaks or phase != "checkpoint":
-            found[phase] = total(parts) / GIB, max(peaks)
-    host = json.loads((run / "host").read_text())
-    planned, staging = (
-        setting.ranks * x / GIB for x in (total(plan.host), save_staging(plan.setup))
-    )
-    if "checkpoint" in found:  # how much of a save is staged depends on the disk
-        return found | {"host with staging": (planned + staging, host / GIB)}
-    return found | {"host": (planned, host / GIB)}
+        tag = f"memory/{phase}_gib"
+        measured = [record[tag] for record in records if tag in record]
+        if measured or phase != "checkpoint":
+            peaks[phase] = Peak(total(parts) / GIB, max(measured))
+    host = json.loads((run / "host").read_text()) / GIB
+    planned = setting.ranks * total(plan.host) / GIB
+    if "checkpoint" in peaks:  # how much of a save is staged depends on the disk
+        staging = setting.ranks * save_staging(plan.setup) / GIB
+        peaks["host with staging"] = Peak(planned + staging, host)
+    else:
+        peaks["host"] = Peak(planned, host)
+    return peaks
+
+
+def plan_holds(name: str, peaks: dict[str, Peak]) -> bool:
+    """Prints a run's row, and returns whether all its peaks are within their limits."""
+    holds = True
+    cells = []
+    for phase, (planned, measured) in peaks.items():
+        low, high = HOST_LIMITS.get(phase, PHASE_LIMITS)
+        error = f"{planned / measured - 1:+.1%}"
+        if not low <= planned / measured <= high:
+            holds = False
+            error += " MISS"
+        cells.append(f"{phase} {planned:.1f}/{measured:.1f} ({error})")
+    print(f"{name:10}", *cells, sep="  ")
+    return holds
+
+
+def ignores_batch_size(plain: dict[str, Peak], tenfold: dict[str, Peak]) -> bool:
+    """Whether ten times the samples cost the GPU nothing, and the host only their tokens."""
+
+    def gpu_peak(peaks: dict[str, Peak]) -> float:
+        return max(peak.measured for phase, peak in peaks.items() if phase != "host")
+
+    gpu_ratio = gpu_peak(tenfold) / gpu_peak(plain)
+    host_gib = tenfold["host"].measured - plain["host"].measured
+    print(f"ten times the samples: GPU peak {gpu_ratio - 1:+.2%}, host {host_gib * 1024:+.0f} MiB")
+    added_tokens = 9 * SETTINGS["plain"].samples * (PROMPT_TOKENS + SETTINGS["plain"].tokens)
+    return gpu_ratio <= 1.02 and host_gib * GIB <= TOKEN_HOST * added_tokens + HOST_NOISE
 
 
 def stays_flat(root: Path) -> bool:
-    """Needs no GPU."""
-    train = [
-        "-m",
-        "megarl",
-        "train",
-        "tiny",
-        "run.steps=300",
-        "run.resume=false",
-        f"run.dir={root / 'runs/tiny'}",
-    ]
-    subprocess.run([sys.executable, *train], check=True, stdout=subprocess.DEVNULL)
-    records = {r["step"]: r for _, r in read_jsonl(root / "runs/tiny/metrics.jsonl")}
-    early, late = (1024 * records[step]["perf/cpu_memory_used_gb"] for step in (20, 300))
+    """Whether the host's memory stays level over 300 steps of `tiny`. Needs no GPU."""
+    run = root / "runs/tiny"
+    train = [sys.executable, "-m", "megarl", "train", "tiny"]
+    settings = ["run.steps=300", "run.resume=false", f"run.dir={run}"]
+    subprocess.run([*train, *settings], check=True, stdout=subprocess.DEVNULL)
+    records = {record["step"]: record for _, record in read_jsonl(run / "metrics.jsonl")}
+    early = 1024 * records[20]["perf/cpu_memory_used_gb"]
+    late = 1024 * records[300]["perf/cpu_memory_used_gb"]
     print(f"tiny: the host's peak is {early:.0f} MiB at step 20, and {late:.0f} at step 300")
     return late < 1.02 * early
 
@@ -195,31 +246,20 @@ def main() -> None:
     parser.add_argument("folder", type=Path)
     parser.add_argument("--run", nargs="*", choices=names, default=names)
     args = parser.parse_args()
-    root, failed = args.folder.resolve(), False
+    root = args.folder.resolve()
+    passed = []
     for name in args.run:
         if name == "tiny":
-            failed |= not stays_flat(root)
+            passed.append(stays_flat(root))
         else:
             measure(name, root)
-    results = {n: compare(n, root) for n in SETTINGS if (root / "runs" / n / "host").exists()}
-    for name, found in results.items():
-        cells = []
-        for phase, (planned, measured) in found.items():
-            low, high = LIMITS.get(phase, (0.97, 1.10))
-            failed |= (missed := not low <= planned / measured <= high)
-            error = f"{planned / measured - 1:+.1%}" + " MISS" * missed
-            cells.append(f"{phase} {planned:.1f}/{measured:.1f} ({error})")
-        print(f"{name:10}", *cells, sep="  ")
-    if {"plain", "plain-x10"} <= results.keys():
-        one, ten = (
-            max(m for k, (_, m) in results[n].items() if k != "host")
-            for n in ("plain", "plain-x10")
-        )
-        more = results["plain-x10"]["host"][1] - results["plain"]["host"][1]
-        print(f"ten times the samples: GPU peak {ten / one - 1:+.2%}, host {more * 1024:+.0f} MiB")
-        added = 9 * SETTINGS["plain"].samples * (320 + SETTINGS["plain"].tokens)
-        failed |= ten > 1.02 * one or more * GIB > TOKEN_HOST * added + HOST_NOISE
-    sys.exit(int(failed))
+    measured = [name for name in SETTINGS if (root / "runs" / name / "host").exists()]
+    results = {name: compare(name, root) for name in measured}
+    for name, peaks in results.items():
+        passed.append(plan_holds(name, peaks))
+    if "plain" in results and "plain-x10" in results:
+        passed.append(ignores_batch_size(results["plain"], results["plain-x10"]))
+    sys.exit(0 if all(passed) else 1)
 
 
 if __name__ == "__main__":

@@ -19,17 +19,20 @@ from megarl.data.files import read_jsonl
 
 PEERS = Path(__file__).parent / "peers"
 SAMPLES_PER_STEP = 256
-STALENESS, STEADY_STEPS = 2, 6
+STALENESS = 2
+STEADY_STEPS = 6
 PARTIAL = [
     f"rollout={{max_staleness: {STALENESS}, keep_kv_cache: true}}",
     "memory={kv_cache_gib: 9, gpu_fraction: 0.98}",
     f"run.steps={2 * STALENESS + 1 + STEADY_STEPS}",
 ]
 PAIRS = (("megarl", "verl"), ("partial", "verl"), ("partial", "megarl"))
+Figures = dict[str, float]
 PHASES = ("gen", "ref", "old_log_prob", "update_actor")
 
 
 def run(name: str, workload: Path, steps: int, overrides: list[str]) -> None:
+    """Runs one contender, which leaves its metrics in bench/NAME.jsonl."""
     folder = workload / "bench"
     out = folder / f"{name}.jsonl"
     out.unlink(missing_ok=True)
@@ -48,36 +51,66 @@ def run(name: str, workload: Path, steps: int, overrides: list[str]) -> None:
         shutil.copy(folder / name / "metrics.jsonl", out)
 
 
-def medians(path: Path) -> dict[str, float]:
-    steps, records = [], [r.get("data", r) for _, r in read_jsonl(path)]  # verl nests its tags
-    lengths = {"mean length": statistics.fmean(r["response_length/mean"] for r in records)}
+def summarize(path: Path) -> Figures:
+    """A contender's figures for a typical step. Empty if it took too few steps."""
+    records = [record.get("data", record) for _, record in read_jsonl(path)]  # verl nests its tags
+    mean_length = statistics.fmean(record["response_length/mean"] for record in records)
     if path.stem == "partial":
-        steady = records[STALENESS + 1 : -STALENESS]
-        tags = {tag for record in steady for tag in record}
-        records = [{}, {tag: statistics.fmean(r.get(tag) or 0 for r in steady) for tag in tags}]
-    for record in records[1:]:
-        tokens = SAMPLES_PER_STEP * record["response_length/mean"]
-        step = {p: record[tag] for p in (*PHASES, "step") if (tag := f"timing_s/{p}") in record}
-        step["generated tokens/s"] = tokens / step["gen"]
-        if "step" in step:
-            step["other"] = step["step"] - sum(step.get(phase, 0) for phase in PHASES)
-            step["other %"] = 100 * step["other"] / step["step"]
-            step["MFU %"] = 100 * record.get("perf/mfu/actor", float("nan"))
-            step["response tokens/s"] = tokens / step["step"]
-        steps.append(step | lengths)
-    columns = steps[0] if steps else ()
-    return {column: statistics.median(step[column] for step in steps) for column in columns}
+        steps = [step_figures(mean_record(records[STALENESS + 1 : -STALENESS]))]
+    else:
+        steps = [step_figures(record) for record in records[1:]]
+    if not steps:
+        return {}
+    medians = {column: statistics.median(step[column] for step in steps) for column in steps[0]}
+    return medians | {"mean length": mean_length}
 
 
-def chart(results: dict[str, dict[str, float]], path: Path) -> None:
+def mean_record(records: list[Figures]) -> Figures:
+    """The mean of each tag. A step without it counts as 0."""
+    tags = {tag for record in records for tag in record}
+    return {tag: statistics.fmean(record.get(tag) or 0 for record in records) for tag in tags}
+
+
+def step_figures(record: Figures) -> Figures:
+    """The seconds of each phase of a step, and its rates."""
+    figures = {}
+    for phase in (*PHASES, "step"):
+        if f"timing_s/{phase}" in record:
+            figures[phase] = record[f"timing_s/{phase}"]
+    tokens = SAMPLES_PER_STEP * record["response_length/mean"]
+    figures["generated tokens/s"] = tokens / figures["gen"]
+    if "step" in figures:  # vLLM alone only generates
+        figures["other"] = figures["step"] - sum(figures.get(phase, 0) for phase in PHASES)
+        figures["other %"] = 100 * figures["other"] / figures["step"]
+        figures["MFU %"] = 100 * record.get("perf/mfu/actor", float("nan"))
+        figures["response tokens/s"] = tokens / figures["step"]
+    return figures
+
+
+def print_table(results: dict[str, Figures]) -> None:
+    print(f"{'':20}", *(f"{name:>10}" for name in results))
+    for row in dict.fromkeys(row for figures in results.values() for row in figures):
+        cells = [
+            f"{figures[row]:10,.2f}" if row in figures else " " * 10 for figures in results.values()
+        ]
+        print(f"{row:20}", *cells)
+    comparisons = [(ours, peer, "response tokens/s") for ours, peer in PAIRS]
+    comparisons.append(("megarl", "vllm", "generated tokens/s"))
+    for ours, peer, rate in comparisons:
+        if ours in results and peer in results:
+            print(f"{ours} has {results[ours][rate] / results[peer][rate]:.2f}x {peer}'s {rate}")
+
+
+def chart(results: dict[str, Figures], path: Path) -> None:
     from matplotlib.figure import Figure
 
     figure = Figure((6.4, 1.3 + 0.45 * len(results)), dpi=110, layout="constrained")
-    axes, left = figure.subplots(), [0.0] * len(results)
+    axes = figure.subplots()
+    left = [0.0] * len(results)
     for phase in (*PHASES, "other"):
         widths = [figures.get(phase, 0) for figures in results.values()]
         axes.barh(list(results), widths, left=left, label=phase)
-        left = [a + b for a, b in zip(left, widths, strict=True)]
+        left = [edge + width for edge, width in zip(left, widths, strict=True)]
     axes.set(xlabel="seconds a step")
     axes.invert_yaxis()
     axes.spines[["top", "right"]].set_visible(False)
@@ -98,20 +131,15 @@ def main() -> None:
     args = parser.parse_args()
     if not (args.workload / "recipe.yaml").is_file() or args.steps < 2:
         parser.error("name a folder that tail_workload.py wrote, and take two steps or more.")
-    (folder := args.workload / "bench").mkdir(exist_ok=True)
+    folder = args.workload / "bench"
+    folder.mkdir(exist_ok=True)
     for name in args.run:
         run(name, args.workload, args.steps, args.set)
 
-    found = {n: medians(path) for n in names if (path := folder / f"{n}.jsonl").exists()}
-    results = {name: figures for name, figures in found.items() if figures}
-    print(f"{'':20}", *(f"{name:>10}" for name in results))
-    for column in {column: None for figures in results.values() for column in figures}:
-        cells = (f"{r[column]:10,.2f}" if column in r else " " * 10 for r in results.values())
-        print(f"{column:20}", *cells)
-    trained = [(a, b, "response tokens/s") for a, b in PAIRS]
-    for ours, peer, rate in (*trained, ("megarl", "vllm", "generated tokens/s")):
-        if {ours, peer} <= results.keys():
-            print(f"{ours} has {results[ours][rate] / results[peer][rate]:.2f}x {peer}'s {rate}")
+    paths = [folder / f"{name}.jsonl" for name in names]
+    summaries = {path.stem: summarize(path) for path in paths if path.exists()}
+    results = {name: figures for name, figures in summaries.items() if figures}
+    print_table(results)
     if args.chart:
         chart(results, args.chart)
 

@@ -15,6 +15,7 @@ import os
 import subprocess
 import sys
 from pathlib import Path
+from typing import NamedTuple
 
 PLANTS = """
 import time
@@ -53,24 +54,36 @@ class Finder:
 
 sys.meta_path.insert(0, Finder())
 """
-REWARD, TRAINER = "reward.function=plants.py:score", "algorithm.loss=plants.py:loss"
+REWARD = "reward.function=plants.py:score"
+TRAINER = "algorithm.loss=plants.py:loss"
+TOLERANCE = 0.2
 AHEAD = ["rollout.gpus=1", "rollout.max_staleness=1"]
-# The cause, whether the engine is slow, and the settings.
+
+
+class Case(NamedTuple):
+    cause: str  # the bottleneck that the report must name
+    slow_engine: bool
+    settings: list[str]
+
+
 CASES = {
-    "reward": ("reward", False, [REWARD]),
-    "engine": ("engines", True, []),
-    "trainer": ("trainer", False, [TRAINER]),
-    "split-reward": ("reward", False, [*AHEAD, REWARD]),
-    "split-engine": ("engines", True, AHEAD),
-    "split-trainer": ("trainer", False, [*AHEAD, TRAINER]),
-    "split-bound": ("staleness bound", True, ["rollout.gpus=1", TRAINER]),
+    "reward": Case("reward", False, [REWARD]),
+    "engine": Case("engines", True, []),
+    "trainer": Case("trainer", False, [TRAINER]),
+    "split-reward": Case("reward", False, [*AHEAD, REWARD]),
+    "split-engine": Case("engines", True, AHEAD),
+    "split-trainer": Case("trainer", False, [*AHEAD, TRAINER]),
+    "split-bound": Case("staleness bound", True, ["rollout.gpus=1", TRAINER]),
 }
 # A model that doesn't learn keeps its lengths, so both runs do the same work.
 COMMON = ["optimizer.lr=0", "data.val=[]", "run.save_every=0", "reward.workers=1"]
 
 
 def measure(folder: Path, name: str, slow_engine: bool, settings: list[str]) -> dict:
-    paths = [str(folder / "slow_engine")] * slow_engine + [os.getenv("PYTHONPATH", "")]
+    """Trains a run, and returns its report."""
+    paths = [os.getenv("PYTHONPATH", "")]
+    if slow_engine:
+        paths.insert(0, str(folder / "slow_engine"))
     env = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, paths)), "OMP_NUM_THREADS": "1"}
     options = {"cwd": folder, "env": env, "check": True, "stdout": subprocess.PIPE}
     megarl = [sys.executable, "-m", "megarl"]
@@ -80,22 +93,27 @@ def measure(folder: Path, name: str, slow_engine: bool, settings: list[str]) -> 
 
 
 def check(folder: Path, name: str, steps: int) -> bool:
+    """Whether the report names a case's cause, and predicts the gain from its advice."""
     cause, slow_engine, settings = CASES[name]
     settings = [*settings, f"run.steps={steps}"]
     before = measure(folder, name, slow_engine, settings)
-    if before["bottleneck"] != cause or not (advice := before["advice"]):
+    advice = before["advice"]
+    if before["bottleneck"] != cause or not advice:
         print(f"{name}: FAILED: the report names {before['bottleneck']}, and {before['advice']}")
         return False
     after = measure(folder, f"{name}-advised", slow_engine, settings + advice["setting"].split())
-    old, predicted, measured = before["step_s"], advice["step_s"], after["step_s"]
-    errors = (old - predicted) / (old - measured) - 1, measured / predicted - 1
-    holds = max(map(abs, errors)) <= 0.2
-    print(
+    old = before["step_s"]
+    predicted = advice["step_s"]
+    measured = after["step_s"]
+    saving_error = (old - predicted) / (old - measured) - 1
+    speedup_error = measured / predicted - 1
+    holds = max(abs(saving_error), abs(speedup_error)) <= TOLERANCE
+    line = (
         f"{name}: {cause}, {advice['setting']}: from {old:.2f} s to {predicted:.2f} predicted, "
-        f"{measured:.2f} measured; saving off by {errors[0]:+.0%}, speed-up by {errors[1]:+.0%}"
-        + ("" if holds else ": FAILED"),
-        flush=True,
+        f"{measured:.2f} measured; saving off by {saving_error:+.0%}, "
+        f"speed-up by {speedup_error:+.0%}"
     )
+    print(line if holds else f"{line}: FAILED", flush=True)
     return holds
 
 
@@ -107,10 +125,12 @@ def main() -> None:
     parser.add_argument("--case", nargs="+", choices=CASES, default=CASES)
     parser.add_argument("--steps", type=int, default=6)
     args = parser.parse_args()
-    (folder := args.folder.resolve()).joinpath("slow_engine").mkdir(parents=True)
+    folder = args.folder.resolve()
+    (folder / "slow_engine").mkdir(parents=True)
     (folder / "plants.py").write_text(PLANTS)
     (folder / "slow_engine/sitecustomize.py").write_text(SLOW_ENGINE)
-    sys.exit(int(not all([check(folder, name, args.steps) for name in args.case])))
+    passed = [check(folder, name, args.steps) for name in args.case]
+    sys.exit(0 if all(passed) else 1)
 
 
 if __name__ == "__main__":

@@ -20,15 +20,15 @@ MARGIN = 0.05
 
 
 def train(
-    run: Path, recipe: str, staleness: int, seed: int, more: list[str]
+    run: Path, recipe: str, staleness: int, seed: int, overrides: list[str]
 ) -> tuple[float, float]:
-    """The last held-out reward, and the mean staleness."""
+    """Trains a run, unless it is done. Returns its last held-out reward and mean staleness."""
     if not (run / "done").exists():
         settings = [
             f"rollout.max_staleness={staleness}",
             f"run={{seed: {seed}, save_every: 0, eval_every: null, keep_samples: true}}",
             "eval.before_training=false",
-            *more,
+            *overrides,
         ]
         command = [sys.executable, "-m", "megarl", "train", recipe, f"run.dir={run}", *settings]
         subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
@@ -39,7 +39,7 @@ def train(
         for step in steps
         for _, sample in read_jsonl(run / f"samples/step_{step['step']}.jsonl")
     ]
-    reward = next(x for tag, x in steps[-1].items() if tag.endswith("/reward/mean@1"))
+    reward = next(value for tag, value in steps[-1].items() if tag.endswith("/reward/mean@1"))
     return reward, statistics.fmean(lags)
 
 
@@ -53,20 +53,28 @@ def main() -> None:
     parser.add_argument("--staleness", type=int, nargs="+", default=[0, 1, 4])
     parser.add_argument("--stalest", action="store_true")
     parser.add_argument("--steps", type=int, help="in place of the recipe's")
-    args, failed = parser.parse_args(), False
-    more = ["rollout.samples_in_flight=100000"] * args.stalest
-    more += [f"run.steps={args.steps}"] if args.steps else []
+    args = parser.parse_args()
+    overrides = []
+    if args.stalest:
+        overrides.append("rollout.samples_in_flight=100000")
+    if args.steps:
+        overrides.append(f"run.steps={args.steps}")
+    failed = False
     root = args.folder / f"{'stalest' if args.stalest else 'default'}-{args.steps or 'recipe'}"
     for recipe in args.run:
         means = []
-        for k in args.staleness:
-            folders = (root / f"{Path(recipe).stem}-{k}-{n}" for n in range(args.seeds))
-            runs = [train(run, recipe, k, seed, more) for seed, run in enumerate(folders)]
-            rewards, lags = zip(*runs, strict=True)
+        for bound in args.staleness:
+            rewards = []
+            lags = []
+            for seed in range(args.seeds):
+                run = root / f"{Path(recipe).stem}-{bound}-{seed}"
+                reward, lag = train(run, recipe, bound, seed, overrides)
+                rewards.append(reward)
+                lags.append(lag)
             means.append(statistics.fmean(rewards))
             each = " ".join(f"{reward:.2f}" for reward in rewards)
             facts = f"reward {means[-1]:.2f} ({each}), mean staleness {statistics.fmean(lags):.1f}"
-            print(f"{recipe}, bound {k}: {facts}", flush=True)
+            print(f"{recipe}, bound {bound}: {facts}", flush=True)
         failed |= min(means) < means[0] - MARGIN
     sys.exit(int(failed))
 

@@ -36,11 +36,21 @@ No batch setting has to divide another, and none changes its meaning with the nu
 def table(fields: Iterable[tuple[str, FieldInfo]]) -> None:
     print("| key | default | meaning |\n|---|---|---|")
     for key, field in fields:
-        default = "required" if field.is_required() else f"`{json.dumps(field.default)}`"
-        default, meaning = default.replace('"', ""), str(field.description)
-        if get_origin(field.annotation) is Literal and get_args(field.annotation)[1:]:
-            meaning += f" One of {', '.join(f'`{v}`' for v in get_args(field.annotation))}."
-        print(f"| `{key}` | {default} | {meaning} |")
+        print(f"| `{key}` | {default_cell(field)} | {meaning_cell(field)} |")
+
+
+def default_cell(field: FieldInfo) -> str:
+    if field.is_required():
+        return "required"
+    return f"`{json.dumps(field.default)}`".replace('"', "")
+
+
+def meaning_cell(field: FieldInfo) -> str:
+    choices = get_args(field.annotation) if get_origin(field.annotation) is Literal else ()
+    if len(choices) < 2:
+        return str(field.description)
+    listed = ", ".join(f"`{choice}`" for choice in choices)
+    return f"{field.description} One of {listed}."
 
 
 def main() -> None:

@@ -22,14 +22,15 @@ def main() -> None:
         parser.error(str(error))
 
     curves = {"critic/score/mean": ("training prompts, sampled", ".-")}
-    for tag in {tag: None for step in steps for tag in step}:
-        if match := re.fullmatch(r"val-\w+/(.*)/reward/mean@\d+", tag):
+    for tag in dict.fromkeys(tag for step in steps for tag in step):
+        match = re.fullmatch(r"val-\w+/(.*)/reward/mean@\d+", tag)
+        if match:
             curves[tag] = (f"held-out prompts ({match[1]})", "o-")
     figure = Figure((6.4, 3), dpi=110, layout="constrained")
     axes = figure.subplots()
     for tag, (label, style) in curves.items():
-        having = [step for step in steps if tag in step]
-        axes.plot([s["step"] for s in having], [s[tag] for s in having], style, label=label)
+        rewards = {step["step"]: step[tag] for step in steps if tag in step}
+        axes.plot(list(rewards), list(rewards.values()), style, label=label)
     axes.set(xlabel="step", ylabel="mean reward", title=args.title)
     axes.spines[["top", "right"]].set_visible(False)
     axes.legend(frameon=False)

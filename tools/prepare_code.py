@@ -20,29 +20,36 @@ SYSTEM = (
 
 
 def convert(row: Row, record: Record, most_cases: int | None) -> Record | str:
-    tests = row.ground_truth
+    """A problem as a row of the prompt file, or why it is left out."""
     if "input_output" in record:
-        cases = _cases(row) if record["input_output"] else {}
-        if "fn_name" in cases:
-            return "cases that call a function"
-        inputs, outputs = (cases.get(side) or [] for side in ("inputs", "outputs"))
-        if not inputs or len(inputs) != len(outputs):
-            return "no cases, or unpaired ones"
-        if not all(isinstance(text, str) for text in [*inputs, *outputs]):
-            return "cases that are not text"
-        tests = json.dumps({"inputs": inputs[:most_cases], "outputs": outputs[:most_cases]})
-        # AReaL's `prompt` has another model's chat markers in it.
-        task = (
-            f"{record.get('question') or row.prompt}\n\nRead standard input and print the result."
-        )
-    elif row.data_source != "code":
+        return _stdin_problem(row, record, most_cases)
+    if row.data_source != "code":
         raise InputError(f'{row.where} has no "test", "test_list" or "input_output".')
-    elif "test_list" in record:  # only its tests say what the function is called
-        example = json.loads(tests)["functional"].splitlines()[-1]
+    if "test_list" in record:  # only its tests say what the function is called
+        example = json.loads(row.ground_truth)["functional"].splitlines()[-1]
         task = f"{row.prompt}\n\nIt must pass tests such as:\n```python\n{example}\n```"
     else:
         request = "Finish this code. Give all of it, with its imports and other functions."
         task = f"{request}\n```python\n{str(row.prompt).strip()}\n```"
+    return _prompt_row(task, row.ground_truth)
+
+
+def _stdin_problem(row: Row, record: Record, most_cases: int | None) -> Record | str:
+    cases = _cases(row) if record["input_output"] else {}
+    if "fn_name" in cases:
+        return "cases that call a function"
+    inputs = cases.get("inputs") or []
+    outputs = cases.get("outputs") or []
+    if not inputs or len(inputs) != len(outputs):
+        return "no cases, or unpaired ones"
+    if not all(isinstance(text, str) for text in [*inputs, *outputs]):
+        return "cases that are not text"
+    tests = json.dumps({"inputs": inputs[:most_cases], "outputs": outputs[:most_cases]})
+    question = record.get("question") or row.prompt  # AReaL's `prompt` has chat markers in it
+    return _prompt_row(f"{question}\n\nRead standard input and print the result.", tests)
+
+
+def _prompt_row(task: str, tests: object) -> Record:
     chat = [{"role": "system", "content": SYSTEM}, {"role": "user", "content": task}]
     return {"prompt": chat, "answer": tests, "data_source": "code"}
 

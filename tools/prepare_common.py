@@ -42,12 +42,14 @@ def prepare(targets: dict[Path, list[Path]], convert: Convert) -> None:
 
 
 def _write(target: Path, sources: list[Path], convert: Convert) -> None:
-    written, left_out = 0, Counter[str]()
+    written = 0
+    left_out: Counter[str] = Counter()  # by reason
     target.parent.mkdir(parents=True, exist_ok=True)
     draft = target.with_name(f".{target.name}.draft")
     try:
         with draft.open("w") as file:
-            for result in (convert(*pair) for pair in _rows(sources)):
+            for row, record in _rows(sources):
+                result = convert(row, record)
                 if isinstance(result, str):
                     left_out[result] += 1
                 else:
@@ -64,7 +66,8 @@ def _write(target: Path, sources: list[Path], convert: Convert) -> None:
 
 def _rows(sources: list[Path]) -> Iterator[tuple[Row, Record]]:
     for source in sources:
-        for path in sorted(source.rglob("*.json")) if source.is_dir() else [source]:
+        paths = sorted(source.rglob("*.json")) if source.is_dir() else [source]
+        for path in paths:
             for place, record in read_records(path, Keys()):
                 try:
                     row = parse(record, Keys(), f"{path}, {place}")

@@ -16,7 +16,7 @@ from megarl.preparation import prepare
 
 def main(workload: str, steps: str, out: str) -> None:
     job = prepare(load_config(f"{workload}/recipe.yaml"), ranks=1)
-    settings, lines = job.config.rollout, []
+    settings = job.config.rollout
     quiet = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "VLLM_NO_USAGE_STATS": "1"}
     os.environ.update(LOOPBACK | quiet)
     from vllm import LLM, SamplingParams
@@ -31,11 +31,13 @@ def main(workload: str, steps: str, out: str) -> None:
     sampling = SamplingParams(
         temperature=settings.temperature, max_tokens=settings.max_response_tokens, detokenize=False
     )
+    lines = []
     for step in range(int(steps)):
         first = step * settings.prompts_per_step
-        prompts = [job.train[i] for i in range(first, first + settings.prompts_per_step)]
-        requests = [{"prompt_token_ids": p.ids.tolist()} for p in prompts]
-        requests = [r for r in requests for _ in range(settings.samples_per_prompt)]
+        requests = []
+        for index in range(first, first + settings.prompts_per_step):
+            request = {"prompt_token_ids": job.train[index].ids.tolist()}
+            requests += [request] * settings.samples_per_prompt
         began = time.perf_counter()
         results = llm.generate(requests, sampling, use_tqdm=False)
         seconds = time.perf_counter() - began
