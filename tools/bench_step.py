@@ -1,11 +1,12 @@
 """A whole step of the 1.5B workload: megarl, verl and vLLM alone, one after another on one GPU.
 
     python tools/tail_workload.py DIR
-    python tools/bench_step.py DIR [--run megarl partial vllm verl] [--chart FILE.png]
+    python tools/bench_step.py DIR [--run megarl partial vllm verl verl_async] [--chart FILE.png]
 
 Each leaves its log and its figures in DIR/bench. The table has whatever is there, as medians
-without the first step. `partial` is megarl with partial rollouts at staleness 2. Its steps vary, so
-it has means, of its steady state: the steps that fill and drain the pipeline are left out.
+without the first step. `partial` is megarl with partial rollouts at staleness 2, and `verl_async`
+is verl's colocate_async mode. Their steps vary, so they have means over their steady state, without
+the steps that fill and drain the pipeline.
 """
 
 import argparse
@@ -26,7 +27,10 @@ PARTIAL = [
     "memory={kv_cache_gib: 9, gpu_fraction: 0.98}",
     f"run.steps={2 * STALENESS + 1 + STEADY_STEPS}",
 ]
-PAIRS = (("megarl", "verl"), ("partial", "verl"), ("partial", "megarl"))
+VERL_ASYNC_STEPS = 9
+# The steps in the mean of each asynchronous contender: 4 to 9 of 11, and 4 to 8 of 9.
+STEADY = {"partial": slice(STALENESS + 1, -STALENESS), "verl_async": slice(3, -1)}
+PAIRS = (("megarl", "verl"), ("partial", "verl_async"), ("partial", "megarl"))
 Figures = dict[str, float]
 PHASES = ("gen", "ref", "old_log_prob", "update_actor")
 
@@ -43,6 +47,7 @@ def run(name: str, workload: Path, steps: int, overrides: list[str]) -> None:
         "partial": [*train, *PARTIAL, *overrides],
         "vllm": [sys.executable, PEERS / "vllm_alone.py", workload, str(steps), out],
         "verl": [PEERS / "verl.sh", workload, str(steps), out],
+        "verl_async": [PEERS / "verl.sh", workload, str(VERL_ASYNC_STEPS), out, "async"],
     }[name]
     with (folder / f"{name}.log").open("w") as log:
         if subprocess.run(command, stdout=log, stderr=log).returncode:
@@ -55,8 +60,8 @@ def summarize(path: Path) -> Figures:
     """A contender's figures for a typical step. Empty if it took too few steps."""
     records = [record.get("data", record) for _, record in read_jsonl(path)]  # verl nests its tags
     mean_length = statistics.fmean(record["response_length/mean"] for record in records)
-    if path.stem == "partial":
-        steps = [step_figures(mean_record(records[STALENESS + 1 : -STALENESS]))]
+    if path.stem in STEADY:
+        steps = [step_figures(mean_record(records[STEADY[path.stem]]))]
     else:
         steps = [step_figures(record) for record in records[1:]]
     if not steps:
@@ -122,7 +127,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
-    names = ["megarl", "partial", "vllm", "verl"]
+    names = ["megarl", "partial", "vllm", "verl", "verl_async"]
     parser.add_argument("workload", type=Path)
     parser.add_argument("--run", nargs="*", choices=names, default=names)
     parser.add_argument("--steps", type=int, default=4)

@@ -1,9 +1,15 @@
 #!/usr/bin/env bash
-# verl 0.9.1 (FSDP2 and vLLM) on the workload, on one GPU: verl.sh WORKLOAD_DIR STEPS OUT.jsonl
+# verl 0.9.1 (FSDP2 and vLLM) on the workload, on one GPU.
+#
+#   verl.sh WORKLOAD_DIR STEPS OUT.jsonl          # synchronous
+#   verl.sh WORKLOAD_DIR STEPS OUT.jsonl async    # verl's colocate_async mode
 #
 # verl has pins of its own. If they are in a folder apart, name it in VERL_SITE.
 set -euo pipefail
-[[ $# == 3 ]] || { echo "usage: verl.sh WORKLOAD_DIR STEPS OUT.jsonl" >&2; exit 2; }
+if ! [[ $# == 3 || ($# == 4 && $4 == async) ]]; then
+  echo "usage: verl.sh WORKLOAD_DIR STEPS OUT.jsonl [async]" >&2
+  exit 2
+fi
 here=$(dirname "$(readlink -f "$0")")
 work=$(readlink -f "$1")
 VERL_FILE_LOGGER_PATH=$(readlink -f "$3")
@@ -22,6 +28,19 @@ export VLLM_HOST_IP=127.0.0.1 GLOO_SOCKET_IFNAME=lo NCCL_SOCKET_IFNAME=lo NCCL_I
 cd "$HOME"
 
 a=actor_rollout_ref
+if [[ $# == 4 ]]; then
+  mode=(
+    trainer.v1.trainer_mode=colocate_async trainer.v1.colocate_async.num_warmup_batches=2
+    trainer.v1.sampler.max_off_policy_threshold=3 trainer.v1.sampler.max_off_policy_strategy=wait
+    trainer.v1.sampler.custom_sampler.name=quick_async_sampler
+    "$a.rollout.max_num_seqs=768" "$a.rollout.gpu_memory_utilization=0.5"
+  )
+else
+  mode=(
+    trainer.v1.sampler.custom_sampler.name=quick_sampler
+    "$a.rollout.max_num_seqs=256" "$a.rollout.gpu_memory_utilization=0.4"
+  )
+fi
 python3 -m verl.trainer.main_ppo \
   algorithm.adv_estimator=grpo \
   data.train_files="$work/prompts.parquet" data.val_files="$work/prompts.parquet" \
@@ -42,11 +61,10 @@ python3 -m verl.trainer.main_ppo \
   $a.ref.log_prob_max_token_len_per_gpu=65536 \
   $a.rollout.log_prob_max_token_len_per_gpu=65536 \
   $a.rollout.name=vllm $a.rollout.n=8 $a.rollout.temperature=0.6 \
-  $a.rollout.tensor_model_parallel_size=1 $a.rollout.gpu_memory_utilization=0.4 \
-  $a.rollout.max_model_len=4416 $a.rollout.max_num_seqs=256 \
+  $a.rollout.tensor_model_parallel_size=1 $a.rollout.max_model_len=4416 \
   $a.rollout.calculate_log_probs=False $a.rollout.agent.num_workers=4 \
   trainer.v1.sampler.custom_sampler.path="$here/verl_plugins.py" \
-  trainer.v1.sampler.custom_sampler.name=quick_sampler \
+  "${mode[@]}" \
   transfer_queue.backend.SimpleStorage.num_data_storage_units=2 \
   trainer.n_gpus_per_node=1 trainer.total_training_steps="$2" trainer.val_before_train=False \
   trainer.resume_mode=disable 'trainer.logger=[console,file]' hydra.run.dir="$HOME/hydra" \

@@ -1,4 +1,4 @@
-"""Two plug-ins that let verl run at its best without the flash-attn package.
+"""Plug-ins that let verl run at its best without the flash-attn package.
 
 Importing this registers attn_implementation="torch_varlen": the FlashAttention-2 kernels for
 variable lengths that torch ships, so that verl stays free of padding.
@@ -39,3 +39,10 @@ def quick_sampler(**options: Any) -> Any:
     from verl.trainer.ppo.v1.replay_buffer import ReplayBuffer
 
     return ReplayBuffer(poll_interval=0.1, **options)
+
+
+def quick_async_sampler(**options: Any) -> Any:
+    """The same as `quick_sampler`, for verl's asynchronous mode."""
+    from verl.trainer.ppo.v1.replay_buffer import ReplayBufferAsync
+
+    return ReplayBufferAsync(poll_interval=0.1, **options)
