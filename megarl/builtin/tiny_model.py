@@ -17,6 +17,7 @@ from megarl.cache import cached_folder
 from megarl.models.spec import read_spec
 from megarl.models.table import EMBEDDING, HEAD, tensor_shapes
 
+_VOCAB = 15  # three special tokens, ten digits, `even` and `odd`
 _LLAMA = {
     "model_type": "llama",
     "architectures": ["LlamaForCausalLM"],
@@ -49,22 +50,31 @@ def tiny_model(name: str = "builtin:tiny") -> Path:
 
 
 def _write(config: dict[str, Any], folder: Path) -> None:
+    (folder / "config.json").write_text(json.dumps(config | {"vocab_size": _VOCAB}, indent=1))
+    _write_tokenizer(folder)
+    _write_weights(folder)
+
+
+def _write_tokenizer(folder: Path) -> None:
     model = io.BytesIO()
     sentencepiece.SentencePieceTrainer.train(
         sentence_iterator=iter(["0123456789"]),
         model_writer=model,
         model_type="char",
-        vocab_size=15,
+        vocab_size=_VOCAB,
         user_defined_symbols=["even", "odd"],
         add_dummy_prefix=False,
         minloglevel=2,
     )
     (folder / "tokenizer.model").write_bytes(model.getvalue())
-    (folder / "config.json").write_text(json.dumps(config | {"vocab_size": 15}, indent=1))
-    random, weights = np.random.default_rng(0), {}
+
+
+def _write_weights(folder: Path) -> None:
+    rng = np.random.default_rng(0)
+    weights = {}
     for name, shape in tensor_shapes(read_spec(folder, 1)).items():
         # Layers start small beside the embedding, so a token's identity reaches the head.
-        spread = {EMBEDDING: 1.0, HEAD: 0.1}.get(name, 0.03)
-        values = np.ones(shape) if len(shape) == 1 else random.normal(0, spread, shape)
+        std = {EMBEDDING: 1.0, HEAD: 0.1}.get(name, 0.03)
+        values = np.ones(shape) if len(shape) == 1 else rng.normal(0, std, shape)
         weights[name] = values.astype(np.float32)
     save_file(weights, folder / "model.safetensors", {"format": "pt"})
