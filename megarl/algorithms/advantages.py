@@ -1,76 +1,93 @@
-"""Rewards to advantages.
+"""Advantage estimators, which turn rewards into advantages.
 
-An estimator names the keywords that it wants. With `token_rewards` it works on some responses
-and returns an array for each. Otherwise it sees the whole step, and returns a number a response.
+An estimator names the keywords that it wants. One that takes `token_rewards` works on some of a
+step's responses, and returns an array for each. Any other sees the whole step, and returns a
+number for each response.
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 Array = NDArray[np.float64]
 Whiten = Callable[[Sequence[Array]], list[Array]]
+# The keywords that each kind of estimator may take.
 OF_RESPONSES = ("rewards", "groups", "lengths")
 OF_TOKENS = ("token_rewards", "values", "gamma", "lam", "whiten")
 
 
-def _centred(
-    rewards: ArrayLike, groups: ArrayLike, weights: ArrayLike = 1
-) -> tuple[Array, Array, Array]:
-    """For each response: reward less its group's mean, and the group's weight and variance."""
+class _GroupStatistics(NamedTuple):
+    """Each field has a number for each response."""
+
+    centred: Array  # its reward less its group's mean
+    size: Array  # the sum of its group's weights
+    variance: Array  # its group's population variance
+
+    @property
+    def sample_variance(self) -> Array:
+        return self.variance * self.size / np.maximum(self.size - 1, 1)
+
+
+def _statistics(rewards: ArrayLike, groups: ArrayLike, weights: ArrayLike = 1) -> _GroupStatistics:
     scores = np.asarray(rewards, np.float64)
     mass = np.broadcast_to(np.asarray(weights, np.float64), scores.shape)
     _, first, group = np.unique(np.asarray(groups), return_index=True, return_inverse=True)
-    total = np.bincount(group, mass)[group].astype(np.float64)
+    size = np.bincount(group, mass)[group].astype(np.float64)
     # Measured from a member, equal rewards are exactly 0: no rounding residue gets amplified.
     shifted = scores - scores[first][group]
-    centred = shifted - np.bincount(group, mass * shifted)[group] / total
-    return centred, total, np.bincount(group, mass * centred**2)[group] / total
+    centred = shifted - np.bincount(group, mass * shifted)[group] / size
+    variance = np.bincount(group, mass * centred**2)[group] / size
+    return _GroupStatistics(centred, size, variance)
 
 
 def grpo(rewards: ArrayLike, groups: ArrayLike) -> Array:
     """(reward - group mean) / (group sample deviation + 1e-6). A group of one keeps its reward."""
-    _, size, variance = _centred(rewards, groups)
-    deviation = np.where(size > 1, np.sqrt(variance * size / np.maximum(size - 1, 1)), 1)
+    group = _statistics(rewards, groups)
+    deviation = np.where(group.size > 1, np.sqrt(group.sample_variance), 1)
     return dr_grpo(rewards, groups) / (deviation + 1e-6)
 
 
 def dr_grpo(rewards: ArrayLike, groups: ArrayLike) -> Array:
-    centred, size, _ = _centred(rewards, groups)
-    return np.where(size > 1, centred, reward(rewards))
+    """The reward less its group's mean. A group of one keeps its reward."""
+    group = _statistics(rewards, groups)
+    return np.where(group.size > 1, group.centred, reward(rewards))
 
 
 def rloo(rewards: ArrayLike, groups: ArrayLike) -> Array:
-    """Reward less the mean of the others in the group."""
-    size = _centred(rewards, groups)[1]
+    """The reward less the mean of the others in its group."""
+    size = _statistics(rewards, groups).size
     return dr_grpo(rewards, groups) * size / np.maximum(size - 1, 1)
 
 
 def reinforce_pp_baseline(rewards: ArrayLike, groups: ArrayLike, lengths: ArrayLike) -> Array:
+    """The reward less its group's mean, whitened over all the step's tokens."""
     baselined = dr_grpo(rewards, groups)
-    centred, tokens, variance = _centred(baselined, np.zeros_like(baselined), lengths)
-    return centred / np.sqrt(variance * tokens / np.maximum(tokens - 1, 1) + 1e-8)
+    step = _statistics(baselined, np.zeros_like(baselined), lengths)
+    return step.centred / np.sqrt(step.sample_variance + 1e-8)
 
 
 def group_norm(rewards: ArrayLike, groups: ArrayLike, lengths: ArrayLike) -> Array:
-    """AReaL's: the mean and the population deviation are over tokens."""
-    centred, _, variance = _centred(rewards, groups, lengths)
-    return centred / (np.sqrt(variance) + 1e-5)
+    """AReaL's GRPO, in which a group's mean and population deviation are over its tokens."""
+    group = _statistics(rewards, groups, lengths)
+    return group.centred / (np.sqrt(group.variance) + 1e-5)
 
 
 def batch_norm(rewards: ArrayLike, lengths: ArrayLike) -> Array:
+    """`group_norm` with the whole step as one group."""
     return group_norm(rewards, np.zeros_like(lengths), lengths)
 
 
 def reward(rewards: ArrayLike) -> Array:
+    """The reward itself, with no baseline."""
     return np.asarray(rewards, np.float64)
 
 
 def discounted(terms: Array, factor: float) -> Array:
     """x[t] + factor x[t+1] + factor² x[t+2] + ..., in strides that double."""
-    sums, stride = np.array(terms, np.float64), 1
+    sums = np.array(terms, np.float64)
+    stride = 1
     while stride < len(sums):
         sums[:-stride] += factor**stride * sums[stride:]
         stride *= 2
@@ -78,9 +95,9 @@ def discounted(terms: Array, factor: float) -> Array:
 
 
 def lambda_returns(token_rewards: Array, values: Array, gamma: float, lam: float) -> Array:
-    """What the critic should have said. Past the end the value is 0, for a cut response too."""
-    surprises = token_rewards + gamma * np.append(values[1:], 0) - values
-    return values + discounted(surprises, gamma * lam)
+    """The critic's targets. Past the end the value is 0, for a cut response too."""
+    td_errors = token_rewards + gamma * np.append(values[1:], 0) - values
+    return values + discounted(td_errors, gamma * lam)
 
 
 def gae(
@@ -90,18 +107,28 @@ def gae(
     lam: float,
     whiten: Whiten,
 ) -> list[Array]:
-    pairs = zip(token_rewards, values, strict=True)
-    return whiten([lambda_returns(r, v, gamma, lam) - v for r, v in pairs])
+    """Generalised advantage estimation, whitened over all the step's tokens."""
+    advantages = [
+        lambda_returns(own_rewards, own_values, gamma, lam) - own_values
+        for own_rewards, own_values in zip(token_rewards, values, strict=True)
+    ]
+    return whiten(advantages)
 
 
 def reinforce_pp(token_rewards: Sequence[Array], gamma: float, whiten: Whiten) -> list[Array]:
+    """Each token's discounted return, whitened over all the step's tokens."""
     return whiten([discounted(rewards, gamma) for rewards in token_rewards])
 
 
+# By the name that `algorithm.advantage` takes.
 ADVANTAGES: dict[str, Callable[..., Any]] = {
-    f.__name__: f
-    for f in (
-        *(grpo, dr_grpo, rloo, reinforce_pp, reinforce_pp_baseline),
-        *(gae, group_norm, batch_norm, reward),
-    )
+    "grpo": grpo,
+    "dr_grpo": dr_grpo,
+    "rloo": rloo,
+    "reinforce_pp": reinforce_pp,
+    "reinforce_pp_baseline": reinforce_pp_baseline,
+    "gae": gae,
+    "group_norm": group_norm,
+    "batch_norm": batch_norm,
+    "reward": reward,
 }

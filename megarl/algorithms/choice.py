@@ -13,6 +13,8 @@ from megarl.errors import InputError, did_you_mean
 
 @dataclass(frozen=True)
 class Choice:
+    """An advantage estimator or a loss. A call passes on only the keywords that it wants."""
+
     setting: str  # as in algorithm.loss=ppo
     function: Callable[..., Any]
     wants: tuple[str, ...]
@@ -22,7 +24,7 @@ class Choice:
 
 
 def choose_advantage(algorithm: Algorithm) -> Choice | None:
-    """None for supervised fine-tuning, which has no advantages."""
+    """The algorithm's estimator, or None for supervised fine-tuning, which has none."""
     if algorithm.supervised:
         return None
     choice = _choose("algorithm.advantage", algorithm.advantage_name, advantages.ADVANTAGES)
@@ -34,6 +36,7 @@ def choose_advantage(algorithm: Algorithm) -> Choice | None:
 
 
 def choose_loss(algorithm: Algorithm) -> Choice:
+    """The algorithm's loss of a token."""
     if algorithm.supervised:
         return Choice("algorithm.name=sft", losses.likelihood, ("logprobs",))
     choice = _choose("algorithm.loss", algorithm.loss_name, losses.LOSSES)
@@ -49,11 +52,12 @@ def _choose(key: str, name: str, known: Mapping[str, Callable[..., Any]]) -> Cho
         )
     function = known.get(name) or load_function(name, key)
     offered = (*advantages.OF_RESPONSES, *advantages.OF_TOKENS, *losses.KEYWORDS)
-    wants = [
-        p.name
-        for p in inspect.signature(function).parameters.values()
-        if p.name in offered or (p.default is p.empty and p.kind is not p.VAR_KEYWORD)
-    ]
+    wants = []
+    for parameter in inspect.signature(function).parameters.values():
+        has_default = parameter.default is not parameter.empty
+        is_required = not has_default and parameter.kind is not parameter.VAR_KEYWORD
+        if parameter.name in offered or is_required:
+            wants.append(parameter.name)
     return Choice(f"{key}={name}", function, tuple(wants))
 
 
@@ -61,6 +65,5 @@ def _check(choice: Choice, offered: Sequence[str]) -> None:
     for name in choice.wants:
         if name not in offered:
             raise InputError(
-                f"{choice.setting} takes {name}, but can only have {', '.join(offered)}. "
-                "See docs/algorithms.md."
+                f"{choice.setting} takes {name}, but can only have {', '.join(offered)}."
             )

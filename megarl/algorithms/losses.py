@@ -14,16 +14,30 @@ from torch import Tensor
 
 from megarl.config.algorithm import Importance
 
+# The keywords that a policy loss may take.
 KEYWORDS = (
-    *("logprobs", "old_logprobs", "advantages", "entropy", "sequence_log_ratio"),
-    *("clip_low", "clip_high", "dual_clip"),
+    "logprobs",
+    "old_logprobs",
+    "advantages",
+    "entropy",
+    "sequence_log_ratio",
+    "clip_low",
+    "clip_high",
+    "dual_clip",
 )
 
 
+def _ratio(log_ratio: Tensor) -> Tensor:
+    """The ratio of two probabilities, bounded so that it can't overflow."""
+    return log_ratio.clamp(-20, 20).exp()
+
+
 def _clipped(ratio: Tensor, advantages: Tensor, low: float, high: float) -> tuple[Tensor, Tensor]:
-    plain, clipped = -advantages * ratio, -advantages * ratio.clamp(1 - low, 1 + high)
-    acts = clipped > plain
-    return torch.where(acts, clipped, plain), acts
+    """The worse of the plain loss and the clipped one, and where that is the clipped one."""
+    plain = -advantages * ratio
+    clipped = -advantages * ratio.clamp(1 - low, 1 + high)
+    is_clipped = clipped > plain
+    return torch.where(is_clipped, clipped, plain), is_clipped
 
 
 def ppo(
@@ -34,7 +48,8 @@ def ppo(
     clip_high: float,
     dual_clip: float | None = None,
 ) -> tuple[Tensor, Tensor]:
-    ratio = (logprobs - old_logprobs).clamp(-20, 20).exp()
+    """PPO's clipped loss. `dual_clip` caps the ratio where the advantage is negative."""
+    ratio = _ratio(logprobs - old_logprobs)
     if dual_clip:
         ratio = torch.where(advantages < 0, ratio.clamp(max=dual_clip), ratio)
     return _clipped(ratio, advantages, clip_low, clip_high)
@@ -47,7 +62,7 @@ def gspo(
     clip_low: float,
     clip_high: float,
 ) -> tuple[Tensor, Tensor]:
-    """The ratio has the value of the whole response's, and the gradient of the token's."""
+    """GSPO's loss: its ratio has the whole response's value, and the token's gradient."""
     ratio = (logprobs - logprobs.detach() + sequence_log_ratio).clamp(max=10).exp()
     return _clipped(ratio, advantages, clip_low, clip_high)
 
@@ -55,8 +70,8 @@ def gspo(
 def cispo(
     logprobs: Tensor, old_logprobs: Tensor, advantages: Tensor, clip_low: float, clip_high: float
 ) -> tuple[Tensor, Tensor]:
-    """The clip bounds a token's weight, and never takes its gradient away."""
-    ratio = (logprobs.detach() - old_logprobs).clamp(-20, 20).exp()
+    """CISPO's loss: the clip bounds a token's weight, and never takes its gradient away."""
+    ratio = _ratio(logprobs.detach() - old_logprobs)
     weight = ratio.clamp(1 - clip_low, 1 + clip_high)
     return -weight * advantages * logprobs, (weight != ratio) & (advantages != 0)
 
@@ -71,18 +86,19 @@ LOSSES: dict[str, Callable[..., Any]] = {"ppo": ppo, "gspo": gspo, "cispo": cisp
 
 
 def importance_weights(log_ratio: Tensor, settings: Importance) -> tuple[Tensor, Tensor]:
-    """From old less engine log-probs: the weights, and which were above the cap."""
-    weights = log_ratio.clamp(-20, 20).exp()
+    """Importance weights from old less engine log-probs, and which of them were above the cap."""
+    weights = _ratio(log_ratio)
     above = weights > (settings.cap or torch.inf)
-    instead = (settings.cap or 0) * (settings.above_cap == "clamp")
+    instead = settings.cap if settings.cap and settings.above_cap == "clamp" else 0
     return weights.masked_fill(above, instead), above
 
 
 def value_loss(values: Tensor, old: Tensor, returns: Tensor, clip: float) -> tuple[Tensor, Tensor]:
+    """The critic's clipped loss for each token, and where it clipped."""
     plain = (values - returns).square()
     clipped = (values.clamp(old - clip, old + clip) - returns).square()
-    acts = clipped > plain
-    return torch.where(acts, clipped, plain) / 2, acts
+    is_clipped = clipped > plain
+    return torch.where(is_clipped, clipped, plain) / 2, is_clipped
 
 
 def token_weights(mode: str, lengths: ArrayLike, norm_tokens: int = 1) -> NDArray[np.float64]:
@@ -91,10 +107,10 @@ def token_weights(mode: str, lengths: ArrayLike, norm_tokens: int = 1) -> NDArra
     The counts are in the weights, so micro-batches and ranks only ever add.
     """
     tokens = np.asarray(lengths, np.float64)
-    divisor = {
+    divisors = {
         "token_mean": np.full_like(tokens, tokens.sum()),
         "seq_mean_token_mean": tokens * len(tokens),
         "seq_mean_token_sum": np.full_like(tokens, len(tokens)),
         "seq_mean_token_sum_norm": np.full_like(tokens, len(tokens) * norm_tokens),
     }
-    return 1 / divisor[mode]
+    return 1 / divisors[mode]

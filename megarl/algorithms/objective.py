@@ -77,7 +77,8 @@ class Objective:
         if not isinstance(policy, Tensor) or policy.shape != logprobs.shape:
             raise RunError(f"{self._policy.setting} must return a loss for each token, not a sum.")
 
-        importance = above_cap = zero
+        importance = zero
+        above_cap = zero
         level = settings.importance.level
         if level != "none":
             log_ratio = old - engine if level == "token" else columns["sequence_log_weight"]

@@ -46,6 +46,7 @@ class Order(NamedTuple):
 
 
 def step_order(config: Config) -> Order:
+    """The passes and updates that this config's algorithm needs in a step."""
     algorithm = config.algorithm
     frozen_passes = []
     trained_passes = [] if algorithm.supervised else [Pass("actor", "old", "old_log_prob")]

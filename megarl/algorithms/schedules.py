@@ -12,8 +12,9 @@ from megarl.config.schema import Stage
 
 
 def learning_rate(settings: Optimizer, step: int, steps: int) -> float:
-    """At `step`, counted from 1, of `steps`. A warm-up starts from 0, as verl's does."""
-    done, warmup = step - 1, settings.warmup_steps or int(settings.warmup_ratio * steps)
+    """The rate at `step` of `steps`, counted from 1. A warm-up starts from 0, as verl's does."""
+    done = step - 1
+    warmup = settings.warmup_steps or int(settings.warmup_ratio * steps)
     if done < warmup:
         return settings.lr * done / warmup
     progress = (done - warmup) / max(steps - warmup, 1)
@@ -28,7 +29,7 @@ class Stages:
 
     stages: Sequence[Stage]
     index: int = 0
-    clipped: list[float] = field(default_factory=list)  # at each step of this stage
+    clipped: list[float] = field(default_factory=list)  # the share of cut responses, by step
 
     @property
     def now(self) -> Stage:
@@ -42,19 +43,28 @@ class Stages:
         self.clipped = state["clipped"]
 
     def begin(self, step: int) -> Sequence[Stage]:
-        """The stages that begin at this step. One whose step has come takes any before it along."""
-        first = self.index + 1
-        due = [i for i, s in enumerate(self.stages) if (s.from_step or math.inf) <= step]
-        if first < len(self.stages) and self._crowded(self.stages[first]):
-            due.append(first)
-        if (last := max(due, default=0)) >= first:
-            self.index, self.clipped = last, []
-        return self.stages[first : last + 1]
+        """Moves to the stage of this step, and returns the stages that begin with it.
 
-    def _crowded(self, stage: Stage) -> bool:
+        If a stage's `from_step` has come, the stages before it begin too.
+        """
+        following = self.index + 1
+        last = self.index
+        for i in range(following, len(self.stages)):
+            stage = self.stages[i]
+            is_due = stage.from_step and stage.from_step <= step
+            if is_due or (i == following and self._clips_too_many(stage)):
+                last = i
+        if last > self.index:
+            self.index = last
+            self.clipped = []
+        return self.stages[following : last + 1]
+
+    def _clips_too_many(self, stage: Stage) -> bool:
+        """Whether the share of cut responses has stayed above `when_clipped`, and is rising."""
         recent = np.array(self.clipped[-stage.patience :])
         if not stage.when_clipped or len(recent) < stage.patience:
             return False
-        slope = (np.arange(len(recent)) - (len(recent) - 1) / 2) @ (recent - recent[0])
-        # Once every response is cut, the share has nowhere to rise.
-        return recent.min() > stage.when_clipped and (slope > 0 or recent.min() == 1)
+        centred_steps = np.arange(len(recent)) - (len(recent) - 1) / 2
+        is_rising = centred_steps @ (recent - recent[0]) > 0  # the sign of the least-squares slope
+        all_are_cut = recent.min() == 1  # then the share has nowhere to rise
+        return recent.min() > stage.when_clipped and (is_rising or all_are_cut)

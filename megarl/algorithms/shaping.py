@@ -4,8 +4,12 @@ from megarl.config.reward import Reward
 
 
 def shaped(score: float, tokens: int, limit: int, settings: Reward) -> float:
-    """DAPO's penalty grows from 0 over the last `overlong_tokens` before the limit."""
+    """The reward of a response of `tokens` tokens: its score, scaled, less the length penalty.
+
+    The penalty is DAPO's, which grows from 0 over the last `overlong_tokens` before the limit.
+    """
     reward = settings.scale * score + settings.shift
-    if span := settings.overlong_tokens:
+    span = settings.overlong_tokens
+    if span:
         reward -= max(tokens - (limit - span), 0) / span * settings.overlong_penalty
     return reward

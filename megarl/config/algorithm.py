@@ -15,7 +15,10 @@ Aggregation = Literal[
 ]
 Share = Annotated[float, Field(ge=0, le=1)]
 
+# The advantage of each algorithm that has none of its own name.
 _ADVANTAGES = {"ppo": "gae", "dapo": "grpo", "gspo": "grpo", "cispo": "grpo"}
+# The loss of each algorithm that doesn't use PPO's.
+_LOSSES = {"gspo": "gspo", "cispo": "cispo", "sft": "sft"}
 # The defaults that differ by name.
 PRESETS: dict[str, dict[str, Any]] = {
     "dr_grpo": {"loss_aggregation": "seq_mean_token_sum_norm"},
@@ -76,7 +79,7 @@ class Algorithm(Section):
         "the responses that the rows give.",
     )
     advantage: str = Field(
-        "auto", description="An estimator from docs/algorithms.md, or `file.py:name`."
+        "auto", description="An estimator, such as `grpo`, `rloo` or `gae`, or `file.py:name`."
     )
     loss: str = Field("auto", description="`ppo`, `gspo`, `cispo`, or `file.py:name`.")
     prompts_per_update: Count | None = Field(
@@ -120,16 +123,19 @@ class Algorithm(Section):
 
     @property
     def advantage_name(self) -> str:
-        return _ADVANTAGES.get(self.name, self.name) if self.advantage == "auto" else self.advantage
+        if self.advantage == "auto":
+            return _ADVANTAGES.get(self.name, self.name)
+        return self.advantage
 
     @property
     def loss_name(self) -> str:
-        by_name = self.name if self.name in ("gspo", "cispo", "sft") else "ppo"
-        return by_name if self.loss == "auto" else self.loss
+        if self.loss == "auto":
+            return _LOSSES.get(self.name, "ppo")
+        return self.loss
 
     @property
     def has_critic(self) -> bool:
-        """A user's own advantage gets a critic's values under the name `ppo`."""
+        """Whether a critic is trained: for GAE, and for a user's advantage under `name=ppo`."""
         return self.advantage_name == "gae" or (self.name == "ppo" and ".py" in self.advantage)
 
     @property
@@ -170,11 +176,15 @@ class Algorithm(Section):
     @model_validator(mode="before")
     @classmethod
     def _preset(cls, given: Any) -> Any:
+        """Fills in the defaults of the algorithm's name, within its subsections too."""
         if not isinstance(given, dict):
             return given
         preset = PRESETS.get(str(given.get("name")), {})
-        both = [k for k, v in preset.items() if type(v) is dict is type(given.get(k))]
-        return preset | given | {key: preset[key] | given[key] for key in both}
+        merged = preset | given
+        for key, default in preset.items():
+            if isinstance(default, dict) and isinstance(given.get(key), dict):
+                merged[key] = default | given[key]
+        return merged
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:

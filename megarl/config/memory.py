@@ -40,13 +40,20 @@ class Memory(Section):
 
     @property
     def offloaded(self) -> frozenset[str]:
-        """What is set to be, with `auto` as nothing."""
-        named = self.offload if isinstance(self.offload, list) else []
-        return frozenset([*named, *["optimizer"] * (self.optimizer_step == "host")])
+        """The parts that these settings offload. `auto` counts as none."""
+        parts = set(self.offload) if isinstance(self.offload, list) else set()
+        if self.optimizer_step == "host":
+            parts.add("optimizer")
+        return frozenset(parts)
 
     @field_validator("offload", mode="before")
     @classmethod
     def _short_forms(cls, value: Any) -> Any:
+        """Reads `true`, `all`, `false`, and one part without a list around it."""
         if value is True or value == "all":
             return list(OFFLOADABLE)
-        return "none" if value is False else [value] if value in OFFLOADABLE else value
+        if value is False:
+            return "none"
+        if value in OFFLOADABLE:
+            return [value]
+        return value
