@@ -1,5 +1,9 @@
+"""`megarl data`: checks prompt files and shows what they hold."""
+
 import json
+import math
 from collections import Counter
+from itertools import chain
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
@@ -47,8 +51,7 @@ def data(
 ) -> None:
     """Check prompt files, and show their rows, lengths, sources and first prompt."""
     from megarl.config.data import Data
-    from megarl.config.reward import Reward
-    from megarl.inputs import open_files, remarks
+    from megarl.inputs import open_files
 
     settings = Data(
         prompt_key=prompt_key,
@@ -56,40 +59,53 @@ def data(
         source_key=source_key,
         response_key=response_key,
         template=template,
-        template_kwargs=_mapping(template_kwargs),
+        template_kwargs=_parse_template_kwargs(template_kwargs),
         system_prompt=system_prompt,
     )
     if sft or response_key:
         from megarl.cli.data_sft import show_demonstrations
 
         return show_demonstrations(files, settings, model, as_json, every_row)
-    opened, tokenizer = open_files(files, settings), None
+    opened = open_files(files, settings)
+    tokenizer = None
     if model:
         from megarl.data.tokenizer import Tokenizer
         from megarl.locations import model_folder
 
         tokenizer = Tokenizer(model_folder(model))
-    omissions = _omissions(opened, tokenizer, settings) if tokenizer else []
-    sources: Counter[str] = Counter()
-    for kind in (kind for rows in opened for kind in rows.kinds):
-        sources[kind.source] += kind.rows
-    report: dict[str, Any] = {
-        "rows": sources.total(),
-        "lengths": _lengths(opened, tokenizer, settings),
-        "sources": dict(sources.most_common()),
-        "rendered": _rendered(opened[0][0], tokenizer, settings),
-        "notes": omissions + remarks(opened, settings, tokenizer, Reward()) + _refusal(opened),
-    }
-    prompts = (_shown(row) for rows in opened if every_row for row in rows)
+
+    report = _report(opened, tokenizer, settings)
     if as_json:
-        say(json.dumps(report | ({"prompts": list(prompts)} if every_row else {}), default=str))
+        if every_row:
+            report["prompts"] = [_shown(row) for row in chain(*opened)]
+        say(json.dumps(report, default=str))
         return
     _print(report, opened[0][0])
-    for prompt in prompts:
-        say(json.dumps(prompt, ensure_ascii=False, default=str))
+    if every_row:
+        for row in chain(*opened):
+            say(json.dumps(_shown(row), ensure_ascii=False, default=str))
 
 
-def _mapping(text: str) -> dict[str, Any]:
+def _report(files: list["Rows"], tokenizer: "Tokenizer | None", settings: "Data") -> dict[str, Any]:
+    from megarl.config.reward import Reward
+    from megarl.inputs import remarks
+
+    omissions = _omissions(files, tokenizer, settings) if tokenizer else []
+    sources: Counter[str] = Counter()
+    for rows in files:
+        for kind in rows.kinds:
+            sources[kind.source] += kind.rows
+    return {
+        "rows": sources.total(),
+        "lengths": _lengths(files, tokenizer, settings),
+        "sources": dict(sources.most_common()),
+        "rendered": _rendered(files[0][0], tokenizer, settings),
+        "notes": omissions + remarks(files, settings, tokenizer, Reward()) + _reward_refusal(files),
+    }
+
+
+def _parse_template_kwargs(text: str) -> dict[str, Any]:
+    """Reads the flag as a run reads its `data.template_kwargs`."""
     from megarl.config.load import validate
 
     config = validate({"model": {"path": "unused"}}, [f"data.template_kwargs={text}"])
@@ -105,12 +121,14 @@ def _omissions(files: list["Rows"], tokenizer: "Tokenizer", settings: "Data") ->
     ]
 
 
-def _refusal(files: list["Rows"]) -> list[str]:
-    """No error, since the file may be meant for the user's own reward."""
+def _reward_refusal(files: list["Rows"]) -> list[str]:
+    """Why the built-in rewards would refuse the files (a note, as a user's own may not)."""
     from megarl.config.reward import Reward
     from megarl.rewards.scorer import Scorer
 
-    answered = [rows[k.first] for rows in files for k in rows.kinds if k.answer != "missing"]
+    answered = []
+    for rows in files:
+        answered += [rows[kind.first] for kind in rows.kinds if kind.answer != "missing"]
     try:
         Scorer(Reward()).check(answered)
     except InputError as error:
@@ -121,13 +139,15 @@ def _refusal(files: list["Rows"]) -> list[str]:
 def _lengths(
     files: list["Rows"], tokenizer: "Tokenizer | None", settings: "Data"
 ) -> dict[str, Any]:
+    """Percentiles of the prompts' lengths. Tokens are counted in a sample and the longest row."""
     import numpy as np
 
     from megarl.data.prompts import token_counts
 
     lengths = np.concatenate([rows.characters for rows in files])
     if tokenizer:
-        stride, counts = -(-len(lengths) // _MEASURED_ROWS), list[int]()
+        stride = math.ceil(len(lengths) / _MEASURED_ROWS)
+        counts: list[int] = []
         for rows in files:
             chosen = np.union1d(np.arange(0, len(rows), stride), [rows.bytes.argmax()])
             counts += token_counts(rows, chosen, tokenizer, settings, tokenizer.size)
@@ -160,13 +180,14 @@ def _print(report: dict[str, Any], first: "Row") -> None:
     def brief(text: str, most: int) -> str:
         return text if len(text) <= most else f"{text[:most]}... ({len(text):,} characters)"
 
-    lengths, sources = report["lengths"], report["sources"]
+    lengths = report["lengths"]
+    sources = ", ".join(f"{source!r} {count:,}" for source, count in report["sources"].items())
     spread = "  ".join(f"{name} {lengths[name]:,}" for name in _PERCENTILES)
     if lengths["measured"] < report["rows"]:
         spread += f"  (of {lengths['measured']:,} evenly spaced rows)"
     say(f"{'rows':<12}{report['rows']:,}")
     say(f"{lengths['unit']:<12}{spread}")
-    say(f"{'sources':<12}" + brief(", ".join(f"{s!r} {n:,}" for s, n in sources.items()), 1000))
+    say(f"{'sources':<12}{brief(sources, 1000)}")
     say(f"\n{first.where}:\n{brief(report['rendered'], _SHOWN_CHARACTERS)}")
     say(f"\n{'answer':<12}{brief(repr(first.ground_truth), 200)}")
     for note in report["notes"]:

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import math
 from typing import Any
 
 import numpy as np
@@ -36,7 +37,7 @@ def show_demonstrations(
         notes += file_notes
 
     count = sum(map(len, files))
-    stride = -(-count // _MEASURED_ROWS)
+    stride = math.ceil(count / _MEASURED_ROWS)
     measured = [rows[index] for rows in files for index in range(0, len(rows), stride)]
     lengths = []
     trained = []
@@ -54,13 +55,16 @@ def show_demonstrations(
         "notes": notes,
     }
 
-    shown = (_sequences(row, demonstrator) for row in itertools.chain(*files) if every_row)
+    shown = (_sequences(row, demonstrator) for row in itertools.chain(*files))
     if as_json:
-        say(json.dumps(report | ({"chats": list(shown)} if every_row else {})))
+        if every_row:
+            report["chats"] = list(shown)
+        say(json.dumps(report))
         return
     _print(report, files[0][0].where)
-    for sequences in shown:
-        say(json.dumps(sequences, ensure_ascii=False))
+    if every_row:
+        for sequences in shown:
+            say(json.dumps(sequences, ensure_ascii=False))
 
 
 def _spread(values: list[int]) -> dict[str, int]:

@@ -24,6 +24,7 @@ _ANSWERS = (
     ("solution", "solutions", "target", "label"),
 )
 _AREAL_TASKS = {"math": "areal/math", "stem": "areal/math", "code": "areal/code"}
+_PUBLISHED_FIELDS = {"input_output", "solutions", "test_list", "entry_point"}
 
 
 class Keys(NamedTuple):
@@ -37,6 +38,8 @@ class Keys(NamedTuple):
 
 
 class _Layout(NamedTuple):
+    """The fields of a record that may hold each part of a row."""
+
     prompts: list[str]
     answers: list[str]
     sources: list[str]
@@ -48,39 +51,47 @@ class _Layout(NamedTuple):
 
 def parse(record: dict[str, Any], keys: Keys, where: str, from_parquet: bool = False) -> Row:
     """A record's row. Parquet pads structs with nulls, which are not the author's."""
-    prompts, answers, sources, names, published, context, responses = _layout(tuple(record), keys)
-    prompt = read_prompt(_value(record, prompts, "prompt"), prompts[0], from_parquet)
-    source, truth = _published(record, names) if published else (None, None)
+    layout = _layout(tuple(record), keys)
+    names = layout.names
+    prompt = read_prompt(_value(record, layout.prompts, "prompt"), layout.prompts[0], from_parquet)
+    source, truth = _published(record, names) if layout.published else (None, None)
     if "reward_model" in names and not keys.answer:
         truth = _object(record, names["reward_model"]).get("ground_truth", truth)
     if keys.answer or (truth is None and source is None):
-        truth = _value(record, answers, "answer")
+        truth = _value(record, layout.answers, "answer")
     if is_nan(truth):
         truth = None
-    if sources and (named := _value(record, sources, "source")) is not None:
-        if not isinstance(named, str):
-            raise Malformed(f': "{sources[0]}" must be text.')
-        source = named.strip()
+
+    named_source = _value(record, layout.sources, "source") if layout.sources else None
+    if isinstance(named_source, str):
+        source = named_source.strip()
+    elif named_source is not None:
+        raise Malformed(f': "{layout.sources[0]}" must be text.')
+
     extra = _object(record, names["extra_info"]) if "extra_info" in names else {}
     row = Row(prompt, DEFAULT_SOURCE if source is None else source, truth, extra, where)
     row.columns = record
-    if context:
-        row = add_context(row, record, context, from_parquet)
+    if layout.context:
+        row = add_context(row, record, layout.context, from_parquet)
     if keys.supervised:
-        response = _value(record, responses, "response")
-        row = with_response(row, response, "".join(responses[:1]), from_parquet)
+        response = _value(record, layout.responses, "response")
+        field = layout.responses[0] if layout.responses else ""
+        row = with_response(row, response, field, from_parquet)
     return row
 
 
 def prompt_fields(fields: Iterable[str], keys: Keys) -> list[str]:
+    """Those of the fields that may hold the prompt."""
     return _find(list(fields), keys.prompt, _PROMPTS)
 
 
 def answer_fields(fields: Iterable[str], keys: Keys) -> list[str]:
+    """Those of the fields that may hold the answer."""
     return _find(list(fields), keys.answer, _ANSWERS)
 
 
 def no_prompt(fields: Iterable[str], keys: Keys) -> str:
+    """The message for a record without a prompt, to follow its place in the file."""
     if keys.prompt:
         return _lacks(fields, keys.prompt, "prompt")
     return (
@@ -94,30 +105,37 @@ def _lacks(fields: Iterable[str], key: str, role: str) -> str:
 
 
 def _plain(name: str) -> str:
+    """A field's name in lower case, with underscores for spaces and hyphens."""
     return re.sub(r"[\s-]+", "_", name.strip().lower())
 
 
 def _find(fields: list[str], key: str | None, ranks: Iterable[tuple[str, ...]]) -> list[str]:
-    if key and (key in fields or ("." in key and key.partition(".")[0] in fields)):
-        return [key]
-    for rank in [(_plain(key),)] if key else ranks:
-        if found := [field for field in fields if _plain(field) in rank]:
+    """The fields that `key` names or, without a key, those of the first rank that has any."""
+    if key:
+        if key in fields or key.partition(".")[0] in fields:  # a.b is the field b of the object a
+            return [key]
+        ranks = [(_plain(key),)]
+    for rank in ranks:
+        found = [field for field in fields if _plain(field) in rank]
+        if found:
             return found
     return []
 
 
 @lru_cache(maxsize=256)
 def _layout(fields: tuple[str, ...], keys: Keys) -> _Layout:
-    """Worked out once for each set of fields, not for each of a million rows."""
-    if not (prompts := prompt_fields(fields, keys)):
+    """The layout of these fields. It is cached, since a million rows may share it."""
+    prompts = prompt_fields(fields, keys)
+    if not prompts:
         raise Malformed(no_prompt(fields, keys))
-    answers, sources = (_find(list(fields), key, _ANSWERS) for key in (keys.answer, keys.source))
+    answers = answer_fields(fields, keys)
+    sources = _find(list(fields), keys.source, _ANSWERS)
     if keys.answer and not answers:
         raise Malformed(_lacks(fields, keys.answer, "answer"))
     if keys.source != Keys().source and not sources:
         raise Malformed(_lacks(fields, keys.source, "source"))
     names = {_plain(field): field for field in fields}
-    published = bool(names.keys() & {"input_output", "solutions", "test_list", "entry_point"})
+    published = bool(names.keys() & _PUBLISHED_FIELDS)
     responses = _find(list(fields), keys.response, RESPONSE_FIELDS) if keys.supervised else []
     if keys.supervised and not (responses or keys.prompt) and "messages" in names:
         prompts = [names["messages"]]  # a "prompt" beside a whole chat repeats its start
@@ -128,6 +146,7 @@ def _layout(fields: tuple[str, ...], keys: Keys) -> _Layout:
 
 
 def _value(record: dict[str, Any], fields: list[str], role: str) -> Any:
+    """The value of the record's `role`, on which these fields must agree."""
     if len(fields) != 1:
         values = [record[field] for field in fields if record[field] is not None]
         if any(str(value) != str(values[0]) for value in values):
@@ -147,6 +166,7 @@ def _value(record: dict[str, Any], fields: list[str], role: str) -> Any:
 
 
 def _object(record: dict[str, Any], name: str) -> dict[str, Any]:
+    """A field that holds an object, perhaps as text. An empty one gives an empty object."""
     value = record.get(name)
     if not isinstance(value, dict):
         value = {} if value in (None, "") else decoded(value)
@@ -158,22 +178,36 @@ def _object(record: dict[str, Any], name: str) -> dict[str, Any]:
 def _published(record: dict[str, Any], names: dict[str, str]) -> tuple[str | None, Any]:
     """The source and ground truth of a row of AReaL, HumanEval or MBPP."""
     record = {plain: record[field] for plain, field in names.items()}
-    tests, task = record.get("input_output"), str(record.get("task") or "")
+    tests = record.get("input_output")
+    task = str(record.get("task") or "")
     if tests or ("solutions" in record and ("query_id" in record or task in _AREAL_TASKS)):
-        task = task or ("code" if tests else "math")
-        if task not in _AREAL_TASKS:
-            raise Malformed(f": the task {task!r} must be one of {', '.join(_AREAL_TASKS)}.")
-        if task == "code":
-            return _AREAL_TASKS[task], json.dumps(tests) if isinstance(tests, dict) else tests
-        return _AREAL_TASKS[task], decoded(record.get("solutions"))
+        return _areal_answer(record, task, tests)
     if record.get("test_list") is not None:
-        setup = decoded(record.get("test_imports")) or [record.get("test_setup_code") or ""]
-        tests = decoded(record["test_list"])
-        lines = setup + tests if isinstance(setup, list) and isinstance(tests, list) else []
-        if not (tests and lines) or not all(isinstance(line, str) for line in lines):
-            raise Malformed(': "test_list" and "test_imports" must be lists of Python statements.')
+        lines = _mbpp_tests(record)
     elif record.get("test") and record.get("entry_point"):
         lines = [str(record["test"]), f"check({record['entry_point']})"]  # `test` only defines it
     else:
         return None, None
     return "code", json.dumps({"functional": "\n".join(lines).strip() + "\n"})
+
+
+def _areal_answer(record: dict[str, Any], task: str, tests: Any) -> tuple[str, Any]:
+    if not task:
+        task = "code" if tests else "math"
+    if task not in _AREAL_TASKS:
+        raise Malformed(f": the task {task!r} must be one of {', '.join(_AREAL_TASKS)}.")
+    if task == "code":
+        truth = json.dumps(tests) if isinstance(tests, dict) else tests
+    else:
+        truth = decoded(record.get("solutions"))
+    return _AREAL_TASKS[task], truth
+
+
+def _mbpp_tests(record: dict[str, Any]) -> list[str]:
+    """The statements that set the tests up, and then the tests."""
+    setup = decoded(record.get("test_imports")) or [record.get("test_setup_code") or ""]
+    tests = decoded(record["test_list"])
+    are_lists = isinstance(setup, list) and isinstance(tests, list)
+    if not are_lists or not tests or not all(isinstance(line, str) for line in setup + tests):
+        raise Malformed(': "test_list" and "test_imports" must be lists of Python statements.')
+    return setup + tests

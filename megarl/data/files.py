@@ -32,10 +32,11 @@ def too_large(where: str) -> InputError:
 
 @contextmanager
 def open_bytes(path: Path) -> Iterator[Any]:
-    """Unpacks gzip, whatever the name says. A failure to read becomes an InputError."""
+    """Opens a file, and unpacks gzip whatever its name. A failure to read is an InputError."""
     try:
         with path.open("rb") as raw:
-            yield gzip.GzipFile(fileobj=raw) if raw.peek(2).startswith(b"\x1f\x8b") else raw
+            is_gzipped = raw.peek(2).startswith(b"\x1f\x8b")
+            yield gzip.GzipFile(fileobj=raw) if is_gzipped else raw
     except (OSError, EOFError, zlib.error) as error:
         reason = getattr(error, "strerror", None) or error
         raise InputError(f"{path} can't be read: {reason}. Check the path.") from None
@@ -43,10 +44,11 @@ def open_bytes(path: Path) -> Iterator[Any]:
 
 @contextmanager
 def open_text(path: Path) -> Iterator[TextIO]:
+    """Opens a file as UTF-8, or as UTF-16 if it starts with that byte-order mark."""
     with open_bytes(path) as raw:
-        wide = raw.peek(2).startswith((b"\xff\xfe", b"\xfe\xff"))
+        is_utf16 = raw.peek(2).startswith((b"\xff\xfe", b"\xfe\xff"))
         try:
-            yield io.TextIOWrapper(raw, "utf-16" if wide else "utf-8-sig")
+            yield io.TextIOWrapper(raw, "utf-16" if is_utf16 else "utf-8-sig")
         except UnicodeError:
             raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
 
@@ -148,6 +150,7 @@ class _Text:
         return f"({reason}). {next(fixes, _USUAL_FIX)}"
 
     def _grow(self) -> bool:
+        """Drops what has been read, and reads on. Returns whether there was more."""
         rest = self._window[self.position :]
         more = self._file.read(max(_CHUNK, min(len(rest), MAX_ROW_BYTES - len(rest))))
         self._window = rest + more

@@ -15,10 +15,11 @@ from megarl.data.tables import table_records
 from megarl.errors import InputError
 
 _BATCH_BYTES = 4 << 20
+_BATCH_ROWS = 1024
 
 
 def read_records(path: Path, keys: Keys, notes: list[str] | None = None) -> Records:
-    """After the last record, `notes` gets what was in doubt, each starting with its place."""
+    """A file's records. After the last, `notes` gets what was in doubt, each with its place."""
     doubts = Doubts(path)
     return _settled(_by_format(path, keys, doubts), doubts, notes)
 
@@ -40,6 +41,7 @@ def read_responses(path: Path, notes: list[str]) -> Records:
 
 
 def _settled(records: Records, doubts: Doubts, notes: list[str] | None) -> Records:
+    """Passes the records on, and then turns the doubts into a refusal or into notes."""
     rows = 0
     for record in records:
         rows += 1
@@ -88,12 +90,25 @@ def _checked(
 def _unwrapped(records: Records, keys: Keys) -> Records:
     """Takes the rows out of a lone {"data": [...]}."""
     first = list(itertools.islice(records, 2))
-    if len(first) == 1 and not prompt_fields(first[0][1], keys):
-        lists = [v for v in first[0][1].values() if v and isinstance(v, list)]
-        lists = [rows for rows in lists if all(isinstance(row, dict) for row in rows)]
-        if len(lists) == 1 and prompt_fields(lists[0][0], keys):
+    if len(first) == 1:
+        _, record = first[0]
+        lists = [value for value in record.values() if _is_list_of_objects(value)]
+        is_wrapper = len(lists) == 1 and not prompt_fields(record, keys)
+        if is_wrapper and prompt_fields(lists[0][0], keys):
             return ((f"row {number}", row) for number, row in enumerate(lists[0], 1))
     return itertools.chain(first, records)
+
+
+def _is_list_of_objects(value: Any) -> bool:
+    return isinstance(value, list) and bool(value) and all(isinstance(row, dict) for row in value)
+
+
+def _batch_rows(file: Any) -> int:
+    """How many rows of a parquet file to read at a time, by its largest rows."""
+    groups = map(file.metadata.row_group, range(file.num_row_groups))
+    row_bytes = [group.total_byte_size // max(group.num_rows, 1) for group in groups]
+    fitting = _BATCH_BYTES // (max(row_bytes, default=0) + 1)
+    return min(max(fitting, 1), _BATCH_ROWS)
 
 
 def _parquet(path: Path) -> Records:
@@ -104,10 +119,7 @@ def _parquet(path: Path) -> Records:
             is_gzipped = not isinstance(raw, io.BufferedReader)
             source = io.BytesIO(raw.read()) if is_gzipped else str(path)
             file = pyarrow.parquet.ParquetFile(source, buffer_size=1 << 20, pre_buffer=False)
-            groups = map(file.metadata.row_group, range(file.num_row_groups))
-            row_bytes = [group.total_byte_size // max(group.num_rows, 1) for group in groups]
-            batch_rows = max(1, min(1024, _BATCH_BYTES // (max(row_bytes, default=0) + 1)))
-            batches = file.iter_batches(batch_rows, use_threads=False)
+            batches = file.iter_batches(_batch_rows(file), use_threads=False)
             maps = "strict" if "map<" in str(file.schema_arrow) else None  # several times slower
             records = (r for batch in batches for r in batch.to_pylist(maps_as_pydicts=maps))
             for number, record in enumerate(records, 1):

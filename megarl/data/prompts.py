@@ -21,12 +21,14 @@ if TYPE_CHECKING:
 
 Indices = NDArray[np.int64]
 _SEAM_TOKENS = 16  # a template's own text may split differently beside each message
-_WORTH_A_WORD_BYTES = 20 << 20
+_SLOW_TO_MEASURE_BYTES = 20 << 20
 _NO_BOUND = sys.maxsize // 2
 
 
 @dataclass(frozen=True)
 class Prompt:
+    """A row, with the ids that the model is given for it."""
+
     row: Row
     ids: Ids
 
@@ -37,16 +39,18 @@ class Prompts(Sequence[Prompt]):
     def __init__(
         self, files: list["Rows"], dropped: Indices, tokenizer: Tokenizer, settings: Data
     ) -> None:
-        self._files, self._tokenizer, self._settings = files, tokenizer, settings
+        self._files = files
+        self._tokenizer = tokenizer
+        self._settings = settings
         self._starts = np.cumsum([0, *map(len, files)])
         self._dropped = dropped
-        self._kept_before = dropped - np.arange(len(dropped))
+        self._kept_before = dropped - np.arange(len(dropped))  # for each dropped row
 
     def __len__(self) -> int:
         return int(self._starts[-1]) - len(self._kept_before)
 
     def __getitem__(self, index: int) -> Prompt:  # type: ignore[override]
-        index = range(len(self))[index]
+        index = range(len(self))[index]  # checks it, and resolves a negative one
         index += int(np.searchsorted(self._kept_before, index, "right"))
         file = int(np.searchsorted(self._starts, index, "right")) - 1
         row = self._files[file][index - self._starts[file]]
@@ -61,7 +65,9 @@ class Prompts(Sequence[Prompt]):
         return np.delete(every, self._dropped)
 
     def _fit(self, row: Row, ids: list[int]) -> list[int]:
-        limit, rule = self._settings.max_prompt_tokens, self._settings.overlong
+        """The ids, cut to the limit if they are too many and `data.overlong` allows that."""
+        limit = self._settings.max_prompt_tokens
+        rule = self._settings.overlong
         if len(ids) <= limit:
             return ids
         if not rule.startswith("cut_"):
@@ -70,7 +76,8 @@ class Prompts(Sequence[Prompt]):
                 "Raise that, or set data.overlong to drop or cut such prompts."
             )
         head = {"cut_start": 0, "cut_middle": limit // 2, "cut_end": limit}[rule]
-        return ids[:head] + ids[len(ids) - (limit - head) :]
+        tail = limit - head
+        return ids[:head] + ids[len(ids) - tail :]
 
 
 def rows_digest(prompts: Sequence[Prompt]) -> str:
@@ -99,13 +106,19 @@ def _encode(rows: list[Row], texts: list[Rendered], tokenizer: Tokenizer) -> lis
 
 
 def find_overlong(rows: "Rows", tokenizer: Tokenizer, settings: Data, vocab: int) -> Indices:
-    """A token takes at least a byte, so only prompts with too many bytes need tokenising."""
-    shapes = {(kind.roles, kind.extras): kind.first for kind in reversed(rows.kinds)}
-    added = {shape: _added(rows[i], shape[1], tokenizer, settings) for shape, i in shapes.items()}
-    most = rows.bytes + np.array([added[kind.roles, kind.extras] for kind in rows.kinds])[rows.kind]
+    """The indices of the rows whose prompts are over `data.max_prompt_tokens`.
+
+    A token takes at least a byte, so only prompts with too many bytes need tokenising.
+    """
+    first_rows = {(kind.roles, kind.extras): kind.first for kind in reversed(rows.kinds)}
+    added = {}
+    for (roles, extras), first in first_rows.items():
+        added[roles, extras] = _template_tokens(rows[first], extras, tokenizer, settings)
+    added_by_kind = np.array([added[kind.roles, kind.extras] for kind in rows.kinds])
+    most = rows.bytes + added_by_kind[rows.kind]
     # A tokenizer that is larger than the model could give any row a token that the model lacks.
     doubtful = np.flatnonzero((most > settings.max_prompt_tokens) | (tokenizer.size > vocab))
-    if rows.bytes[doubtful].sum() > _WORTH_A_WORD_BYTES:
+    if rows.bytes[doubtful].sum() > _SLOW_TO_MEASURE_BYTES:
         print(f"measuring {len(doubtful):,} long prompts, once", file=sys.stderr, flush=True)
     lengths = token_counts(rows, doubtful, tokenizer, settings, vocab)
     return doubtful[np.fromiter(lengths, np.int64) > settings.max_prompt_tokens]
@@ -114,6 +127,7 @@ def find_overlong(rows: "Rows", tokenizer: Tokenizer, settings: Data, vocab: int
 def token_counts(
     rows: "Rows", indices: Indices, tokenizer: Tokenizer, settings: Data, vocab: int
 ) -> Iterator[int]:
+    """The tokens in each of these rows' prompts. Refuses a token that the model lacks."""
     for batch in rows.batches(indices):
         texts = [render(row, tokenizer, settings) for row in batch]
         for row, ids in zip(batch, _encode(batch, texts, tokenizer), strict=True):
@@ -125,7 +139,7 @@ def token_counts(
             yield len(ids)
 
 
-def _added(row: Row, extras: "Extras", tokenizer: Tokenizer, settings: Data) -> int:
+def _template_tokens(row: Row, extras: "Extras", tokenizer: Tokenizer, settings: Data) -> int:
     """The most tokens that the template adds to a prompt with this one's roles and extras."""
     _encode([row], [render(row, tokenizer, settings)], tokenizer)  # it may refuse them
     if extras.tools or extras.tool_calls or any(value is None for _, value in extras.arguments):

@@ -27,10 +27,13 @@ def replay_record(sample: Sample) -> dict[str, Any]:
     mask = sample.mask
     logprobs = np.zeros(len(mask), np.float32)
     logprobs[mask] = sample.logprobs
-    return {
+    record: dict[str, Any] = {
         "prompt_ids": sample.prompt_ids.tolist(),
         "response_ids": sample.response_ids.tolist(),
-        **({} if mask.all() else {"response_mask": mask.astype(int).tolist()}),
+    }
+    if not mask.all():
+        record["response_mask"] = mask.astype(int).tolist()
+    return record | {
         "logprobs": logprobs.tolist(),
         "reward": sample.reward,
         "group": sample.key.group,
@@ -66,7 +69,7 @@ def validation_record(sample: Sample, row: Row, tokenizer: "Tokenizer") -> dict[
 
 
 def write_records(path: Path, records: Iterable[dict[str, Any]]) -> None:
-    """The file appears whole, or not at all."""
+    """Writes the records as JSONL. The file appears whole, or not at all."""
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_suffix(".partial")
     try:
@@ -88,13 +91,16 @@ def step_files(folder: Path) -> list[Path]:
         raise InputError(
             f"rollout.replay: {folder} has no step_N.jsonl. Write some with run.keep_samples=true."
         )
-    if missing := sorted(set(range(min(steps), max(steps))) - steps.keys()):
+    missing = sorted(set(range(min(steps), max(steps))) - steps.keys())
+    if missing:
         raise InputError(f"rollout.replay: {folder} lacks step_{missing[0]}.jsonl. Restore it.")
     return [steps[step] for step in sorted(steps)]
 
 
 def read_samples(path: Path, vocab: int, max_tokens: int) -> list[Sample]:
-    samples, members = [], Counter[int]()
+    """A step's kept samples, checked against the model's vocabulary and the run's limit."""
+    samples = []
+    members = Counter[int]()  # of each group, so far
     for where, record in read_jsonl(path):
         try:
             sample = _parse(record, vocab, members)
@@ -102,7 +108,8 @@ def read_samples(path: Path, vocab: int, max_tokens: int) -> list[Sample]:
             raise InputError(f"{where} lacks {error}. {_ADVICE}") from None
         except (TypeError, ValueError, OverflowError) as error:
             raise InputError(f"{where}: {error}. {_ADVICE}") from None
-        if (tokens := len(sample.prompt_ids) + len(sample.response_ids)) > max_tokens:
+        tokens = len(sample.prompt_ids) + len(sample.response_ids)
+        if tokens > max_tokens:
             raise InputError(
                 f"{where} has {tokens} tokens, and this run allows {max_tokens}. "
                 "Raise data.max_prompt_tokens or rollout.max_response_tokens."
@@ -126,7 +133,8 @@ def _parse(record: dict[str, Any], vocab: int, members: Counter[int]) -> Sample:
         raise ValueError("reward must be a finite number")
     if record["finish"] not in ("stop", "length"):
         raise ValueError("finish must be stop or length")
-    if not isinstance(group := record["group"], int):
+    group = record["group"]
+    if not isinstance(group, int):
         raise ValueError("group must be an integer")
     oldest, newest = record["versions"]
     mask = _mask(record.get("response_mask"), len(response))

@@ -29,22 +29,30 @@ class Sampler:
     def __init__(
         self, prompts: Sequence[Prompt], seed: int, shuffle: bool, total: int, per_epoch: int = 0
     ) -> None:
-        """With `per_epoch`, an epoch ends after so many prompts."""
-        self._prompts, self._seed, self._shuffle, self._total = prompts, seed, shuffle, total
+        """The stream ends after `total` prompts, and an epoch after `per_epoch` if that is set."""
+        self._prompts = prompts
+        self._seed = seed
+        self._shuffle = shuffle
+        self._total = total
         self._per_epoch = per_epoch or len(prompts)
-        self.position = 0
-        self.again: list[int] = []  # drawn before a resume, and never trained on
+        self.position = 0  # the prompts drawn so far
+        self.again: list[int] = []  # groups drawn before a resume, and never trained on
 
     @property
     def left(self) -> int:
+        """The number of prompts still to come."""
         return len(self.again) + max(self._total - self.position, 0)
 
     def take(self, count: int) -> list[Draw]:
         """The next `count` prompts, or fewer at the end of the stream."""
-        groups, self.again = self.again[: (count := max(count, 0))], self.again[count:]
-        new = range(self.position, min(self.position + count - len(groups), self._total))
-        self.position, draws = self.position + len(new), []
-        for group in (*groups, *new):
+        count = max(count, 0)
+        repeated = self.again[:count]
+        self.again = self.again[count:]
+        new = range(self.position, min(self.position + count - len(repeated), self._total))
+        self.position += len(new)
+
+        draws = []
+        for group in (*repeated, *new):
             epoch, index = divmod(group, self._per_epoch)
             if self._shuffle:
                 index = int(_order(self._seed, epoch, len(self._prompts))[index])

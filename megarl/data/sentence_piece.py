@@ -18,16 +18,18 @@ class SentencePieceTokenizer(SentencePieceBackend):
         model = SentencePieceProcessor(str(folder / "tokenizer.model"))
         path = folder / "tokenizer_config.json"
         settings = read_json(path) if path.is_file() else {}
-        for kind, i in {
-            "bos": model.bos_id(),
-            "eos": model.eos_id(),
-            "unk": model.unk_id(),
-        }.items():
-            if i >= 0 and f"{kind}_token" not in settings:
-                options[f"{kind}_token"] = model.id_to_piece(i)
-        self = cls.from_pretrained(folder, **options)
-        self.pieces, self.wants_bos = model, settings.get("add_bos_token", True)
-        return self
+        special_ids = {
+            "bos_token": model.bos_id(),
+            "eos_token": model.eos_id(),
+            "unk_token": model.unk_id(),
+        }
+        for name, token_id in special_ids.items():
+            if token_id >= 0 and name not in settings:
+                options[name] = model.id_to_piece(token_id)
+        tokenizer = cls.from_pretrained(folder, **options)
+        tokenizer.pieces = model
+        tokenizer.wants_bos = settings.get("add_bos_token", True)
+        return tokenizer
 
     def build_inputs_with_special_tokens(self, ids: list[int], pair: None = None) -> list[int]:
         return [self.bos_token_id, *ids] if self.wants_bos and self.bos_token else ids
@@ -39,5 +41,8 @@ class SentencePieceTokenizer(SentencePieceBackend):
         return super().tokenize(text, **options)
 
     def convert_tokens_to_string(self, tokens: list[str]) -> str:
-        runs = groupby(tokens, self.added_tokens_encoder.__contains__)
-        return "".join("".join(r) if added else self.pieces.decode(list(r)) for added, r in runs)
+        text = ""
+        for are_added, run in groupby(tokens, self.added_tokens_encoder.__contains__):
+            pieces = list(run)
+            text += "".join(pieces) if are_added else self.pieces.decode(pieces)
+        return text

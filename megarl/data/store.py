@@ -27,9 +27,10 @@ from megarl.data.values import Malformed
 from megarl.errors import InputError
 
 MAX_PROMPT_BYTES = 8 << 20
-_BATCH_BYTES, _BATCH_ROWS = 1 << 18, 1024
+_BATCH_BYTES = 1 << 18
+_BATCH_ROWS = 1024
 _SCAN_BYTES = 4 << 20
-_COLUMNS = ("end", "characters", "bytes", "kind", "digest")
+_COLUMNS = ("end", "characters", "bytes", "kind", "digest")  # of the index
 _values_of = attrgetter(*(field.name for field in fields(Row)))
 
 
@@ -53,7 +54,7 @@ class Kind(NamedTuple):
     roles: tuple[str, ...]  # none for a prompt that is a string
     answer: str  # "missing", "empty", "object" (such as code tests), or its type's name
     extras: Extras
-    first: int
+    first: int  # the index of the first such row
     rows: int
 
 
@@ -61,7 +62,8 @@ class Rows:
     """One file's rows, each read from disk when it is asked for."""
 
     def __init__(self, name: str, folder: Path) -> None:
-        self.name, self.key = name, folder.name
+        self.name = name
+        self.key = folder.name
         self._file = os.open(folder / "rows", os.O_RDONLY)  # mapped, it would count as resident
         weakref.finalize(self, os.close, self._file)
         index = np.asarray(np.load(folder / "index.npy", mmap_mode="r"))
@@ -86,13 +88,15 @@ class Rows:
 
     def batches(self, indices: Iterable[int]) -> Iterator[list[Row]]:
         """Those rows, few enough at a time to hold in memory."""
-        batch, size = [], 0
+        batch = []
+        size = 0
         for index in indices:
             batch.append(self[index])
             size += self._size(index)
             if size > _BATCH_BYTES or len(batch) == _BATCH_ROWS:
                 yield batch
-                batch, size = [], 0
+                batch = []
+                size = 0
         if batch:
             yield batch
 
@@ -109,10 +113,12 @@ class Rows:
         return found
 
     def _size(self, index: int) -> int:
-        return int(self._ends[index] - (self._ends[index - 1] if index else 0))
+        start = self._ends[index - 1] if index else 0
+        return int(self._ends[index] - start)
 
 
 def read_rows(path: Path, keys: Keys = Keys()) -> Rows:  # noqa: B008
+    """A file's checked rows. It is parsed only if the cache doesn't have them yet."""
     notes: list[str] = []
 
     def values() -> Iterator[Row]:
@@ -160,7 +166,10 @@ def made_once(name: str, key: object, write: Callable[[Path], object]) -> Path:
 
 
 def _store(name: str, key: object, values: Callable[[], Iterable[Row]], notes: list[str]) -> Rows:
-    """A row's `where` lacks the file's name. `notes` is complete once `values` has been read."""
+    """The cached rows for `key`, which `values` gives if they are missing.
+
+    A row's `where` lacks the file's name. `notes` is complete once `values` has been read.
+    """
 
     def write(folder: Path) -> None:
         _write(name, values(), folder)
@@ -170,7 +179,9 @@ def _store(name: str, key: object, values: Callable[[], Iterable[Row]], notes: l
 
 
 def _write(name: str, rows: Iterable[Row], folder: Path) -> None:
-    index, end = array("q"), 0
+    """Writes the pickled rows end to end, an index of them, and their kinds."""
+    index = array("q")
+    end = 0
     kinds: dict[tuple[str, tuple[str, ...], str, Extras], int] = {}
     with (folder / "rows").open("wb", buffering=1 << 20) as file:
         for row in rows:
@@ -187,14 +198,19 @@ def _write(name: str, rows: Iterable[Row], folder: Path) -> None:
             if len(blob) > MAX_ROW_BYTES:
                 raise too_large(f"{name}, {place}")
             end += file.write(blob)
-            kind = (row.data_source, roles, _answer(row.ground_truth), extras)
-            index.extend((end, len(text), size, kinds.setdefault(kind, len(kinds)), row.digest()))
+            kind = (row.data_source, roles, _answer_kind(row.ground_truth), extras)
+            kind_number = kinds.setdefault(kind, len(kinds))
+            index.extend((end, len(text), size, kind_number, row.digest()))
     if not index:
         raise InputError(f"{name} has no rows. Add prompts, or name another file.")
     columns = np.frombuffer(index, np.int64).reshape(-1, len(_COLUMNS)).T
     np.save(folder / "index.npy", columns)
-    _, firsts, counts = np.unique(columns[-2], return_index=True, return_counts=True)
-    found = [Kind(*k, int(f), int(c)) for k, f, c in zip(kinds, firsts, counts, strict=True)]
+    kind_numbers = columns[_COLUMNS.index("kind")]
+    _, firsts, counts = np.unique(kind_numbers, return_index=True, return_counts=True)
+    found = [
+        Kind(*kind, int(first), int(count))
+        for kind, first, count in zip(kinds, firsts, counts, strict=True)
+    ]
     (folder / "kinds").write_bytes(pickle.dumps(found))
 
 
@@ -221,17 +237,22 @@ def _shape(row: Row) -> tuple[str, tuple[str, ...], Extras]:
 
 
 def text_bytes(text: str, where: str) -> int:
-    """Before or after a tokenizer's normalisation, whichever is more."""
+    """The text's bytes, before or after a tokenizer's normalisation, whichever is more."""
     try:
         return max(len(text.encode()), len(unicodedata.normalize("NFKC", text).encode()))
     except UnicodeEncodeError:
         raise InputError(f"{where} holds broken Unicode. Correct its \\u escapes.") from None
 
 
-def _answer(truth: Any) -> str:
-    if isinstance(truth, str):
-        start = truth.lstrip()[:1]
-        return "object" if start == "{" else "str" if start else "empty"
+def _answer_kind(truth: Any) -> str:
+    """What `Kind.answer` says of this ground truth."""
     if truth is None:
         return "missing"
-    return "object" if isinstance(truth, dict) else "empty" if truth == [] else type(truth).__name__
+    if isinstance(truth, str):
+        start = truth.lstrip()[:1]
+        if start == "{":
+            return "object"
+        return "str" if start else "empty"
+    if isinstance(truth, dict):
+        return "object"
+    return "empty" if truth == [] else type(truth).__name__

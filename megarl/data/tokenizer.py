@@ -16,8 +16,11 @@ _FILES = ("*token*", "chat_template*")
 
 
 class Tokenizer:
+    """A model's tokenizer, with its chat template and the ids that end generation."""
+
     def __init__(self, folder: Path) -> None:
-        self._folder, self._inner = folder, _load(folder)
+        self._folder = folder
+        self._inner = _load(folder)
         self.size = len(self._inner)
         self.stop_ids = _stop_ids(folder, self._inner.eos_token_id)
         self.template = ChatTemplate(self._inner) if self._inner.chat_template else None
@@ -25,7 +28,7 @@ class Tokenizer:
 
     @cached_property
     def fingerprint(self) -> str:
-        """Changes with whatever could change a prompt's ids, the date in a template included."""
+        """A digest of whatever could change a prompt's ids, the date in a template included."""
         paths = sorted(p for pattern in _FILES for p in self._folder.glob(pattern) if p.is_file())
         content = b"".join(path.read_bytes() for path in paths)
         return hashlib.sha256(content + self.render("").text.encode()).hexdigest()
@@ -43,14 +46,14 @@ class Tokenizer:
         return (*filter(None, stops), *(token.content for token in added if token.special))
 
     def render(self, prompt: str | Messages, wrap: bool = True) -> Rendered:
-        """A prompt on its own. Without `wrap`, a string never gets the chat template."""
+        """A prompt's text. Without `wrap`, a string never gets the chat template."""
         return self.renderer.render(Chat(prompt, wrap=wrap))
 
     def encode(self, prompt: str | Messages, wrap: bool = True) -> list[int]:
         return self.encode_rendered([self.render(prompt, wrap)])[0]
 
     def encode_rendered(self, prompts: list[Rendered]) -> list[list[int]]:
-        """Many at once, which a fast tokenizer spreads over the cores."""
+        """Encodes many prompts at once, which a fast tokenizer spreads over the cores."""
         encoded = {}
         for special in {prompt.add_special for prompt in prompts}:
             texts = [prompt.text for prompt in prompts if prompt.add_special == special]
@@ -59,7 +62,7 @@ class Tokenizer:
         return [next(encoded[prompt.add_special]) for prompt in prompts]
 
     def decode(self, ids: Iterable[int]) -> str:
-        """Leaves out special tokens, and ids that the model has but the tokenizer lacks."""
+        """The text without special tokens, or ids that only the model has."""
         known = [int(i) for i in ids if i < self.size]
         return self._inner.decode(known, skip_special_tokens=True)
 
@@ -101,6 +104,7 @@ def _load(folder: Path) -> Any:
 
 
 def _stop_ids(folder: Path, tokenizer_eos: int | None) -> tuple[int, ...]:
+    """Every id that the tokenizer or the model's settings name as the end of a text."""
     ids = {tokenizer_eos}
     for path in (folder / "generation_config.json", folder / "config.json"):
         eos = read_json(path).get("eos_token_id") if path.is_file() else None
