@@ -32,6 +32,8 @@ class Segments:
 
 
 class Rotary:
+    """Gives RoPE's cosines and sines for each token's position."""
+
     def __init__(self, spec: ModelSpec, device: torch.device) -> None:
         # In fp32, as the models were trained and as the engines compute them.
         size = int(spec.head_dim * spec.rotary_share)
@@ -50,7 +52,8 @@ class _Repeat(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, index: Tensor) -> Tensor:
-        ctx.index, ctx.shape = index, x.shape
+        ctx.index = index
+        ctx.shape = x.shape
         return x.index_select(0, index)
 
     @staticmethod
@@ -86,7 +89,7 @@ class PackedAttention(torch.nn.Module):
     def forward(
         self, q: Tensor, k: Tensor, v: Tensor, mask: None, packed_seq_params: Segments, **_: Any
     ) -> Tensor:
-        """All are [tokens, heads, size]."""
+        """Attends within each segment. q, k, v and the result are [tokens, heads, size]."""
         segments = packed_seq_params
         q = rotate(q, segments.cos, segments.sin)
         k = rotate(k, segments.cos, segments.sin)

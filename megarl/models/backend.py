@@ -12,21 +12,25 @@ from megarl.config.schema import Model
 from megarl.errors import InputError
 
 Kernel = Literal["Transformer Engine", "FlashAttention (torch)", "SDPA (torch)"]
+_AMPERE = 8  # compute capability
+_HOPPER = 9
 
 
 @dataclass(frozen=True)
 class Backend:
+    """The library whose layers a run uses, its attention kernel, and its type of number."""
+
     name: Literal["te", "torch"]
-    reason: str
+    reason: str  # for the choice of `name`, in words
     attention: Kernel
     dtype: torch.dtype
 
 
 def choose_backend(model: Model, device: torch.device) -> Backend:
-    """Also patches Megatron to suit, so it comes before any import of Megatron."""
+    """Chooses the back end, and patches Megatron to suit. Call it before Megatron is imported."""
     gpu = device.type == "cuda"
     half = model.dtype == "bfloat16" or (model.dtype == "auto" and gpu)
-    if gpu and half and torch.cuda.get_device_capability(device)[0] < 8:
+    if gpu and half and torch.cuda.get_device_capability(device)[0] < _AMPERE:
         raise InputError("bfloat16 needs an Ampere GPU or newer. Set model.dtype=float32.")
     obstacle = "as set" if model.backend == "torch" else _te_obstacle(gpu, half)
     if model.backend == "te" and obstacle:
@@ -40,12 +44,13 @@ def choose_backend(model: Model, device: torch.device) -> Backend:
     if obstacle:
         return Backend("torch", obstacle, attention, dtype)
     # Before Hopper, cuDNN has no packed attention, and Transformer Engine's fallback is quadratic.
-    if torch.cuda.get_device_capability(device)[0] >= 9:
+    if torch.cuda.get_device_capability(device)[0] >= _HOPPER:
         attention = "Transformer Engine"
     return Backend("te", "as set" if model.backend == "te" else "installed", attention, dtype)
 
 
 def _te_obstacle(gpu: bool, half: bool) -> str | None:
+    """Why Transformer Engine can't be used, or None if it can."""
     if not gpu:
         return "no GPU"
     if not half:

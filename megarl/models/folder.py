@@ -19,16 +19,14 @@ _WEIGHTS = "model*.safetensors"
 def find_config(path: str, revision: str | None = None) -> Path:
     """A folder with at least the model's config.json, which `path` may also name itself."""
     file = Path(path).expanduser()
-    return (
-        file.parent
-        if file.name == "config.json" and file.is_file()
-        else _find(path, ["config.json"], revision)
-    )
+    if file.name == "config.json" and file.is_file():
+        return file.parent
+    return _find(path, ["config.json"], revision)
 
 
 @contextmanager
 def about_the_critic() -> Iterator[None]:
-    """Errors about a model name `model.path`, unless they are raised in here."""
+    """Makes the errors raised inside it name `critic.path` in place of `model.path`."""
     try:
         yield
     except InputError as error:
@@ -37,7 +35,8 @@ def about_the_critic() -> Iterator[None]:
 
 def find_model(path: str, weights: bool = False, revision: str | None = None) -> Path:
     """The folder that `path` names. From a hub, weights are fetched only when asked for."""
-    return _find(path, _SETTINGS + [_WEIGHTS] * weights, revision)
+    patterns = [*_SETTINGS, _WEIGHTS] if weights else _SETTINGS
+    return _find(path, patterns, revision)
 
 
 def hub_commit(path: str, revision: str | None) -> str | None:
@@ -48,6 +47,7 @@ def hub_commit(path: str, revision: str | None) -> str | None:
 
 
 def _find(path: str, patterns: list[str], revision: str | None) -> Path:
+    """A local folder, or the hub's cache once the files that match `patterns` are in it."""
     folder = Path(path).expanduser()
     if folder.is_dir():
         if not (folder / "config.json").is_file():
@@ -72,22 +72,7 @@ def _find(path: str, patterns: list[str], revision: str | None) -> Path:
 
 def weight_files(folder: Path, spec: ModelSpec) -> dict[str, Path]:
     """The file of each tensor. Reads headers only, and refuses what the config doesn't explain."""
-    index = folder / "model.safetensors.index.json"
-    names = ["model.safetensors"]
-    if index.exists() and not (folder / names[0]).exists():
-        names = sorted(set(read_json(index).get("weight_map", {}).values()))
-    found, files = {}, {}
-    for path in (folder / name for name in names):
-        try:
-            with safe_open(path, "numpy") as file:
-                for name in file.keys():  # noqa: SIM118
-                    found[name], files[name] = tuple(file.get_slice(name).get_shape()), path
-        except (OSError, SafetensorError) as error:
-            raise InputError(
-                f"{path} can't be read ({error}). megarl needs the weights as safetensors: "
-                "download them again, or convert them with transformers' save_pretrained."
-            ) from None
-
+    files, found = _read_headers(folder)
     expected = tensor_shapes(spec)
     for name, shape in expected.items():
         if found.get(name) != shape:
@@ -111,7 +96,30 @@ def weight_files(folder: Path, spec: ModelSpec) -> dict[str, Path]:
     return {name: files[name] for name in expected}
 
 
+def _read_headers(folder: Path) -> tuple[dict[str, Path], dict[str, tuple[int, ...]]]:
+    """The file and the shape of each tensor in a folder."""
+    paths = [folder / "model.safetensors"]
+    index = folder / "model.safetensors.index.json"
+    if index.exists() and not paths[0].exists():
+        names = set(read_json(index).get("weight_map", {}).values())
+        paths = [folder / name for name in sorted(names)]
+    files = {}
+    shapes = {}
+    for path in paths:
+        try:
+            with safe_open(path, "numpy") as file:
+                for name in file.keys():  # noqa: SIM118
+                    files[name] = path
+                    shapes[name] = tuple(file.get_slice(name).get_shape())
+        except (OSError, SafetensorError) as error:
+            raise InputError(
+                f"{path} can't be read ({error}). megarl needs the weights as safetensors: "
+                "download them again, or convert them with transformers' save_pretrained."
+            ) from None
+    return files, shapes
+
+
 def _starts_alike(head: Path, embedding: Path) -> bool:
-    """Some tools save a tied matrix twice; an untied head differs from its first rows on."""
-    with safe_open(head, "pt") as a, safe_open(embedding, "pt") as b:
-        return a.get_slice(HEAD)[:64].equal(b.get_slice(EMBEDDING)[:64])
+    """Whether the head's first rows are the embedding's. Some tools save a tied matrix twice."""
+    with safe_open(head, "pt") as head_file, safe_open(embedding, "pt") as embedding_file:
+        return head_file.get_slice(HEAD)[:64].equal(embedding_file.get_slice(EMBEDDING)[:64])

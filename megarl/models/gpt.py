@@ -31,7 +31,7 @@ _FUSED_NORMS = {
 
 
 class Trunk(GPTModel):
-    """Stops at the hidden states. The fused head takes the output layer's place."""
+    """A GPTModel that stops at the hidden states. The fused head replaces its output layer."""
 
     def _postprocess(self, hidden_states: Tensor, **_: Any) -> Tensor:
         return hidden_states
@@ -41,10 +41,11 @@ class Trunk(GPTModel):
         self.embedding.register_forward_hook(lambda _module, _inputs, output: output * scale)
 
     def set_recompute(self, mode: str) -> None:
-        """Megatron reads these in each forward pass."""
+        """Sets what the backward pass computes again. Megatron reads that in each forward pass."""
         config = self.config
         config.recompute_granularity = "full" if mode == "full" else None
-        config.recompute_method, config.recompute_num_layers = "uniform", 1
+        config.recompute_method = "uniform"
+        config.recompute_num_layers = 1
         for layer in self.decoder.layers:
             layer.recompute_mlp = mode == "selective"
 
@@ -137,18 +138,25 @@ def match_table(
     matched = []
     for chunk in chunks:
         for name, parameter in chunk.named_parameters():
-            if local := re.fullmatch(r"decoder\.layers\.(\d+)\.(.*)", name):
-                number = chunk.decoder.layers[int(local[1])].layer_number - 1
-                name = f"decoder.layers.{number}.{_FUSED_NORMS.get(local[2], local[2])}"
-            matched.append((table[name], parameter))
+            matched.append((table[_name_in_table(chunk, name)], parameter))
     return matched
+
+
+def _name_in_table(chunk: Trunk, name: str) -> str:
+    """A parameter's name in the whole model. A chunk counts its own layers from 0."""
+    in_layer = re.fullmatch(r"decoder\.layers\.(\d+)\.(.*)", name)
+    if not in_layer:
+        return name
+    index, rest = in_layer.groups()
+    number = chunk.decoder.layers[int(index)].layer_number - 1
+    return f"decoder.layers.{number}.{_FUSED_NORMS.get(rest, rest)}"
 
 
 @torch.no_grad()
 def load_shards(
     parameters: Sequence[tuple[Entry, Tensor]], files: dict[str, Path], place: Place
 ) -> None:
-    """Reads only this rank's slices, one at a time."""
+    """Fills the parameters from the files. It reads only this rank's slices, one at a time."""
     for entry, parameter in parameters:
         if entry.shard_length:
             # Megatron sets this only when it initialises a weight. Unmarked shards would count

@@ -31,6 +31,6 @@ def local_heads(heads: int, kv_heads: int, tp: int) -> tuple[int, int]:
 
 
 def head_shares(heads: int, kv_heads: int, ranks: int) -> list[Share]:
-    """Shares differ by at most one query head. A KV head goes to every rank that needs it."""
+    """Each rank's share. They differ by at most one query head, and may overlap in a KV head."""
     spans = [range(r * heads // ranks, (r + 1) * heads // ranks) for r in range(ranks)]
     return [Share(span, [head * kv_heads // heads for head in span]) for span in spans]

@@ -8,6 +8,7 @@ from megarl.errors import InputError
 
 _COMMON = {"type", "rope_type", "rope_theta", "partial_rotary_factor"}
 _ORIGINAL = "original_max_position_embeddings"
+# What each kind of RoPE takes beside those.
 _FIELDS = {
     "default": set(),
     "linear": {"factor"},
@@ -18,6 +19,7 @@ _FIELDS = {
 
 
 def yarn_amplitude(factor: float, weight: float = 1.0) -> float:
+    """What YaRN multiplies cos and sin by, unless the config says otherwise."""
     return 1.0 + 0.1 * weight * math.log(max(factor, 1.0))
 
 
@@ -31,6 +33,8 @@ def rotary_share(config: dict[str, Any]) -> float | None:
 
 @dataclass(frozen=True)
 class Rope:
+    """A model's RoPE settings. They need no torch, so that `megarl plan` can read them."""
+
     kind: str
     theta: float
     max_positions: int
@@ -42,18 +46,15 @@ class Rope:
         cls, config: dict[str, Any], trained_positions: int, usual_theta: float
     ) -> "Rope":
         """Reads `rope_theta` with `rope_scaling`, or the newer `rope_parameters`."""
-        name = "rope_scaling" if config.get("rope_scaling") else "rope_parameters"
-        given = {k: v for k, v in (config.get(name) or {}).items() if v is not None}
-        kind = given.get("rope_type", given.get("type", "default"))
-        if kind not in _FIELDS:
-            raise InputError(
-                f"{name} of type {kind} is not implemented ({', '.join(_FIELDS)} are)."
-            )
-        if unknown := sorted(given.keys() - _COMMON - _FIELDS[kind] - {_ORIGINAL}):
-            raise InputError(f"{name}.{unknown[0]} is not implemented for RoPE of type {kind}.")
+        kind, given = _checked_settings(config)
         # A rope_scaling added by hand to a newer file must not lose that file's theta.
-        sources = (given, config, config.get("rope_parameters") or {})
-        theta = float(next((s["rope_theta"] for s in sources if s.get("rope_theta")), usual_theta))
+        newer = config.get("rope_parameters") or {}
+        theta = float(
+            given.get("rope_theta")
+            or config.get("rope_theta")
+            or newer.get("rope_theta")
+            or usual_theta
+        )
         if kind == "default":
             return cls(kind, theta, trained_positions)
         factor = float(given["factor"])
@@ -64,43 +65,67 @@ class Rope:
         if kind == "llama3":
             scaling |= {key: float(given[key]) for key in ("low_freq_factor", "high_freq_factor")}
             return cls(kind, theta, trained_positions, scaling)
-        amplitude = yarn_amplitude(factor)
-        if given.get("mscale") and given.get("mscale_all_dim"):
-            amplitude = yarn_amplitude(factor, given["mscale"])
-            amplitude /= yarn_amplitude(factor, given["mscale_all_dim"])
-        scaling |= {
-            "beta_fast": given.get("beta_fast", 32),
-            "beta_slow": given.get("beta_slow", 1),
-            "truncate": given.get("truncate", True),
-            "attention_factor": float(given.get("attention_factor", amplitude)),
-        }
-        return cls(kind, theta, int(original * factor), scaling)
+        return cls(kind, theta, int(original * factor), scaling | _yarn_settings(given, factor))
 
     @property
     def amplitude(self) -> float:
-        """Multiplies cos and sin."""
+        """What cos and sin are multiplied by."""
         return self.scaling.get("attention_factor", 1.0)
 
     def stretch(self, head_dim: int) -> list[float]:
         """For each pair of channels, what scaling multiplies its frequency by."""
-        return [
-            kept + (1 - kept) / self.scaling.get("factor", 1.0)
-            for kept in (min(max(self._kept(i, head_dim), 0), 1) for i in range(head_dim // 2))
-        ]
+        factor = self.scaling.get("factor", 1.0)
+        multipliers = []
+        for pair in range(head_dim // 2):
+            kept = min(max(self._kept(pair, head_dim), 0), 1)
+            multipliers.append(kept + (1 - kept) / factor)
+        return multipliers
 
     def _kept(self, pair: int, head_dim: int) -> float:
         """1 or more where a pair keeps its frequency, 0 or less where it is slowed in full."""
-        s = self.scaling
+        scaling = self.scaling
         if self.kind == "llama3":
-            turns = s[_ORIGINAL] * self.theta ** (-2 * pair / head_dim) / math.tau
-            return (turns - s["low_freq_factor"]) / (s["high_freq_factor"] - s["low_freq_factor"])
+            turns = scaling[_ORIGINAL] * self.theta ** (-2 * pair / head_dim) / math.tau
+            low = scaling["low_freq_factor"]
+            return (turns - low) / (scaling["high_freq_factor"] - low)
         if self.kind == "yarn":
-            first, last = (
-                head_dim / 2 * math.log(s[_ORIGINAL] / (math.tau * s[turns]), self.theta)
-                for turns in ("beta_fast", "beta_slow")
-            )
-            if s["truncate"]:
-                first, last = math.floor(first), math.ceil(last)
-            first, last = max(first, 0), min(last, head_dim - 1)
+            first = self._pair_that_turns(scaling["beta_fast"], head_dim)
+            last = self._pair_that_turns(scaling["beta_slow"], head_dim)
+            if scaling["truncate"]:
+                first = math.floor(first)
+                last = math.ceil(last)
+            first = max(first, 0)
+            last = min(last, head_dim - 1)
             return 1 - (pair - first) / (last - first or 1e-3)
         return 0.0
+
+    def _pair_that_turns(self, turns: float, head_dim: int) -> float:
+        """The pair of channels that turns so many times over the original length."""
+        return head_dim / 2 * math.log(self.scaling[_ORIGINAL] / (math.tau * turns), self.theta)
+
+
+def _checked_settings(config: dict[str, Any]) -> tuple[str, dict[str, Any]]:
+    """The kind of RoPE in a config.json, and its settings. Refuses what isn't implemented."""
+    name = "rope_scaling" if config.get("rope_scaling") else "rope_parameters"
+    given = {key: value for key, value in (config.get(name) or {}).items() if value is not None}
+    kind = given.get("rope_type", given.get("type", "default"))
+    if kind not in _FIELDS:
+        raise InputError(f"{name} of type {kind} is not implemented ({', '.join(_FIELDS)} are).")
+    unknown = sorted(given.keys() - _COMMON - _FIELDS[kind] - {_ORIGINAL})
+    if unknown:
+        raise InputError(f"{name}.{unknown[0]} is not implemented for RoPE of type {kind}.")
+    return kind, given
+
+
+def _yarn_settings(given: dict[str, Any], factor: float) -> dict[str, Any]:
+    """YaRN's own settings, with their defaults filled in."""
+    amplitude = yarn_amplitude(factor)
+    if given.get("mscale") and given.get("mscale_all_dim"):
+        amplitude = yarn_amplitude(factor, given["mscale"])
+        amplitude /= yarn_amplitude(factor, given["mscale_all_dim"])
+    return {
+        "beta_fast": given.get("beta_fast", 32),
+        "beta_slow": given.get("beta_slow", 1),
+        "truncate": given.get("truncate", True),
+        "attention_factor": float(given.get("attention_factor", amplitude)),
+    }
