@@ -139,7 +139,7 @@ def test_fields(tmp_path, fields, keys, expected):
     assert (row.prompt, row.data_source, row.ground_truth) == expected
 
 
-@pytest.mark.parametrize("role", Keys._fields)
+@pytest.mark.parametrize("role", ["prompt", "answer", "source"])
 def test_a_key_that_names_no_field(tmp_path, role):
     (tmp_path / "a.jsonl").write_text(TEXT)
     with pytest.raises(InputError, match=rf'line 1 has no "typo" .*Correct data.{role}_key'):
