@@ -60,7 +60,8 @@ def _describe(config: Config, whole: "Job", checked: "Job") -> str:
     size = f"{checked.spec.layers} of {whole.spec.layers} layers"
     if checked.spec.window:
         size += f", a window of {checked.spec.window} for {whole.spec.window}"
+    axis = "EP" if config.rollout.expert_parallel else "TP"
     return (
         f"{config.model.path}, {size}, {config.model.dtype}, back end {config.model.backend}: "
-        f"{whole.layout} into {config.rollout.engine} at TP{config.rollout.tp}"
+        f"{whole.layout} into {config.rollout.engine} at {axis}{config.rollout.tp}"
     )

@@ -2,6 +2,7 @@
 
 The engine samples from the checkpoint. Then every tensor of the actor is perturbed, which sets
 it apart from the reference and from the engine, and the update and a sync run as in training.
+A model with experts follows the engine's routes, whatever the recipe says.
 """
 
 from collections import defaultdict
@@ -15,9 +16,10 @@ from torch import Tensor
 
 from megarl.algorithms.advantages import grpo
 from megarl.data.prompts import Prompt
-from megarl.data.sample import Floats, Sample
+from megarl.data.sample import ROUTES, Floats, Sample
 from megarl.data.sampler import Draw
 from megarl.engines.engine import Sampling
+from megarl.engines.expert_names import expert_tensor
 from megarl.models.entry import Entry
 from megarl.models.ownership import Place, held, in_shard, in_tensor
 from megarl.reshard.stream import stream_weights
@@ -28,6 +30,7 @@ from megarl.trainer import Trainer
 from megarl.training.batch import Update
 from megarl.training.network import Network
 from megarl.verify.plain import Expected, PlainModel, perturb
+from megarl.verify.replay import share_differing
 from megarl.verify.report import Check, first_failure_or_worst
 from megarl.verify.sizing import PROMPT_TOKENS, RESPONSE_TOKENS
 
@@ -35,6 +38,7 @@ from megarl.verify.sizing import PROMPT_TOKENS, RESPONSE_TOKENS
 ROUNDING_FACTOR = 3
 MIN_LIMITS = {torch.float32: 1e-4, torch.bfloat16: 1e-2}
 _MIN_LOSS_SCALE = 1e-2  # an on-policy loss can be near 0, where a relative error means nothing
+_MIN_ROUTES_LIMIT = 1e-2  # near-ties fall either way even in float32
 _PACKS_PER_RANK = 4
 
 Shards = Sequence[tuple[Entry, Tensor]]
@@ -45,6 +49,14 @@ class _Oracle(NamedTuple):
 
     exact: Expected
     rounded: Expected
+
+
+class _GradientError(NamedTuple):
+    """Squared norms, which add up over several tensors."""
+
+    error: float
+    rounding: float  # the plain model's own error in the trainer's dtype
+    exact: float  # of the gradient itself
 
 
 class Verifier:
@@ -58,8 +70,7 @@ class Verifier:
         if self._world.rank == 0:
             self._plain = PlainModel(
                 trainer.job.folder,
-                trainer.job.spec.layers,
-                trainer.job.spec.window,
+                trainer.job.spec,
                 self._network.dtype,
                 trainer.config.rollout.temperature,
                 self._world.device,
@@ -71,18 +82,20 @@ class Verifier:
         trainer.sync_engine(0)
         samples = self._generate()
         trainer.rest_engine()
-        for _, parameter in self._network.parameters:
-            parameter.data.copy_(perturb(parameter))
+        for entry, parameter in self._network.parameters:
+            if not entry.buffer:
+                parameter.data.copy_(perturb(parameter))
 
         checks = [self._check_gathered_weights()]
-        update_checks, gap_limit = self._check_update(samples)
-        checks += update_checks
+        oracle = self._plain_update(samples)
+        checks += self._check_update(samples, oracle)
+        if trainer.job.spec.router:
+            checks += self._check_routing(samples, oracle)
 
         trainer.sync_engine(0)
         checks.append(self._check_engine_weights())
         samples = self._generate()
-        gap = self._logprob_gap(self._network, samples, [sample.logprobs for sample in samples])
-        checks.append(Check("engine log-probs", "mean gap", gap, gap_limit))
+        checks += self._check_engine_logprobs(samples, oracle)
         return self._world.broadcast(checks)
 
     def _generate(self) -> list[Sample]:
@@ -106,14 +119,15 @@ class Verifier:
             length = random.integers(1, max_tokens + 1)
             sample.response_ids = sample.response_ids[:length]
             sample.logprobs = sample.logprobs[:length]
+            if ROUTES in sample.inputs:
+                sample.inputs[ROUTES] = sample.inputs[ROUTES][: len(sample.prompt_ids) + length - 1]
             sample.reward = random.normal()
         return samples
 
-    def _check_update(self, samples: list[Sample]) -> tuple[list[Check], float]:
-        """Returns, on rank 0, the checks of an update and the limit on a gap in log-probs."""
+    def _check_update(self, samples: list[Sample], oracle: _Oracle | None) -> list[Check]:
+        """Returns, on rank 0, the checks of an update."""
         actor = self._trainer.roles.actor
         reference = self._trainer.roles.by_name["reference"].network
-        oracle = self._plain_update(samples)
         expected = (oracle.exact.reference, oracle.exact.logprobs) if oracle else ([], [])
         reference_logprobs, actor_logprobs = self._world.broadcast(expected)
         reference_gap = self._logprob_gap(reference, samples, reference_logprobs)
@@ -127,10 +141,10 @@ class Verifier:
         gradient_checks = self._check_each_gradient(gradients, oracle)
         copies_check = self._check_gradient_copies(gradients)
         if oracle is None:
-            return [], 0.0
+            return []
 
-        gap_limit = self._gap_limit(oracle)
-        checks = [
+        gap_limit = self._gap_limit(oracle.exact.logprobs, oracle.rounded.logprobs)
+        return [
             Check("reference log-probs", "mean gap", reference_gap, gap_limit),
             Check("actor log-probs", "mean gap", actor_gap, gap_limit),
             self._check_loss(loss, oracle),
@@ -138,7 +152,39 @@ class Verifier:
             self._check_gradient_norm(norm, oracle),
             copies_check,
         ]
-        return checks, gap_limit
+
+    def _check_routing(self, samples: list[Sample], oracle: _Oracle | None) -> list[Check]:
+        """Checks the experts that the engine chose, and those that the actor chooses by itself."""
+        expected = self._world.broadcast(oracle.exact.unrouted if oracle else [])
+        gap = self._logprob_gap(self._network, _without_routes(samples), expected)
+        if oracle is None:
+            return []
+        exact, rounded = oracle
+        share = share_differing([sample.inputs[ROUTES] for sample in samples], exact.preferred)
+        rounding = share_differing(rounded.preferred, exact.preferred)
+        share_limit = max(ROUNDING_FACTOR * rounding, _MIN_ROUTES_LIMIT)
+        gap_limit = self._gap_limit(exact.unrouted, rounded.unrouted)
+        return [
+            Check("engine routes", "share unequal", share, share_limit),
+            Check("actor without replay", "mean gap", gap, gap_limit),
+        ]
+
+    def _check_engine_logprobs(self, samples: list[Sample], oracle: _Oracle | None) -> list[Check]:
+        """Compares the engine's log-probs with the actor's."""
+        logprobs = [sample.logprobs for sample in samples]
+        gap = self._logprob_gap(self._network, samples, logprobs)
+        unrouted_gap = None
+        if self._trainer.job.spec.router:
+            unrouted_gap = self._logprob_gap(self._network, _without_routes(samples), logprobs)
+        if oracle is None:
+            return []
+        exact, rounded = oracle
+        limit = self._gap_limit(exact.logprobs, rounded.logprobs)
+        checks = [Check("engine log-probs", "mean gap", gap, limit)]
+        if unrouted_gap is not None:
+            limit = self._gap_limit(exact.unrouted, rounded.unrouted)
+            checks.append(Check("engine without replay", "mean gap", unrouted_gap, limit))
+        return checks
 
     def _plain_update(self, samples: list[Sample]) -> _Oracle | None:
         """What the update should give. Only rank 0 knows."""
@@ -152,10 +198,8 @@ class Verifier:
         rounded = self._plain.expect(samples, advantages, algorithm, self._network.dtype)
         return _Oracle(exact, rounded)
 
-    def _gap_limit(self, oracle: _Oracle) -> float:
-        exact = np.concatenate(oracle.exact.logprobs)
-        rounded = np.concatenate(oracle.rounded.logprobs)
-        return self._limit(float(np.abs(exact - rounded).mean()))
+    def _gap_limit(self, exact: list[Floats], rounded: list[Floats]) -> float:
+        return self._limit(float(np.abs(np.concatenate(exact) - np.concatenate(rounded)).mean()))
 
     def _check_loss(self, loss: float, oracle: _Oracle) -> Check:
         exact = oracle.exact.loss
@@ -172,14 +216,32 @@ class Verifier:
         return Check("gradient norm", "relative", abs(norm / exact_norm - 1), limit)
 
     def _check_each_gradient(self, gradients: Shards, oracle: _Oracle | None) -> list[Check]:
-        checks = []
+        """One check a tensor, except that one matrix of all a layer's experts counts as one.
+
+        An expert may have seen a token or two, too few to tell how much rounding should matter.
+        """
+        pools: dict[object, dict[str, _GradientError]] = defaultdict(dict)
         for name, gradient in self._whole_tensors(gradients):
-            if oracle is None:  # the other ranks only take part in the stream
+            # The other ranks only take part in the stream, and a buffer has no gradient.
+            if oracle is None or name not in oracle.exact.gradients:
                 continue
             exact = oracle.exact.gradients[name].to(gradient.device)
-            error = _relative_error(gradient, exact)
-            limit = self._limit(_relative_error(oracle.rounded.gradients[name], exact))
-            checks.append(Check("each gradient", "relative", error, limit, name))
+            rounded = oracle.rounded.gradients[name]
+            expert = expert_tensor(name)
+            pool = (expert.layer, expert.matrices) if expert else name
+            pools[pool][name] = _GradientError(
+                _square(gradient.to(exact) - exact),
+                _square(rounded.to(exact) - exact),
+                _square(exact),
+            )
+
+        checks = []
+        for errors in pools.values():
+            error, rounding, norm = np.sqrt(np.sum(list(errors.values()), axis=0)).tolist()
+            norm = max(norm, 1e-30)
+            worst = max(errors, key=errors.__getitem__)
+            limit = self._limit(rounding / norm)
+            checks.append(Check("each gradient", "relative", error / norm, limit, worst))
         return checks
 
     def _check_gradient_copies(self, gradients: Shards) -> Check:
@@ -256,8 +318,12 @@ def _advantages(samples: Sequence[Sample]) -> np.ndarray:
     return grpo(rewards, groups)
 
 
-def _relative_error(tensor: Tensor, exact: Tensor) -> float:
-    return float((tensor.to(exact) - exact).norm() / exact.norm().clamp(min=1e-30))
+def _without_routes(samples: Sequence[Sample]) -> list[Sample]:
+    return [replace(sample, inputs={}) for sample in samples]
+
+
+def _square(tensor: Tensor) -> float:
+    return float(tensor.norm()) ** 2
 
 
 def _total_norm(tensors: Iterable[Tensor]) -> float:

@@ -4,7 +4,8 @@ It shares no code with the trainer beyond the definition of a token's loss.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,7 +15,11 @@ import transformers
 from torch import Tensor
 
 from megarl.config.algorithm import Algorithm
-from megarl.data.sample import Floats, Sample
+from megarl.data.sample import ROUTES, Floats, Sample
+from megarl.engines.expert_names import in_transformers, transformers_name
+from megarl.models.spec import ModelSpec
+from megarl.models.table import buffer_names, tensor_shapes
+from megarl.verify.replay import Replay
 
 _SLIDING = "sliding_attention"
 
@@ -32,7 +37,10 @@ class Expected:
     reference: list[Floats]  # log-probs, for each sample
     logprobs: list[Floats]  # the actor's
     loss: float
-    gradients: dict[str, Tensor]  # on the host
+    gradients: dict[str, Tensor]  # on the host, under the files' names
+    # With experts, both models follow the samples' routes. These two are empty without.
+    preferred: list[np.ndarray]  # the routes that the reference would have chosen meanwhile
+    unrouted: list[Floats]  # the actor's log-probs where it chooses its own
 
 
 class _Logprobs(NamedTuple):
@@ -40,6 +48,7 @@ class _Logprobs(NamedTuple):
 
     tokens: Tensor  # of the response's own tokens
     vocabulary: Tensor  # of every token
+    preferred: np.ndarray | None = None  # the routes that it would have chosen
 
 
 class PlainModel:
@@ -48,32 +57,38 @@ class PlainModel:
     def __init__(
         self,
         folder: Path,
-        layers: int,
-        window: int | None,
+        spec: ModelSpec,
         stored_dtype: torch.dtype,
         temperature: float,
         device: torch.device,
     ) -> None:
-        """The weights are rounded to `stored_dtype`, as the trainer's are."""
+        """It has the layers and the window of `spec`, and weights rounded to `stored_dtype`."""
         transformers.logging.set_verbosity_error()  # it would list the layers left out
         transformers.logging.disable_progress_bar()
         config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
-        _shrink(config, layers, window)
+        _shrink(config, spec.layers, spec.window)
+        # Its grouped products don't take float32 on every GPU.
+        options = {"experts_implementation": "eager"} if spec.router else {}
         self._model = transformers.AutoModelForCausalLM.from_pretrained(
-            folder, config=config, dtype=stored_dtype, trust_remote_code=False
+            folder, config=config, dtype=stored_dtype, trust_remote_code=False, **options
         ).to(device)
         # Or the padding token's row would get no gradient, though here it is an ordinary token.
         self._model.get_input_embeddings().padding_idx = None
+        self._router = spec.router
+        self._buffers = buffer_names(spec)
+        self._trained = [name for name in tensor_shapes(spec) if name not in self._buffers]
         self._temperature = temperature
         self._device = device
         self._checkpoint = {
-            name: parameter.detach().to("cpu", copy=True)
+            name: parameter.detach().to("cpu", stored_dtype, copy=True)
             for name, parameter in self._model.named_parameters()
         }
 
     def weight(self, name: str) -> Tensor:
         """One of the actor's weights, on the host."""
-        return perturb(self._checkpoint[name])
+        if name in self._buffers:
+            return self._model.get_buffer(transformers_name(name)).cpu()
+        return perturb(in_transformers(name, self._checkpoint))
 
     def expect(
         self,
@@ -98,32 +113,42 @@ class PlainModel:
             total_loss += loss.item()
             logprobs.append(_array(actor.tokens))
 
-        gradients = {name: weight.grad.cpu() for name, weight in self._model.named_parameters()}
+        computed = {name: weight.grad.cpu() for name, weight in self._model.named_parameters()}
+        gradients = {name: in_transformers(name, computed) for name in self._trained}
         self._model.zero_grad()
         reference_logprobs = [_array(reference.tokens) for reference in references]
-        return Expected(reference_logprobs, logprobs, total_loss, gradients)
+        preferred = [each.preferred for each in references if each.preferred is not None]
+        unrouted = [self._unrouted_logprobs(sample) for sample in samples] if self._router else []
+        return Expected(reference_logprobs, logprobs, total_loss, gradients, preferred, unrouted)
 
     def _set_weights(self, dtype: torch.dtype, perturbed: bool) -> None:
         # Not Module.to, which would round RoPE's frequencies too.
         for name, parameter in self._model.named_parameters():
-            weight = self.weight(name) if perturbed else self._checkpoint[name]
+            weight = perturb(self._checkpoint[name]) if perturbed else self._checkpoint[name]
             parameter.data = weight.to(self._device, dtype)
 
     @torch.no_grad()
     def _reference_logprobs(self, sample: Sample, algorithm: Algorithm) -> _Logprobs:
         """Log-probs to keep. Whole distributions are large, so they stay only for the exact KL."""
-        tokens, vocabulary = self._logprobs(sample)
+        tokens, vocabulary, preferred = self._logprobs(sample)
         if algorithm.kl.estimator == "exact":
-            return _Logprobs(tokens, vocabulary.float().cpu())
-        return _Logprobs(tokens, torch.empty(0))
+            return _Logprobs(tokens, vocabulary.float().cpu(), preferred)
+        return _Logprobs(tokens, torch.empty(0), preferred)
+
+    @torch.no_grad()
+    def _unrouted_logprobs(self, sample: Sample) -> Floats:
+        return _array(self._logprobs(replace(sample, inputs={})).tokens)
 
     def _logprobs(self, sample: Sample) -> _Logprobs:
         sequence = np.concatenate([sample.prompt_ids, sample.response_ids])
         ids = torch.from_numpy(sequence).long().to(self._device)
         length = len(sample.response_ids)
-        logits = self._model(ids[None, :-1], logits_to_keep=length, use_cache=False).logits[0]
+        replay = Replay(self._router.experts, sample.inputs.get(ROUTES)) if self._router else None
+        with replay or nullcontext():
+            logits = self._model(ids[None, :-1], logits_to_keep=length, use_cache=False).logits[0]
         vocabulary = (logits.double() / self._temperature).log_softmax(-1)
-        return _Logprobs(vocabulary.gather(1, ids[-length:, None])[:, 0], vocabulary)
+        tokens = vocabulary.gather(1, ids[-length:, None])[:, 0]
+        return _Logprobs(tokens, vocabulary, replay.preferred if replay else None)
 
 
 def _token_losses(

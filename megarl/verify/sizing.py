@@ -41,12 +41,15 @@ def _one_update_config(config: Config, dp: int) -> Config:
 def fit(job: Job, world: World, layers: int | None) -> Job:
     """The job with `layers` layers, or with as many as one device holds."""
     spec = job.spec
+    with_experts = spec.expert_layers[0] + 1 if spec.router else 1  # so many layers reach them
     if layers is None:
         room = min(world.gather(_device_bytes(world))) * job.config.memory.gpu_fraction
         stages = job.layout.pp * job.layout.vpp  # each needs a layer
-        layers = min(max(layers_that_fit(spec, room), stages), spec.layers)
+        layers = min(max(layers_that_fit(spec, room), stages, with_experts), spec.layers)
     if layers > spec.layers:
         raise InputError(f"--layers is {layers}, and the model has {spec.layers}. Lower it.")
+    if layers < with_experts:
+        raise InputError(f"--layers is {layers}, which leaves no experts. Give {with_experts}.")
     spec = _shrink(spec, layers, job.config)
     check_layout(job.layout, spec)
     return replace(
@@ -68,6 +71,7 @@ def _shrink(spec: ModelSpec, layers: int, config: Config) -> ModelSpec:
     at least one layer keeps it.
     """
     spec = spec.up_to(config.max_sequence_tokens)
+    spec = replace(spec, expert_layers=tuple(i for i in spec.expert_layers if i < layers))
     if spec.window is None:
         return replace(spec, layers=layers)
     response = min(RESPONSE_TOKENS, config.rollout.stages[0].tokens)
