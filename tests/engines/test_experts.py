@@ -36,7 +36,7 @@ def test_routes_and_logprobs_are_those_of_transformers(family, world, tmp_path):
     model = plain_model(folder)
     load(engine, model, world.device, torch.float32)
     for sample in rest_of(started(engine, draws(9, 1), 2, replace(PLAIN, max_tokens=6))):
-        logprobs, routes = rerun(model, read_spec(folder, 1).router, sample, None)
+        logprobs, routes = rerun(model, sample, replay=False)
         assert sample.inputs[ROUTES].dtype == np.uint8
         assert same_experts(sample.inputs[ROUTES], routes).all()
         np.testing.assert_allclose(sample.logprobs, logprobs, atol=1e-4)
@@ -51,7 +51,6 @@ def test_routes_hold_across_sleeps_and_pauses(world, folders):
 def test_a_resumed_response_keeps_its_early_routes(world, folders, monkeypatch):
     monkeypatch.setattr(runner, "TOKENS_PER_ROUND", 2)
     engine = start(world, folders[0])
-    router = read_spec(folders[0], 1).router
     before, after = (plain_model(folder) for folder in folders)
     load(engine, before, world.device, torch.float32)
     running = started(engine, draws(3), 1, replace(PLAIN, max_tokens=4))
@@ -61,7 +60,7 @@ def test_a_resumed_response_keeps_its_early_routes(world, folders, monkeypatch):
     running.resume(1)
     (sample,) = rest_of(running)
     routes = sample.inputs[ROUTES]
-    old, new = (rerun(model, router, sample, None)[1] for model in (before, after))
+    old, new = (rerun(model, sample, replay=False)[1] for model in (before, after))
     assert len(routes) == 6
     assert same_experts(routes, old).all(1).tolist() == [True] * 4 + [False] * 2
     assert same_experts(routes, new).all(1).tolist() == [False] * 4 + [True] * 2

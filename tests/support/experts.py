@@ -29,7 +29,8 @@ def following(model, sample):
     seen = []
 
     def replay(layer, router, _inputs, output):
-        logits, weights, own = output
+        order = 1 if output[0].is_floating_point() else -1  # Granite's is reversed in 5.17
+        logits, weights, own = output[::order]
         scores = scores_of(router, logits)
         experts = own.clone()
         if routes is not None:
@@ -39,7 +40,7 @@ def following(model, sample):
                 picked = picked / picked.sum(1, keepdim=True)
             weights = (picked * getattr(router, "routed_scaling_factor", 1)).to(weights.dtype)
         seen.append((scores, own, experts))
-        return logits, weights, experts
+        return (logits, weights, experts)[::order]
 
     routers = enumerate(routers_of(model))
     hooks = [router.register_forward_hook(partial(replay, layer)) for layer, router in routers]

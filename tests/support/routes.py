@@ -1,6 +1,5 @@
-"""Plain transformers on given routes, and what every engine must do about routes."""
+"""What every engine must do about routes, checked against transformers."""
 
-from contextlib import contextmanager
 from dataclasses import replace
 
 import numpy as np
@@ -9,47 +8,21 @@ import torch
 from megarl.data.sample import ROUTES, Key
 from megarl.engines.engine import Request
 from megarl.engines.expert_names import expert_tensor
-from megarl.models.mixture import router_of
 from megarl.rollout.runner import Runner
 from tests.support.engines import PLAIN, draws, file_tensors, load, rest_of, started
+from tests.support.experts import following
 from tests.support.models import plain_model
 
 
-@contextmanager
-def following(model, router, routes):
-    """The model uses `routes`, if any. Yields a list that gets each layer's own choice."""
-    own = []
-
-    def reroute(module, inputs, outputs):
-        logits, weights, chosen = outputs
-        own.append(chosen.cpu().numpy())
-        if routes is None:
-            return outputs
-        given = torch.from_numpy(routes[:, len(own) - 1].astype(np.int64)).to(chosen.device)
-        scores = logits.sigmoid() if router.scores == "sigmoid" else logits.softmax(1)
-        scores = scores.gather(1, given)
-        if router.normalized:
-            scores = scores / scores.sum(1, keepdim=True)
-        return logits, (router.scale * scores).to(weights.dtype), given
-
-    routers = [module for module in model.modules() if type(module).__name__.endswith("Router")]
-    hooks = [module.register_forward_hook(reroute) for module in routers]
-    yield own
-    for hook in hooks:
-        hook.remove()
-
-
 @torch.no_grad()
-def rerun(model, router, sample, routes):
-    """The response's log-probs on `routes`, and the routes that the model prefers meanwhile."""
-    ids = torch.tensor(
-        np.append(sample.prompt_ids, sample.response_ids), device=model.device
-    ).long()
-    with following(model, router, routes) as own:
+def rerun(model, sample, replay):
+    """The response's log-probs, and the routes that the model prefers meanwhile."""
+    ids = torch.tensor(np.append(sample.prompt_ids, sample.response_ids)).long().to(model.device)
+    with following(model, sample if replay else replace(sample, inputs={})) as seen:
         logits = model(ids[None, :-1]).logits[0, len(sample.prompt_ids) - 1 :]
     logprobs = (logits / PLAIN.temperature).log_softmax(1)
     picked = logprobs.gather(1, ids[len(sample.prompt_ids) :, None])[:, 0]
-    return picked.cpu().numpy(), np.stack(own, axis=1)
+    return picked.cpu().numpy(), torch.stack([own for _, own, _ in seen], 1).cpu().numpy()
 
 
 def same_experts(first, second):
@@ -57,15 +30,15 @@ def same_experts(first, second):
     return (np.sort(first) == np.sort(second)).all(-1)
 
 
-def measure(model, router, samples):
+def measure(model, samples):
     """How well `model` explains the samples' routes and log-probs."""
     agree = {"prompt": [], "response": []}
     gaps = {"replayed": [], "free": []}
     for sample in samples:
         routes = sample.inputs[ROUTES]
         assert len(routes) == len(sample.prompt_ids) + len(sample.response_ids) - 1
-        replayed, preferred = rerun(model, router, sample, routes)
-        free, _ = rerun(model, router, sample, None)
+        replayed, preferred = rerun(model, sample, replay=True)
+        free, _ = rerun(model, sample, replay=False)
         same = same_experts(routes, preferred)
         agree["prompt"].append(same[: len(sample.prompt_ids)])
         agree["response"].append(same[len(sample.prompt_ids) :])
@@ -83,7 +56,6 @@ def route_figures(engine, world, spec, folders, dtype, tokens=166, sleeps=True):
     `folders` hold two unrelated models of the engine's shape. All ranks of the world must be one
     replica. Nothing is asserted about the figures, so that one run shows all of them.
     """
-    router = router_of(spec)
     first, second = (rounded_model(folder, dtype).to(world.device) for folder in folders)
     sampling = replace(PLAIN, max_tokens=tokens)
     figures = {}
@@ -101,20 +73,22 @@ def route_figures(engine, world, spec, folders, dtype, tokens=166, sleeps=True):
     figures["tensors not checked"] = [name for name in accepted if not expert_tensor(name)]
 
     (alone,) = run(draws(40), 1, max_tokens=tokens // 2)
-    figures["one request"] = measure(first, router, [alone])
+    figures["one request"] = measure(first, [alone])
     # Its prompt is another's prompt and response, which a prefix cache has.
     runner = Runner(engine)
     runner.resume(0)
     runner.add([Request(Key(0, 0), np.append(alone.prompt_ids, alone.response_ids), PLAIN, 1)])
-    figures["a second turn"] = measure(first, router, rest_of(runner))
-    figures["groups"] = measure(first, router, run(draws(70, 20), 4))
+    figures["a second turn"] = measure(first, rest_of(runner))
+    groups = run(draws(70, 20), 4)
+    prompts = {sample.prompt_digest() for sample in groups}  # a pack shares only equal ones
+    figures["two groups"] = measure(first, groups) | {"prompts to compute": len(prompts)}
     stopped = run(draws(35, 18), 3, stop_ids=tuple(range(0, spec.vocab, 40)))
-    figures["stops"] = measure(first, router, [s for s in stopped if len(s.response_ids) > 15])
+    figures["stops"] = measure(first, [s for s in stopped if len(s.response_ids) > 15])
 
     if sleeps:
         engine.sleep()
     use(second)
-    figures["new weights"] = measure(second, router, run(draws(70), 2, max_tokens=24))
+    figures["new weights"] = measure(second, run(draws(70), 2, max_tokens=24))
 
     for keep in (False, True):
         use(first)
@@ -125,9 +99,9 @@ def route_figures(engine, world, spec, folders, dtype, tokens=166, sleeps=True):
         runner.resume(1)
         name = "a pause with a kept cache" if keep else "a pause"
         resumed = rest_of(runner)
-        figures[f"before {name}"] = measure(first, router, [before_pause(s) for s in resumed])
+        figures[f"before {name}"] = measure(first, [before_pause(s) for s in resumed])
         if not keep:
-            figures[f"after {name}"] = after_pause(second, router, resumed)
+            figures[f"after {name}"] = after_pause(second, resumed)
     return figures
 
 
@@ -152,11 +126,11 @@ def before_pause(sample):
     )
 
 
-def after_pause(model, router, samples):
+def after_pause(model, samples):
     """The engine read the early tokens again, on routes that the sample doesn't keep."""
     agree = []
     for sample in samples:
-        _, preferred = rerun(model, router, sample, None)
+        _, preferred = rerun(model, sample, replay=False)
         start = len(before_pause(sample).inputs[ROUTES])
         agree.append(same_experts(sample.inputs[ROUTES], preferred)[start:].mean())
     return {"worst part agrees": round(float(min(agree)), 6)}
