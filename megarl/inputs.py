@@ -29,16 +29,20 @@ def load_prompts(
     config: Config, split: str, tokenizer: Tokenizer, vocab: int, scorer: Scorer
 ) -> tuple[Sequence[Prompt], list[str]]:
     """Those of `data.train` or `data.val`, and what the user should hear about them."""
-    data, files = config.data, open_files(getattr(config.data, split), config.data)
+    data = config.data
+    files = open_files(getattr(data, split), data)
     scorer.check([rows[kind.first] for rows in files for kind in rows.kinds])
-    overlong, total = np.empty(0, np.int64), 0
+    overlong = np.empty(0, np.int64)  # counted over all the files
+    total = 0
     omissions = []
     for rows in files:
         long_rows, found = _examine(rows, config, tokenizer, vocab, scorer)
         overlong = np.append(overlong, total + long_rows)
         omissions += [remark.note(rows) for remark in found]
         total += len(rows)
-    prompts = Prompts(files, overlong[: None if data.overlong == "drop" else 0], tokenizer, data)
+    dropped = overlong if data.overlong == "drop" else overlong[:0]
+    prompts = Prompts(files, dropped, tokenizer, data)
+
     notes = []
     if len(overlong):
         fact = f"{len(overlong)} of {total} prompts in data.{split} are over"
@@ -47,7 +51,7 @@ def load_prompts(
             raise InputError(f"{fact}. Raise data.max_prompt_tokens.")
         if data.overlong == "refuse":
             prompts[overlong[0]]  # raises, with the row's file, line and length
-        fate = data.overlong.replace("drop", "dropped").replace("_", " at the ")
+        fate = "dropped" if data.overlong == "drop" else data.overlong.replace("_", " at the ")
         notes.append(f"{fact} (data.max_prompt_tokens) and were {fate}")
     return prompts, notes + omissions + remarks(files, data, tokenizer, config.reward)
 
@@ -73,8 +77,10 @@ def remarks(
     notes = [note for rows in files for note in rows.notes]
 
     def remark(text: str, applies: Callable[[Rows, Kind], object], fix: str = "") -> None:
-        if found := [(rows, kind) for rows in files for kind in rows.kinds if applies(rows, kind)]:
-            where = found[0][0][found[0][1].first].where
+        found = [(rows, kind) for rows in files for kind in rows.kinds if applies(rows, kind)]
+        if found:
+            first_rows, first_kind = found[0]
+            where = first_rows[first_kind.first].where
             count = sum(kind.rows for _, kind in found)
             notes.append(f"{count} prompt(s) {text}, the first at {where}{fix}")
 

@@ -1,5 +1,6 @@
 """The docs keep up with the code."""
 
+import ast
 import re
 
 from megarl.config.load import keys
@@ -7,6 +8,7 @@ from megarl.config.schema import Config
 from tests.support.processes import ROOT, python
 
 PAGES = [ROOT / "README.md", *ROOT.glob("docs/*.md")]
+CHECKOUT_FILE = r"\b(?:docs|tools|tests|configs|constraints|examples)/[\w/]+\.[a-z]+"
 
 
 def test_the_settings_page_is_current():
@@ -22,6 +24,7 @@ def test_every_setting_that_a_page_names_exists():
     named = {re.sub(r"^(rollout\.vllm)\..*", r"\1", key) for key in named}
     assert len(named) > 30
     known = {name for key, _ in keys() for name in (key, key.rpartition(".")[0])}
+    known.add("run.metrics")  # of the Python API's result
     assert {key for key in named - known if not key.endswith(".py")} == set()
 
 
@@ -29,8 +32,19 @@ def test_every_file_that_a_page_or_a_message_names_exists():
     missing = []
     for page in [*PAGES, *ROOT.glob("megarl/**/*.py")]:
         text = page.read_text()
-        paths = re.findall(r"\b(?:docs|tools|tests|configs|constraints)/[\w/]+\.[a-z]+", text)
+        paths = re.findall(CHECKOUT_FILE, text)
         links = re.findall(r"\]\((?!https)([^)#]+)", text) if page in PAGES else []
         targets = [*(ROOT / path for path in paths), *(page.parent / link for link in links)]
         missing += [(page.name, target) for target in targets if not target.exists()]
     assert not missing
+
+
+def test_no_message_names_a_file_that_only_a_checkout_has():
+    named = []
+    for path in ROOT.glob("megarl/**/*.py"):
+        nodes = list(ast.walk(ast.parse(path.read_text())))
+        docstrings = {node.value for node in nodes if isinstance(node, ast.Expr)}
+        for node in nodes:
+            if isinstance(node, ast.Constant) and node not in docstrings:
+                named += re.findall(CHECKOUT_FILE, str(node.value))
+    assert not named

@@ -57,7 +57,8 @@ def test_each_event_comes_once_in_order_with_what_was_logged():
         if event["kind"] == "StepEvent":
             assert {"step": step} | event["metrics"] == rows[step]
         if event["kind"] == "ValidationEvent":
-            assert event["metrics"].keys() == {tag for tag in rows[step] if tag.startswith("val-")}
+            assert event["metrics"]["val-core/held_out/reward/mean@1"] == 1
+            assert event["metrics"].items() < rows[step].items()
         if event["kind"] == "SaveEvent":
             assert (Path(event["path"]).name, event["whole"]) == (f"step_{step}", True)
         if event["kind"] == "SamplesEvent":
