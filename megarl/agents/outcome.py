@@ -32,6 +32,7 @@ class Outcome:
 
     lines: list[Line] = field(default_factory=list)  # none, if it ended before its first turn
     messages: Messages = field(default_factory=list)  # the conversation of the last turn
+    prompt_messages: int = 0  # how many of those came before their line's first turn
     texts: list[str] = field(default_factory=list)  # each turn's text, as a reward would see it
     # An environment's sum, to which `reward.function` adds if it is set, or what an agent
     # returned. None: the configured reward alone.

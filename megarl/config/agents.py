@@ -1,8 +1,8 @@
 """The settings of episodes, which are part of the section `rollout`."""
 
-from typing import Literal
+from typing import Literal, Self
 
-from pydantic import Field, JsonValue
+from pydantic import Field, JsonValue, model_validator
 
 from megarl.config.section import Count, Files, Positive, Section
 
@@ -44,3 +44,14 @@ class Agents(Section):
     def has_episodes(self) -> bool:
         """Whether a prompt may get more than one turn."""
         return bool(self.tools or self.environment or self.agent)
+
+    @model_validator(mode="after")
+    def _one_loop(self) -> Self:
+        if self.agent and (self.tools or self.environment):
+            raise ValueError(
+                "rollout.agent runs its own loop, so it can't go with rollout.tools or "
+                "rollout.environment. Remove those, and use them in the agent."
+            )
+        if self.environment_kwargs and not self.environment:
+            raise ValueError("rollout.environment_kwargs needs rollout.environment.")
+        return self

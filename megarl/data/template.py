@@ -63,6 +63,12 @@ class ChatTemplate:
             raise InputError(f"the model's chat template refuses it: {reason}") from None
 
     @cached_property
+    def source(self) -> str:
+        """Its Jinja text. Some models have a second template, for tools, and this has both."""
+        sources = self._tokenizer.chat_template
+        return "\n".join(sources.values()) if isinstance(sources, dict) else sources
+
+    @cached_property
     def names(self) -> frozenset[str]:
         """The variables that the template reads, among which are its arguments."""
         from jinja2 import Environment, meta

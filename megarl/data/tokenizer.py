@@ -45,6 +45,17 @@ class Tokenizer:
         stops = [self.decode_prompt([stop]) for stop in self.stop_ids]
         return (*filter(None, stops), *(token.content for token in added if token.special))
 
+    @cached_property
+    def markers(self) -> tuple[str, ...]:
+        """The texts of the added tokens that give a chat its structure, special or not."""
+        source = self.template.source if self.template else ""
+        return tuple(
+            token.content
+            for token in self._inner.added_tokens_decoder.values()
+            if len(token.content.strip()) > 1
+            and (token.special or token.content.startswith("<|") or token.content in source)
+        )
+
     def render(self, prompt: str | Messages, wrap: bool = True) -> Rendered:
         """A prompt's text. Without `wrap`, a string never gets the chat template."""
         return self.renderer.render(Chat(prompt, wrap=wrap))
