@@ -15,7 +15,7 @@ from types import ModuleType
 from megarl.rewards.brackets import is_group, separators, set_contents, split, unwrap
 from megarl.rewards.notation import TEXT, spelling
 from megarl.rewards.units import Quantity, read_quantity
-from megarl.rewards.words import has_words, same_words
+from megarl.rewards.words import has_words, is_sequence, same_words
 
 _RELATION = "[=≈∈<>≤≥≠∉]"
 _MIRRORED = str.maketrans("<>≤≥", "><≥≤")
@@ -203,6 +203,8 @@ class Comparison:
             return ours[-1].lower() == theirs[-1].lower()
         if has_words(ours) or has_words(theirs):
             return same_words(ours, theirs)
+        if ours.isalpha() and theirs.isalpha() and (is_sequence(ours) or is_sequence(theirs)):
+            return False
         tolerance = max(_rounding(ours), _rounding(theirs))
         our_number = _number(ours)
         their_number = _number(theirs)

@@ -62,6 +62,8 @@ def read_expression(text: str) -> Any:
 def _with_placeholders(text: str) -> tuple[str, dict[str, Any]]:
     if re.search(r"\d[ .]+\d*\.\d|\d +\d", re.sub(r"\d\.(?=\d)", "0", text)):
         raise UnreadableError(text)  # two numbers with nothing between them
+    if re.search(r"\^\{[^{}]*\} ?\^", text):
+        raise UnreadableError(text)  # the parser would take 2^3^2 from the left
     text = re.sub(r"\\(sin|cos|tan|cot|sec|csc)\^\{-1\}", r"\\arc\1", text)
     degree = sympy.pi / 180 if _TRIGONOMETRY.search(text) else sympy.S.One
     shape = ""

@@ -29,15 +29,17 @@ _FILLERS = {"a", "an", "the", "of", "per", "each", "total", "all", "unit", "old"
 # A word of arithmetic, comparison or doubt changes the value, so it is never dropped as a unit.
 _CHANGES_VALUE = re.compile(
     rf"(?:{'|'.join(SCALES)}|\w+illion|mil|mn|bn|mln|bln|grand|gross|score|myriad|googol"
+    r"|\w+illiard(?:en?)?|\w+illi?on(?:e|en|i)|thou|quarter"
     r"|zero|one|two|three|four|five|six|seven|eight|nine|ten|eleven|twelve|\w+teen"
     r"|(?:twen|thir|for|fif|six|seven|eigh|nine)ty|half|halve[sd]|third|fourth|fifth|sixth"
     r"|eighth|ninth|twelfth|\w+ieth)(?:th)?s?"
-    r"|factorial|doubled?|tripled?|twice|thrice|plus|minus|negative|negated|times|divided"
+    r"|factorials?|doubled?|tripled?|twice|thrice|plus|minus|negative|negated|times|divided"
     r"|\w+upled?|added|subtracted|radical|exponent"
     r"|multiplied|over|root|power|raised|reciprocal|inverse|inverted|reversed|mod|modulo|base"
     r"|repeating|recurring|tau|phi|theta|alpha|beta|imaginary|mille|permille|basis"
     r"|than|least|most|max|maximum|minimum|above|below|under|up|upwards?|onwards?|beyond|ish"
     r"|not|no|never|nor|isn|is|but|except|excluded|excluding|if|unless|either|otherwise|vs|versus"
+    r"|cannot|fails?|invalid|rejected|discarded|extraneous|neg"
     r"|maybe|perhaps|possibly|probably|guess|wrong|incorrect|false|impossible|am|pm|bc|bce"
 )
 _CURRENCY = re.compile(r"^([-+]?) ?(?:`?US)?(\\\$|[€£¥₹₩₽]|`?(?:USD|EUR|Rs)\b\.?) ?")

@@ -33,6 +33,13 @@ def has_words(text: str) -> bool:
     return any(len(run) >= shortest and is_word(run) for run in runs if TEXT not in run)
 
 
+def is_sequence(text: str) -> bool:
+    """Whether it is letters whose order counts, as in `IV` or `hht`. Those of `xy` may swap."""
+    if not re.fullmatch("[a-zA-Z]{2,}", text):
+        return False
+    return text.isupper() or len(set(text)) < len(text)
+
+
 def same_words(ours: str, theirs: str) -> bool:
     """Equal but for spaces, hyphens and the case of words. A lone letter keeps its case."""
     return _folded(ours) == _folded(theirs)

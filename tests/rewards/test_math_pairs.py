@@ -18,6 +18,13 @@ KINDS = {
         \text{odd}  !=  \text{do}
         ABC  !=  ACB
         XIV  !=  XVI
+        IV  !=  VI
+        HT  !=  TH
+        \{HH, HT\}  !=  \{HH, TH\}
+        \{HH, HT\}  ==  \{HT, HH\}
+        hht  !=  hth
+        AB  !=  ab
+        xy  ==  yx
         \text{abc}  !=  \text{cba}
         the eyes  !=  they see
         3 cats  !=  3 acts
@@ -556,6 +563,20 @@ KINDS = {
         7\implies8  !=  8
         7\pmod{9}  !=  7
         7!  !=  7
+        7\text{ (rejected)}  !=  7
+        7\text{ (extraneous)}  !=  7
+        7\text{ cannot work}  !=  7
+        7\text{ fails}  !=  7
+        7\text{ invalid}  !=  7
+        7\text{ milliards}  !=  7
+        7\text{ Millionen}  !=  7
+        7\text{ millones}  !=  7
+        3 quarters  !=  3
+        3\text{ quarters of an hour}  !=  3
+        3\text{ quarters}  ==  3 quarters
+        2^3^2  !=  64
+        (2^3)^2  ==  64
+        2^{3^2}  ==  512
         7} or {8  !=  7
         8} \boxed{7  !=  7
         [7,8]  !=  7
