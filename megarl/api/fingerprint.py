@@ -3,13 +3,21 @@
 A resume compares it. A pickle would not do: it holds file names, line numbers and random ids.
 """
 
+import argparse
 import contextlib
+import dataclasses
 import dis
 import functools
 import hashlib
+import re
 from collections.abc import Iterator
-from types import CodeType, FunctionType, MethodType
+from enum import Enum
+from numbers import Number
+from pathlib import PurePath
+from types import CodeType, FunctionType, MethodType, SimpleNamespace
 from typing import Any
+
+import numpy as np
 
 
 def fingerprint(value: Any) -> str:
@@ -23,8 +31,8 @@ def _unwrapped(value: Any) -> Any:
 
 
 def _describe(value: Any, home: str | None, parents: tuple[int, ...]) -> Iterator[str]:
-    """Code from the module `home` counts by its content, and other code by its name."""
-    if isinstance(value, str | bytes | int | float | None):
+    """Code from the script or the module `home` counts by its content, other code by its name."""
+    if isinstance(value, str | bytes | Number | range | PurePath | None):
         yield repr(value)
     elif isinstance(value, set | frozenset):
         yield from sorted("\0".join(_describe(item, home, parents)) for item in value)
@@ -35,12 +43,24 @@ def _describe(value: Any, home: str | None, parents: tuple[int, ...]) -> Iterato
 
 
 def _parts(value: Any, home: str | None) -> list[Any]:
-    is_own = getattr(value, "__module__", None) == home
+    is_own = getattr(value, "__module__", None) in (home, "__main__")
     match value:
         case list() | tuple():
             return list(value)
         case dict():
             return list(value.items())
+        case re.Pattern():
+            return [value.pattern, value.flags]
+        case np.ndarray() if value.dtype.hasobject:
+            return [value.tolist()]
+        case np.ndarray():
+            return [value.shape, value.dtype.str, hashlib.blake2b(value.tobytes()).digest()]
+        case Enum():
+            return [value.name, value.value]
+        case staticmethod() | classmethod():
+            return [value.__func__]
+        case property():
+            return [value.fget]
         case functools.partial():
             return [value.func, value.args, value.keywords]
         case MethodType():
@@ -50,12 +70,23 @@ def _parts(value: Any, home: str | None) -> list[Any]:
         case FunctionType() if is_own:
             return [value.__code__, value.__defaults__, value.__kwdefaults__, _captured(value)]
         case type() if is_own:
-            return [item for item in vars(value).values() if isinstance(item, FunctionType)]
+            return [value.__bases__, _members(value)]
         case FunctionType() | type():
             return [value.__qualname__]
-        case _ if is_own:
+        case _ if is_own or isinstance(value, SimpleNamespace | argparse.Namespace):
             return [type(value), getattr(value, "__dict__", None)]
-    return []
+        case _ if dataclasses.is_dataclass(value):
+            return [getattr(value, field.name, None) for field in dataclasses.fields(value)]
+    return []  # such as a client, whose state differs in every process
+
+
+def _members(kind: type) -> list[Any]:
+    """A class's methods and constants, without Python's own notes on it."""
+    return [
+        (name, item)
+        for name, item in vars(kind).items()
+        if isinstance(item, FunctionType) or not name.startswith("__")
+    ]
 
 
 def _captured(function: FunctionType) -> list[Any]:

@@ -1,13 +1,18 @@
 """What the API refuses before it starts a process, and what it makes of its arguments."""
 
+import argparse
 import functools
+import re
 import threading
+from fractions import Fraction
 from pathlib import Path
 
+import cloudpickle
 import numpy as np
 import pytest
 
 import megarl
+from megarl import events
 from megarl.api.fingerprint import fingerprint
 from megarl.api.pickling import store_rows
 from megarl.config import objects
@@ -162,3 +167,47 @@ def test_a_fingerprint_follows_code_and_captured_values_but_not_their_place():
     others = [_notebook_reward(**change) for change in changes]
     others += [functools.partial(_notebook_reward(), solution_str=text) for text in "ab"]
     assert len({first, *map(fingerprint, others)}) == 6
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda n: re.compile(f"a{{{n}}}"),
+        lambda n: np.full(2000, n),
+        lambda n: np.float32(n),
+        lambda n: Path(f"judge_{n}"),
+        lambda n: Fraction(n, 3),
+        lambda n: argparse.Namespace(weight=n),
+        lambda n: events.SaveEvent(n, Path("run"), None, Path("step")),
+    ],
+)
+def test_a_fingerprint_follows_captured_data_of_other_modules(make):
+    first, again, other = (fingerprint(_notebook_reward(bonus=make(n))) for n in (1, 1, 2))
+    assert first == again != other
+
+
+@pytest.mark.parametrize(
+    "cell",
+    [
+        "class Base:\n  weight = {n}",
+        "class Base:\n  def helper(self): return {n}",
+        "class Base:\n  @staticmethod\n  def helper(): return {n}",
+        "class Base:\n  @property\n  def weight(self): return {n}",
+    ],
+)
+def test_a_fingerprint_follows_all_of_an_objects_class(cell):
+    def digest(n):
+        namespace = {"__name__": "__main__"}
+        exec(cell.format(n=n) + "\nclass Reward(Base):\n  def __call__(self): ...", namespace)
+        reward = namespace["Reward"]()
+        before = fingerprint(reward)
+        cloudpickle.dumps(reward)  # which leaves a note on the class
+        assert fingerprint(reward) == before
+        return before
+
+    assert digest(1) == digest(1) != digest(2)
+
+
+def test_a_fingerprint_follows_a_scripts_function_inside_a_librarys():
+    digests = {fingerprint(functools.partial(map, _notebook_reward(weight=n))) for n in (1, 2)}
+    assert len(digests) == 2
