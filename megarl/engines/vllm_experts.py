@@ -1,4 +1,4 @@
-"""vLLM's experts: the arguments that they need, the models that it gets wrong, and its weights."""
+"""vLLM's experts: the arguments that they need, and their weights."""
 
 from typing import Any
 
@@ -6,7 +6,6 @@ from torch import nn
 
 from megarl.config.schema import Config
 from megarl.errors import InputError
-from megarl.models.mixture import router_of
 from megarl.models.spec import ModelSpec
 from megarl.reshard.expert_weights import ExpertShard, ExpertWeights, StackedExperts
 
@@ -16,7 +15,6 @@ DOWN = ".w2_weight"
 
 def expert_arguments(config: Config, spec: ModelSpec) -> dict[str, Any]:
     """The engine arguments that a model with experts fixes."""
-    _refuse_ignored_fields(spec)
     arguments = {
         # Other kernels reorder the weights once they are loaded, or never call the router.
         "moe_backend": "triton",
@@ -30,27 +28,6 @@ def expert_arguments(config: Config, spec: ModelSpec) -> dict[str, Any]:
         if all(spec.windows):  # a hit would skip tokens whose blocks, and routes, are gone
             arguments["enable_prefix_caching"] = False
     return arguments
-
-
-def _refuse_ignored_fields(spec: ModelSpec) -> None:
-    """vLLM's classes for these families fix what transformers reads from config.json."""
-    own_head_dim = spec.heads * spec.head_dim != spec.hidden
-    differing = {
-        "olmoe": {
-            "rms_norm_eps": spec.norm_eps != 1e-5,
-            "norm_topk_prob": router_of(spec).normalized,
-            "tie_word_embeddings": spec.tied,
-        },
-        "qwen2_moe": {"qkv_bias": not spec.qkv_bias, "head_dim": own_head_dim},
-        "granitemoe": {"attention_bias": spec.qkv_bias, "head_dim": own_head_dim},
-        "glm4_moe": {"tie_word_embeddings": spec.tied},
-    }
-    for name, differs in differing.get(spec.family, {}).items():
-        if differs:
-            raise InputError(
-                f"vLLM ignores {name} in the config.json of a {spec.family} model, and so would "
-                "sample from another model than this. Use rollout.engine=embedded."
-            )
 
 
 def stacked_weights(model: nn.Module, spec: ModelSpec, shard: ExpertShard) -> ExpertWeights:

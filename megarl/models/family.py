@@ -166,6 +166,10 @@ class Family:
             config["layer_types"] = [SLIDING if window else FULL for window in spec.windows]
         return config
 
+    def ignored_by_vllm(self, spec: ModelSpec) -> dict[str, bool]:
+        """The fields that vLLM's class never reads, and whether `spec` differs from its values."""
+        return {}
+
     def vllm_config(self, spec: ModelSpec) -> Json:
         """`engine_config`, corrected where vLLM reads it differently from transformers."""
         config = self.engine_config(spec)

@@ -105,7 +105,14 @@ class ModelSpec:
 
     def vllm_config(self) -> dict[str, Any]:
         """The config.json from which vLLM builds this model."""
-        return family_named(self.family).vllm_config(self)
+        family = family_named(self.family)
+        for name, differs in family.ignored_by_vllm(self).items():
+            if differs:
+                raise InputError(
+                    f"vLLM ignores {name} in the config.json of a {self.family} model, and so "
+                    "would sample from another model than this. Use rollout.engine=embedded."
+                )
+        return family.vllm_config(self)
 
 
 def read_json(path: Path) -> dict[str, Any]:

@@ -6,10 +6,8 @@ import numpy as np
 import pytest
 import torch
 
-from megarl.config.load import load_config
 from megarl.data.sample import ROUTES
 from megarl.engines.embedded import EmbeddedEngine
-from megarl.engines.vllm_experts import expert_arguments
 from megarl.errors import InputError, RunError
 from megarl.models.spec import read_spec
 from megarl.reshard.expert_weights import ExpertShard
@@ -125,4 +123,4 @@ def test_a_missed_or_misplaced_expert_is_caught(fault, message, world, folders):
 def test_a_field_that_vllm_ignores_is_refused(family, changes, tmp_path):
     spec = read_spec(write_family(tmp_path, family, **changes), 1)
     with pytest.raises(InputError, match=f"vLLM ignores {next(iter(changes))}"):
-        expert_arguments(load_config("tiny", []), spec)
+        spec.vllm_config()

@@ -3,10 +3,12 @@
 import pytest
 import torch
 
+from megarl.cluster.layout import Layout
 from megarl.engines.embedded import EmbeddedEngine
 from megarl.memory.footprint import parameters
 from megarl.models.families import model_types
 from megarl.models.spec import read_spec
+from megarl.models.splits import layout_works
 from tests.support.engines import PLAIN, draws, generate, load
 from tests.support.families import FAMILIES, MIXTURES, write_family
 from tests.support.models import make_samples, plain_model, plain_scores
@@ -71,6 +73,8 @@ def test_one_rank(world, folder, older, expected):
 def test_four_ranks(world, folder, older, expected, layouts, recompute, tmp_path):
     arguments = {"folder": folder, "older": older, "recompute": recompute}
     cases = {name: (through_megatron, arguments | axes) for name, axes in layouts.items()}
+    if "TP4" in cases and not layout_works(Layout(ranks=4, tp=4), read_spec(folder, 1)):
+        del cases["TP4"]  # a norm over all KV heads keeps them from being copied
     for name, ranks in on_ranks(4, cases, tmp_path).items():
         errors, updates = zip(*ranks, strict=True)
         assert max(errors) < 1e-4, name

@@ -90,5 +90,8 @@ class Glm4Moe(Mixture):
             "topk_group": router.top_groups,
         }
 
+    def ignored_by_vllm(self, spec: ModelSpec) -> dict[str, bool]:
+        return {"tie_word_embeddings": spec.tied}
+
 
 FAMILY = Glm4Moe()

@@ -3,6 +3,7 @@
 from megarl.models.blocks.experts import ExpertNames
 from megarl.models.families.granite import Granite
 from megarl.models.mixture import Mixture
+from megarl.models.spec import ModelSpec
 
 
 class GraniteMoe(Mixture, Granite):
@@ -19,6 +20,12 @@ class GraniteMoe(Mixture, Granite):
     usual_count = 8
     width_field = "intermediate_size"
     defaults = Granite.defaults | {"num_experts_per_tok": 2}
+
+    def ignored_by_vllm(self, spec: ModelSpec) -> dict[str, bool]:
+        return {
+            "attention_bias": spec.qkv_bias,
+            "head_dim": spec.heads * spec.head_dim != spec.hidden,
+        }
 
 
 FAMILY = GraniteMoe()

@@ -40,5 +40,12 @@ class Olmoe(Mixture):
     def engine_config(self, spec: ModelSpec) -> Json:
         return super().engine_config(spec) | {"norm_topk_prob": router_of(spec).normalized}
 
+    def ignored_by_vllm(self, spec: ModelSpec) -> dict[str, bool]:
+        return {
+            "rms_norm_eps": spec.norm_eps != 1e-5,
+            "norm_topk_prob": router_of(spec).normalized,
+            "tie_word_embeddings": spec.tied,
+        }
+
 
 FAMILY = Olmoe()

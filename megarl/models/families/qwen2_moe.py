@@ -61,5 +61,11 @@ class Qwen2Moe(QwenMoe):
             "qkv_bias": spec.qkv_bias,
         }
 
+    def ignored_by_vllm(self, spec: ModelSpec) -> dict[str, bool]:
+        return {
+            "qkv_bias": not spec.qkv_bias,
+            "head_dim": spec.heads * spec.head_dim != spec.hidden,
+        }
+
 
 FAMILY = Qwen2Moe()
