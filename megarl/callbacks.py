@@ -134,4 +134,5 @@ class Callbacks:
             finish=sample.finish,
             prompt_ids=sample.prompt_ids.tolist(),
             response_ids=sample.response_ids.tolist(),
+            left_out=sample.left_out,
         )

@@ -41,6 +41,7 @@ class ScoredSample:
     finish: str | None  # "stop" or "length"
     prompt_ids: list[int]
     response_ids: list[int]
+    left_out: bool = False  # it has no reward, and isn't trained on
 
 
 @dataclass(frozen=True)

@@ -21,7 +21,7 @@ from megarl.data.row import Row
 from megarl.data.store import Kind, Rows, keep_rows, made_once, passed_rows, read_rows
 from megarl.data.tokenizer import Tokenizer
 from megarl.errors import InputError
-from megarl.rewards.builtin import scored_as
+from megarl.rewards.builtin import rules_for
 from megarl.rewards.scorer import Scorer
 
 
@@ -103,12 +103,12 @@ def remarks(
             lambda rows, kind: kind.source.startswith("areal/") and wrapped(rows, kind),
             ". AReaL adds none: for that, set data.template=none",
         )
-    rule = {kind.source: scored_as(reward, kind.source) for rows in files for kind in rows.kinds}
-    remark("have no answer", lambda _, k: rule[k.source] is not None and k.answer == "missing")
-    remark("have an empty answer", lambda _, k: rule[k.source] is not None and k.answer == "empty")
+    rules = {kind.source: rules_for(reward, kind.source) for rows in files for kind in rows.kinds}
+    remark("have no answer", lambda _, k: rules[k.source] and k.answer == "missing")
+    remark("have an empty answer", lambda _, k: rules[k.source] and k.answer == "empty")
     remark(
         "don't ask for the <answer> tags that the code reward needs",
-        lambda rows, k: rule[k.source] == "code" and not asks_for_tags(rows[k.first]),
+        lambda rows, k: "code" in rules[k.source] and not asks_for_tags(rows[k.first]),
         ". Ask for them, or set reward.function=builtin:code, which needs none",
     )
     return notes

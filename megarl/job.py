@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from megarl.cluster.layout import Layout
 from megarl.config.schema import Config
-from megarl.data.prompts import Prompt
+from megarl.data.prompts import Prompt, Prompts
 from megarl.data.route_files import RouteFormat
 from megarl.data.tokenizer import Tokenizer
 from megarl.models.spec import ModelSpec
@@ -45,6 +45,11 @@ class Job:
     @property
     def needs_engine(self) -> bool:
         return bool(self.val) or self.config.generates_samples
+
+    @property
+    def mixes_sources(self) -> bool:
+        """Whether the training rows have several data sources."""
+        return isinstance(self.train, Prompts) and len(self.train.sources) > 1
 
     @property
     def route_format(self) -> RouteFormat | None:

@@ -55,10 +55,7 @@ def anchor_paths(config: Config) -> Config:
             "train": [_absolute(path) for path in config.data.train],
             "val": [_absolute(path) for path in config.data.val],
         },
-        reward={
-            "function": _anchor_function(config.reward.function),
-            "sources": {source: anchor(name) for source, name in config.reward.sources.items()},
-        },
+        reward=config.reward.with_references(anchor),
         algorithm={
             "advantage": _anchor_function(config.algorithm.advantage),
             "loss": _anchor_function(config.algorithm.loss),

@@ -7,7 +7,9 @@ from pathlib import Path
 
 from megarl.callbacks import load_callbacks
 from megarl.cluster.layout import Layout
+from megarl.config.algorithm import GROUP_ADVANTAGES
 from megarl.config.schema import Config
+from megarl.data.prompts import Prompts
 from megarl.data.route_files import attach_routes, route_files
 from megarl.data.sample_files import read_samples, step_files
 from megarl.data.tokenizer import Tokenizer
@@ -20,8 +22,6 @@ from megarl.models.spec import ModelSpec, read_spec
 from megarl.models.splits import check_layout
 from megarl.rewards.scorer import Scorer
 from megarl.supervised import load_demonstrations, validation_files
-
-_GROUP_ADVANTAGES = ("grpo", "dr_grpo", "rloo", "reinforce_pp_baseline", "group_norm")
 
 
 def prepare(config: Config, ranks: int, train: bool = True) -> Job:
@@ -113,6 +113,14 @@ def _check_training(job: Job) -> None:
             f"data.drop_last leaves nothing of {len(job.train)} prompts, which don't fill a step. "
             "Lower rollout.prompts_per_step."
         )
+    if config.data.weights and isinstance(job.train, Prompts):
+        files = zip(config.data.train, config.data.weights, job.train.file_sizes, strict=True)
+        for name, weight, size in files:
+            if weight and not size:
+                raise InputError(
+                    f"data.weights asks for prompts of {name}, and all of them were dropped as "
+                    "too long. Raise data.max_prompt_tokens, or give it a weight of 0."
+                )
     last_profiled = max(config.run.profile, default=0)
     if last_profiled > job.steps:
         raise InputError(
@@ -139,7 +147,7 @@ def _sampling_cautions(config: Config) -> Iterator[str]:
     rollout = config.rollout
     advantage = config.algorithm.advantage_name
     has_lone_samples = any(stage.samples_per_prompt == 1 for stage in rollout.stages)
-    if advantage in _GROUP_ADVANTAGES and has_lone_samples:
+    if advantage in GROUP_ADVANTAGES and has_lone_samples:
         yield f"with one sample a prompt, the {advantage} advantage has no baseline"
     is_uncorrected = config.algorithm.importance.level == "none"
     if rollout.max_staleness and is_uncorrected and config.algorithm.old_logprobs == "trainer":

@@ -31,6 +31,7 @@ from megarl.rollout.start import start_fleet
 from megarl.training.batch import Batch
 from megarl.training.packer import Lag, Packer
 from megarl.training.roles import Roles
+from megarl.training.selection import trained_keys
 
 
 class Trainer:
@@ -197,8 +198,11 @@ class Trainer:
         """Deals the step's samples out to the ranks, in packs."""
         with self.monitor.phase("pack"):
             summaries = summarise(rollouts.held, self.world)
-            advantages = self.roles.estimator.early(summaries)
-            batch = self.packer(rollouts.held, summaries, advantages, self._lag())
+            keys = trained_keys(summaries, self.config.algorithm)
+            held = [sample for sample in rollouts.held if sample.key in keys]
+            trained = [summary for summary in summaries if summary.key in keys]
+            advantages = self.roles.estimator.early(trained)
+            batch = self.packer(held, trained, advantages, self._lag())
         with self.monitor.phase("log"):
             self.monitor.add_batch(rollouts.held, summaries)
         if rollouts.unfiltered:  # the filter drops groups that are all cut: the very evidence

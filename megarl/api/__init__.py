@@ -14,7 +14,8 @@ from megarl.errors import InputError
 PathLike = str | os.PathLike[str]
 Recipe = PathLike | Mapping[str, Any]
 Rows = Iterable[Mapping[str, Any]]
-Reward = Callable[..., Any] | str
+Function = Callable[..., Any] | str
+Reward = Function | list[Function | tuple[Function, float]]
 
 
 @dataclass(frozen=True)
@@ -42,7 +43,8 @@ def train(
     Args:
         config: A YAML file, a bundled recipe's name, or a dict of sections.
         overrides: Settings that win over those, such as `"optimizer.lr=3e-6"`.
-        reward: A function that scores a response, in place of `reward.function`.
+        reward: A function that scores a response, in place of `reward.function`. Or a list of
+            them, whose scores are added. An item may be a pair of a function and its weight.
         train_data: A list of rows or a Hugging Face `Dataset`, in place of `data.train`.
         val_data: The same for `data.val`.
         callbacks: Objects with any of `on_start`, `on_samples`, `on_validation`, `on_step` and

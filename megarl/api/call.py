@@ -1,6 +1,7 @@
 """One call of the API: its checked arguments, written to a private folder for a child process."""
 
 import json
+import numbers
 import os
 import tempfile
 from collections.abc import Mapping, Sequence
@@ -84,13 +85,29 @@ class Call:
         raise self._error(status)
 
     def _store_reward(self, reward: object) -> str:
-        if isinstance(reward, str):
-            return reward
-        if not callable(reward):
+        """The value of `reward.function`, as an override spells it."""
+        if not isinstance(reward, list) or not reward:
+            return self._store_function(reward, "reward")
+        terms = []
+        for index, item in enumerate(reward):
+            is_pair = isinstance(item, tuple) and len(item) == 2
+            function, weight = item if is_pair else (item, 1.0)
+            if not isinstance(weight, numbers.Real):
+                raise InputError(f"reward[{index}] has the weight {weight!r:.80}. Give a number.")
+            reference = self._store_function(function, f"reward_{index}")
+            name = getattr(function, "__name__", "")
+            term = {"function": reference, "weight": float(weight)}
+            terms.append(term | {"name": name if name.isidentifier() else None})
+        return json.dumps(terms, ensure_ascii=False)
+
+    def _store_function(self, function: object, name: str) -> str:
+        if isinstance(function, str):
+            return function
+        if not callable(function):
             raise InputError(
-                f"reward is {reward!r:.80}, but must be a function, builtin:NAME or file.py:name."
+                f"{name} is {function!r:.80}, but must be a function, builtin:NAME or file.py:name."
             )
-        return store_code(reward, self._folder, "reward")
+        return store_code(function, self._folder, name)
 
     def _error(self, status: int) -> Exception:
         path = self._folder / child.ERROR

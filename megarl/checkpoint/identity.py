@@ -28,11 +28,12 @@ AFRESH = "name another run.dir, or start afresh with run.resume=false"
 _FREE = (
     *("memory.", "parallel.", "eval.", "run.", "data.train", "data.val"),
     *("model.path", "model.revision", "model.backend", "critic.path", "critic.revision"),
-    *("reward.workers", "reward.nodes"),
+    *("reward.workers", "reward.nodes", "reward.calls_in_flight", "reward.retries"),
+    "reward.judge.url",
     *("rollout.engine", "rollout.tp", "rollout.gpus", "rollout.samples_in_flight"),
 )
 _BOUND = ("run.steps", "run.epochs", "run.seed")
-_FUNCTIONS = ("reward.function", "reward.sources.", "algorithm.advantage", "algorithm.loss")
+_FUNCTIONS = ("algorithm.advantage", "algorithm.loss")
 _SAMPLED_PROMPTS = 256
 
 
@@ -99,12 +100,18 @@ def changed_settings(then: Config, now: Config) -> Iterator[str]:
 def _bound_settings(config: Config) -> dict[str, Any]:
     """The settings on which learning depends. A user's file may move."""
     settings = {}
-    for key, value in flatten(config.model_dump(mode="json")).items():
-        if key.startswith(_FUNCTIONS) and isinstance(value, str) and is_users(value):
-            settings[key] = Path(value).name
+    values = config.model_dump(mode="json")
+    values["reward"] |= config.reward.with_references(_without_folder)
+    for key, value in flatten(values).items():
+        if key.startswith(_FUNCTIONS) and isinstance(value, str):
+            settings[key] = _without_folder(value)
         elif key in _BOUND or not key.startswith(_FREE):
             settings[key] = value
     return settings
+
+
+def _without_folder(reference: str) -> str:
+    return Path(reference).name if is_users(reference) else reference
 
 
 def _check_models(job: Job, now: State, checkpoint: Checkpoint) -> None:

@@ -8,11 +8,11 @@ from megarl.checkpoint.state import saved_config
 from megarl.config.schema import Config
 
 # The settings of each section on which a score depends.
-_SETTINGS = {
+_SETTINGS: dict[str, Any] = {
     "run": {"best_metric"},
     "eval": {"samples_per_prompt", "temperature", "top_p", "top_k", "max_response_tokens"},
     "data": {"template", "template_kwargs", "system_prompt"},
-    "reward": {"format_score", "kwargs"},
+    "reward": {"format_score": True, "kwargs": True, "judge": {"model", "rubric", "max_score"}},
 }
 
 
@@ -43,9 +43,7 @@ def same_validation_rows(first: Mapping[str, Any], second: Mapping[str, Any]) ->
 
 
 def _settings(config: Config) -> dict[str, Any]:
-    reward = config.reward
-    choices = {"": reward.function, **reward.sources}
-    functions = {source: name and Path(name).name for source, name in choices.items()}
+    functions = config.reward.with_references(lambda reference: Path(reference).name)
     return config.model_dump(mode="json", include=_SETTINGS) | {"functions": functions}
 
 

@@ -6,6 +6,8 @@ from pydantic import Field, model_validator
 
 from megarl.config.section import Amount, Beta, Count, Positive, Section
 
+# The advantages whose baseline is the rest of a response's group.
+GROUP_ADVANTAGES = ("grpo", "dr_grpo", "rloo", "reinforce_pp_baseline", "group_norm")
 Name = Literal[
     "grpo", "dr_grpo", "rloo", "reinforce_pp", "reinforce_pp_baseline", "ppo", "dapo", "gspo",
     "cispo", "sft",

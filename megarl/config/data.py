@@ -1,14 +1,19 @@
 """The settings of prompt files."""
 
-from typing import Literal
+from typing import Literal, Self
 
-from pydantic import Field, JsonValue
+from pydantic import Field, JsonValue, model_validator
 
-from megarl.config.section import Count, Files, Section
+from megarl.config.section import Amount, Count, Files, Section
 
 
 class Data(Section):
     train: Files = Field([], description="Prompt files to train on: JSON(L), CSV or parquet.")
+    weights: list[Amount] = Field(
+        [],
+        description="One for each file of `train`, in proportion to which prompts are drawn from "
+        "them. Empty: every row is as likely.",
+    )
     val: Files = Field([], description="Held-out prompt files. None: no validation.")
     max_prompt_tokens: Count = Field(1024, description="The longest prompt, template included.")
     shuffle: bool = Field(True, description="Draw a new prompt order for each epoch.")
@@ -33,3 +38,14 @@ class Data(Section):
         None, description="The field that `algorithm.name=sft` learns. `null`: a usual name."
     )
     source_key: str = Field("data_source", description="The field that chooses the reward.")
+
+    @model_validator(mode="after")
+    def _check_weights(self) -> Self:
+        if self.weights and len(self.weights) != len(self.train):
+            raise ValueError(
+                f"data.weights has {len(self.weights)} number(s), and data.train has "
+                f"{len(self.train)} file(s). Give one for each, or set data.weights=[]."
+            )
+        if self.weights and not any(self.weights):
+            raise ValueError("data.weights are all 0. Give some file a weight.")
+        return self

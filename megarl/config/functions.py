@@ -66,12 +66,19 @@ def load_name(reference: str, key: str) -> Any:
     return getattr(module, name)
 
 
+def load_callable(reference: str, key: str) -> Callable[..., Any]:
+    """The function that a reference names, plain or async."""
+    function: Callable[..., Any] = load_name(reference, key)
+    if not callable(function):
+        place, name = _split(reference)
+        raise InputError(f"{key}: {place} has no function {name}.")
+    return function
+
+
 def load_function(reference: str, key: str) -> Callable[..., Any]:
     """The plain function that a reference names."""
-    function: Callable[..., Any] = load_name(reference, key)
-    place, name = _split(reference)
-    if not callable(function):
-        raise InputError(f"{key}: {place} has no function {name}.")
+    function = load_callable(reference, key)
+    _, name = _split(reference)
     if inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(
         type(function).__call__
     ):

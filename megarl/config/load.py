@@ -17,6 +17,7 @@ from megarl.config.yaml_text import dump_yaml, load_yaml
 from megarl.errors import InputError, did_you_mean
 
 _SOURCES = "reward.sources"  # its keys are data sources, whose dots divide nothing
+_FUNCTION = "reward.function"  # text, unless it is a list
 _TEXT_TYPES = (str, str | None, list[str])
 
 
@@ -30,7 +31,8 @@ def keys(section: type[Section] = Config, prefix: str = "") -> Iterator[tuple[st
 
 
 def _text_keys() -> set[str]:
-    return {"extends"} | {key for key, field in keys() if field.annotation in _TEXT_TYPES}
+    typed = {key for key, field in keys() if field.annotation in _TEXT_TYPES}
+    return {"extends", _FUNCTION} | typed
 
 
 def bundled_recipes() -> dict[str, Path]:
@@ -167,9 +169,12 @@ def parse_override(override: str) -> dict[str, Any]:
         raise InputError(f"{override} is no override. Write section.key=value.")
     if key.startswith(f"{_SOURCES}."):
         source = key.removeprefix(f"{_SOURCES}.")
-        return {"reward": {"sources": {source: None if text == "null" else text}}}
+        choice = parse_override(f"{_FUNCTION}={text}")["reward"]["function"]
+        return {"reward": {"sources": {source: choice}}}
     field = dict(keys()).get(key)
     kind = field.annotation if field else None
+    if key == _FUNCTION and not (text.startswith("[") and text.endswith("]")):
+        kind = str
     value: Any = text
     # Paths stay as typed, even those that YAML would read as a number or a mapping.
     is_path = kind in (str, str | None) or (kind == list[str] and not text.startswith("["))

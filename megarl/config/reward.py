@@ -1,26 +1,31 @@
 """The settings of scoring."""
 
+from collections.abc import Callable
 from typing import Any, Literal, Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import Field, NonNegativeInt, field_validator, model_validator
 
 from megarl.config.functions import is_users
+from megarl.config.judge import JUDGE, Judge
+from megarl.config.reward_terms import Choice, Part, map_references, parts_of, read_choice
 from megarl.config.sandbox import Sandbox
 from megarl.config.section import Amount, Auto, Count, Positive, Section
 
 ARGUMENTS = ("data_source", "solution_str", "ground_truth", "extra_info")  # verl's signature
 _MOST_AUTO_WORKERS = 32
+_JUDGE_RETRIES = 5
 
 
 class Reward(Section):
     """Which reward scores a row, and the limits that it runs under."""
 
-    function: str | None = Field(
+    function: Choice | None = Field(
         None,
         description="The reward of every row: `file.py:name` or `package.module:name`, with "
-        "verl's keywords, or `builtin:NAME`. `null`: by `data_source`.",
+        "verl's keywords, or `builtin:NAME`, or a list of them with weights. `null`: by "
+        "`data_source`.",
     )
-    sources: dict[str, str] = Field(
+    sources: dict[str, Choice] = Field(
         {}, description="A reward for each `data_source` named here. It wins over `function`."
     )
     format_score: float = Field(
@@ -44,31 +49,68 @@ class Reward(Section):
     nodes: Literal["local", "all"] | Count = Field(
         "local", description="Score on `all` nodes of the Ray cluster, or on this many."
     )
+    calls_in_flight: Count = Field(
+        256, description="Calls of `async` rewards and of the judge at once, over the whole run."
+    )
+    retries: Auto | NonNegativeInt = Field(
+        "auto", description="Further tries of a failed reward. `auto`: 5 for the judge, else 0."
+    )
+    on_failure: Literal["auto", "zero", "leave_out"] = Field(
+        "auto",
+        description="A failed reward scores `zero`, or its response is left out of training. "
+        "`auto`: `leave_out` for the judge alone.",
+    )
     timeout_s: Auto | Positive = Field(
-        "auto", description="Time to score one response. `auto`: 5 for math, 600 for the rest."
+        "auto", description="Time for one call of a reward. `auto`: 5 for math, 600 for the rest."
     )
     memory_gib: Positive = Field(8.0, description="Memory for one scoring process.")
     max_failed_share: float = Field(
         0.1, ge=0, le=1, description="The run stops if more of a step's rewards fail than this."
     )
     sandbox: Sandbox = Field(Sandbox(), description="Where the code reward runs programs.")
+    judge: Judge = Field(Judge(), description="The model that `builtin:judge` asks.")
 
     @property
-    def choices(self) -> dict[str, str]:
-        """Every reward that is named, under its setting's key."""
-        choices = {"reward.function": self.function} if self.function else {}
-        for source, reference in self.sources.items():
-            choices[f"reward.sources.{source}"] = reference
-        return choices
+    def choices(self) -> list[tuple[str, str]]:
+        """Every reward that is named, after its setting's key."""
+        settings = {"reward.function": self.function}
+        for source, choice in self.sources.items():
+            settings[f"reward.sources.{source}"] = choice
+        return [
+            (key, part.reference)
+            for key, choice in settings.items()
+            for part in parts_of(choice)
+            if part.reference
+        ]
 
     @property
     def references(self) -> list[str]:
         """The users' functions that are named, each once."""
-        return list(dict.fromkeys(filter(is_users, self.choices.values())))
+        return list(dict.fromkeys(name for _, name in self.choices if is_users(name)))
 
-    def reference_for(self, source: str) -> str | None:
-        """The reward that is named for a source. None leaves it its own built-in one."""
-        return self.sources.get(source, self.function or None)
+    def parts_for(self, source: str) -> list[Part]:
+        """The functions that score a source's rows."""
+        return parts_of(self.sources.get(source, self.function))
+
+    def with_references(self, change: Callable[[str], str]) -> dict[str, Any]:
+        """The values of `function` and `sources`, with each reference changed."""
+        sources = {source: map_references(each, change) for source, each in self.sources.items()}
+        return {"function": map_references(self.function, change), "sources": sources}
+
+    def retries_of(self, reference: str | None) -> int:
+        if self.retries == "auto":
+            return _JUDGE_RETRIES if reference == JUDGE else 0
+        return self.retries
+
+    def leaves_out_failures(self, reference: str | None) -> bool:
+        if self.on_failure == "auto":
+            return reference == JUDGE
+        return self.on_failure == "leave_out"
+
+    def divided(self, index: int, pools: int) -> Self:
+        """The settings for one of several pools, which share `calls_in_flight`."""
+        calls = len(range(index, self.calls_in_flight, pools))
+        return self.model_copy(update={"calls_in_flight": max(calls, 1)})
 
     @property
     def shapes(self) -> bool:
@@ -87,19 +129,30 @@ class Reward(Section):
             return {}
         if not isinstance(sources, dict):
             raise ValueError("reward.sources must be like {my/source: builtin:math}.")
-        for source, reference in sources.items():
+        choices = {}
+        for source, choice in sources.items():
             if not isinstance(source, str):
                 raise ValueError(f"reward.sources: the source {source} must be text. Quote it.")
-            if not isinstance(reference, str | None):
-                raise ValueError(
-                    f"reward.sources.{source} is {reference!r}, but must be builtin:NAME or "
-                    "file.py:name, with no space after the colon."
-                )
-        return {source: reference for source, reference in sources.items() if reference}
+            if choice not in (None, ""):
+                choices[source] = read_choice(choice, f"reward.sources.{source}")
+        return choices
+
+    @field_validator("function", mode="before")
+    @classmethod
+    def _read_function(cls, function: Any) -> Choice | None:
+        return None if function is None else read_choice(function, "reward.function")
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
-        only_users = self.function and all(map(is_users, self.choices.values()))
+        named = [reference for _, reference in self.choices]
+        if JUDGE in named and not (self.judge.url and self.judge.model):
+            raise ValueError(f"{JUDGE} needs reward.judge.url and reward.judge.model. Set them.")
+        if self.judge.url and JUDGE not in named:
+            raise ValueError(
+                f"reward.judge.url is set, and no reward is {JUDGE}. Name it in reward.function "
+                "or reward.sources, or set the URL to null."
+            )
+        only_users = self.function and all(is_users(name) or name == JUDGE for name in named)
         if only_users and self.format_score:
             raise ValueError(
                 "reward.format_score applies to the built-in rewards only: "

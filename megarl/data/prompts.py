@@ -4,6 +4,7 @@ import hashlib
 import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -58,6 +59,17 @@ class Prompts(Sequence[Prompt]):
         (ids,) = _encode([row], [rendered], self._tokenizer)
         row = replace(row, opening=rendered.opening)
         return Prompt(row, np.array(self._fit(row, ids), np.int32))
+
+    @cached_property
+    def sources(self) -> set[str]:
+        """The rows' data sources."""
+        return {kind.source for rows in self._files for kind in rows.kinds}
+
+    @property
+    def file_sizes(self) -> list[int]:
+        """The number of prompts that each file has left."""
+        kept_starts = self._starts - np.searchsorted(self._dropped, self._starts)
+        return [int(size) for size in np.diff(kept_starts)]
 
     def digests(self) -> Indices:
         """The digest of each row that was not dropped, in order."""

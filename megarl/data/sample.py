@@ -45,6 +45,7 @@ class Sample:
     extras: dict[str, float] = field(default_factory=dict)  # other numbers from the reward
     failed: bool = False  # the reward crashed, timed out or was no number
     data_source: str = ""  # of its row
+    left_out: bool = False  # it has no reward, and counts in no baseline, loss or mean score
     spans: Ids | None = None  # [n, 2], the trained ranges of `response_ids`. None: all of it
     # What the model reads beside the ids, such as ROUTES. Each has a row for every token that
     # runs through the model: those of the prompt and the response, except the very last.
@@ -91,6 +92,8 @@ class Summary:
     failed: bool = False
     oldest: int = 0  # the version of its first token
     inserted_tokens: int = 0  # the untrained ones after the prompt
+    data_source: str = ""
+    left_out: bool = False
 
     @classmethod
     def of(cls, sample: Sample) -> "Summary":
@@ -105,6 +108,8 @@ class Summary:
             prompt_digest=sample.prompt_digest(),
             surprisal=-float(sample.logprobs.sum()),
             failed=sample.failed,
+            data_source=sample.data_source,
+            left_out=sample.left_out,
             oldest=int(sample.versions[0]),
             inserted_tokens=len(sample.response_ids) - trained,
         )

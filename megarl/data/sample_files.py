@@ -36,6 +36,7 @@ def replay_record(sample: Sample) -> dict[str, Any]:
     return record | {
         "logprobs": logprobs.tolist(),
         "reward": sample.reward,
+        **({"left_out": True} if sample.left_out else {}),
         "group": sample.key.group,
         "finish": sample.finish,
         "versions": [int(sample.versions.min()), int(sample.versions.max())],
@@ -145,9 +146,13 @@ def _parse(record: dict[str, Any], vocab: int, members: Counter[int]) -> Sample:
     prompt = np.array(record["prompt_ids"], np.int32)
     finish = record["finish"]
     spans = spans_of(mask)
-    return Sample(
+    sample = Sample(
         key, prompt, response, logprobs[mask], versions, finish, record["reward"], spans=spans
     )
+    sample.left_out = record.get("left_out", False)
+    if not isinstance(sample.left_out, bool):
+        raise ValueError("left_out must be true or false")
+    return sample
 
 
 def _mask(given: Any, length: int) -> NDArray[np.bool_]:

@@ -6,7 +6,8 @@ from functools import lru_cache
 
 import numpy as np
 
-from megarl.data.prompts import Prompt
+from megarl.data.mixture import Mixture
+from megarl.data.prompts import Prompt, Prompts
 
 
 @dataclass(frozen=True)
@@ -27,14 +28,26 @@ class Sampler:
     """One stream of prompts that runs on across epochs."""
 
     def __init__(
-        self, prompts: Sequence[Prompt], seed: int, shuffle: bool, total: int, per_epoch: int = 0
+        self,
+        prompts: Sequence[Prompt],
+        seed: int,
+        shuffle: bool,
+        total: int,
+        per_epoch: int = 0,
+        weights: Sequence[float] = (),
     ) -> None:
-        """The stream ends after `total` prompts, and an epoch after `per_epoch` if that is set."""
+        """The stream ends after `total` prompts, and an epoch after `per_epoch` if that is set.
+
+        With `weights`, one for each file, the stream is a mixture that takes no note of epochs.
+        """
         self._prompts = prompts
         self._seed = seed
         self._shuffle = shuffle
         self._total = total
         self._per_epoch = per_epoch or len(prompts)
+        self._mixture = None
+        if weights and isinstance(prompts, Prompts):
+            self._mixture = Mixture(prompts.file_sizes, weights, seed, shuffle)
         self.position = 0  # the prompts drawn so far
         self.again: list[int] = []  # groups drawn before a resume, and never trained on
 
@@ -54,7 +67,9 @@ class Sampler:
         draws = []
         for group in (*repeated, *new):
             epoch, index = divmod(group, self._per_epoch)
-            if self._shuffle:
+            if self._mixture:
+                index = self._mixture.row_at(group)
+            elif self._shuffle:
                 index = int(_order(self._seed, epoch, len(self._prompts))[index])
             draws.append(Draw(self._prompts[index], group, epoch))
         return draws

@@ -53,8 +53,11 @@ def length_metrics(batch: Sequence[Summary]) -> Metrics:
 
 def batch_metrics(batch: Sequence[Summary]) -> Metrics:
     """The rewards and lengths of a step's samples."""
+    scored = [summary for summary in batch if not summary.left_out]
+    if not scored:
+        return length_metrics(batch)
     rewards_by_group = defaultdict(list)
-    for summary in batch:
+    for summary in scored:
         rewards_by_group[summary.key.group].append(summary.reward)
     groups = [rewards for rewards in rewards_by_group.values() if len(rewards) > 1]
 
@@ -62,10 +65,27 @@ def batch_metrics(batch: Sequence[Summary]) -> Metrics:
     if groups:
         all_equal = [len(set(rewards)) == 1 for rewards in groups]
         metrics["training/equal_reward_ratio"] = float(np.mean(all_equal))
-    metrics |= spread("critic/score", [summary.reward for summary in batch])
+    metrics |= spread("critic/score", [summary.reward for summary in scored])
     metrics |= length_metrics(batch)
-    for name, mean in finite_means(summary.extras for summary in batch).items():
+    for name, mean in finite_means(summary.extras for summary in scored).items():
         metrics[f"reward/{name}/mean"] = mean
+    return metrics
+
+
+def source_metrics(batch: Sequence[Summary]) -> Metrics:
+    """Each data source's share of the step's responses, and their means."""
+    by_source = defaultdict(list)
+    for summary in batch:
+        by_source[summary.data_source or "unnamed"].append(summary)
+    metrics = Metrics()
+    for source, summaries in by_source.items():
+        scored = [s.extras | {"reward": s.reward} for s in summaries if not s.left_out]
+        figures = finite_means(scored) | {
+            "share": len(summaries) / len(batch),
+            "response_length": float(np.mean([s.response_tokens for s in summaries])),
+            "clip_ratio": float(np.mean([s.finish == "length" for s in summaries])),
+        }
+        metrics |= {f"train-source/{source}/{name}": value for name, value in figures.items()}
     return metrics
 
 

@@ -23,7 +23,13 @@ from megarl.monitor.flow import Flow
 from megarl.monitor.guard import LogGuard
 from megarl.monitor.journal import Journal
 from megarl.monitor.kept_routes import keep_routes
-from megarl.monitor.metrics import Metrics, batch_metrics, length_metrics, speed_metrics
+from megarl.monitor.metrics import (
+    Metrics,
+    batch_metrics,
+    length_metrics,
+    source_metrics,
+    speed_metrics,
+)
 from megarl.monitor.peaks import Peaks, is_out_of_memory
 from megarl.monitor.progress import Advance, silent
 from megarl.monitor.run_dir import RunDirectory
@@ -130,9 +136,11 @@ class Monitor:
             self.add(length_metrics(batch))
         else:
             self.add(batch_metrics(batch))
-            self.histogram("reward", [s.reward for s in batch])
+            self.histogram("reward", [s.reward for s in batch if not s.left_out])
             if self._files:
                 self._journal.choose_texts(self._step, held, self._job.tokenizer.decode)
+        if self._job.mixes_sources and not self._job.config.algorithm.supervised:
+            self.add(source_metrics(batch))
         self.add({"training/global_step": self._step})
         if self._job.config.generates_samples:  # a replay's versions are another run's
             ages = [self._step - 1 - sample.oldest for sample in batch]

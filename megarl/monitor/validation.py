@@ -28,7 +28,7 @@ def validation_metrics(scored: Iterable[tuple[str, Summary]], n: int) -> Metrics
             "response_length": summary.response_tokens,
             "clip_ratio": summary.finish == "length",
         }
-        records_by_source[source or "unnamed"].append(record)
+        records_by_source[source or "unnamed"].append({} if summary.left_out else record)
     metrics = Metrics()
     for source, records in sorted(records_by_source.items()):
         metrics |= _source_metrics(source, records, n)
@@ -36,19 +36,24 @@ def validation_metrics(scored: Iterable[tuple[str, Summary]], n: int) -> Metrics
 
 
 def _source_metrics(source: str, records: list[Metrics], n: int) -> Metrics:
-    """The tags of one data source. Its core figure is `acc` if there is one, or else the reward."""
+    """The tags of one data source. Its core figure is `acc` if there is one, or else the reward.
+
+    An empty record is a response that is left out. A prompt counts in pass@k if it has k others.
+    """
     averages = finite_means(records)
     core = "acc" if "acc" in averages else "reward"
-    scores = _score_table(records, core, n)
-    figures = {f"mean@{n}": scores.mean(1)}
+    table = _score_table(records, core, n)
+    counted = np.array([bool(record) for record in records]).reshape(-1, n)
+    scores = [row[kept] for row, kept in zip(table, counted, strict=True) if kept.any()]
+    figures = {f"mean@{n}": [row.mean() for row in scores]}
     for k in _pass_sizes(n):
-        figures[f"pass@{k}"] = best_of(scores, k)
+        figures[f"pass@{k}"] = [best_of(row[None], k)[0] for row in scores if len(row) >= k]
 
     metrics = Metrics()
     for name, by_prompt in figures.items():
-        metrics[f"val-core/{source}/{core}/{name}"] = by_prompt.mean()
+        metrics[f"val-core/{source}/{core}/{name}"] = np.mean(by_prompt or [np.nan]).item()
         if len(by_prompt) > 1:
-            standard_error = by_prompt.std(ddof=1) / len(by_prompt) ** 0.5
+            standard_error = np.std(by_prompt, ddof=1) / len(by_prompt) ** 0.5
             metrics[f"val-aux/{source}/{core}/{name}/stderr"] = standard_error
     for name, average in averages.items():
         if name != core:

@@ -6,6 +6,7 @@ from typing import Any
 
 from megarl.builtin import tasks
 from megarl.config.functions import BUILTIN, is_users
+from megarl.config.judge import JUDGE
 from megarl.config.reward import Reward
 from megarl.data.row import Row
 from megarl.errors import InputError, did_you_mean
@@ -29,30 +30,36 @@ NAMES = {
 _SOURCES = (*answers.RULES, *tasks.REWARDS, *code.SOURCES)
 
 
-def scored_as(settings: Reward, source: str) -> str | None:
-    """The source whose built-in reward scores this one's rows. None, if a user's function does."""
-    reference = settings.reference_for(source)
+def scored_as(reference: str | None, source: str) -> str | None:
+    """The source whose rule a reference means for this one's rows. None, if it means no rule."""
     if reference is None:
         return source
-    if is_users(reference):
+    if is_users(reference) or reference == JUDGE:
         return None
     name = reference.removeprefix(BUILTIN)
     return NAMES.get(name, name)
 
 
-def math_rule(settings: Reward, source: str) -> answers.Rule | None:
-    """The rule for this source's rows, if a built-in math reward scores them."""
-    rule_source = scored_as(settings, source)
+def rules_for(settings: Reward, source: str) -> list[str]:
+    """The sources whose built-in rules take part in scoring this one's rows."""
+    rules = (scored_as(part.reference, source) for part in settings.parts_for(source))
+    return [rule for rule in rules if rule is not None]
+
+
+def math_rule(reference: str | None, source: str) -> answers.Rule | None:
+    """The rule for this source's rows, if the reference is a built-in math reward."""
+    rule_source = scored_as(reference, source)
     return None if rule_source is None else answers.rule_for(rule_source)
 
 
 def check_name(reference: str, key: str) -> None:
     """Refuses a reference that is neither a user's nor a built-in's. `key` is the setting."""
     name = reference.removeprefix(BUILTIN)
-    is_known = name in NAMES or (name != "" and _is_source(name))
+    is_known = name in NAMES or reference == JUDGE or (name != "" and _is_source(name))
     if is_users(reference) or (reference.startswith(BUILTIN) and is_known):
         return
-    hint = did_you_mean(BUILTIN + name, [BUILTIN + known for known in (*NAMES, *_SOURCES) if known])
+    references = [BUILTIN + known for known in (*NAMES, *_SOURCES) if known]
+    hint = did_you_mean(BUILTIN + name, [*references, JUDGE])
     raise InputError(
         f"{key}: {reference} is no reward.{hint} Write file.py:name, package.module:name, or "
         f"{BUILTIN}NAME with one of {', '.join(NAMES)}."

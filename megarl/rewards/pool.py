@@ -1,46 +1,36 @@
 """Scoring in other processes, while the caller goes on generating."""
 
-import contextlib
+import itertools
 import os
 import queue
 import signal
-import socket
-import subprocess
-import sys
 import threading
 import time
 import traceback
 from collections import Counter
-from collections.abc import Hashable, Sequence
-from pathlib import Path
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Protocol
-
-import psutil
 
 from megarl.cluster.signals import JOB_SIGNALS
 from megarl.config.functions import source_files
 from megarl.config.reward import Reward
-from megarl.data.row import Row
 from megarl.errors import RunError
-from megarl.rewards.scorer import Score
-from megarl.rewards.waiting import GRACE_SECONDS, IMPORT_SECONDS, Stopwatch, connection, socket_pair
-
-Sources = dict[Path, bytes]
-_START = "import sys; sys.path[:] = sys.argv[2:]; from megarl.rewards.worker import main; main()"
-_POLL_SECONDS = 0.25
-_STOPPED_SECONDS = 3.0  # a suspended job's processes don't all wake at once
-_EXIT_SECONDS = 10.0
+from megarl.monitor.console import warn
+from megarl.rewards.response import Exchange, Task
+from megarl.rewards.retries import Call
+from megarl.rewards.score import Score
+from megarl.rewards.worker_process import Sources, StuckError, WorkerProcess
 
 
 class Pool(Protocol):
-    """Workers that score responses, on this node or on others."""
+    """Workers that call reward functions, on this node or on others."""
 
     size: int  # workers
     seconds: float  # that they have spent so far
 
-    def submit(self, key: Any, row: Row, response: str) -> None: ...
+    def submit(self, key: Any, task: Task) -> None: ...
 
-    def ready(self, seconds: float = 0) -> dict[Any, Score]:
+    def ready(self, seconds: float = 0) -> dict[Any, list[Score]]:
         """Hands over the scores so far. With none, it first waits up to so long for one."""
 
     def close(self) -> None: ...
@@ -53,7 +43,10 @@ def read_sources(settings: Reward) -> Sources:
 
 
 class RewardPool:
-    """Workers on this node. They start when there is work for them. Any thread may call it."""
+    """Workers on this node. They start when there is work for them. Any thread may call it.
+
+    Each of `size` workers makes one call at a time. One more makes all the async calls.
+    """
 
     def __init__(self, settings: Reward, share: int = 1, sources: Sources | None = None) -> None:
         """`share` is the number of pools on this node.
@@ -63,182 +56,171 @@ class RewardPool:
         self.size = settings.workers_on(len(os.sched_getaffinity(0)) // share)
         self._settings = settings
         self._sources = read_sources(settings) if sources is None else sources
-        self._tasks = queue.SimpleQueue[tuple[Hashable, Row, str] | None]()
+        self._plain_calls = queue.SimpleQueue[Call | None]()
+        self._async_calls = queue.SimpleQueue[Call | None]()
+        self._closed = threading.Event()
         self._changed = threading.Condition()  # guards all below
         self._waiting: set[Hashable] = set()
-        self._scores: dict[Hashable, Score] = {}
-        self._threads: list[threading.Thread] = []
-        self._workers: set[_Worker] = set()
-        self._closed = False
+        self._scores: dict[Hashable, list[Score]] = {}
+        self._plain_threads: list[threading.Thread] = []
+        self._async_threads: list[threading.Thread] = []  # at most one
+        self._workers: set[WorkerProcess] = set()
         self.seconds = 0.0
 
-    def submit(self, key: Hashable, row: Row, response: str) -> None:
-        """Queues a response, and never waits. No other that is still here may have its `key`."""
+    def submit(self, key: Hashable, task: Task) -> None:
+        """Queues a task, and never waits. No other that is still here may have its `key`."""
+        call = Call(key, task, self._settings.retries_of(task.reference))
         with self._changed:
-            if self._closed:
+            if self._closed.is_set():
                 raise ValueError("the pool is closed")
             if key in self._waiting or key in self._scores:
                 raise ValueError(f"{key} came twice")
             self._waiting.add(key)
-            self._tasks.put((key, row, response))
-            if len(self._threads) < min(len(self._waiting), self.size):
-                thread = threading.Thread(target=self._feed, daemon=True)
-                self._threads.append(thread)
-                thread.start()
+            if not task.is_async:
+                self._queue_plain(call)
+                return
+            self._async_calls.put(call)
+            if not self._async_threads:
+                self._async_threads.append(_start_thread(self._feed_async))
 
-    def ready(self, seconds: float = 0) -> dict[Any, Score]:
+    def ready(self, seconds: float = 0) -> dict[Any, list[Score]]:
         with self._changed:
             self._changed.wait_for(lambda: self._scores, seconds)
-            return self._hand_over()
-
-    def collect(self) -> dict[Hashable, Score]:
-        """Waits for all that was submitted, and hands it over."""
-        with self._changed:
-            self._changed.wait_for(lambda: self._closed or not self._waiting)
-            if self._waiting:
-                raise RunError(f"Scoring was stopped with {len(self._waiting)} responses left.")
-            return self._hand_over()
+            scores = self._scores
+            self._scores = {}
+            return scores
 
     def close(self) -> None:
         """Drops what is unscored. No process is left when it returns."""
         with self._changed:
-            self._closed = True
-            self._changed.notify_all()
+            self._closed.set()
             for worker in self._workers:
                 worker.hang_up()
-        for _ in self._threads:
-            self._tasks.put(None)
-        for thread in self._threads:
+        self._async_calls.put(None)
+        for _ in self._plain_threads:
+            self._plain_calls.put(None)
+        for thread in self._plain_threads + self._async_threads:
             thread.join()
 
-    def _hand_over(self) -> dict[Hashable, Score]:
-        scores = self._scores
-        self._scores = {}
-        return scores
+    def _queue_plain(self, call: Call) -> None:
+        """Call it with the lock held."""
+        self._plain_calls.put(call)
+        if len(self._plain_threads) < min(len(self._waiting), self.size):
+            self._plain_threads.append(_start_thread(self._feed_plain))
 
-    def _feed(self) -> None:
+    def _finish(self, call: Call) -> None:
+        with self._changed:
+            if not self._closed.is_set():
+                self._scores[call.key] = call.scores
+                self._waiting.remove(call.key)
+            self._changed.notify_all()
+
+    def _feed_plain(self) -> None:
         """Keeps one worker busy, and replaces it when it fails. It has a thread of its own."""
-        signal.pthread_sigmask(signal.SIG_BLOCK, JOB_SIGNALS)  # a starting worker inherits this
         worker = None
-        for key, row, response in iter(self._tasks.get, None):
-            if self._closed:
-                break
+        for call in iter(self._plain_calls.get, None):
             began = time.monotonic()
-            try:
-                worker = worker or self._start()
-                score = worker.score(row, response)
-            except Exception as error:
-                score = _lost(error, row)
-                self._stop(worker)
-                worker = None
+            while not call.is_done and not self._closed.wait(call.seconds_to_wait):
+                try:
+                    worker = worker or self._start()
+                    call.record(worker.ask(call.task))
+                except Exception as error:
+                    call.record(_lost(error, call.task))
+                    self._stop(worker)
+                    worker = None
+            if self._closed.is_set():
+                break
             with self._changed:
-                if not self._closed:
-                    self._scores[key] = score
-                    self._waiting.remove(key)
                 self.seconds += time.monotonic() - began
-                self._changed.notify_all()
+            self._finish(call)
         self._stop(worker)
 
-    def _start(self) -> "_Worker":
-        worker = _Worker(self._settings, self._sources)
+    def _feed_async(self) -> None:
+        """Keeps async calls in flight in one worker. It has a thread of its own.
+
+        A call keeps its place while it waits for another try, so that a busy server gets a rest.
+        """
+        worker = None
+        numbers = itertools.count()
+        unsent: list[Call] = []
+        sent: dict[int, Call] = {}
+        while self._admit(unsent, len(sent)):
+            due = {next(numbers): call for call in unsent if not call.seconds_to_wait}
+            unsent = [call for call in unsent if call not in due.values()]
+            sent |= due
+            try:
+                worker = worker or self._start()
+                answer = worker.ask(Exchange({number: call.task for number, call in due.items()}))
+            except Exception as error:
+                answer = _describe(error)
+                self._stop(worker)
+                worker = None
+            if isinstance(answer, str):
+                self._repeat_alone(list(sent.values()), answer)
+                sent = {}
+                continue
+            for number, scores in answer.items():
+                call = sent.pop(number)
+                call.record(scores)
+                if call.is_done:
+                    self._finish(call)
+                else:
+                    unsent.append(call)
+        self._stop(worker)
+
+    def _admit(self, unsent: list[Call], sent: int) -> bool:
+        """Adds queued calls up to the limit, and waits if there is no work. False once closed."""
+        while len(unsent) + sent < self._settings.calls_in_flight:
+            if (unsent or sent) and self._async_calls.empty():
+                break
+            call = self._async_calls.get()
+            if call is None:
+                break
+            unsent.append(call)
+        return not self._closed.is_set()
+
+    def _repeat_alone(self, calls: list[Call], reason: str) -> None:
+        """Gives a lost process's calls to the plain workers, where only the guilty one fails."""
+        with self._changed:
+            if self._closed.is_set():
+                return
+            for call in calls:
+                self._queue_plain(call)
+        warn(f"{len(calls)} async reward call(s) lost their process, and run again apart. {reason}")
+
+    def _start(self) -> WorkerProcess:
+        worker = WorkerProcess(self._settings, self._sources)
         with self._changed:
             self._workers.add(worker)
-            if self._closed:
+            if self._closed.is_set():
                 worker.hang_up()
         return worker
 
-    def _stop(self, worker: "_Worker | None") -> None:
+    def _stop(self, worker: WorkerProcess | None) -> None:
         if worker:
             with self._changed:
                 self._workers.remove(worker)
             worker.close()
 
 
-class _StuckError(Exception):
-    """A worker that lives, but doesn't answer."""
+def _start_thread(feed: Callable[[], None]) -> threading.Thread:
+    def run() -> None:
+        signal.pthread_sigmask(signal.SIG_BLOCK, JOB_SIGNALS)  # a starting worker inherits this
+        feed()
+
+    thread = threading.Thread(target=run, daemon=True)
+    thread.start()
+    return thread
 
 
-def _lost(error: Exception, row: Row) -> Score:
-    if isinstance(error, _StuckError):
-        return Score.failure("timeout", row, str(error))
-    trace = "".join(traceback.format_exception(error))
-    return Score.failure("error", row, f"Its worker was lost:\n{trace}")
+def _describe(error: Exception) -> str:
+    if isinstance(error, StuckError):
+        return str(error)
+    return "Its worker was lost:\n" + "".join(traceback.format_exception(error))
 
 
-class _Worker:
-    """The pool's end of a fresh interpreter: a fork would inherit CUDA and our threads' locks."""
-
-    def __init__(self, settings: Reward, sources: Sources) -> None:
-        self._unsent_setup: object = (settings, sources, os.getpid())
-        self._socket, theirs = socket_pair()
-        with theirs:
-            self._process = psutil.Popen(
-                [sys.executable, "-c", _START, str(theirs.fileno()), *map(str, sys.path)],
-                stdin=subprocess.DEVNULL,
-                stdout=2,
-                pass_fds=[theirs.fileno()],
-                start_new_session=True,
-                env=os.environ | {"OMP_NUM_THREADS": "1", "PYTHONUNBUFFERED": "1"},
-            )
-        self._channel = connection(self._socket)
-
-    def score(self, row: Row, response: str) -> Score:
-        try:
-            if self._unsent_setup:
-                self._receive(IMPORT_SECONDS)
-                self._channel.send(self._unsent_setup)
-                self._unsent_setup = None
-            self._channel.send((row, response))
-            message = self._receive(0)
-            while not isinstance(message, Score):  # it is the seconds until the next message
-                message = self._receive(message)
-            return message
-        except BlockingIOError:
-            raise self._give_up("halted in the middle of a message") from None
-
-    def _receive(self, seconds: float) -> Any:
-        stopwatch = Stopwatch()
-        last_seen_running = 0.0
-        while not self._channel.poll(_POLL_SECONDS):
-            waited = stopwatch.read()
-            if self._process.status() != psutil.STATUS_STOPPED:
-                last_seen_running = waited
-            if waited - last_seen_running > _STOPPED_SECONDS:
-                raise self._give_up("was stopped by a signal")
-            if waited > seconds + GRACE_SECONDS:
-                raise self._give_up(f"gave no answer for {waited:.0f} s")
-        return self._channel.recv()
-
-    def _give_up(self, why: str) -> _StuckError:
-        self._kill()
-        name = f"process {self._process.pid} on {socket.gethostname()}"
-        return _StuckError(f"Its reward worker, {name}, {why}. A new one takes its place.")
-
-    def hang_up(self) -> None:
-        """Tells it to end all that it started, and then itself."""
-        with contextlib.suppress(OSError):
-            self._socket.shutdown(socket.SHUT_RDWR)
-        with contextlib.suppress(psutil.Error):
-            self._process.resume()
-
-    def close(self) -> None:
-        self.hang_up()
-        with contextlib.suppress(psutil.TimeoutExpired):
-            self._process.wait(_EXIT_SECONDS)
-        self._kill()
-        with contextlib.suppress(psutil.TimeoutExpired):  # the kernel may hold it, as on a dead NFS
-            self._process.wait(_EXIT_SECONDS)
-        self._channel.close()
-        self._socket.close()
-
-    def _kill(self) -> None:
-        """Its descendants go first: without it, those in other sessions could not be found."""
-        with contextlib.suppress(psutil.Error):
-            for process in self._process.children(recursive=True):
-                with contextlib.suppress(psutil.Error):
-                    process.kill()
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(self._process.pid, signal.SIGKILL)
+def _lost(error: Exception, task: Task) -> list[Score]:
+    return task.failures("timeout" if isinstance(error, StuckError) else "error", _describe(error))
 
 
 def count_failures(failed: Sequence[Score]) -> str:
@@ -249,7 +231,7 @@ def count_failures(failed: Sequence[Score]) -> str:
 
 def check_failures(failed: Sequence[Score], total: int, settings: Reward) -> None:
     """Stops the run if too many of `total` rewards failed through no fault of the response."""
-    broken = [score for score in failed if score.status != "ok" and not score.excused]
+    broken = [score for score in failed if score.is_broken]
     if broken and len(broken) / total > settings.max_failed_share:
         raise RunError(
             f"{len(broken)} of {total} rewards failed ({count_failures(broken)}), which is more "

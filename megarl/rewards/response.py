@@ -2,9 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING, NamedTuple
 
 from megarl.data.row import Messages, Row
-from megarl.data.sample import Finish
+from megarl.rewards.score import Score, Status
+
+if TYPE_CHECKING:  # workers stay free of NumPy
+    from megarl.data.sample import Finish
 
 
 @dataclass(frozen=True)
@@ -14,7 +18,7 @@ class Response:
     row: Row
     text: str  # the `solution_str`. Of an episode, the last assistant turn
     ids: Sequence[int] = ()  # all that follows the prompt
-    finish: Finish | None = None
+    finish: "Finish | None" = None
     # The prompt's messages, the system's included, and then all that followed them.
     # None: the row's prompt, and `text` as the assistant's reply.
     messages: Messages | None = None
@@ -43,3 +47,26 @@ class Response:
     @property
     def _prompt_end(self) -> int:
         return -1 if self.messages is None else self.prompt_messages
+
+
+class Task(NamedTuple):
+    """One call of one reward function."""
+
+    reference: str | None  # None: the built-in reward of the row's source
+    responses: Sequence[Response]  # one, or a group for a function that takes lists
+    is_async: bool = False
+
+    @property
+    def row(self) -> Row:
+        """The row that messages name."""
+        return self.responses[0].row
+
+    def failures(self, status: Status, reason: str) -> list[Score]:
+        """The scores of all its responses, when the call has failed."""
+        return [Score.failure(status, response.row, reason) for response in self.responses]
+
+
+class Exchange(NamedTuple):
+    """Async tasks to start, by number. It is answered with the scores of any that have ended."""
+
+    tasks: dict[int, Task]

@@ -1,66 +1,71 @@
-"""Choosing the reward for a row, and checking what it returns."""
+"""Loading the reward functions, checking rows against them, and calling them."""
 
-import math
+import asyncio
+import inspect
 import os
 import traceback
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, replace
-from typing import Any, Literal
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
 
-from megarl.config.functions import is_users, load_function
+from megarl.config.functions import is_users, load_callable
+from megarl.config.judge import JUDGE
 from megarl.config.reward import Reward
 from megarl.data.row import Row
 from megarl.errors import InputError, did_you_mean
 from megarl.rewards import builtin, code
-from megarl.rewards.user import UserReward
+from megarl.rewards.judge import JudgeError, JudgeReward
+from megarl.rewards.response import Response, Task
+from megarl.rewards.score import Score, Status, read_list, read_result
+from megarl.rewards.user import UserReward, user_reward
+from megarl.rewards.weighted import combine
 
-Status = Literal["ok", "error", "timeout", "nan"]
-_TAKEN = ("reward", "response_length", "clip_ratio")  # by the validation metrics
-
-
-@dataclass(frozen=True)
-class Score:
-    """What a reward made of one response."""
-
-    value: float
-    extras: dict[str, float]  # the other numbers that the reward returned, all finite
-    status: Status = "ok"
-    detail: str = ""  # which row failed, and why
-    excused: bool = False  # the response caused the failure, so it never stops a run
-    invalid: tuple[str, ...] = ()  # the extras that were NaN or infinite
-
-    @staticmethod
-    def failure(status: Status, row: Row, reason: str) -> "Score":
-        return Score(0.0, {}, status, f"The reward failed on {row.where}.\n{reason}".rstrip())
+_MATH_SECONDS = 5.0
+_OTHER_SECONDS = 600.0
 
 
-def over_limit(settings: Reward, status: Status, row: Row, reason: str) -> Score:
-    """The score of a response whose scoring process passed a limit, or died.
+def over_limit(task: Task, status: Status, reason: str) -> list[Score]:
+    """The scores of a task whose scoring process passed a limit, or died.
 
     A math answer too large to evaluate is wrong. Where wrong is -1, a 0 would reward it.
     """
-    failure = Score.failure(status, row, reason)
-    rule = builtin.math_rule(settings, row.data_source)
+    failures = task.failures(status, reason)
+    rule = builtin.math_rule(task.reference, task.row.data_source)
     if rule is None:
-        return failure
-    return replace(failure, value=rule.wrong, extras={"acc": 0.0, "format": 1.0}, excused=True)
+        return failures
+    extras = {"acc": 0.0, "format": 1.0}
+    return [replace(each, value=rule.wrong, extras=extras, excused=True) for each in failures]
 
 
-def time_limit(settings: Reward, row: Row) -> float:
+def time_limit(settings: Reward, task: Task | None = None) -> float:
+    """The seconds that a task may take. With no task, those of any function but the math rules."""
     if settings.timeout_s != "auto":
         return settings.timeout_s
-    return 5.0 if builtin.math_rule(settings, row.data_source) else 600.0
+    if task and builtin.math_rule(task.reference, task.row.data_source):
+        return _MATH_SECONDS
+    return _OTHER_SECONDS
 
 
 class Scorer:
-    """Scores in this process, with no limits. A run scores through a `Pool`."""
+    """Scores in this process, with no limits. A run scores through a `Grader`."""
 
     def __init__(self, settings: Reward, before_algebra: Callable[[], None] = lambda: None) -> None:
         self._settings = settings
         self._before_algebra = before_algebra
         self._functions = _load_functions(settings)
+        self.async_references = {name for name, f in self._functions.items() if f.is_async}
+        self.group_references = {name for name, f in self._functions.items() if f.takes_groups}
         self._checked_sources: set[str] = set()
+        self._columns: set[str] = set()  # of the checked rows
         self._sandbox_notes: list[str] | None = None  # None until the sandbox is tried
+
+    @cached_property
+    def loop(self) -> asyncio.AbstractEventLoop:
+        """One for all calls, because a function may keep a client or a semaphore between them."""
+        loop = asyncio.new_event_loop()
+        asyncio.set_event_loop(loop)
+        return loop
 
     @property
     def notes(self) -> list[str]:
@@ -75,81 +80,85 @@ class Scorer:
         return notes
 
     def check(self, rows: Iterable[Row]) -> None:
-        """Refuses rows that their built-in reward can't score, and tries the sandbox if needed."""
+        """Refuses rows that their rewards can't score, and tries the sandbox if needed."""
+        rules: dict[str, list[str]] = {}
         for row in rows:
-            self._checked_sources.add(row.data_source)
-            source = builtin.scored_as(self._settings, row.data_source)
-            if source is None:
-                continue
-            builtin.check_row(row, source)
-            if source in code.SOURCES and self._sandbox_notes is None:
-                self._sandbox_notes = code.probe(self._settings.sandbox)
+            source = row.data_source
+            if source not in rules:
+                self._checked_sources.add(source)
+                rules[source] = builtin.rules_for(self._settings, source)
+            self._columns.update(map(str, row.columns))
+            for rule in rules[source]:
+                builtin.check_row(row, rule)
+                if rule in code.SOURCES and self._sandbox_notes is None:
+                    self._sandbox_notes = code.probe(self._settings.sandbox)
+        for source in rules:
+            for part in self._settings.parts_for(source):
+                function = self._functions.get(part.reference)
+                if isinstance(function, UserReward):
+                    function.check_columns(sorted(self._columns))
 
-    def score(self, row: Row, response: str) -> Score:
+    def score(self, row: Row, text: str) -> Score:
+        """A lone response's score, from all the functions of its row."""
+        parts = self._settings.parts_for(row.data_source)
+        scores = [self.run(Task(part.reference, [Response(row, text)]))[0] for part in parts]
+        return combine(parts, scores, self._settings)
+
+    def run(self, task: Task) -> list[Score]:
+        """Makes one call, and waits for it if it is async."""
         pid = os.getpid()
         try:
-            return _read_result(self._call(row, response), row)
-        except (Exception, SystemExit):
+            result = self._call(task)
+            if inspect.isawaitable(result):
+                result = self.loop.run_until_complete(result)
+            return self._read(result, task)
+        except (Exception, SystemExit, asyncio.CancelledError) as error:
             if os.getpid() != pid:  # the reward forked, and this is how its child ends
                 raise
-            return Score.failure("error", row, traceback.format_exc())
+            return _failures(task, error)
 
-    def _call(self, row: Row, response: str) -> Any:
-        source = builtin.scored_as(self._settings, row.data_source)
-        if source is not None:
-            return builtin.score(row, response, source, self._settings, self._before_algebra)
-        reference = self._settings.reference_for(row.data_source)
-        assert reference is not None
-        return self._functions[reference](row, response)
+    async def run_async(self, task: Task) -> list[Score]:
+        try:
+            return self._read(await self._call(task), task)
+        except (Exception, SystemExit, asyncio.CancelledError) as error:
+            return _failures(task, error)
+
+    def _call(self, task: Task) -> Any:
+        source = builtin.scored_as(task.reference, task.row.data_source)
+        if source is None:
+            return self._functions[task.reference](task.responses)
+        (response,) = task.responses
+        return builtin.score(task.row, response.text, source, self._settings, self._before_algebra)
+
+    def _read(self, result: Any, task: Task) -> list[Score]:
+        if task.reference not in self.group_references:
+            return [read_result(result, task.row)]
+        rows = [response.row for response in task.responses]
+        return read_list(result, rows, self._functions[task.reference].may_abstain)
 
 
-def _load_functions(settings: Reward) -> dict[str, UserReward]:
-    """The users' functions, by reference. Refuses a setting that names no reward."""
-    functions = {}
-    for key, reference in settings.choices.items():
+def _failures(task: Task, error: BaseException) -> list[Score]:
+    if isinstance(error, JudgeError):
+        failures = task.failures("error", str(error))
+        return [replace(each, retry_after=error.retry_after) for each in failures]
+    return task.failures("error", "".join(traceback.format_exception(error)))
+
+
+def _load_functions(settings: Reward) -> dict[str | None, UserReward | JudgeReward]:
+    """The users' functions and the judge, by reference. Refuses a setting that names no reward."""
+    users: dict[str, UserReward] = {}
+    for key, reference in settings.choices:
         builtin.check_name(reference, key)
-        if is_users(reference):
-            function = load_function(reference, key)
-            functions[reference] = UserReward(function, f"{key}: {reference}", settings.kwargs)
-    taken = {keyword for function in functions.values() for keyword in function.keywords}
+        if is_users(reference) and reference not in users:
+            function = load_callable(reference, key)
+            users[reference] = user_reward(function, f"{key}: {reference}", settings.kwargs)
     for name in settings.kwargs:
-        if name not in taken:
+        if not any(function.takes(name) for function in users.values()):
             raise InputError(
-                f"reward.kwargs has {name}, which is no parameter of {' or '.join(functions)}. "
+                f"reward.kwargs has {name}, which is no parameter of {' or '.join(users)}. "
                 "Correct its name, or remove it."
             )
+    functions: dict[str | None, UserReward | JudgeReward] = dict(users.items())
+    if settings.judge.url:
+        functions[JUDGE] = JudgeReward(settings.judge)
     return functions
-
-
-def _read_result(result: Any, row: Row) -> Score:
-    first = result[0] if isinstance(result, tuple | list) and result else result
-    fields = dict(first) if isinstance(first, Mapping) else {"score": first}
-    value = _number(fields.pop("score", None))
-    if value is None or not math.isfinite(value):
-        advice = 'Return a finite number, or a dict with one under "score".'
-        reason = f"It returned {result!r:.200}. {advice}"
-        return Score.failure("error" if value is None else "nan", row, reason)
-    extras = {}
-    invalid = []
-    for key, field in fields.items():
-        name = f"extra_{key}" if key in _TAKEN else str(key)
-        number = _number(field)
-        if number is None:
-            continue
-        if math.isfinite(number):
-            extras[name] = number
-        else:
-            invalid.append(name)
-    return Score(value, extras, invalid=tuple(invalid))
-
-
-def _number(value: Any) -> float | None:
-    """Python's numbers and bools, and an array or a tensor of one element."""
-    try:
-        if getattr(value, "ndim", 0):
-            if math.prod(value.shape) != 1:
-                return None
-            value = value.item()
-        return None if isinstance(value, str | bytes) else float(value)
-    except (AttributeError, TypeError, ValueError, OverflowError):
-        return None

@@ -17,13 +17,14 @@ class Stopwatch:
     Read it several times a second: it takes a longer gap for a suspension.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, longest_gap: float = _LONGEST_GAP_SECONDS) -> None:
+        self._longest_gap = longest_gap
         self._seconds = 0.0
         self._last_reading = time.monotonic()
 
     def read(self) -> float:
         now = time.monotonic()
-        self._seconds += min(now - self._last_reading, _LONGEST_GAP_SECONDS)
+        self._seconds += min(now - self._last_reading, self._longest_gap)
         self._last_reading = now
         return self._seconds
 

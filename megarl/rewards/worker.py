@@ -4,6 +4,8 @@ It scores nothing itself. It forks a child that does, and watches the clock and 
 so the limits hold even when a reward is stuck in C. Orphans pass to it, so it can end them all.
 
 The pool watches it in turn. Before each wait, it sends the pool the seconds that the wait may take.
+It answers a `Task` with a list of scores. It answers an `Exchange` with such lists by number, or
+with the reason why all the calls in flight are lost.
 """
 
 import contextlib
@@ -23,13 +25,16 @@ from megarl.cluster.signals import JOB_SIGNALS
 from megarl.cluster.streams import outlive_readers
 from megarl.config import functions, user_code
 from megarl.config.reward import Reward
-from megarl.data.row import Row
+from megarl.rewards.async_calls import AsyncCalls
+from megarl.rewards.response import Exchange, Task
 from megarl.rewards.sandbox import kernel
-from megarl.rewards.scorer import Score, Scorer, Status, over_limit, time_limit
+from megarl.rewards.score import Score, Status
+from megarl.rewards.scorer import Scorer, over_limit, time_limit
 from megarl.rewards.waiting import IMPORT_SECONDS, Stopwatch, connection, socket_pair
 
 _ALGEBRA = "megarl.rewards.algebra"
 _POLL_SECONDS = 0.1
+_EXCHANGE_SECONDS = 1.0  # for an exchange itself, beside the time that a call may block it
 
 
 class _ChildLostError(Exception):
@@ -45,7 +50,7 @@ class _NeedsAlgebra(BaseException):
 
 
 class _Watcher:
-    """Passes the pool's responses to a child, and replaces the child when it fails."""
+    """Passes the pool's requests to a child, and replaces the child when it fails."""
 
     def __init__(self, pool: Connection, settings: Reward, owner: int) -> None:
         self._pool = pool
@@ -57,23 +62,38 @@ class _Watcher:
         while True:
             while not self._pool.poll(1):
                 self._check_owner()
-            row, response = self._pool.recv()
-            self._pool.send(self._score(row, response))
+            request = self._pool.recv()
+            if isinstance(request, Exchange):
+                self._pool.send(self._exchange(request))
+            else:
+                self._pool.send(self._score(request))
 
-    def _score(self, row: Row, response: str) -> Score:
+    def _exchange(self, exchange: Exchange) -> dict[int, list[Score]] | str:
+        try:
+            if self._child is None:
+                self._fork()
+            self._check_child()  # it answers too soon for the checks of a wait
+            seconds = time_limit(self._settings) + _EXCHANGE_SECONDS
+            scores: dict[int, list[Score]] = self._ask(exchange, seconds)
+        except _ChildLostError as lost:
+            self.end_children()
+            return lost.reason
+        return scores
+
+    def _score(self, task: Task) -> list[Score]:
         try:
             if self._child is None or self._reap() is not None:
                 self._fork()
-            score: Score | None = self._ask((row, response), time_limit(self._settings, row))
+            scores: list[Score] | None = self._ask(task, time_limit(self._settings, task))
         except _ChildLostError as lost:
             self.end_children()
-            return over_limit(self._settings, lost.status, row, lost.reason)
-        if score is not None:
-            return score
+            return over_limit(task, lost.status, lost.reason)
+        if scores is not None:
+            return scores
         self.end_children()
         self._pool.send(IMPORT_SECONDS)
         importlib.import_module(_ALGEBRA)
-        return self._score(row, response)
+        return self._score(task)
 
     def _fork(self) -> None:
         self.end_children()
@@ -90,7 +110,7 @@ class _Watcher:
         if problem:
             raise _ChildLostError("error", problem)
 
-    def _ask(self, task: tuple[Row, str] | None, seconds: float) -> Any:
+    def _ask(self, task: Task | Exchange | None, seconds: float) -> Any:
         """The child's answer to a task. With no task, its first word: why it can't score, if so."""
         assert self._child is not None
         self._pool.send(float(seconds))
@@ -166,7 +186,7 @@ def _run_child(channel: Connection, settings: Reward) -> NoReturn:
 
 
 def _score_all(channel: Connection, settings: Reward) -> None:
-    """Answers each task with its score, or with None where it needs the algebra."""
+    """Answers each request with its scores, or with None where it needs the algebra."""
     with contextlib.suppress(OSError):
         kernel.prctl(kernel.PR_SET_PDEATHSIG, signal.SIGKILL)
     with contextlib.suppress(OSError):  # if the node runs out of memory, we go before the trainer
@@ -174,18 +194,22 @@ def _score_all(channel: Connection, settings: Reward) -> None:
     # A reward may fork, and come back here twice. A second answer would go to the next sample.
     pid = os.getpid()
     os.register_at_fork(after_in_child=channel.close)
-    answer: Score | str | None = ""
+    answer: object = ""
     try:
         scorer = Scorer(settings, before_algebra=_require_algebra)
     except Exception as error:
         if os.getpid() == pid:
             channel.send(str(error))
         return
+    async_calls = AsyncCalls(scorer, time_limit(settings))
     while os.getpid() == pid:
         channel.send(answer)
-        row, response = channel.recv()
+        request = channel.recv()
+        if isinstance(request, Exchange):
+            answer = async_calls.exchange(request.tasks)
+            continue
         try:
-            answer = scorer.score(row, response)
+            answer = scorer.run(request)
         except _NeedsAlgebra:
             answer = None
 

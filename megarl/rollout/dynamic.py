@@ -1,7 +1,7 @@
 """DAPO's dynamic sampling: a step trains only on groups whose responses score differently."""
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -17,11 +17,13 @@ def informative_groups(batch: Sequence[Summary], metric: str) -> list[int]:
     """The groups in which `metric` differs between samples, and the groups of one sample."""
     values_by_group = defaultdict(list)
     for sample in batch:
-        values_by_group[sample.key.group].append(_metric_value(sample, metric))
+        if not sample.left_out:
+            values_by_group[sample.key.group].append(_metric_value(sample, metric))
+    sizes = Counter(sample.key.group for sample in batch)
     return [
         group
         for group, values in values_by_group.items()
-        if len(values) == 1 or len(set(values)) > 1
+        if sizes[group] == 1 or len(set(values)) > 1
     ]
 
 
@@ -35,6 +37,11 @@ def _metric_value(sample: Summary, metric: str) -> float:
         )
     value = available.get(metric, 0.0)
     return value if math.isfinite(value) else 0.0
+
+
+def _mean_reward(batch: Sequence[Summary]) -> float:
+    rewards = [sample.reward for sample in batch if not sample.left_out]
+    return np.mean(rewards).item() if rewards else math.nan
 
 
 class Unfiltered(NamedTuple):
@@ -80,7 +87,7 @@ class GroupFilter:
         if not max_rounds or self._groups_kept >= self._groups_per_step:
             return
         if self._groups_seen >= max_rounds * self.prompts_per_round:
-            mean_reward = np.mean([sample.reward for sample in self._samples_seen])
+            mean_reward = _mean_reward(self._samples_seen)
             raise RunError(
                 f"After {max_rounds} rounds only {self._groups_kept} of {self._groups_per_step} "
                 f"groups differ in {self._settings.metric}: the prompts are too easy or too hard "
@@ -93,12 +100,11 @@ class GroupFilter:
         if not self._samples_seen:
             return None
         clipped = [sample.finish == "length" for sample in self._samples_seen]
-        rewards = [sample.reward for sample in self._samples_seen]
         unfiltered = Unfiltered(
             rounds=math.ceil(self._groups_seen / self.prompts_per_round),
             informative_share=self._groups_kept / self._groups_seen,
             cut_share=np.mean(clipped).item(),
-            mean_reward=np.mean(rewards).item(),
+            mean_reward=_mean_reward(self._samples_seen),
         )
         self._samples_seen = []
         self._groups_seen = 0

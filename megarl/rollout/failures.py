@@ -32,13 +32,14 @@ class RewardFailures:
         for status in ("error", "timeout", "nan"):
             count = sum(score.status == status for score in failures)
             self._monitor.count(f"{prefix}/failed/{status}", count)
+        left_out = sum(summary.left_out for order in orders for summary in order.scored)
+        self._monitor.count(f"{prefix}/left_out", left_out)
         self.check(orders, sum(order.size for order in orders))
         for score in failures:
             if score.status not in self._warned_statuses:
                 self._warned_statuses.add(score.status)
-                self._monitor.warn(
-                    f"{score.detail}\nIt scored {score.value:g}; {prefix}/failed/* counts such."
-                )
+                fate = "is left out" if score.left_out else f"scored {score.value:g}"
+                self._monitor.warn(f"{score.detail}\nIt {fate}; {prefix}/failed/* counts such.")
         for order in orders:
             self._warn_of_invalid_extras(order)
 

@@ -29,8 +29,11 @@ class Fleet(Protocol):
     # Otherwise every rank makes the same calls, and `poll` does the generating.
     remote: bool
 
-    def submit(self, groups: Sequence[Group]) -> None:
-        """Divides the groups' requests among the replicas."""
+    def submit(self, groups: Sequence[Group], whole: bool = False) -> None:
+        """Divides the groups' requests among the replicas.
+
+        With `whole`, all the samples of a group reach one rank's `poll`.
+        """
 
     def poll(self) -> list[Sample]:
         """Returns the samples that have finished, each once and on one rank.
@@ -72,9 +75,9 @@ class Colocated:
         self._replica = world.rank // settings.tp  # the one that this rank is part of
         self._is_first_of_replica = world.rank % settings.tp == 0
 
-    def submit(self, groups: Sequence[Group]) -> None:
+    def submit(self, groups: Sequence[Group], whole: bool = False) -> None:
         loads = self._world.gather(len(self._runner))[:: self._settings.tp]
-        if any(loads):
+        if whole or any(loads):
             self._submit_to_least_loaded(groups, loads)
         else:
             self._submit_evenly(groups)

@@ -23,6 +23,8 @@ from megarl.monitor.monitor import Monitor
 from megarl.monitor.progress import Advance
 from megarl.monitor.validation import validation_metrics
 from megarl.reshard.expert_source import ExpertSource
+from megarl.rewards.grader import Grader
+from megarl.rewards.scorer import Scorer
 from megarl.rollout.admission import Admission, StepOrders
 from megarl.rollout.backlog import Backlog
 from megarl.rollout.dynamic import GroupFilter, Unfiltered
@@ -96,7 +98,12 @@ class RolloutManager:
         config = job.config
         settings = config.rollout
         self._sampler = Sampler(
-            job.train, config.run.seed, config.data.shuffle, job.total_prompts, job.epoch_prompts
+            job.train,
+            config.run.seed,
+            config.data.shuffle,
+            job.total_prompts,
+            job.epoch_prompts,
+            config.data.weights,
         )
         self.trained = 0  # prompts that steps have used up
         self._backlog = Backlog(
@@ -106,15 +113,16 @@ class RolloutManager:
         self._admission = Admission(config, self._backlog, self._filter, self._make_orders)
         self._failures = RewardFailures(config.reward, world, monitor)
         if fleet:
-            self._pool = start_rewards(config, world)
+            scorer = Scorer(config.reward)
+            self._grader = Grader(config.reward, scorer, start_rewards(config, world))
             self.scheduler = Scheduler(
-                job, fleet, self._pool, world, monitor, self._admission, sync
+                job, fleet, self._grader, world, monitor, self._admission, sync
             )
 
     def close(self) -> None:
         if self._fleet:
             self.scheduler.close()
-            self._pool.close()
+            self._grader.close()
 
     def state(self) -> dict[str, Any]:
         """The position in the data. Groups under way are saved as prompts, and start again."""

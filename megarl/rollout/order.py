@@ -8,7 +8,7 @@ import numpy as np
 from megarl.data.sample import Key, Sample, Summary
 from megarl.data.sampler import Draw
 from megarl.engines.engine import Request, Sampling
-from megarl.rewards.scorer import Score
+from megarl.rewards.score import Score
 
 VALIDATION_EPOCH = -1  # the `Draw.epoch` of a validation prompt
 

@@ -7,16 +7,21 @@ of rank 0 runs the rounds all the time.
 
 import math
 import threading
+from array import array
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol, TypeVar
 
+import numpy as np
+
 from megarl.cluster.world import World
+from megarl.data.rendering import Chat
 from megarl.data.sample import Key, Sample, Summary
 from megarl.job import Job
 from megarl.monitor.flow import Flow
 from megarl.monitor.monitor import Monitor
-from megarl.rewards.pool import Pool
-from megarl.rewards.scorer import Score
+from megarl.rewards.grader import Grader
+from megarl.rewards.response import Response
+from megarl.rewards.score import Score
 from megarl.rollout.fleet import Fleet
 from megarl.rollout.order import Order
 
@@ -72,7 +77,7 @@ class Scheduler:
         self,
         job: Job,
         fleet: Fleet,
-        pool: Pool,
+        grader: Grader,
         world: World,
         monitor: Monitor,
         feed: Feed,
@@ -80,12 +85,13 @@ class Scheduler:
     ) -> None:
         """`sync` sends the weights again, on the main thread, to a replica that has restarted."""
         self._fleet = fleet
-        self._pool = pool
+        self._grader = grader
         self._world = world
         self._monitor = monitor
         self._feed = feed
         self._sync = sync
         self._decode = job.tokenizer.decode_response
+        self._data = job.config.data
         self._seed = job.config.run.seed
 
         self.lock = threading.Condition()
@@ -179,7 +185,7 @@ class Scheduler:
         generated = [self._start_scoring(sample) for sample in self._fleet.poll()]
         scored = self._collect_scores()
 
-        own = _RoundResult(generated, scored, self._pool.seconds)
+        own = _RoundResult(generated, scored, self._grader.pool.seconds)
         results = [own] if self._fleet.remote else self._world.gather(own)
         with self.lock:
             for result in results:
@@ -196,20 +202,28 @@ class Scheduler:
             self._unsubmitted = []
             self._orders |= {order.id: order for order in orders}
         if orders:
-            self._fleet.submit([order.requests(self._seed) for order in orders])
+            groups = [order.requests(self._seed) for order in orders]
+            self._fleet.submit(groups, whole=self._grader.needs_groups)
             with self.lock:
                 self._report_flow()
 
     def _start_scoring(self, sample: Sample) -> _Generated:
         order = self._orders[sample.key.group]
-        self._pool.submit(sample.key, order.draw.prompt.row, self._decode(sample.response_ids))
+        row = order.draw.prompt.row
+        text = self._decode(sample.response_ids)
+        prompt = Chat.of(row, self._data).messages
+        messages = [*prompt, {"role": "assistant", "content": text}]
+        # An array of the standard library's, because workers stay free of NumPy.
+        ids = array("i", sample.response_ids.astype(np.intc).tobytes())
+        response = Response(row, text, ids, sample.finish, messages, len(prompt))
+        self._grader.submit(sample.key, response, order.size)
         self._scoring[sample.key] = sample
         return _Generated(order.id, len(sample.response_ids))
 
     def _collect_scores(self) -> list[_Scored]:
         """Takes the rewards that are ready. It waits for one only if that delays no generation."""
         idle = self._fleet.remote or not self._running
-        scores = self._pool.ready(IDLE_SECONDS if idle else 0)
+        scores = self._grader.ready(IDLE_SECONDS if idle else 0)
         scored = [self._apply_score(key, score) for key, score in scores.items()]
         if self._scoring:
             self._world.pulse.tick()  # no stall: each reward has a time limit of its own
@@ -221,6 +235,7 @@ class Scheduler:
         order = self._orders[key.group]
         sample.key = Key(order.draw.group, key.member)  # no longer by the order's id
         sample.failed = score.status != "ok"
+        sample.left_out = score.left_out
         sample.reward = score.value
         sample.extras = score.extras | dict.fromkeys(score.invalid, math.nan)
         sample.data_source = order.draw.prompt.row.data_source
@@ -255,6 +270,6 @@ class Scheduler:
             tokens=self._tokens,
             reward_seconds=self._reward_seconds,
             replicas=self._fleet.replicas,
-            reward_workers=pools * self._pool.size,
+            reward_workers=pools * self._grader.pool.size,
         )
         self._monitor.flow(flow)

@@ -54,8 +54,10 @@ def start_rewards(config: Config, world: World) -> Pool:
 
     Rank 0 scores for all split replicas, and each colocated replica's first rank scores for it.
     """
-    settings = config.reward
     ranks_per_pool = world.size if config.rollout.gpus else config.rollout.tp
+    index = world.rank // ranks_per_pool
+    pools = world.size // ranks_per_pool
+    settings = config.reward.divided(index, pools)
     scores_here = world.rank % ranks_per_pool == 0
     if settings.nodes == "local" or not scores_here:
         pools_on_node = max(local_ranks() // ranks_per_pool, 1)
@@ -69,6 +71,6 @@ def start_rewards(config: Config, world: World) -> Pool:
         connection.enter_context(attach())
         from megarl.rollout.remote.rewards import ClusterPool
 
-        pool = ClusterPool(settings, world.rank // ranks_per_pool, world.size // ranks_per_pool)
+        pool = ClusterPool(settings, index, pools)
         pool.connection = connection.pop_all()
         return pool

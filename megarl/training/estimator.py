@@ -33,7 +33,7 @@ class Estimator:
     def early(self, summaries: Sequence[Summary]) -> Array | None:
         """Each response's advantage, if it has one that needs no model's pass."""
         needs_passes = self._algorithm.kl_in_reward or self._algorithm.has_critic
-        if not self._advantage or _is_by_token(self._advantage) or needs_passes:
+        if not self._advantage or _is_by_token(self._advantage) or needs_passes or not summaries:
             return None
         return _of_responses(self._advantage, summaries, _rewards(summaries))
 

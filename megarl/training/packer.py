@@ -90,7 +90,7 @@ class Packer:
         owners = _owners(plans, len(summaries))
         own = np.flatnonzero(owners == dp_rank)
 
-        lengths = np.array([summary.response_tokens for summary in summaries])
+        lengths = np.array([summary.response_tokens for summary in summaries], np.intp)
         delivered = self._deliver(held, summaries, owners)
         step = _Step(summaries, lengths, advantages, lag, delivered)
         updates = []
@@ -267,7 +267,7 @@ def _split(summaries: Sequence[Summary], prompts: int | None) -> list[Indices]:
     """The samples of each update: whole groups, by prompt position."""
     _, position = np.unique([summary.key.group for summary in summaries], return_inverse=True)
     update = position // (prompts or len(summaries))
-    return [np.flatnonzero(update == u) for u in range(update.max() + 1)]
+    return [np.flatnonzero(update == u) for u in range(update.max(initial=-1) + 1)]
 
 
 def _join(parts: Sequence[Indices]) -> Indices:

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from megarl.algorithms import kl
@@ -143,6 +144,8 @@ class Roles:
 
     def estimate(self, batch: Batch) -> Estimate:
         """Gives the batch its advantages."""
+        if not batch.summaries:
+            return Estimate(np.empty(0), {})
         if self._algorithm.supervised:
             return self.estimator(batch, self.kl_coef)
         with self._monitor.phase("adv"):
@@ -153,6 +156,9 @@ class Roles:
 
     def update(self, batch: Batch, estimate: Estimate, step: int) -> None:
         """Trains each role in turn, and then adapts the KL's weight."""
+        if not batch.summaries:
+            self._skip_update(step)
+            return
         if self._optimizers_are_stale:
             for learner in self.learners:
                 learner.reset_optimizer()
@@ -175,6 +181,14 @@ class Roles:
         if batch.groups.reports:  # each token counts once
             own = -sum(float(pack.columns["current"].sum(dtype="float64")) for pack in packs)
         return sum(self._world.gather(own))
+
+    def _skip_update(self, step: int) -> None:
+        """Leaves the weights where an update would have left them."""
+        self._monitor.warn(f"step {step} trains on nothing: its responses are all left out")
+        with self._monitor.phase("offload"):
+            for name, role in self.by_name.items():
+                if name != POLICY:
+                    role.weights.park()
 
     def _replace_with_policy(self, role: Role) -> None:
         policy = self.by_name[POLICY]

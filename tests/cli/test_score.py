@@ -69,3 +69,16 @@ def test_a_source_keeps_its_name_under_a_chosen_reward_which_reads_the_opening(t
 def test_bad_input_is_refused_before_any_score(tmp_path, rows, arguments, message):
     lines, errors = run(tmp_path, rows, *arguments, status=2)
     assert lines == [] and message in errors and "Traceback" not in errors
+
+
+def test_lists_hold_the_lines_of_a_group_or_of_a_prompt(tmp_path):
+    (tmp_path / "mine.py").write_text(
+        "async def compute_score(completions, bonus, **columns):\n"
+        "    return [b and 10 * len(completions) + b for b in bonus]\n"
+    )
+    rows = [{"group": 0}, {"prompt": "a"}, {}, {"group": 0, "prompt": "a"}, {"prompt": "a"}, {}]
+    rows = [row | {"response": "", "bonus": bonus or None} for bonus, row in enumerate(rows)]
+    lines, summary = run(tmp_path, rows, "reward.function=mine.py")
+    assert lines[0] == {"score": None, "status": "ok", "left_out": True}
+    assert [line["score"] for line in lines[1:]] == [21, 12, 23, 24, 15]
+    assert "responses 5  score 19.000" in summary and "1 of 6 response(s) are left out" in summary

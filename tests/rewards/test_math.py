@@ -10,8 +10,8 @@ from megarl.data.files import read_jsonl
 from megarl.data.row import Row
 from megarl.data.store import read_rows
 from megarl.rewards.math import RULES, accepted, matches
-from megarl.rewards.pool import RewardPool
 from megarl.rewards.scorer import Scorer
+from tests.support.rewards import TextPool
 
 GSM8K, MATH = "openai/gsm8k", "lighteval/MATH"
 RIGHT, WRONG, NONE = "right", "wrong", "none"
@@ -175,7 +175,7 @@ def test_published_labels(shared_data):
     doubtful |= {("areal", f"7-{i}") for i in range(16) if i not in (3, 8, 15)}
     sources = {"qwen_math": "HuggingFaceH4/MATH-500", "gsm8k": "default", "areal": "areal/math"}
     labels = {}
-    with closing(RewardPool(Reward(timeout_s=60.0))) as pool:
+    with closing(TextPool(Reward(timeout_s=60.0))) as pool:
         for name, source in sources.items():
             for where, r in read_jsonl(shared_data / f"outputs/{name}.jsonl.gz"):
                 labels[name, r["id"]] = r["label"]

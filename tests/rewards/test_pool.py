@@ -16,7 +16,8 @@ from megarl.data.row import Row
 from megarl.errors import RunError
 from megarl.rewards import waiting
 from megarl.rewards.pool import RewardPool, check_failures
-from megarl.rewards.scorer import Score
+from megarl.rewards.score import Score
+from tests.support.rewards import TextPool
 
 ROW = Row("?", "default", "4", {}, "a.jsonl, line 9")
 TOWER = r"\boxed{9^{9^{9^9}}}"
@@ -61,7 +62,7 @@ def pool_of(tmp_path):
     (tmp_path / "mine.py").write_text(REWARD)
     with ExitStack() as stack:
         yield lambda **settings: stack.enter_context(
-            closing(RewardPool(Reward(**{"function": f"{tmp_path}/mine.py", **settings})))
+            closing(TextPool(Reward(**{"function": f"{tmp_path}/mine.py", **settings})))
         )
 
 
@@ -145,7 +146,7 @@ def test_scoring_goes_on_unattended_and_through_the_jobs_signals(pool_of, tmp_pa
     (tmp_path / "open").touch()
     until((tmp_path / "done").exists)
     assert pool.collect() == {"first": Score(1, {}), "second": Score(5_000_000, {})}
-    assert pool.collect() == {}
+    assert pool.ready() == {}
 
 
 def test_workers_are_light_and_their_programs_can_be_ended(pool_of):
@@ -164,8 +165,7 @@ def test_closing_ends_work_in_progress(pool_of, tmp_path, stopped):
         os.kill(pid, signal.SIGSTOP)
     pool.close()
     assert not any(map(psutil.pid_exists, pids))
-    with pytest.raises(RunError, match="3 responses left"):
-        pool.collect()
+    assert pool.ready() == {}
 
 
 @pytest.mark.parametrize("stopped", [False, True])
@@ -205,7 +205,7 @@ def test_a_stuck_worker_is_named_and_replaced(pool_of, tmp_path, monkeypatch, pa
     pool = pool_of(workers=1, timeout_s=1.0)
     [worker] = scored(pool, ["os.getppid()"])
     with monkeypatch.context() as patch:
-        patch.setattr(f"megarl.rewards.pool.{patience}", 0.2)
+        patch.setattr(f"megarl.rewards.worker_process.{patience}", 0.2)
         [stuck] = scored(pool, ["os.kill(os.getppid(), signal.SIGSTOP) or hang(child=True)"])
     assert (stuck.status, stuck.excused) == ("timeout", False)
     assert f"process {worker.value:.0f} " in stuck.detail and message in stuck.detail

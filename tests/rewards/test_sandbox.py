@@ -20,10 +20,10 @@ from megarl.config.sandbox import Sandbox
 from megarl.data.row import Row
 from megarl.errors import InputError, RunError
 from megarl.rewards import code
-from megarl.rewards.pool import RewardPool
 from megarl.rewards.sandbox import syscalls
 from megarl.rewards.sandbox.box import Isolation, choose, open_box, sweep
 from tests.rewards.test_code import available
+from tests.support.rewards import TextPool
 
 ROOT = Path(__file__).parents[2]
 SMALL = Sandbox(memory_mib=256, processes=8, scratch_mib=4, output_mib=1)
@@ -230,7 +230,7 @@ def test_more_endless_loops_than_workers_do_not_stall_the_pool(kind, sleeper):
     sandbox = available(kind).model_copy(update={"timeout_s": 0.7})
     row = Row("", "areal/code", '{"inputs": [""], "outputs": ["1"]}', {}, "here")
     loop = "while True: pass"
-    with contextlib.closing(RewardPool(Reward(workers=2, sandbox=sandbox))) as pool:
+    with contextlib.closing(TextPool(Reward(workers=2, sandbox=sandbox))) as pool:
         for key, text in enumerate([loop, program + loop, loop, "print(1)"]):
             pool.submit(key, row, f"```python\n{text}\n```")
         scores = pool.collect()

@@ -9,7 +9,9 @@ from megarl.config.reward import Reward
 from megarl.config.sandbox import Sandbox
 from megarl.data.row import Row
 from megarl.errors import InputError
-from megarl.rewards.scorer import Score, Scorer, time_limit
+from megarl.rewards.response import Response, Task
+from megarl.rewards.score import Score
+from megarl.rewards.scorer import Scorer, time_limit
 
 TESTS = json.dumps({"inputs": ["ab", "cc"], "outputs": ["ba", "cc"]})
 PROGRAM = "\n```python\nprint(input()[::-1])\n```\n"
@@ -18,6 +20,11 @@ HALF_RIGHT = "```python\nprint(input())\n```"
 
 def row(truth="4", source="default"):
     return Row("?", source, truth, {"index": 3}, "a.jsonl, line 9")
+
+
+def limit_of(settings, one):
+    [part] = settings.parts_for(one.data_source)
+    return time_limit(settings, Task(part.reference, [Response(one, "")]))
 
 
 def users(tmp_path, body, head="def score(solution_str, **rest):", **settings):
@@ -50,10 +57,10 @@ def test_the_sandbox_is_tried_once_and_only_for_code():
 
 
 def test_the_time_limit_suits_the_reward():
-    limits = [time_limit(Reward(), row(source=source)) for source in ("aime", "code")]
+    limits = [limit_of(Reward(), row(source=source)) for source in ("aime", "code")]
     assert limits == [5, 600]
-    assert time_limit(Reward(function="a.py"), row()) == 600
-    assert time_limit(Reward(timeout_s=2.0), row()) == 2
+    assert limit_of(Reward(function="a.py"), row()) == 600
+    assert limit_of(Reward(timeout_s=2.0), row()) == 2
 
 
 def test_a_users_function_has_verls_signature_and_the_kwargs(tmp_path):
@@ -114,11 +121,10 @@ def test_a_failing_reward_names_the_row(tmp_path, body, status, message):
         ("def score(solution):", "needs solution, which it would not get. Did you mean solution_s"),
         ("def score(text=''):", "names nothing of a row"),
         ("def score(solution_str, /):", "only by position"),
-        ("def score(solution_str, prompt, **rest):", "needs prompt"),
-        ("def score(prompts, completions, **rest):", "TRL's form"),
-        ("def score(ground_truth, completions=()):", "TRL's form"),
-        ("def score(data_sources, solution_strs):", "verl's batch form"),
-        ("async def score(**rest):", "is async"),
+        ("def score(solution_str, promt, **rest):", "Did you mean prompt?"),
+        ("def score(messages=None):", "names nothing of a row"),
+        ("def score(completions, /):", "only by position"),
+        ("def score(data_source, solution_strs):", "Did you mean data_sources?"),
     ],
 )
 def test_a_bad_function_is_refused_at_the_start(tmp_path, head, message):
@@ -215,7 +221,7 @@ def test_a_sources_reward_wins_over_the_function_and_the_default(tmp_path):
     rows = [row(source=source) for source in ("math", "lab/set.v2", "aime")]
     scorer = Scorer(settings)
     assert [scorer.score(one, "Answer: 5").value for one in rows] == [0.25, 10, 7]
-    assert [time_limit(settings, one) for one in rows] == [5, 600, 600]
+    assert [limit_of(settings, one) for one in rows] == [5, 600, 600]
     with pytest.raises(InputError, match='has no "answer"'):
         scorer.check([row(None, "math")])
     scorer.check([row(None, "lab/set.v3")])

@@ -7,7 +7,8 @@ import pytest
 from megarl.config.reward import Reward
 from megarl.data.row import Row
 from megarl.errors import RunError
-from megarl.rewards.scorer import Score
+from megarl.rewards.response import Response, Task
+from megarl.rewards.score import Score
 
 rewards = pytest.importorskip("megarl.rollout.remote.rewards")
 
@@ -30,7 +31,8 @@ class FakeRay:
         return lambda actor_class: SimpleNamespace(remote=lambda: actor)
 
     def _exchange(self, tasks):
-        return lambda: ({key: Score(len(text), {}) for key, (_, text) in tasks.items()}, 0.0)
+        scores = {key: [Score(len(task.responses[0].text), {})] for key, task in tasks.items()}
+        return lambda: (scores, 0.0)
 
     def wait(self, calls, **options):
         return ([], calls) if self.killed < self.silent else (calls, [])
@@ -48,8 +50,10 @@ def scores_with(monkeypatch, ray):
     monkeypatch.setattr(rewards, "_SILENT_SECONDS", 0.0)
     pool = rewards.ClusterPool(Reward(nodes="all"), 0, 1)
     for response in ("a", "bbb"):
-        pool.submit(response, Row("?", "default", "4", {}, "here"), response)
-    return {key: score.value for _ in range(5) for key, score in pool.ready().items()}
+        pool.submit(
+            response, Task(None, [Response(Row("?", "default", "4", {}, "here"), response)])
+        )
+    return {key: score.value for _ in range(5) for key, [score] in pool.ready().items()}
 
 
 def test_a_silent_node_is_named_and_its_rewards_run_again(monkeypatch, capfd):

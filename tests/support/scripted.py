@@ -11,7 +11,7 @@ import torch
 
 from megarl.cluster.world import World
 from megarl.engines.engine import Output
-from megarl.rewards.scorer import Score
+from megarl.rewards.score import Score
 from megarl.rollout.runner import Runner
 
 DEADLOCK_SECONDS = 30
@@ -82,7 +82,7 @@ class Remote:
         self._runner = Runner(self._engine, self._keeps)
         self._runner.add(self._requests.values())
 
-    def submit(self, groups):
+    def submit(self, groups, whole):
         assert self._rank == 0
         with self._lock:
             for group in groups:
@@ -122,14 +122,15 @@ class Pool:
         self._chance, self._slowest, self._tasks = chance, slowest, {}
         self._round, self._deadline = 0, time.monotonic() + DEADLOCK_SECONDS
 
-    def submit(self, key, row, response):
+    def submit(self, key, task):
         assert key not in self._tasks
-        score = Score(key.member * (row.ground_truth != "dull"), {})
+        row = task.row
+        score = Score(self._chance.random() * (row.ground_truth != "dull"), {})
         if row.ground_truth == "fails":
             score = Score.failure("error", row, "The judge is down.")
         if row.ground_truth == "never":
             return
-        self._tasks[key] = self._round + self._chance.randint(0, self._slowest), score
+        self._tasks[key] = self._round + self._chance.randint(0, self._slowest), [score]
 
     def ready(self, seconds):
         assert time.monotonic() < self._deadline, "deadlock"
@@ -144,6 +145,12 @@ class Pool:
 
 @dataclass(frozen=True)
 class _Thread(World):
+    def gather(self, value):
+        return self.exchange([value] * self.size)
+
+    def broadcast(self, value):
+        return self.gather(value)[0]
+
     def exchange(self, outgoing):
         barrier, table = self.host
         table[self.rank] = [pickle.dumps(item) for item in outgoing]

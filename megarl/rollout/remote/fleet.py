@@ -43,7 +43,7 @@ class Split:
         self._store_address = world.from_first(lambda: self._start_replicas(setup))
         self._store = dist.TCPStore(*self._store_address)
 
-    def submit(self, groups: Sequence[Group]) -> None:
+    def submit(self, groups: Sequence[Group], whole: bool = False) -> None:
         self._replicas.submit(groups)
 
     def poll(self) -> list[Sample]:

@@ -13,12 +13,13 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from megarl.cluster.ray_place import passed_variables
 from megarl.config.reward import Reward
-from megarl.data.row import Row
 from megarl.errors import InputError, RunError
 from megarl.monitor.console import warn
-from megarl.rewards.pool import RewardPool, Sources, read_sources
-from megarl.rewards.scorer import Score
+from megarl.rewards.pool import RewardPool, read_sources
+from megarl.rewards.response import Task
+from megarl.rewards.score import Score
 from megarl.rewards.waiting import IMPORT_SECONDS, Stopwatch
+from megarl.rewards.worker_process import Sources
 
 MAX_LOSSES = 3  # of one node's actor in a row, with no score in between
 _WAIT_SECONDS = 0.05  # that one call to an actor waits for a score
@@ -38,10 +39,10 @@ class _Actor:
         self.seconds_reported = 0.0
         return self.pool.size
 
-    def exchange(self, tasks: dict[Any, tuple[Row, str]]) -> tuple[dict[Any, Score], float]:
+    def exchange(self, tasks: dict[Any, Task]) -> tuple[dict[Any, list[Score]], float]:
         """Takes new tasks. Returns new scores, and the workers' seconds since the last call."""
         for key, task in tasks.items():
-            self.pool.submit(key, *task)
+            self.pool.submit(key, task)
         scores = self.pool.ready(_WAIT_SECONDS)
         seconds_before = self.seconds_reported
         self.seconds_reported = self.pool.seconds
@@ -50,7 +51,7 @@ class _Actor:
 
 @dataclass
 class _Node:
-    """A node's actor, and the responses that it has yet to score."""
+    """A node's actor, and the tasks that it has yet to finish."""
 
     id: str
     ip: str
@@ -60,7 +61,7 @@ class _Node:
     call: Any = None  # one at a time
     call_age: Stopwatch = field(default_factory=Stopwatch)
     unsent: list[Any] = field(default_factory=list)
-    tasks: dict[Any, tuple[Row, str]] = field(default_factory=dict)
+    tasks: dict[Any, Task] = field(default_factory=dict)
 
 
 class ClusterPool:
@@ -88,16 +89,16 @@ class ClusterPool:
                 ) from None
         self.size = sum(node.size for node in self._nodes)
 
-    def submit(self, key: Any, row: Row, response: str) -> None:
-        """Queues a response on the node that will then have the fewest for each worker."""
+    def submit(self, key: Any, task: Task) -> None:
+        """Queues a task on the node that will then have the fewest for each worker."""
         node = min(self._nodes, key=lambda node: (len(node.tasks) + 1) / node.size)
-        node.tasks[key] = row, response
+        node.tasks[key] = task
         node.unsent.append(key)
 
-    def ready(self, seconds: float = 0) -> dict[Any, Score]:
+    def ready(self, seconds: float = 0) -> dict[Any, list[Score]]:
         """Returns the new scores, waiting up to `seconds` for a node to answer."""
         calls = self._call_actors()
-        scores: dict[Any, Score] = {}
+        scores: dict[Any, list[Score]] = {}
         if not calls:
             time.sleep(seconds)
             return scores
@@ -117,9 +118,9 @@ class ClusterPool:
             ray.kill(node.actor)
         self.connection.close()
 
-    def _take_answer(self, node: _Node) -> dict[Any, Score]:
+    def _take_answer(self, node: _Node) -> dict[Any, list[Score]]:
         try:
-            scores: dict[Any, Score]
+            scores: dict[Any, list[Score]]
             scores, spent = ray.get(node.call)
         except RayError as error:
             self._replace_actor(node, str(error))
@@ -145,8 +146,9 @@ class ClusterPool:
         """Starts an actor, elsewhere if its node is gone. It takes no CPU: ranks may hold all."""
         place = NodeAffinitySchedulingStrategy(node.id, soft=True)
         node.actor = ray.remote(num_cpus=0, scheduling_strategy=place)(_Actor).remote()
+        settings = self._settings.divided(self._nodes.index(node), len(self._nodes))
         return node.actor.start.remote(
-            self._settings, self._pools_per_node, self._sources, passed_variables(), os.getcwd()
+            settings, self._pools_per_node, self._sources, passed_variables(), os.getcwd()
         )
 
     def _replace_actor(self, node: _Node, cause: str) -> None:
