@@ -50,6 +50,26 @@ def test_killed_replicas_come_back_and_no_prompt_is_lost(tmp_path):
     assert read_jsonl(run / "metrics.jsonl")[-1]["rollout/replica_restarts"] == 2
 
 
+def test_experts_reach_a_replica_that_dies_among_them_and_routes_come_back(tmp_path):
+    model = ["model.path=builtin:tiny-moe", "data.val=[]", "memory.bucket_mib=8", "run.steps=3"]
+    settings = ["parallel.ep=2", "rollout.gpus=2", "rollout.tp=2"]
+    run = tmp_path / "run"
+    in_second_sync = split.kill_among_experts(16)  # a sync has 4 layers of 3 matrices
+    done = train(run, *model, *settings, ranks=2, before=in_second_sync)
+    assert done.stderr.count("starts again") == 1 and "Traceback" not in done.stderr
+    steps = read_jsonl(run / "metrics.jsonl")
+    assert [step["experts/replayed_ratio"] for step in steps] == [1, 1, 1]
+    assert max(step["training/rollout_logprob_gap"] for step in steps) < 1e-4
+
+    (run / "samples/step_3.routes.safetensors").unlink()
+    done = train(tmp_path / "replay", *model, f"rollout.replay={run}")
+    assert "1 of the 3 replayed step(s) have no routes, starting with step_3" in done.stderr
+    replayed = read_jsonl(tmp_path / "replay/metrics.jsonl")
+    assert [step["experts/replayed_ratio"] for step in replayed] == [1, 1, 0]
+    for ours, theirs in zip(replayed, steps, strict=True):
+        assert ours["actor/grad_norm"] == pytest.approx(theirs["actor/grad_norm"], rel=2e-3)
+
+
 def test_reward_nodes_need_a_cluster(tmp_path):
     done = train(tmp_path / "run", "reward.nodes=2", status=2)
     assert "reward.nodes=2 needs a Ray cluster" in done.stderr

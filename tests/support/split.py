@@ -1,5 +1,6 @@
 """Split runs whose replicas are killed. The hooks are for `megarl(before=...)`."""
 
+import itertools
 import os
 from contextlib import suppress
 from functools import partial
@@ -75,3 +76,22 @@ def check_samples(run, steps, prompts, size, bound):
     assert sorted(seen) == sorted([*range(steps * prompts)] * size)
     assert min(lags) >= 0 and max(lags) <= bound
     return max(lags)
+
+
+def kill_among_experts(call):
+    """As trainer rank 0 begins its all-to-all of this number."""
+    return partial(_arm_experts, call)
+
+
+def _arm_experts(call):
+    from megarl.rollout.remote.link import Link
+
+    send = Link.all_to_all
+    calls = itertools.count()
+
+    def sending(self, buffers):
+        if next(calls) == call and os.environ["RANK"] == "0":
+            kill()
+        send(self, buffers)
+
+    Link.all_to_all = sending
