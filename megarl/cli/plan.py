@@ -18,7 +18,10 @@ from megarl.monitor.console import say
 if TYPE_CHECKING:
     from megarl.memory.hardware import Hardware
 
-_LAYOUT_KEYS = ("rollout.tp", "parallel.tp", "parallel.pp", "parallel.vpp", "parallel.cp")
+_LAYOUT_KEYS = (
+    "rollout.tp",
+    *(f"parallel.{axis}" for axis in ("tp", "pp", "vpp", "cp", "ep", "etp")),
+)
 
 
 def plan(

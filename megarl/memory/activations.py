@@ -15,6 +15,7 @@ class StageActivations(NamedTuple):
     kept: float  # by all the stage's layers, from the forward pass until the backward pass
     backward_peak: float  # on top of that, in the layer that needs the most
     forward_peak: float  # in a pass without gradients
+    weight_gradient: float  # beside `backward_peak`, in numbers for the whole pack
 
 
 @lru_cache(maxsize=4096)
@@ -32,6 +33,7 @@ def stage_activations(
     kept = 0.0
     backward_peak = 0.0
     forward_peak = 0.0
+    weight_gradient = 0.0
     for layer, count in stage_layers(spec, settings.layout, stage).items():
         blocks = [block.activations(settings) for block in layer]
         everything = sum(block.kept for block in blocks)
@@ -45,4 +47,5 @@ def stage_activations(
         scratch = max(block.backward_peak for block in blocks)
         backward_peak = max(backward_peak, everything - stays + scratch)
         forward_peak = max(forward_peak, *(block.forward_peak for block in blocks))
-    return StageActivations(kept, backward_peak, forward_peak)
+        weight_gradient = max(weight_gradient, *(block.weight_gradient for block in blocks))
+    return StageActivations(kept, backward_peak, forward_peak, weight_gradient)

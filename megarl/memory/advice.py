@@ -98,7 +98,7 @@ def _other_layouts(plan: Plan, fixed: dict[str, int]) -> Iterator[str]:
     hardware = plan.setup.hardware
     if fixed and _fits(work, hardware, {}):
         best = choose(work, hardware, open_layouts(work, hardware, {}))
-        yield overrides(layout_settings(best.setup.layout))
+        yield overrides(layout_settings(best.setup))
     engines = work.config.rollout.gpus
     everything = replace(hardware, gpus=hardware.gpus + engines)
     if engines and _fits(_changed(work, rollout={"gpus": 0}), everything, fixed):

@@ -11,8 +11,9 @@ from typing import NamedTuple
 
 from megarl.cluster.layout import Layout
 from megarl.config.schema import Stage
-from megarl.memory.footprint import ADAM_BYTES, GRADIENT_BYTES, parameters
+from megarl.memory.footprint import ADAM_BYTES, GRADIENT_BYTES
 from megarl.memory.hardware import Hardware
+from megarl.memory.parameters import optimized_parameters, parameters, shard, used_parameters
 from megarl.memory.setup import Packing, Setup
 from megarl.memory.workload import Workload
 from megarl.models.blocks.block import Traffic
@@ -24,6 +25,8 @@ HOST_ADAM = 4e7  # parameters a second on one core
 TRAIN_SHARE = 0.52  # of a card's peak rate
 MEMORY_SHARE = 0.72  # of its memory's bandwidth
 HALF_SPEED_TOKENS = 600  # a pack of so few tokens on a rank runs at half the rate
+EXPERT_SLOWDOWN = 1.5  # of grouped products with their permutations, against dense ones
+EXPERT_GRADIENT_BYTES = 12  # moved for each weight of an expert, to add a pack's gradient to it
 LAYER_LATENCY = 35e-6  # seconds for each layer of a decoding step
 TP_LATENCY = 30e-6  # on top of that, if the engine has tensor parallelism
 MAP_RATE = 150e9  # bytes a second at which an engine's memory wakes
@@ -59,6 +62,7 @@ def _traffic(spec: ModelSpec, layout: Layout) -> Traffic:
     return Traffic(
         tp=spec.total(lambda block: block.traffic(layout).tp),
         cp=spec.total(lambda block: block.traffic(layout).cp),
+        experts=spec.total(lambda block: block.traffic(layout).experts),
     )
 
 
@@ -86,12 +90,13 @@ def generation(setup: Setup, stage: Stage, alone: bool = False) -> Cost:
     else:  # the longest response sets the pace once nothing waits for room in the cache
         steps = stage.tokens + (samples - at_once) * response / at_once
 
-    weights = parameters(spec) * work.size / tp
+    weights = used_parameters(spec, max(tokens / steps, 1)) * work.size / tp  # read in each step
     bandwidth = MEMORY_SHARE * card.bandwidth * 1e9
     latency = LAYER_LATENCY + TP_LATENCY if tp > 1 else LAYER_LATENCY
     step_seconds = weights / bandwidth + spec.layers * latency
     reading = tokens * work.kv_read(tp, context) / bandwidth
-    products = tokens * weights / work.size / (card.tflops * 1e12)  # half hides behind the reading
+    active = used_parameters(spec) / tp
+    products = tokens * active / (card.tflops * 1e12)  # half hides behind the reading
     seconds = steps * step_seconds + reading + 2 * products
     if lag and not work.config.rollout.keep_kv_cache:  # what was running is read in again
         flops = tokens / steps * spec.flops(int(context), 0) / tp
@@ -144,7 +149,18 @@ def passes(
     flops = _sample_flops(work, share, packing.recompute)
     stretch = _pipeline_stretch(work.spec, layout, share, packs)
     computing = Cost(samples * flops * stretch / (layout.tp * layout.cp * rate))
-    return Cost(0).plus(computing, *_exchanges(work, hardware, layout, share, packing.recompute))
+    gradients = _expert_gradients(work, hardware, layout, packs)
+    exchanges = _exchanges(work, hardware, layout, share, packing.recompute)
+    return computing.plus(gradients, *exchanges)
+
+
+def _expert_gradients(work: Workload, hardware: Hardware, layout: Layout, packs: float) -> Cost:
+    """Each of an update's `packs` adds to the gradients of all the experts on a rank."""
+    weights = 0.0
+    for training in work.order.trainings:
+        weights += training.epochs * shard(work.roles[training.role], layout).experts
+    moved = work.updates * packs * weights * EXPERT_GRADIENT_BYTES
+    return Cost(moved / (MEMORY_SHARE * hardware.card.bandwidth * 1e9))
 
 
 def _forward_shares(work: Workload) -> dict[str, float]:
@@ -178,6 +194,7 @@ def _pipeline_stretch(spec: ModelSpec, layout: Layout, share: _Share, packs: flo
     """A pass's time over that of the whole model on one stage.
 
     A pipeline waits for its fullest stage, which may have the head, and to fill and drain.
+    Experts take longer than their FLOPs.
     """
     whole = spec.flops(share.length, share.response)
     trunk = spec.flops(share.length, 0)
@@ -186,7 +203,9 @@ def _pipeline_stretch(spec: ModelSpec, layout: Layout, share: _Share, packs: flo
     last_stage = chunks[-1] * layout.vpp * trunk / spec.layers + whole - trunk
     bubble = (layout.pp - 1) / (layout.vpp * packs)
     idle = spec.total(lambda block: block.idle_flops(share.length, layout)) / whole
-    return max(first_stage, last_stage) / whole * (1 + bubble) * (1 + idle)
+    expert_flops = 2 * share.length * (used_parameters(spec) - shard(spec).dense)
+    slower = (EXPERT_SLOWDOWN - 1) * expert_flops / whole
+    return max(first_stage, last_stage) / whole * (1 + bubble) * (1 + idle + slower)
 
 
 def _exchanges(
@@ -201,11 +220,14 @@ def _exchanges(
     traffic = _traffic(work.spec, layout)
     yield _send(unit * traffic.tp / layout.pp * _ring(layout.tp), layout.tp, hardware)
     yield _send(unit * traffic.cp / layout.pp * _ring(layout.cp), layout.tp * layout.cp, hardware)
+    exchange = layout.ep * layout.etp
+    yield _send(unit * traffic.experts / layout.pp * _ring(exchange), exchange, hardware)
     if layout.pp > 1:
         yield _send(unit * layout.vpp * work.spec.hidden / layout.tp, layout.ranks, hardware)
     for training in work.order.trainings:  # gradients are reduced, and new weights gathered
-        count = parameters(work.roles[training.role], layout)
-        each = (GRADIENT_BYTES + work.size) * count * _ring(layout.dp * layout.cp)
+        dense, experts = shard(work.roles[training.role], layout)
+        count = dense * _ring(layout.dp * layout.cp) + experts * _ring(layout.expert_dp)
+        each = (GRADIENT_BYTES + work.size) * count
         yield _send(training.epochs * work.updates * each, layout.ranks // layout.pp, hardware)
 
 
@@ -218,13 +240,27 @@ def hand_over(setup: Setup) -> Cost:
     if setup.sleep:
         seconds += SLEEP + (weights / layout.engine_tp + setup.kv_bytes) / MAP_RATE
 
-    cost = Cost(seconds)
+    return Cost(seconds).plus(*_weight_sync(setup))
+
+
+def _weight_sync(setup: Setup) -> Iterator[Cost]:
+    """Dense weights go whole to every rank. An engine rank gets only the experts that it holds."""
+    work = setup.work
+    layout = setup.layout
+    hardware = setup.hardware
+    dense, experts = (count * work.size for count in shard(work.spec))
+    one_copy = layout.ep * layout.etp * layout.pp  # the ranks that hold it
+    received = experts / layout.engine_tp
     if work.generate and not work.config.algorithm.supervised:
         span = layout.ranks if layout.pp > 1 else layout.tp
-        cost = cost.plus(_send(2 * weights * _ring(layout.tp * layout.pp), span, setup.hardware))
+        yield _send(2 * dense * _ring(layout.tp * layout.pp), span, hardware)
+        if not setup.split:
+            span = layout.ranks if layout.pp > 1 else one_copy
+            yield _send(received * _ring(one_copy), span, hardware)
     if setup.split:
-        cost = cost.plus(_send(weights, layout.ranks + layout.engine_gpus, setup.hardware))
-    return cost
+        replicas = layout.engine_gpus // layout.engine_tp
+        sent = experts / one_copy * math.ceil(replicas / layout.expert_dp)
+        yield _send(dense + max(sent, received), layout.ranks + layout.engine_gpus, hardware)
 
 
 def _offload_seconds(setup: Setup) -> float:
@@ -247,5 +283,6 @@ def _offload_seconds(setup: Setup) -> float:
         else:
             per_parameter = ADAM_BYTES / PCIE
         steps = work.updates * work.config.algorithm.epochs
-        seconds += steps * per_parameter * learned / (layout.dp * layout.cp)
+        for name in work.order.learners:
+            seconds += steps * per_parameter * optimized_parameters(work.roles[name], layout)
     return seconds

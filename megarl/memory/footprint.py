@@ -8,8 +8,9 @@ from megarl.algorithms.order import POLICY, Training
 from megarl.cluster.layout import Layout
 from megarl.config.schema import Stage
 from megarl.kernels.chunks import chunk_rows
-from megarl.memory.activations import stage_activations, stage_layers
+from megarl.memory.activations import stage_activations
 from megarl.memory.hardware import GIB
+from megarl.memory.parameters import fullest_stages, optimized_parameters, parameters
 from megarl.memory.setup import Packing, Setup
 from megarl.memory.workload import Workload
 from megarl.models.blocks.block import PassSettings
@@ -64,23 +65,6 @@ def total(parts: Parts) -> float:
 
 
 @lru_cache(maxsize=4096)
-def parameters(spec: ModelSpec, layout: Layout = Layout(), stage: int = 0) -> float:  # noqa: B008
-    """The parameters on one rank of a pipeline stage; by default, in the whole model."""
-    tables = 1 if stage == 0 else 0
-    shares_embedding = spec.tied and layout.pp == 1
-    if stage == layout.pp - 1 and not spec.values and not shares_embedding:
-        tables += 1
-    layers = stage_layers(spec, layout, stage)
-    matrices = sum(count * block.parameters for layer, count in layers.items() for block in layer)
-    return (matrices + tables * spec.vocab * spec.hidden) / layout.tp
-
-
-def most_parameters(spec: ModelSpec, layout: Layout) -> float:
-    """The parameters on the fullest rank, which is on the pipeline's first stage or its last."""
-    return max(parameters(spec, layout, stage) for stage in (0, layout.pp - 1))
-
-
-@lru_cache(maxsize=4096)
 def _passes(
     spec: ModelSpec, layout: Layout, stage: int, packing: Packing, size: int, te: bool, longest: int
 ) -> _Peaks:
@@ -97,7 +81,8 @@ def _passes(
     # Earlier stages hold several packs at once.
     packs = pp - stage if layout.vpp == 1 else pp + (pp - 1 - 2 * stage) / layout.vpp
     held = unit * layers.kept * packs
-    moments = [_Work(held + unit * (layers.backward_peak + 2 * stream + gathered), 0)]
+    backward = unit * (layers.backward_peak + 2 * stream + gathered)
+    moments = [_Work(held + backward + size * layers.weight_gradient, 0)]
     vocab = math.ceil(spec.vocab / layout.tp)
     chunk = 0.0
     if last and spec.values:
@@ -116,9 +101,9 @@ def gpu_phases(setup: Setup, stage: Stage, packing: Packing) -> dict[str, Parts]
     longest = setup.work.longest(stage)
     tokens = min(max(packing.tokens, longest), setup.work.largest_update(stage))
     packing = packing._replace(tokens=int(tokens))
-    # The fullest rank is on the pipeline's first stage or its last.
-    ends = [_Rank(setup, end, packing, longest).phases() for end in {0, setup.layout.pp - 1}]
-    phases = {phase: max((end[phase] for end in ends), key=total) for phase in ends[0]}
+    pp_stages = fullest_stages(setup.work.spec, setup.layout)
+    ranks = [_Rank(setup, pp_stage, packing, longest).phases() for pp_stage in pp_stages]
+    phases = {phase: max((rank[phase] for rank in ranks), key=total) for phase in ranks[0]}
     if setup.split:
         phases["engine"] = engine_gpu(setup)
     return phases
@@ -138,7 +123,7 @@ def engine_gpu(setup: Setup) -> Parts:
         "activations": active.activations,
         "head": active.head,
         "KV cache": setup.kv_bytes,
-        "buffers": WORKSPACES + ENGINE_BUFFERS + buckets,
+        "buffers": WORKSPACES + ENGINE_BUFFERS + buckets + _expert_workspace(work, setup.layout),
         "overhead": CONTEXT + _engine_context(work) + COMMUNICATOR * communicators,
     }
 
@@ -151,6 +136,16 @@ def _engine_context(work: Workload) -> float:
     if work.config.rollout.vllm.get("enforce_eager"):
         return ENGINE_CONTEXT
     return ENGINE_CONTEXT + GRAPHS
+
+
+def _expert_workspace(work: Workload, layout: Layout) -> float:
+    """vLLM's two buffers for the rows of its experts. They stay while it sleeps."""
+    spec = work.spec
+    if spec.router is None or work.embedded:
+        return 0
+    width = spec.expert_ffn if layout.engine_ep else spec.expert_ffn / layout.engine_tp
+    row = max(width, spec.hidden) + max(2 * width, spec.hidden)
+    return work.engine_tokens * spec.router.top_k * row * work.size
 
 
 def _largest_bucket(work: Workload) -> float:
@@ -176,8 +171,11 @@ def _generating(work: Workload, tp: int) -> _Work:
     else:
         copies = 1
     rows = work.engine_sequences if config.data.val else work.at_once(1)
-    layers = stage_activations(spec, 0, PassSettings(Layout(tp, tp=tp)), "none")
-    prefill = work.engine_tokens * work.size * (layers.forward_peak + 4 * spec.hidden)
+    settings = PassSettings(Layout(tp, tp=tp))
+    # Experts work in buffers of their own.
+    blocks = [block for block in spec.block_counts if not block.expert_parameters]
+    widest = max(block.activations(settings).forward_peak for block in blocks)
+    prefill = work.engine_tokens * work.size * (widest + 4 * spec.hidden)
     return _Work(prefill, LOGIT_BYTES * spec.vocab * rows * copies)
 
 
@@ -188,6 +186,11 @@ def _communicators(setup: Setup) -> float:
     always = [layout.dp * layout.cp, layout.ranks]
     engines = 1 + layout.engine_gpus if setup.split else layout.engine_tp
     others = [layout.tp, layout.cp, engines, layout.tp * layout.pp, *[layout.pp] * 3]
+    if setup.work.spec.router:
+        exchange = layout.ep * layout.etp
+        one_copy = exchange * layout.pp
+        always.append(layout.expert_dp)
+        others += [exchange, one_copy, one_copy]  # for tokens, and two for the weight sync
     shared = sum(size > 1 for size in always + others)
     each = THIN_COMMUNICATOR if setup.hardware.local + setup.engines_beside == 1 else COMMUNICATOR
     return COMMUNICATOR * always.count(1) + each * shared
@@ -212,16 +215,19 @@ class _Rank:
         self._learned = sum(self._parameters[name] for name in work.order.learners)
         self._has_masters = work.size < MASTER_BYTES  # float32 weights are their own masters
         self._optimizer = 0.0
-        if "optimizer" not in setup.offload:
+        if work.train and "optimizer" not in setup.offload:
             each = ADAM_BYTES if self._has_masters else MOMENT_BYTES
-            self._optimizer = each * self._learned / (layout.dp * layout.cp)
+            for name in work.order.learners:
+                self._optimizer += each * optimized_parameters(work.roles[name], layout, pp_stage)
 
         self._has_engine = work.generate and not setup.split
         self._overhead = CONTEXT + _communicators(setup)
+        self._workspaces = WORKSPACES
         self._engine_weights = 0.0
         self._generating = _IDLE
         if self._has_engine:
             self._overhead += _engine_context(work)
+            self._workspaces += _expert_workspace(work, layout)
             self._engine_weights = _engine_weights(work, layout.engine_tp)
             self._generating = _generating(work, layout.engine_tp)
 
@@ -271,7 +277,7 @@ class _Rank:
             "activations": active.activations,
             "head": active.head,
             "KV cache": 0,
-            "buffers": WORKSPACES,
+            "buffers": self._workspaces,
             "overhead": self._overhead,
         }
         # An offloaded optimizer's chunks pass through once the activations are gone.

@@ -1,15 +1,14 @@
 """The bytes that a run takes in a host's memory, and on disk."""
 
 from megarl.config.schema import Stage
-from megarl.memory.footprint import (
-    ADAM_BYTES,
-    ADAM_CHUNK,
-    ADAM_SLOTS,
-    Parts,
+from megarl.memory.footprint import ADAM_BYTES, ADAM_CHUNK, ADAM_SLOTS, Parts
+from megarl.memory.hardware import GIB
+from megarl.memory.parameters import (
+    fullest_stage,
     most_parameters,
+    optimized_parameters,
     parameters,
 )
-from megarl.memory.hardware import GIB
 from megarl.memory.setup import Setup
 from megarl.memory.workload import Workload
 
@@ -41,12 +40,43 @@ def host_parts(setup: Setup, stage: Stage) -> Parts:
     workers = work.config.reward.workers_on(setup.hardware.cores * ranks_per_pool)
     saves = work.train and work.config.run.saves
     tokens = work.samples(stage) * work.longest(stage)
-    return parts | {
+    parts |= {
         "reward workers": ranks / ranks_per_pool * workers * WORKER_HOST if work.generate else 0,
         **_offloaded(setup),
         "save buffers": ranks * SAVE_HOST if saves else 0,
         "samples": tokens * (ranks * TOKEN_HOST / layout.dp + waiting_steps * WAITING_HOST),
     }
+    if work.spec.router:
+        parts["routes"] = _routes(setup, tokens, waiting_steps)
+    return parts
+
+
+def _routes(setup: Setup, tokens: float, waiting_steps: float) -> float:
+    """The experts that were chosen for a step's `tokens`, and for those that wait."""
+    work = setup.work
+    layout = setup.layout
+    algorithm = work.config.algorithm
+    ranks = setup.hardware.local
+    if algorithm.routing_replay == "none" or algorithm.supervised:
+        return 0
+    # A rank has only its own stage's layers.
+    received = ranks * tokens / (layout.dp * layout.pp)
+    packed = received / layout.cp
+    if not algorithm.replays_engine_routes:
+        return work.route_bytes * packed
+
+    engines = setup.engines_beside if setup.split else ranks
+    generated = 0 if setup.split else tokens * ranks * layout.engine_tp / layout.ranks
+    held = generated + tokens * waiting_steps + received + packed
+    return work.route_bytes * held + engines * _cached_routes(setup)
+
+
+def _cached_routes(setup: Setup) -> float:
+    """An engine rank keeps the routes of all tokens in its KV cache, for prefix-cache hits."""
+    work = setup.work
+    if not work.config.algorithm.replays_engine_routes:
+        return 0
+    return work.route_bytes * setup.kv_bytes / work.kv_held(setup.layout.engine_tp, 1)
 
 
 def _offloaded(setup: Setup) -> Parts:
@@ -61,8 +91,10 @@ def _offloaded(setup: Setup) -> Parts:
     parked = sum(count for name, count in counts.items() if name in setup.offload)
     optimizer = 0.0
     if "optimizer" in setup.offload:
-        learned = sum(counts[name] for name in work.order.learners)
-        optimizer = ADAM_BYTES * learned / (layout.dp * layout.cp)
+        for name in work.order.learners if work.train else ():
+            model = work.roles[name]
+            stage = fullest_stage(model, layout)
+            optimizer += ADAM_BYTES * optimized_parameters(model, layout, stage)
         if setup.host_step:
             optimizer += _STAGING_BYTES * ADAM_CHUNK * ADAM_SLOTS
     return {"weights": ranks * work.size * parked, "optimizer": ranks * optimizer}
@@ -71,7 +103,8 @@ def _offloaded(setup: Setup) -> Parts:
 def engine_host(setup: Setup) -> Parts:
     """The parts on a node that has only engines, if there is one."""
     others = setup.layout.engine_gpus - setup.engines_beside if setup.split else 0
-    return {"engines": min(others, setup.hardware.per_node) * (RANK_HOST + ENGINE_HOST)}
+    each = RANK_HOST + ENGINE_HOST + _cached_routes(setup)
+    return {"engines": min(others, setup.hardware.per_node) * each}
 
 
 def checkpoint_bytes(work: Workload) -> float:

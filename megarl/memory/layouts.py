@@ -11,25 +11,30 @@ from megarl.models.splits import layout_works
 
 
 def open_layouts(work: Workload, hardware: Hardware, fixed: dict[str, int]) -> list[Layout]:
-    """The layouts that have the `fixed` sizes. Unless fixed, both kinds of TP stay in a node."""
+    """The layouts that have the `fixed` sizes. Unless fixed, every kind of TP stays in a node."""
     gpus = hardware.gpus
+    within_node = _divisors(math.gcd(gpus, hardware.local))
+    has_experts = work.spec.router is not None
     usual = {
-        "tp": _divisors(math.gcd(gpus, hardware.local)),
+        "tp": within_node,
         "pp": _divisors(gpus),
         "vpp": [1],
         "cp": _divisors(gpus),
+        "ep": _divisors(gpus) if has_experts else [1],
+        "etp": within_node if has_experts else [1],
     }
     choices = [[fixed[axis]] if axis in fixed else sizes for axis, sizes in usual.items()]
     splits_sequences = work.config.parallel.sequence_parallel is not False
     engine_tps = engine_sizes(work, hardware, fixed)
 
     layouts = []
-    for tp, pp, vpp, cp in product(*choices):
-        if gpus % (tp * pp * cp):
+    rollout = work.config.rollout
+    for tp, pp, vpp, cp, ep, etp in product(*choices):
+        if gpus % (tp * pp * cp) or gpus % (ep * etp * pp):
             continue
-        trainer = Layout(gpus, tp, pp, vpp, cp, splits_sequences and tp > 1)
+        trainer = Layout(gpus, tp, pp, vpp, cp, splits_sequences and tp > 1, ep=ep, etp=etp)
         if _works(work, trainer):
-            trainer = replace(trainer, engine_gpus=work.config.rollout.gpus)
+            trainer = replace(trainer, engine_gpus=rollout.gpus, engine_ep=rollout.expert_parallel)
             layouts += [replace(trainer, engine_tp=engine_tp) for engine_tp in engine_tps]
     return layouts
 
@@ -43,7 +48,10 @@ def engine_sizes(work: Workload, hardware: Hardware, fixed: dict[str, int]) -> l
         sizes = [1]
     else:
         sizes = _divisors(min(ranks, hardware.per_node))
-    return [tp for tp in sizes if _works(work, Layout(ranks, engine_tp=tp))]
+    engine = Layout(ranks, engine_ep=work.config.rollout.expert_parallel)
+    if engine.engine_ep and work.spec.router is None:
+        return []
+    return [tp for tp in sizes if _works(work, replace(engine, engine_tp=tp))]
 
 
 def _divisors(number: int) -> list[int]:

@@ -12,17 +12,10 @@ from megarl.config.memory import OFFLOADABLE
 from megarl.config.schema import Stage
 from megarl.errors import InputError
 from megarl.memory import cost
-from megarl.memory.footprint import (
-    GRADIENT_BYTES,
-    Parts,
-    engine_gpu,
-    gpu_phases,
-    most_parameters,
-    parameters,
-    total,
-)
+from megarl.memory.footprint import GRADIENT_BYTES, Parts, engine_gpu, gpu_phases, total
 from megarl.memory.hardware import GIB, Hardware
 from megarl.memory.host import engine_host, host_parts
+from megarl.memory.parameters import most_parameters, parameters
 from megarl.memory.setup import Packing, Setup
 from megarl.memory.workload import EMBEDDED_CACHE, Workload
 
@@ -164,7 +157,10 @@ def leanest(work: Workload, hardware: Hardware, layouts: Sequence[Layout]) -> Pl
 
 def engine_alone(work: Workload, hardware: Hardware, tp: int) -> Setup | None:
     """A split run's engine with all the KV cache that fits, or None if too little does."""
-    layout = Layout(hardware.gpus, engine_tp=tp, engine_gpus=work.config.rollout.gpus)
+    rollout = work.config.rollout
+    layout = Layout(
+        hardware.gpus, engine_tp=tp, engine_gpus=rollout.gpus, engine_ep=rollout.expert_parallel
+    )
     setup = Setup(work, hardware, layout, frozenset(), host_step=False, sleep=False, kv_bytes=0)
     smallest, largest = _cache_range(work, layout)
     free = setup.room - total(engine_gpu(setup))

@@ -5,25 +5,29 @@ import shlex
 from collections.abc import Sequence
 from typing import Any
 
-from megarl.cluster.layout import Layout
 from megarl.memory import cost
-from megarl.memory.footprint import PARTS, Parts, parameters, total
+from megarl.memory.footprint import PARTS, Parts, total
 from megarl.memory.hardware import GIB
 from megarl.memory.host import checkpoint_bytes, engine_host, host_parts, save_staging
+from megarl.memory.parameters import parameters, used_parameters
 from megarl.memory.plan import Plan
 from megarl.memory.setup import Setup
 
 
-def layout_settings(layout: Layout) -> dict[str, Any]:
-    """The config keys that set this layout."""
-    sizes = {f"parallel.{axis}": getattr(layout, axis) for axis in ("tp", "pp", "vpp", "cp")}
+def layout_settings(setup: Setup) -> dict[str, Any]:
+    """The config keys that set its layout."""
+    layout = setup.layout
+    axes = ["tp", "pp", "vpp", "cp"]
+    if setup.work.spec.router:
+        axes += ["ep", "etp"]
+    sizes = {f"parallel.{axis}": getattr(layout, axis) for axis in axes}
     return sizes | {"rollout.tp": layout.engine_tp}
 
 
 def settings(plan: Plan) -> dict[str, Any]:
     """The config keys that make a run follow this plan."""
     layout = plan.setup.layout
-    values = layout_settings(layout)
+    values = layout_settings(plan.setup)
     if layout.engine_gpus or plan.setup.work.staleness:
         values["rollout.gpus"] = layout.engine_gpus
     return values | {f"memory.{key}": value for key, value in plan.memory_settings().items()}
@@ -115,8 +119,12 @@ def as_text(plan: Plan) -> str:
 
 def _headline(setup: Setup) -> str:
     models = ", ".join(setup.work.roles)
+    spec = setup.work.spec
+    size = f"{parameters(spec) / 1e9:.2f}B parameters"
+    if spec.router:
+        size += f", {used_parameters(spec) / 1e9:.2f}B of them active"
     text = (
-        f"{parameters(setup.work.spec) / 1e9:.2f}B parameters ({models}) on {setup.hardware.gpus} "
+        f"{size} ({models}) on {setup.hardware.gpus} "
         f"GPU(s) with {setup.hardware.gpu_bytes / GIB:.1f} usable GiB, as {setup.layout} "
         f"with engines at TP{setup.layout.engine_tp}"
     )

@@ -3,8 +3,9 @@
 from megarl.cluster.layout import Layout
 from megarl.errors import InputError
 from megarl.memory.advice import refusal
-from megarl.memory.footprint import parameters, total
+from megarl.memory.footprint import total
 from megarl.memory.hardware import GIB, Hardware
+from megarl.memory.parameters import parameters
 from megarl.memory.plan import Plan, choose
 from megarl.memory.setup import Packing, Setup
 from megarl.memory.workload import Workload
@@ -17,7 +18,8 @@ def plan_on_gpus(work: Workload, hardware: Hardware, layout: Layout) -> Plan:
     """The fastest settings for this layout. Refuses a run that can't fit."""
     plan = choose(work, hardware, [layout])
     if not plan.fits and work.config.memory.check:
-        fixed = {axis: getattr(layout, axis) for axis in ("tp", "pp", "vpp", "cp", "engine_tp")}
+        axes = ("tp", "pp", "vpp", "cp", "ep", "etp", "engine_tp")
+        fixed = {axis: getattr(layout, axis) for axis in axes}
         raise InputError(f"This run would not fit in memory. {refusal(plan, fixed)}\n{_OVERRIDE}")
     return plan
 

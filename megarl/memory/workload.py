@@ -38,6 +38,15 @@ class Workload:
         return 4 if self.config.model.dtype == "float32" else 2
 
     @cached_property
+    def route_bytes(self) -> int:
+        """Bytes in one token's routes."""
+        router = self.spec.router
+        if router is None:
+            return 0
+        id_bytes = 1 if router.experts <= 256 else 2
+        return len(self.spec.expert_layers) * router.top_k * id_bytes
+
+    @cached_property
     def stages(self) -> list[Stage]:
         return self.config.rollout.stages
 

@@ -12,8 +12,9 @@ from hypothesis import strategies as st
 from megarl.cluster.layout import Layout
 from megarl.errors import InputError
 from megarl.memory import cost
-from megarl.memory.footprint import parameters, total
+from megarl.memory.footprint import total
 from megarl.memory.hardware import GIB
+from megarl.memory.parameters import parameters
 from megarl.memory.placement import placements
 from megarl.memory.plan import choose
 from megarl.memory.startup import plan_on_gpus

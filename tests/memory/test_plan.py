@@ -17,6 +17,7 @@ from megarl.memory import footprint
 from megarl.memory.hardware import GIB, USABLE, Hardware, find_card, host_limit, usual_card
 from megarl.memory.host import checkpoint_bytes
 from megarl.memory.layouts import open_layouts
+from megarl.memory.parameters import parameters
 from megarl.memory.plan import Plan, choose, leanest
 from megarl.memory.setup import Packing, Setup
 from megarl.memory.startup import plan_on_gpus
@@ -43,7 +44,7 @@ def cards(count, gib, host=None):
 def test_parameters_are_those_of_transformers_matrices(tmp_path, tied):
     model = plain_model(write_model(tmp_path, tie_word_embeddings=tied))
     expected = sum(p.numel() for p in model.parameters() if p.ndim == 2)
-    assert footprint.parameters(read_spec(tmp_path, 1)) == expected
+    assert parameters(read_spec(tmp_path, 1)) == expected
 
 
 def held_by_a_rank(world, folder, **axes):
@@ -52,7 +53,7 @@ def held_by_a_rank(world, folder, **axes):
         stage = s.groups.pp.rank()
         return [
             (
-                footprint.parameters(m.spec, s.groups.layout, stage),
+                parameters(m.spec, s.groups.layout, stage),
                 sum(p.numel() for _, p in m.parameters if p.ndim == 2 and len(p) > 1),
             )
             for m in models
@@ -191,7 +192,7 @@ def test_what_is_easily_left_out_is_counted():
     engines = [
         parts("reshard", f"rollout.engine={e}", ranks=2)["weights"] for e in ("embedded", "vllm")
     ]
-    assert engines[0] - engines[1] == footprint.parameters(QWEN_1_5B)  # half of two bytes each
+    assert engines[0] - engines[1] == parameters(QWEN_1_5B)  # half of two bytes each
     with pytest.raises(InputError, match=r"can't hold the longest sequence, which takes 0\.25"):
         parts("update", "memory.kv_cache_gib=0.1")
 

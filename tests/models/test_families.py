@@ -5,7 +5,7 @@ import torch
 
 from megarl.cluster.layout import Layout
 from megarl.engines.embedded import EmbeddedEngine
-from megarl.memory.footprint import parameters
+from megarl.memory.parameters import parameters
 from megarl.models.families import model_types
 from megarl.models.spec import read_spec
 from megarl.models.splits import layout_works

@@ -30,6 +30,7 @@ class Activations(NamedTuple):
     recomputed: float = 0  # the part of `kept` that selective recompute frees
     forward_peak: float = 0  # for a moment, in a pass without gradients
     backward_peak: float = 0  # for a moment, on top of `kept`
+    weight_gradient: float = 0  # at the same moment, but for the whole pack and not for each token
 
 
 class Traffic(NamedTuple):
@@ -37,6 +38,7 @@ class Traffic(NamedTuple):
 
     tp: float = 0
     cp: float = 0
+    experts: float = 0
 
 
 class Cache(NamedTuple):
@@ -66,7 +68,12 @@ class Block:
 
     @cached_property
     def expert_parameters(self) -> int:
-        """The part of `parameters` that EP and ETP ranks split. TP ranks split the rest."""
+        """The part of `parameters` that EP and ETP ranks split, and TP ranks don't."""
+        return 0
+
+    @cached_property
+    def replicated_parameters(self) -> int:
+        """The part of `parameters` that every TP rank holds whole."""
         return 0
 
     def flops(self, tokens: int) -> float:

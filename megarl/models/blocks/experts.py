@@ -14,6 +14,9 @@ ROW_ALIGNMENT = 8  # numbers. A grouped product needs rows of a multiple of 16 b
 # A rank's experts take at most this many times the rows of an even load at once. A layer whose
 # routing would give a rank more runs in several rounds.
 MAX_LOAD = 2
+ROW_BYTES = 40  # of the indices and the router's weight that a row keeps for the backward pass
+LOGIT_BYTES = 4
+LOAD_SPREAD = 0.5  # assumed: the standard deviation of an expert's load, over its mean
 
 
 @dataclass(frozen=True)
@@ -120,34 +123,70 @@ class Experts(Block):
     def expert_parameters(self) -> int:
         return 3 * self.hidden * self.width * self.router.experts
 
+    @cached_property
+    def replicated_parameters(self) -> int:
+        shared_gates = 1 if self.shared and self.names.shared_gate else 0
+        return (self.router.experts + shared_gates) * self.hidden
+
     def flops(self, tokens: int) -> float:
+        return 2 * (self.parameters - self.expert_parameters) * tokens + self._expert_flops(tokens)
+
+    def _expert_flops(self, tokens: int) -> float:
         """Only a token's own experts count."""
-        unused = self.expert_parameters * (1 - self.router.top_k / self.router.experts)
-        return 2 * (self.parameters - unused) * tokens
+        return 2 * 3 * self.hidden * self.width * self.router.top_k * tokens
+
+    def idle_flops(self, tokens: int, layout: Layout) -> float:
+        """The busiest EP rank's excess, as the largest of `ep` sums of independent loads."""
+        local = self.router.experts / layout.ep
+        excess = LOAD_SPREAD * math.sqrt(2 * math.log(layout.ep) / local)
+        return excess * self._expert_flops(tokens)
 
     def activations(self, settings: PassSettings) -> Activations:
-        """With evenly loaded experts."""
+        """At the heaviest load that a rank takes at once, so that no routing needs more."""
         layout = settings.layout
-        rows = self.router.top_k * layout.etp / layout.tp  # that a rank's experts get
+        top_k = self.router.top_k
+        local = self.router.experts // layout.ep
         width = self.width / layout.etp
-        inner = rows * 2 * width  # gate and up
+        # A rank brings 1 / tp of the tokens to an exchange, which has ep x etp such ranks.
+        rows = min(MAX_LOAD * top_k, layout.ep * min(top_k, local)) * layout.etp / layout.tp
+        arrived = 0.0
         if layout.exchanges_tokens:
-            inner += rows * self.hidden  # as they arrived
-        forward_peak = rows * (2 * self.hidden + 3 * width)
-        backward_peak = rows * (2 * self.hidden + 4 * width)
+            arrived = min(layout.ep * layout.etp / layout.tp, rows) * self.hidden
+
+        routing_bytes = rows * ROW_BYTES + self.router.experts * LOGIT_BYTES
+        routing = routing_bytes / (4 if settings.float32 else 2)
+        inner = arrived + rows * 2 * width + routing  # a row keeps its gate and up
+        forward_peak = 2 * arrived + rows * (self.hidden + 3 * width)
+        backward_peak = 2 * arrived + rows * (self.hidden + width)
+        stream = settings.stream(self.hidden)
         if self.shared:
             shared = self.shared.activations(settings)
             inner += shared.recomputed
+            if self.names.shared_gate:  # whose product keeps the shared expert's output
+                inner += stream
             forward_peak = max(forward_peak, shared.forward_peak)
-        kept = settings.stream(self.hidden) + inner
-        return Activations(kept, inner, forward_peak, backward_peak)
+            backward_peak = max(backward_peak, shared.backward_peak)
+        # The norm before it counts on being fused into an MLP, and recomputed. Here it isn't.
+        unfused_norm = stream if settings.transformer_engine else 0
+        return Activations(
+            kept=stream + inner,
+            recomputed=inner - unfused_norm,
+            forward_peak=forward_peak,
+            backward_peak=backward_peak,
+            weight_gradient=local * 2 * width * self.hidden,
+        )
 
     def traffic(self, layout: Layout) -> Traffic:
-        """The shared expert's, and what TP ranks gather without sequence parallelism."""
+        """TP's is the shared expert's, and what its ranks gather without sequence parallelism."""
         tp = 2 * self.hidden if self.shared else 0
         if not layout.sequence_parallel:
             tp += self.hidden
-        return Traffic(tp=tp)
+        # A token goes to each rank that has any of its experts, and comes back.
+        experts = self.router.experts
+        elsewhere = experts - experts // layout.ep
+        misses = math.comb(elsewhere, self.router.top_k) / math.comb(experts, self.router.top_k)
+        copies = layout.ep * layout.etp * (1 - misses)
+        return Traffic(tp=tp, experts=2 * self.hidden * copies / layout.tp)
 
     def split_problem(self, tp: int) -> str | None:
         if self.shared_width % tp:
