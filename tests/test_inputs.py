@@ -175,3 +175,9 @@ def test_published_files_load_as_they_are(load, shared_data, name, count, source
     prompts, _ = load(shared_data / name, max_prompt_tokens=8192)
     assert (len(prompts), prompts[-1].row.data_source) == (count, source)
     assert first in str(prompts[0].row.ground_truth)
+
+
+def test_each_files_size_leaves_its_dropped_prompts_out(load):
+    long = "x" * 40
+    prompts, _ = load([long, "a", "b", long], [long], [long, "c"], max_prompt_tokens=20)
+    assert prompts.file_sizes == [2, 0, 1]

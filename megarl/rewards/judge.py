@@ -7,9 +7,12 @@ from collections.abc import Sequence
 from http import HTTPStatus
 from typing import Any
 
+import aiohttp
+
 from megarl.config.judge import KEY_VARIABLE, Judge
 from megarl.errors import InputError
 from megarl.rewards.response import Response
+from megarl.rewards.score import CallError
 from megarl.rewards.thinking import after_thinking
 
 _INSTRUCTIONS = """\
@@ -23,14 +26,6 @@ worst) to {max_score:g} (the best)."""
 _VERDICT = re.compile(r"score:\s*(\d*\.?\d+)(?:\s*/\s*(\d*\.?\d+))?\.?\Z", re.IGNORECASE)
 _PASSING_REFUSALS = (HTTPStatus.REQUEST_TIMEOUT, HTTPStatus.CONFLICT, HTTPStatus.TOO_MANY_REQUESTS)
 _SHOWN_CHARACTERS = 300
-
-
-class JudgeError(Exception):
-    """The judge gave no grade. `retry_after` is as in a `Score`."""
-
-    def __init__(self, message: str, retry_after: float | None = 0.0) -> None:
-        super().__init__(message)
-        self.retry_after = retry_after
 
 
 class JudgeReward:
@@ -78,8 +73,6 @@ class JudgeReward:
 
     async def _post(self, request: dict[str, Any]) -> str:
         """The body of the server's reply."""
-        import aiohttp  # most workers never need it
-
         headers = {"Authorization": f"Bearer {self._key}"} if self._key else {}
         unlimited = aiohttp.ClientTimeout(total=None)  # reward.timeout_s is the limit
         try:
@@ -89,7 +82,7 @@ class JudgeReward:
             ):
                 body = await reply.text("utf-8", errors="replace")
         except aiohttp.ClientError as error:
-            raise JudgeError(f"{self._url} gave no reply: {self._show(str(error))}") from None
+            raise CallError(f"{self._url} gave no reply: {self._show(str(error))}") from None
         if reply.status == HTTPStatus.OK:
             return body
         message = f"{self._url} answered with status {reply.status}: {self._show(body)}"
@@ -98,9 +91,9 @@ class JudgeReward:
             and reply.status not in _PASSING_REFUSALS
         ):
             advice = f"Check reward.judge.url, reward.judge.model and {KEY_VARIABLE}."
-            raise JudgeError(f"{message}\n{advice}", retry_after=None)
+            raise CallError(f"{message}\n{advice}", retry_after=None)
         seconds = reply.headers.get("Retry-After", "")
-        raise JudgeError(message, float(seconds) if seconds.isdecimal() else 0.0)
+        raise CallError(message, float(seconds) if seconds.isdecimal() else 0.0)
 
     def _grade(self, reply: str) -> float:
         """The number that ends the judge's message. An earlier one may be the response's own."""
@@ -108,14 +101,14 @@ class JudgeReward:
             choice = json.loads(reply)["choices"][0]
             text = str(choice["message"]["content"])
         except (ValueError, LookupError, TypeError):
-            raise JudgeError(f"{self._url} sent no chat completion: {self._show(reply)}") from None
+            raise CallError(f"{self._url} sent no chat completion: {self._show(reply)}") from None
         if choice.get("finish_reason") == "length":
-            raise JudgeError("The judge's reply was cut off. Raise reward.judge.max_tokens.")
+            raise CallError("The judge's reply was cut off. Raise reward.judge.max_tokens.")
         most = self._settings.max_score
         verdict = _VERDICT.search(text.replace("*", "").strip())
         if not verdict or float(verdict[1]) > most or float(verdict[2] or most) != most:
             ending = self._hide_key(text)[-_SHOWN_CHARACTERS:]
-            raise JudgeError(
+            raise CallError(
                 f'The judge must end with "Score: N", from 0 to {most:g}, and ended: {ending!r}'
             )
         return float(verdict[1])

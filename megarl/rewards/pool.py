@@ -146,7 +146,8 @@ class RewardPool:
         sent: dict[int, Call] = {}
         while self._admit(unsent, len(sent)):
             due = {next(numbers): call for call in unsent if not call.seconds_to_wait}
-            unsent = [call for call in unsent if call not in due.values()]
+            starting = set(due.values())
+            unsent = [call for call in unsent if call not in starting]
             sent |= due
             try:
                 worker = worker or self._start()

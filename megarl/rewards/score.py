@@ -34,6 +34,14 @@ class Score:
         return self.status != "ok" and not self.excused
 
 
+class CallError(Exception):
+    """A failure that its message explains in full. `retry_after` is as in a `Score`."""
+
+    def __init__(self, message: str, retry_after: float | None = 0.0) -> None:
+        super().__init__(message)
+        self.retry_after = retry_after
+
+
 def read_list(results: Any, rows: Sequence[Row], may_abstain: bool) -> list[Score]:
     """The scores in what a function returned for a group."""
     is_list = isinstance(results, list | tuple) or getattr(results, "ndim", 0) > 0

@@ -7,7 +7,7 @@ import traceback
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from megarl.config.functions import is_users, load_callable
 from megarl.config.judge import JUDGE
@@ -15,11 +15,13 @@ from megarl.config.reward import Reward
 from megarl.data.row import Row
 from megarl.errors import InputError, did_you_mean
 from megarl.rewards import builtin, code
-from megarl.rewards.judge import JudgeError, JudgeReward
 from megarl.rewards.response import Response, Task
-from megarl.rewards.score import Score, Status, read_list, read_result
+from megarl.rewards.score import CallError, Score, Status, read_list, read_result
 from megarl.rewards.user import UserReward, user_reward
 from megarl.rewards.weighted import combine
+
+if TYPE_CHECKING:
+    from megarl.rewards.judge import JudgeReward
 
 _MATH_SECONDS = 5.0
 _OTHER_SECONDS = 600.0
@@ -138,13 +140,13 @@ class Scorer:
 
 
 def _failures(task: Task, error: BaseException) -> list[Score]:
-    if isinstance(error, JudgeError):
+    if isinstance(error, CallError):
         failures = task.failures("error", str(error))
         return [replace(each, retry_after=error.retry_after) for each in failures]
     return task.failures("error", "".join(traceback.format_exception(error)))
 
 
-def _load_functions(settings: Reward) -> dict[str | None, UserReward | JudgeReward]:
+def _load_functions(settings: Reward) -> "dict[str | None, UserReward | JudgeReward]":
     """The users' functions and the judge, by reference. Refuses a setting that names no reward."""
     users: dict[str, UserReward] = {}
     for key, reference in settings.choices:
@@ -160,5 +162,7 @@ def _load_functions(settings: Reward) -> dict[str | None, UserReward | JudgeRewa
             )
     functions: dict[str | None, UserReward | JudgeReward] = dict(users.items())
     if settings.judge.url:
-        functions[JUDGE] = JudgeReward(settings.judge)
+        from megarl.rewards import judge  # its HTTP client would slow every other worker's start
+
+        functions[JUDGE] = judge.JudgeReward(settings.judge)
     return functions

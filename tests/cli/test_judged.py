@@ -98,3 +98,35 @@ def test_a_judged_run_on_two_replicas_trains_as_if_the_left_out_had_never_been(m
     assert ["actor/grad_norm" in row for row in again] == [True, True, False, False]
     assert Path("again/checkpoints").is_dir()
     megarl("report", "again")
+
+
+ABSTAINS = """
+async def compute_score(completions, prompts):
+    return [None if prompts[0] == "77" else place for place in range(len(completions))]
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "settings",
+    [
+        ["algorithm.name=ppo", "algorithm.kl.coef=0.1"],
+        ["rollout.max_staleness=1", "algorithm.dynamic_sampling.metric=score"],
+    ],
+    ids=["ppo", "stale"],
+)
+def test_a_mixture_resumes_past_steps_that_have_no_reward(settings):
+    write_rows("large.jsonl", range(10, 22), "large")
+    write_rows("small.jsonl", [77], "small")
+    Path("mine.py").write_text(ABSTAINS)
+    command = ["train", "tiny", "data.train=[large.jsonl, small.jsonl]", "data.weights=[1, 1]"]
+    command += ["data.val=small.jsonl", "data.shuffle=false", "reward.function=mine.py"]
+    command += ["rollout.prompts_per_step=1", "run.dir=run", "run.keep_samples=true", *settings]
+    megarl(*command, "run.steps=2", ranks=2)
+    megarl(*command, "run.steps=4", ranks=2)
+    steps = [read_jsonl(Path(f"run/samples/step_{step}.jsonl")) for step in (1, 2, 3, 4)]
+    prompts = ["".join(filter(str.isdigit, samples[0]["prompt"])) for samples in steps]
+    is_filtered = "rollout.max_staleness=1" in settings
+    assert sorted(prompts) == ["10", "11", *(["12", "13"] if is_filtered else ["77", "77"])]
+    rows = [row for row in read_jsonl(Path("run/metrics.jsonl")) if "training/global_step" in row]
+    assert ["actor/grad_norm" in row for row in rows] == [prompt != "77" for prompt in prompts]

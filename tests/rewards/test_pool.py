@@ -150,7 +150,7 @@ def test_scoring_goes_on_unattended_and_through_the_jobs_signals(pool_of, tmp_pa
 
 
 def test_workers_are_light_and_their_programs_can_be_ended(pool_of):
-    heavy = "len(sys.modules.keys() & {'torch', 'numpy', 'sympy', 'pyarrow'})"
+    heavy = "len(sys.modules.keys() & {'torch', 'numpy', 'sympy', 'pyarrow', 'aiohttp'})"
     ended = "subprocess.call(['sh', '-c', 'kill -TERM $$'])"
     assert [s.value for s in scored(pool_of(workers=1), [heavy, ended])] == [0, -signal.SIGTERM]
 

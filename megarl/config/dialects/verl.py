@@ -115,8 +115,11 @@ def _reward_manager(keys: Ledger) -> str:
     key = keys.spelling("reward.reward_manager.name", "reward_model.reward_manager")
     # Only DAPO's own program has an overlong buffer by default.
     manager: str = keys.get(key, "dapo")
-    if manager not in ("naive", "prime", "dapo"):
-        keys.refuse(key, "megarl calls a reward on one response at a time, as naive does")
+    if manager not in ("naive", "prime", "dapo", "batch"):
+        keys.refuse(key, "megarl calls rewards only as naive, prime, dapo and batch do")
+    if manager == "batch":
+        keys.ignore(key, "a function that takes solution_strs gets one prompt's group at a time")
+        return manager
     keys.ignore(key, "megarl always scores in parallel, and the response alone")
     return manager
 

@@ -105,7 +105,7 @@ def test_settings(line, expected):
         ("actor.shuffle=True", ""),
         ("model.lora_rank=8", ""),
         ("reward_model.enable=True", ""),
-        ("reward_model.reward_manager=batch", ""),
+        ("reward_model.reward_manager=mine", ""),
         ("rollout.multi_turn.enable=True", ""),
         ("ref.model.path=other", ""),
         ("data.gen_batch_size=7", ""),
@@ -243,3 +243,8 @@ def test_every_key_on_the_page_about_verl_is_verls_or_megarls():
     named = re.findall(r"(?<![\w.])[a-z_]+(?:\.\w+)+=[\w:/.-]+", page)
     assert len(named) > 10
     assert translate_arguments("verl", named).config().rollout.samples_per_prompt == 8
+
+
+def test_the_batch_reward_manager_is_taken():
+    result = translate("reward_model.reward_manager=batch custom_reward_function.path=mine.py")
+    assert result.config().reward.function == "mine.py:compute_score"
