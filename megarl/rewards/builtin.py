@@ -20,6 +20,7 @@ NAMES = {
     "math_boxed": "lighteval/MATH",
     "math_hashes": "openai/gsm8k",
     "math_dapo": "math_dapo",
+    "math_last_number": "math_last_number",
     "math_thinking": "",
     "code": "areal/code",
     "code_partial": "apps",

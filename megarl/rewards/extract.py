@@ -63,6 +63,9 @@ _RETRACTION = re.compile(  # how a remark opens that takes the answer back, or o
     re.MULTILINE,
 )
 _SECOND_THOUGHT = re.compile(r"(?i)(?:^|[.!?] )(?:but )?(?:wait|hmm+)\b", re.MULTILINE)
+_NUMBER = re.compile(  # a minus after a number or a bracket subtracts, or joins a range
+    r"(?:(?<![\w)])-\$?)?(?:\d++(?:,\d{3}(?!\d))*+(?:\.\d++)?|(?<![\w.])\.\d++)(?:/\d++)?"
+)
 _LONGEST_LINE = 2000  # characters of an answer's line that are searched for its end
 _MOST_LABELS = 64  # tried from the end
 
@@ -116,6 +119,15 @@ def lenient(response: str) -> str | None:
         if closing and not _BLANK.fullmatch(tagged):
             return _final(remark, _DAPO_LABEL) or _final(tagged, _ANY_LABEL) or _tidy(tagged)
     return _final(text, _ANY_LABEL)
+
+
+def last_number(response: str) -> str | None:
+    """The answer that `lenient` finds, or the last number of a response that marks none."""
+    stated = lenient(response)
+    if stated and not _PROSE.match(stated) and "=" not in stated:
+        return stated
+    numbers = _NUMBER.findall(stated or "") or _NUMBER.findall(after_thinking(response))
+    return numbers[-1].replace("$", "") if numbers else None
 
 
 def _last_box(text: str) -> _Found | None:

@@ -35,6 +35,7 @@ RULES = {
     "HuggingFaceH4/MATH-500": _BOXED,
     "math_dapo": _DAPO,
     "math": _DAPO,
+    "math_last_number": Rule(extract.last_number),
     "": Rule(extract.deepscaler),
     "deepscaler": _BOXED,  # its prompts, as they are given to models that do not think
 }

@@ -187,6 +187,37 @@ def test_published_labels(shared_data):
     assert differing == {key for key in doubtful if key[0] == "qwen_math"}  # wrongly false
 
 
+@pytest.mark.parametrize(
+    ("response", "truth", "right"),
+    [
+        ("She sells 9 eggs at $2.\nSo she makes $18 a day.", "18", True),
+        ("She sells 9 eggs at $2.\nSo she makes $18 a day.", "9", False),
+        ("The profit is **$70,000.00**.", "70000", True),
+        ("#### 18\nI checked it 2 times.", "18", True),
+        ("#### 9 * 2 = 18", "18", True),
+        ("#### Final answer: from 9 eggs she makes $18.\nThat took 3 steps.", "18", True),
+        ("#### Step 1: Eggs\n16 - 7 = 9\n#### Step 2: Money\nShe makes 9 * 2 = 18.", "18", True),
+        ("It is -$5 now.", "-5", True),
+        ("She has 12-5", "-5", False),
+        ("It is 3/4 of them.", "4", False),
+        ("It costs $.50", "0.5", True),
+        ("The sizes are 1,2345", "2345", True),
+        ("<think>It is 18.</think>I can't say.", "18", False),
+    ],
+)
+def test_the_last_number_needs_no_format(response, truth, right):
+    assert score("math_last_number", response, truth).value == right
+
+
+def test_the_last_number_agrees_with_labels_once_the_answer_line_is_gone(shared_data):
+    agreements = []
+    for _, record in read_jsonl(shared_data / "outputs/gsm8k.jsonl.gz"):
+        unmarked = record["response"].rpartition("\nA:")[0]
+        value = score("math_last_number", unmarked, record["gold"]).value
+        agreements.append(value == record["label"])
+    assert sum(agreements) >= 0.99 * len(agreements)
+
+
 def test_published_solutions_score_one_and_only_on_their_own_answer(shared_data):
     solutions = [r["answer"] for _, r in read_jsonl(shared_data / "math/gsm8k_test.jsonl.gz")]
     truths = [int(text.split("####")[1].replace(",", "")) for text in solutions]
