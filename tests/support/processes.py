@@ -101,13 +101,13 @@ def on_ranks(count, cases, folder):
 
     Returns, for each name, the list of the ranks' results.
     """
-    done = launch(count, _run_cases, cases, folder)
+    done = launch(count, run_cases, cases, folder)
     assert done.returncode == 0, done.stdout + done.stderr
     ranks = [pickle.loads((folder / f"rank{rank}").read_bytes()) for rank in range(count)]
     return {name: [results[name] for results in ranks] for name in cases}
 
 
-def _run_cases(cases, folder):
+def run_cases(cases, folder):
     from megarl.cluster.world import join_world
 
     results = {}
