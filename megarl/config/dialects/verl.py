@@ -36,6 +36,7 @@ def translate(keys: Ledger, ranks: int | None) -> Gpus:
     _overlong_penalty(keys, _reward_manager(keys))
     gpus = _gpus(keys, ranks)
     _parallelism(keys)
+    _experts(keys)
     _names_and_logging(keys)
     _schedule(keys)
     _saving(keys)
@@ -186,6 +187,20 @@ def _parallelism(keys: Ledger) -> None:
     keys.copy(cp_key, "parallel.cp", 1)
     if prefix + "sequence_parallel" in keys.given:
         keys.copy(prefix + "sequence_parallel", "parallel.sequence_parallel", True)
+
+
+def _experts(keys: Ledger) -> None:
+    """Maps only what is given: megarl's own defaults suit dense models too."""
+    prefix = ACTOR + "megatron."
+    sizes = {"expert_model_parallel_size": "ep", "expert_tensor_parallel_size": "etp"}
+    for name, axis in sizes.items():
+        if prefix + name in keys.given:
+            keys.copy(prefix + name, f"parallel.{axis}", 1)
+    mode = keys.spelling(prefix + "router_replay.mode", ACTOR + "router_replay.mode")
+    if mode in keys.given:
+        modes = {"disabled": "none", "R2": "trainer", "R3": "engine"}
+        keys.choose(mode, "algorithm.routing_replay", "disabled", modes)
+    keys.ignore(ROLLOUT + "enable_rollout_routing_replay", "the engine records routes for replay")
 
 
 def _one_step_off(keys: Ledger, sources: list[str]) -> None:

@@ -24,7 +24,6 @@ UNSUPPORTED = {
     r"(reward_model|reward)\.sandbox_fusion\.url": Unsupported("remote sandbox"),
     WORKER + r"(lora_rank|lora\.rank|lora_adapter_path)": Unsupported("LoRA", (0,)),
     WORKER + r"(\w+\.)?(model_)?dtype": Unsupported("such precision", _PRECISIONS),
-    WORKER + r"megatron\.expert_\w+_size": Unsupported("expert parallelism", (1,)),
     WORKER + "(custom_chat_template|external_lib)": Unsupported("such change to a model"),
     WORKER + r"override_config\.\w+_(dropout|pdrop)": Unsupported("dropout", (0,)),
     ACTOR + "use_token_level_loss": Unsupported("switch of aggregation but loss_agg_mode", (True,)),

@@ -35,6 +35,10 @@ def translate(line, ranks=None):
                "algorithm.kl.coef": 0.001, "algorithm.kl.placement": "reward",
                "algorithm.kl.estimator": "k1", "data.overlong": "drop"}),
         ("actor.megatron.grad_offload=True", {"algorithm.entropy_coef": 0}),
+        ("actor.megatron.expert_model_parallel_size=4 ref.megatron.expert_model_parallel_size=4 "
+         "actor.megatron.expert_tensor_parallel_size=2 actor.megatron.router_replay.mode=R2 "
+         "rollout.enable_rollout_routing_replay=False",
+         {"parallel.ep": 4, "parallel.etp": 2, "algorithm.routing_replay": "trainer"}),
         ("+trainer.val_before_train=False", {"algorithm.entropy_coef": 0.001}),
         ("data.val_batch_size=8 algorithm.kl_ctrl.kl_coef=0.02", {"algorithm.kl.coef": 0.02}),
         ("rollout.n_val=4", {"algorithm.kl.coef": 0, "eval.samples_per_prompt": 4,
