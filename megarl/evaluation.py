@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import closing
 from pathlib import Path
 
+import torch
 from safetensors import safe_open
 from torch import Tensor
 
@@ -11,6 +12,7 @@ from megarl.cluster.world import World
 from megarl.config.schema import Config
 from megarl.job import Job
 from megarl.models.backend import Backend
+from megarl.models.table import buffer_names
 from megarl.monitor.metrics import Metrics
 from megarl.monitor.monitor import Monitor
 from megarl.rollout.manager import RolloutManager
@@ -26,9 +28,11 @@ def evaluate(
     """
 
     def weights() -> Iterator[dict[str, Tensor]]:
+        buffers = buffer_names(job.spec)
         for name, path in job.weights.items():
+            dtype = torch.float32 if name in buffers else backend.dtype
             with safe_open(path, "pt") as file:
-                yield {name: file.get_tensor(name).to(world.device, backend.dtype)}
+                yield {name: file.get_tensor(name).to(world.device, dtype)}
 
     monitor = Monitor(job, config, world)
     for note in job.notes:

@@ -183,7 +183,7 @@ def _critic_spec(config: Config, actor: ModelSpec, layout: Layout) -> ModelSpec 
         return None
     with about_the_critic():
         spec = read_spec(_critic_folder(config), config.max_sequence_tokens)
-        check_layout(layout if spec.router else replace(layout, ep=1, etp=1), spec)
+        check_layout(layout if spec.router else replace(layout, ep=1, etp=1, engine_ep=False), spec)
     if spec.vocab < actor.vocab:
         raise InputError(
             f"critic.path has {spec.vocab} token ids, and the actor {actor.vocab}. "

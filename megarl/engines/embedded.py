@@ -168,7 +168,7 @@ class EmbeddedEngine:
             if storage.size() == 0:  # freed by `sleep`
                 storage.resize_(weight.nbytes)
         if self._experts:
-            self._experts.load(experts)
+            buckets = self._experts.load(buckets, experts)
         missing = dict(self._weights)
         for bucket in buckets:
             for name, tensor in bucket.items():

@@ -79,8 +79,8 @@ class Engine(Protocol):
     ) -> None:
         """Replaces every weight, asleep or awake, and forgets what the old ones computed.
 
-        `buckets` have all but the routed experts, and are read after `experts`. Only requests
-        that were flushed just before keep their KV cache.
+        Routed experts come in `experts`, which is read first, or else whole in `buckets`. Only
+        requests that were flushed just before keep their KV cache.
         """
 
     def wake(self) -> None:

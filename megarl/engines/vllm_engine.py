@@ -238,7 +238,7 @@ class VllmEngine:
         self._wake("weights")
         missing = {name for name, _ in self._model.named_parameters()}
         if self._experts:
-            self._experts.load(experts)
+            buckets = self._experts.load(buckets, experts)
             missing = {name for name in missing if not name.endswith((GATE_UP, DOWN))}
         for bucket in buckets:
             missing -= self._model.load_weights(bucket.items())

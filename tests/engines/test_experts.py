@@ -1,11 +1,13 @@
 """The embedded engine with experts: its routes, and its checks on a sync."""
 
+import shutil
 from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
 
+from megarl.builtin.tiny_model import tiny_model
 from megarl.data.sample import ROUTES
 from megarl.engines.embedded import EmbeddedEngine
 from megarl.errors import InputError, RunError
@@ -15,6 +17,7 @@ from megarl.rollout import runner
 from tests.support.engines import PLAIN, draws, expert_update, load, rest_of, started
 from tests.support.families import MIXTURES, write_family
 from tests.support.models import plain_model
+from tests.support.processes import megarl, read_jsonl
 from tests.support.routes import faults, rerun, route_figures, same_experts
 
 
@@ -38,6 +41,18 @@ def test_routes_and_logprobs_are_those_of_transformers(family, world, tmp_path):
         assert sample.inputs[ROUTES].dtype == np.uint8
         assert same_experts(sample.inputs[ROUTES], routes).all()
         np.testing.assert_allclose(sample.logprobs, logprobs, atol=1e-4)
+
+
+def test_evaluation_loads_experts_from_files_as_a_run_syncs_them(world, tmp_path):
+    folder = write_family(tmp_path / "model", "glm4_moe", vocab_size=15)
+    shutil.copy(tiny_model() / "tokenizer.model", folder)
+    settings = [f"model.path={folder}", "model.dtype=bfloat16", "eval.keep_samples=true"]
+    settings += ["rollout.tp=2", "rollout.expert_parallel=true"]
+    megarl("train", "tiny", *settings, f"run.dir={tmp_path / 'run'}", "run.steps=1", ranks=2)
+    megarl("eval", "tiny", *settings, "--samples", tmp_path / "eval.jsonl", ranks=2)
+    synced = read_jsonl(tmp_path / "run/validation/step_0.jsonl")
+    loaded = read_jsonl(tmp_path / "eval.jsonl")
+    assert [line["logprobs"] for line in loaded] == [line["logprobs"] for line in synced]
 
 
 def test_routes_hold_across_sleeps_and_pauses(world, folders):
@@ -106,7 +121,7 @@ def test_a_missed_or_misplaced_expert_is_caught(fault, message, world, folders):
     update = expert_update(engine, model, world.device, torch.float32)
     with pytest.raises(RunError, match=message):
         engine.load_weights([], update._replace(parts=(fault(*pair) for pair in update.parts)))
-    with pytest.raises(RunError, match="left out the experts"):
+    with pytest.raises(RunError, match="left out weights of expert 4 in layer 0"):
         engine.load_weights([])
 
 

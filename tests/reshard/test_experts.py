@@ -115,7 +115,7 @@ def colocated(world, folder, axes, tp, by_experts):
                 shards += zip(map(entries.get, names), weights_of(layer, offset, own), strict=True)
             with counting(world, received):
                 source = ExpertSource(shards, s.spec, s.groups, settings, BUCKET)
-                EngineExperts(engine).load(source.for_own_engine())
+                list(EngineExperts(engine).load([], source.for_own_engine()))
             arrived.append(holds(engine, offset))
         return arrived, max(received) / held_bytes(engine)
 
