@@ -15,7 +15,7 @@ from megarl.models.backend import Backend
 from megarl.models.table import buffer_names
 from megarl.monitor.metrics import Metrics
 from megarl.monitor.monitor import Monitor
-from megarl.rollout.manager import RolloutManager
+from megarl.rollout.manager import RolloutManager, Validation
 from megarl.rollout.start import start_fleet
 
 
@@ -24,8 +24,18 @@ def evaluate(
 ) -> Metrics:
     """Validates once, and writes the samples to `samples` if that is given.
 
-    `config` is the job's, resolved. Without a length limit of its own, it takes the last stage's.
+    `config` is the job's, resolved.
     """
+    monitor, validation = validate(job, config, backend, world)
+    if samples:
+        monitor.keep_validation(validation.held, samples)
+    return monitor.metrics | validation.metrics
+
+
+def validate(
+    job: Job, config: Config, backend: Backend, world: World
+) -> tuple[Monitor, Validation]:
+    """Without a length limit of its own, it takes the last stage's."""
 
     def weights() -> Iterator[dict[str, Tensor]]:
         buffers = buffer_names(job.spec)
@@ -37,10 +47,8 @@ def evaluate(
     monitor = Monitor(job, config, world)
     for note in job.notes:
         monitor.warn(note)
-    fleet, _ = start_fleet(config, job.spec, backend, world)
-    with closing(RolloutManager(job, fleet, world, monitor)) as rollouts:
+    fleet, _ = start_fleet(job, config, backend, world)
+    with closing(fleet), closing(RolloutManager(job, fleet, world, monitor)) as rollouts:
         rollouts.load_weights(weights(), 0)
         validation = rollouts.validate(config.rollout.stages[-1])
-    if samples:
-        monitor.keep_validation(validation.held, samples)
-    return monitor.metrics | validation.metrics
+    return monitor, validation

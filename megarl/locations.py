@@ -5,6 +5,7 @@ import time
 from contextlib import nullcontext
 from pathlib import Path
 
+from megarl.agents.loading import anchored
 from megarl.builtin import tasks, tiny_model
 from megarl.checkpoint.as_model import checkpoint_model, newest_checkpoint
 from megarl.config import objects
@@ -60,7 +61,7 @@ def anchor_paths(config: Config) -> Config:
             "advantage": _anchor_function(config.algorithm.advantage),
             "loss": _anchor_function(config.algorithm.loss),
         },
-        rollout={"replay": _absolute(replay) if replay else replay},
+        rollout={"replay": _absolute(replay) if replay else replay} | anchored(config.rollout),
         run={
             "dir": _absolute(run_dir),
             "resume": resume,

@@ -21,6 +21,7 @@ from megarl.models.folder import about_the_critic, weight_files
 from megarl.models.spec import ModelSpec, read_spec
 from megarl.models.splits import check_layout
 from megarl.rewards.scorer import Scorer
+from megarl.rollout.episodes.checks import OptionalScorer, check_episodes
 from megarl.supervised import load_demonstrations, validation_files
 
 
@@ -47,7 +48,8 @@ def prepare(config: Config, ranks: int, train: bool = True) -> Job:
         if not replay and not config.data.train:
             raise InputError("data.train is empty. Name a prompt file: data.train=prompts.jsonl")
 
-    scorer = Scorer(config.reward)
+    brings_rewards = config.rollout.environment or config.rollout.agent
+    scorer = OptionalScorer(config.reward) if brings_rewards else Scorer(config.reward)
     tokenizer = Tokenizer(folder)
     job = Job(config, layout, folder, spec, {}, tokenizer, [], [], replay, notes=[])
     replay_notes = _check_replayed_samples(job)
@@ -89,6 +91,9 @@ def _with_rows(job: Job, scorer: Scorer, train: bool) -> Job:
         rows, more = load_prompts(config, "val", *model, scorer)
         job = replace(job, val=rows)
         notes += more
+    if config.rollout.has_episodes:
+        generated = config.data.train if train and config.generates_samples else []
+        notes += check_episodes(config, job.tokenizer, [*generated, *config.data.val])
     return replace(job, notes=notes)
 
 

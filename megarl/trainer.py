@@ -63,7 +63,7 @@ class Trainer:
         if job.needs_engine:
             monitor.say(f"starting the {config.rollout.engine} engine")
             with monitor.phase("load"):
-                self.fleet, self.engine = start_fleet(config, job.spec, backend, self.world)
+                self.fleet, self.engine = start_fleet(job, config, backend, self.world)
         if self.engine:
             monitor.peaks.unmapped = self.engine.unmapped
         self.rollouts = RolloutManager(job, self.fleet, self.world, monitor, self._sync_again)

@@ -15,6 +15,7 @@ PathLike = str | os.PathLike[str]
 Recipe = PathLike | Mapping[str, Any]
 Rows = Iterable[Mapping[str, Any]]
 Function = Callable[..., Any] | str
+Environment = Function | tuple[str, Function]
 Reward = Function | list[Function | tuple[Function, float]]
 
 
@@ -32,6 +33,9 @@ def train(
     reward: Reward | None = None,
     train_data: Rows | None = None,
     val_data: Rows | None = None,
+    tools: Sequence[Function] | None = None,
+    environment: Environment | Mapping[str, Environment] | None = None,
+    agent: Function | None = None,
     callbacks: Sequence[object] = (),
     nproc: int | None = None,
 ) -> Run:
@@ -47,6 +51,10 @@ def train(
             them, whose scores are added. An item may be a pair of a function and its weight.
         train_data: A list of rows or a Hugging Face `Dataset`, in place of `data.train`.
         val_data: The same for `data.val`.
+        tools: Functions that the model may call, in place of `rollout.tools`.
+        environment: A class, or a dict of them, in place of `rollout.environment`. One of TRL's or
+            skyrl-gym's is a pair: `("trl", Game)` or `("skyrl", Game)`.
+        agent: A function that runs each episode, in place of `rollout.agent`.
         callbacks: Objects with any of `on_start`, `on_samples`, `on_validation`, `on_step` and
             `on_save`. They run on rank 0, and each takes an event from `megarl.events`.
         nproc: The ranks to start, one for each GPU. Under torchrun, this process is one rank.
@@ -55,8 +63,9 @@ def train(
         InputError: The input is bad. The message names the cause and the fix.
         RunError: The run failed after it had started, or a signal stopped it.
     """
+    episodes = {"tools": tools, "environment": environment, "agent": agent}
     with Call("train", nproc) as call:
-        call.configure(config, overrides, reward, train_data, val_data)
+        call.configure(config, overrides, reward, train_data, val_data, episodes)
         call.add_callbacks(callbacks)
         run_dir = Path(call.run())
     return Run(run_dir, _read_metrics(run_dir))
@@ -68,6 +77,9 @@ def evaluate(
     reward: Reward | None = None,
     train_data: Rows | None = None,
     val_data: Rows | None = None,
+    tools: Sequence[Function] | None = None,
+    environment: Environment | Mapping[str, Environment] | None = None,
+    agent: Function | None = None,
     samples: PathLike | None = None,
     nproc: int | None = None,
 ) -> dict[str, float]:
@@ -76,8 +88,9 @@ def evaluate(
     The arguments and errors are those of `train`, though `train_data` is not read. `samples` names
     a new file for every response and its scores.
     """
+    episodes = {"tools": tools, "environment": environment, "agent": agent}
     with Call("evaluate", nproc) as call:
-        call.configure(config, overrides, reward, None, val_data)
+        call.configure(config, overrides, reward, None, val_data, episodes)
         if samples is not None:
             call.samples = commands.samples_file(_path(samples, "samples"), "samples")
         return dict(call.run())

@@ -43,6 +43,7 @@ class Call:
         reward: object,
         train_data: object,
         val_data: object,
+        episodes: Mapping[str, object] | None = None,
     ) -> None:
         """Checks the settings. Each object that is given takes the place of its setting."""
         if isinstance(recipe, os.PathLike):
@@ -58,6 +59,12 @@ class Call:
             settings.append(f"data.train={store_rows(train_data, self._folder, 'train_data')}")
         if val_data is not None:
             settings.append(f"data.val={store_rows(val_data, self._folder, 'val_data')}")
+        for key, value in (episodes or {}).items():
+            if value is not None:
+                stored = (
+                    self._store_tools(value) if key == "tools" else self._store_named(value, key)
+                )
+                settings.append(f"rollout.{key}={json.dumps(stored, ensure_ascii=False)}")
         self._settings = load_config(recipe, settings).model_dump(mode="json")
 
     def add_callbacks(self, callbacks: object) -> None:
@@ -99,6 +106,30 @@ class Call:
             term = {"function": reference, "weight": float(weight)}
             terms.append(term | {"name": name if name.isidentifier() else None})
         return json.dumps(terms, ensure_ascii=False)
+
+    def _store_tools(self, tools: object) -> list[str]:
+        if not isinstance(tools, list | tuple):
+            raise InputError("tools must be a list, as in tools=[search].")
+        return [self._store_code(tool, f"tool_{index}") for index, tool in enumerate(tools)]
+
+    def _store_named(self, value: object, name: str) -> str | dict[str, str]:
+        """An agent or an environment, or a map from names to environments."""
+        if not isinstance(value, Mapping):
+            return self._store_code(value, name)
+        return {
+            str(key): self._store_code(each, f"{name}_{index}")
+            for index, (key, each) in enumerate(value.items())
+        }
+
+    def _store_code(self, code: object, name: str) -> str:
+        """A function or a class. A pair such as `("trl", Game)` names an environment's kind."""
+        if isinstance(code, str):
+            return code
+        if isinstance(code, tuple) and len(code) == 2 and code[0] in ("trl", "skyrl"):
+            return f"{code[0]}:{self._store_code(code[1], name)}"
+        if not callable(code):
+            raise InputError(f"{name} is {code!r:.80}, but must be a function or a class.")
+        return store_code(code, self._folder, name)
 
     def _store_function(self, function: object, name: str) -> str:
         if isinstance(function, str):

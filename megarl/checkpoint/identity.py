@@ -10,6 +10,7 @@ from typing import Any
 
 from safetensors import safe_open
 
+from megarl.agents.loading import references
 from megarl.checkpoint import measure
 from megarl.checkpoint.folder import MODEL, Checkpoint
 from megarl.checkpoint.state import State, saved_config
@@ -29,11 +30,11 @@ _FREE = (
     *("memory.", "parallel.", "eval.", "run.", "data.train", "data.val"),
     *("model.path", "model.revision", "model.backend", "critic.path", "critic.revision"),
     *("reward.workers", "reward.nodes", "reward.calls_in_flight", "reward.retries"),
-    "reward.judge.url",
+    *("reward.judge.url", "rollout.max_failed_share", "rollout.endpoint_host"),
     *("rollout.engine", "rollout.tp", "rollout.gpus", "rollout.samples_in_flight"),
 )
 _BOUND = ("run.steps", "run.epochs", "run.seed")
-_FUNCTIONS = ("algorithm.advantage", "algorithm.loss")
+_FUNCTIONS = ("algorithm.advantage", "algorithm.loss", "rollout.agent")
 _SAMPLED_PROMPTS = 256
 
 
@@ -41,13 +42,14 @@ def experiment(job: Job) -> State:
     """The part of a checkpoint's state that stays the same while one command runs."""
     config = job.config
     functions = [*config.reward.references, config.algorithm.advantage, config.algorithm.loss]
+    functions += references(config.rollout)
     identity = {
         "code": _code_digests(functions),
         "model": _fields(job.spec) | {"weights": _weights_digest(job)},
         "prompts": f"{len(job.train)} prompts with digest {_sampled_ids_digest(job)}",
         "rows": rows_digest(job.train),
     }
-    reward_code = _code_digests(config.reward.references)
+    reward_code = _code_digests([*config.reward.references, *references(config.rollout)])
     validation_rows = rows_digest(job.val) + (rows_digest(job.held_out) if job.held_out else "")
     return {
         "identity": identity,
@@ -102,8 +104,10 @@ def _bound_settings(config: Config) -> dict[str, Any]:
     settings = {}
     values = config.model_dump(mode="json")
     values["reward"] |= config.reward.with_references(_without_folder)
+    values["rollout"]["tools"] = [Path(tool).name for tool in config.rollout.tools]
     for key, value in flatten(values).items():
-        if key.startswith(_FUNCTIONS) and isinstance(value, str):
+        is_environment = f"{key}.".startswith("rollout.environment.")
+        if (key.startswith(_FUNCTIONS) or is_environment) and isinstance(value, str):
             settings[key] = _without_folder(value)
         elif key in _BOUND or not key.startswith(_FREE):
             settings[key] = value
@@ -154,11 +158,11 @@ def _sampled_ids_digest(job: Job) -> str:
     return digest.hexdigest()
 
 
-def _code_digests(references: Iterable[str]) -> dict[str, str]:
+def _code_digests(functions: Iterable[str]) -> dict[str, str]:
     """Of users' files and those that they import, by their paths from the function's folder."""
     paths: dict[str, Path] = {}
     digests = {}
-    for reference in references:
+    for reference in functions:
         if objects.is_object(reference):
             digests[reference] = objects.digest(reference)
             continue

@@ -7,6 +7,7 @@ import typer
 from megarl import __version__
 from megarl.cli.areal import areal
 from megarl.cli.data import data
+from megarl.cli.episodes import episodes
 from megarl.cli.eval import eval
 from megarl.cli.export import export
 from megarl.cli.launchers import launchers
@@ -26,7 +27,8 @@ from megarl.monitor.console import say
 _TRAINING_COMMANDS = ("train", "verl", "areal")
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
-for _command in (train, plan, report, verify, eval, export, data, score, translate, launchers):
+_COMMANDS = (train, plan, report, verify, eval, episodes, export, data, score, translate, launchers)
+for _command in _COMMANDS:
     app.command()(_command)
 for _dialect in (verl, areal):  # Hydra's flags get verdicts too
     app.command(context_settings={"ignore_unknown_options": True})(_dialect)

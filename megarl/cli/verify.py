@@ -1,5 +1,6 @@
 """`megarl verify`: compares a layout with plain transformers."""
 
+from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -7,6 +8,7 @@ import typer
 from megarl.cli.arguments import AsJson, Nproc, Overrides, Recipe
 from megarl.cli.output import reserve_stdout
 from megarl.cluster.launch import rank_count, run_ranks
+from megarl.config.agents import Agents
 from megarl.config.load import load_config
 from megarl.config.schema import Config
 from megarl.monitor.console import say
@@ -32,6 +34,8 @@ def verify(
     ranks = rank_count(nproc)
     config = config.colocated(ranks)
     job = prepare(config.replace(rollout={"replay": None}), ranks)
+    # The checks sample single responses, and score none.
+    job = replace(job, config=job.config.replace(rollout=Agents().model_dump()))
     if nproc and nproc > 1:
         command = ["-m", "megarl", "verify", recipe, *(overrides or [])]
         if as_json:

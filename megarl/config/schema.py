@@ -14,12 +14,13 @@ from pydantic import (
     model_validator,
 )
 
+from megarl.config.agents import Agents
 from megarl.config.algorithm import PRESETS, Algorithm, Critic, Optimizer
 from megarl.config.data import Data
 from megarl.config.memory import Memory
 from megarl.config.reward import Reward
 from megarl.config.run import Run
-from megarl.config.section import Amount, Auto, Count, Positive, Section
+from megarl.config.section import Amount, Auto, Count, Files, Positive, Section
 from megarl.config.supervised import check_supervised
 
 
@@ -62,7 +63,7 @@ Lengths = Annotated[
 ]
 
 
-class Rollout(Section):
+class Rollout(Agents):
     """Generation: the engines, a step's size and the sampling."""
 
     engine: Literal["auto", "vllm", "embedded"] = Field(
@@ -101,6 +102,16 @@ class Rollout(Section):
     )
     top_p: float = Field(1.0, gt=0, le=1, description="Sample from this much probability mass.")
     top_k: Count | None = Field(None, description="Sample from this many tokens. `null`: all.")
+    stop: Files = Field([], description="Strings that end a turn. The tokens that spell one stay.")
+    episode_timeout_s: Positive = Field(
+        1800.0, description="Time for one episode, not counting while the engines are paused."
+    )
+    max_failed_share: float = Field(
+        0.5,
+        ge=0,
+        le=1,
+        description="The run stops if more of a step's episodes crash or time out than this.",
+    )
     replay: str | None = Field(
         None, description="Train on a folder of `step_N.jsonl` samples instead of generating."
     )
@@ -137,6 +148,12 @@ class Rollout(Section):
             value = self.vllm.get(name, 1)
             if type(value) is not int or value < 1:
                 raise ValueError(f"rollout.vllm.{name} is {value}, but must be 1 or more.")
+        return self
+
+    @model_validator(mode="after")
+    def _stops_have_text(self) -> Self:
+        if "" in self.stop:
+            raise ValueError("rollout.stop has an empty string, which ends any turn. Remove it.")
         return self
 
     @model_validator(mode="after")

@@ -47,19 +47,22 @@ def plan_packs(
     multiple: int = 1,
     fewest: int = 1,
     equally_many: bool = False,
+    ties: Sequence[Sequence[int]] | None = None,
 ) -> list[list[list[int]]]:
     """For each rank, its packs, as indices of `lengths`. Ranks and packs are balanced by cost.
 
     Only an item longer than `budget` exceeds it, alone. Every rank gets `fewest` packs or
     more, and a multiple of `multiple`, of which some may be empty. With `equally_many`, all ranks
-    get the same number.
+    get the same number. `ties` divides all items into sets, each of which stays on one rank.
     """
     shares: list[list[int]] = [[] for _ in range(ranks)]
     load = np.zeros(ranks)
-    for i in sorted(range(len(lengths)), key=lambda i: -costs[i]):
+    if ties is None:
+        ties = [[i] for i in range(len(lengths))]
+    for tied in sorted(ties, key=lambda tied: -sum(costs[i] for i in tied)):
         rank = int(load.argmin())
-        shares[rank].append(i)
-        load[rank] += costs[i]
+        shares[rank] += tied
+        load[rank] += sum(costs[i] for i in tied)
     while True:
         plan = [_fill(share, lengths, costs, budget, multiple, fewest) for share in shares]
         counts = {len(packs) for packs in plan}

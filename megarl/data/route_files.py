@@ -4,7 +4,7 @@ A tensor is named by its sample's line, counted from 0. A small step has one fil
 `step_N.routes.safetensors`. A large one has parts, `step_N.routes.RANK.safetensors`.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -47,15 +47,16 @@ def write_routes(samples_file: Path, by_line: Mapping[int, Routes], part: int | 
 
 
 def attach_routes(
-    samples_file: Path, samples: Sequence[Sample], lines: range, form: RouteFormat
+    samples_file: Path, samples: Sequence[Sample], lines: Iterable[int], form: RouteFormat
 ) -> None:
     """Gives the file's `samples` at `lines` their routes, if the step has any."""
     paths = route_files(samples_file)
     if not paths:
         return
+    wanted = {str(line) for line in lines}
     names = []
     for path in paths:
-        for name, routes in _read(path, {str(line) for line in lines}):
+        for name, routes in _read(path, wanted):
             names.append(name)
             if routes is None:
                 continue
@@ -64,7 +65,9 @@ def attach_routes(
             if problem:
                 raise InputError(f"{path}: tensor {name} {problem}. {_ADVICE}")
             sample.inputs[ROUTES] = routes.astype(route_dtype(form.experts), copy=False)
-    if sorted(names) != sorted(map(str, range(len(samples)))):
+    # An episode that failed before its first turn has no routes.
+    expected = [str(line) for line, sample in enumerate(samples) if len(sample.response_ids)]
+    if sorted(names) != sorted(expected):
         raise InputError(
             f"{samples_file} has {len(samples)} sample(s), so its routes must be named 0 to "
             f"{len(samples) - 1}, each once. There are {len(names)} in "

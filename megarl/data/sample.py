@@ -1,11 +1,13 @@
 """What travels from an engine to the trainer."""
 
 import hashlib
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
+
+from megarl.data.episode import Course, Transcript
 
 Ids = NDArray[np.int32]
 Floats = NDArray[np.float32]
@@ -33,6 +35,9 @@ class Sample:
 
     Tokens outside `spans`, such as a user's later turns or a tool's replies, are inserted: the
     model reads them, and they count in no loss. `logprobs` and `versions` leave them out.
+
+    An episode is one sample too. If its agent rewrote the history, its other token sequences are
+    in `later_lines`, and share all of its fields but the tokens.
     """
 
     key: Key
@@ -50,6 +55,33 @@ class Sample:
     # What the model reads beside the ids, such as ROUTES. Each has a row for every token that
     # runs through the model: those of the prompt and the response, except the very last.
     inputs: dict[str, NDArray[Any]] = field(default_factory=dict)
+    later_lines: list["Sample"] = field(default_factory=list)
+    course: Course | None = None  # of an episode
+    transcript: Transcript | None = None
+
+    @property
+    def lines(self) -> list["Sample"]:
+        """Each of its token sequences, as a sample of its own."""
+        if not self.later_lines:
+            return [self]
+        return [
+            replace(
+                self,
+                prompt_ids=line.prompt_ids,
+                response_ids=line.response_ids,
+                logprobs=line.logprobs,
+                versions=line.versions,
+                spans=line.spans,
+                inputs=line.inputs,
+                later_lines=[],
+            )
+            for line in (self, *self.later_lines)
+        ]
+
+    @property
+    def is_failed_episode(self) -> bool:
+        """Then it has no reward and is not trained on. It may have no response either."""
+        return self.course is not None and self.course.failed
 
     @property
     def mask(self) -> NDArray[np.bool_]:
@@ -91,12 +123,29 @@ class Summary:
     surprisal: float  # minus the sum of the engine's log-probs
     failed: bool = False
     oldest: int = 0  # the version of its first token
-    inserted_tokens: int = 0  # the untrained ones after the prompt
+    inserted_tokens: int = 0  # the untrained ones after the prompt, later lines' prompts included
     data_source: str = ""
     left_out: bool = False
+    course: Course | None = None  # of an episode
+    lines: tuple["Summary", ...] = ()  # of an episode that has several
 
     @classmethod
     def of(cls, sample: Sample) -> "Summary":
+        if not sample.later_lines:
+            return cls._of_line(sample)
+        lines = tuple(cls._of_line(line) for line in sample.lines)
+        trained = sum(line.response_tokens for line in lines)
+        return replace(
+            lines[0],
+            response_tokens=trained,
+            surprisal=sum(line.surprisal for line in lines),
+            oldest=min(line.oldest for line in lines),
+            inserted_tokens=sum(line.tokens for line in lines) - lines[0].prompt_tokens - trained,
+            lines=lines,
+        )
+
+    @classmethod
+    def _of_line(cls, sample: Sample) -> "Summary":
         trained = int(sample.mask.sum())
         return cls(
             key=sample.key,
@@ -110,8 +159,9 @@ class Summary:
             failed=sample.failed,
             data_source=sample.data_source,
             left_out=sample.left_out,
-            oldest=int(sample.versions[0]),
+            oldest=int(sample.versions[0]) if trained else 0,
             inserted_tokens=len(sample.response_ids) - trained,
+            course=sample.course,
         )
 
     @property

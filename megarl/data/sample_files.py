@@ -27,6 +27,7 @@ def replay_record(sample: Sample) -> dict[str, Any]:
     mask = sample.mask
     logprobs = np.zeros(len(mask), np.float32)
     logprobs[mask] = sample.logprobs
+    versions = sample.versions.tolist() or [0]  # a failed episode may have none
     record: dict[str, Any] = {
         "prompt_ids": sample.prompt_ids.tolist(),
         "response_ids": sample.response_ids.tolist(),
@@ -39,12 +40,12 @@ def replay_record(sample: Sample) -> dict[str, Any]:
         **({"left_out": True} if sample.left_out else {}),
         "group": sample.key.group,
         "finish": sample.finish,
-        "versions": [int(sample.versions.min()), int(sample.versions.max())],
+        "versions": [min(versions), max(versions)],
     }
 
 
 def sample_record(sample: Sample, tokenizer: "Tokenizer") -> dict[str, Any]:
-    """A sample's line. What people read comes first."""
+    """The record of one of `Sample.lines`. What people read comes first."""
     readable = {
         "group": sample.key.group,
         "member": sample.key.member,
@@ -56,6 +57,10 @@ def sample_record(sample: Sample, tokenizer: "Tokenizer") -> dict[str, Any]:
         "prompt": tokenizer.decode_prompt(sample.prompt_ids),
         "response": tokenizer.decode_response(sample.response_ids),
     }
+    if sample.course and sample.transcript:
+        readable["ending"] = sample.course.ending
+        readable["num_turns"] = sample.course.num_turns
+        readable["messages"] = sample.transcript.messages
     return readable | replay_record(sample)
 
 
@@ -99,9 +104,12 @@ def step_files(folder: Path) -> list[Path]:
 
 
 def read_samples(path: Path, vocab: int, max_tokens: int) -> list[Sample]:
-    """A step's kept samples, checked against the model's vocabulary and the run's limit."""
+    """A step's kept samples, checked against the model's vocabulary and the run's limit.
+
+    Each line is a sample of its own here. The lines of an episode have one key.
+    """
     samples = []
-    members = Counter[int]()  # of each group, so far
+    members = _Members()
     for where, record in read_jsonl(path):
         try:
             sample = _parse(record, vocab, members)
@@ -121,8 +129,43 @@ def read_samples(path: Path, vocab: int, max_tokens: int) -> list[Sample]:
     return samples
 
 
-def _parse(record: dict[str, Any], vocab: int, members: Counter[int]) -> Sample:
-    for name in ("prompt_ids", "response_ids"):
+def join_lines(lines: Iterable[Sample]) -> list[Sample]:
+    """A sample for each key, with the others of that key as its later lines."""
+    samples: dict[Key, Sample] = {}
+    for line in lines:
+        if line.key in samples:
+            samples[line.key].later_lines.append(line)
+        else:
+            samples[line.key] = line
+    return list(samples.values())
+
+
+class _Members:
+    """Numbers each group's responses as they appear. Lines with one `member` are one episode."""
+
+    def __init__(self) -> None:
+        self._counts = Counter[int]()
+        self._episodes: dict[tuple[int, int], tuple[Key, float]] = {}  # each with its reward
+
+    def key(self, group: int, record: dict[str, Any]) -> Key:
+        member = record.get("member")
+        if member is not None and not isinstance(member, int):
+            raise ValueError("member must be an integer")
+        if member is not None and (group, member) in self._episodes:
+            key, reward = self._episodes[group, member]
+            if record["reward"] != reward:
+                raise ValueError("lines with one group and member must have one reward")
+            return key
+        key = Key(group, self._counts[group])
+        self._counts[group] += 1
+        if member is not None:
+            self._episodes[group, member] = key, record["reward"]
+        return key
+
+
+def _parse(record: dict[str, Any], vocab: int, members: "_Members") -> Sample:
+    never_began = record.get("left_out") is True and record["response_ids"] == []  # an episode
+    for name in ("prompt_ids",) if never_began else ("prompt_ids", "response_ids"):
         ids = np.array(record[name])
         if ids.ndim != 1 or ids.dtype.kind != "i" or ids.min() < 0 or ids.max() >= vocab:
             raise ValueError(f"{name} must be a list of one or more ids below {vocab}")
@@ -140,9 +183,8 @@ def _parse(record: dict[str, Any], vocab: int, members: Counter[int]) -> Sample:
     oldest, newest = record["versions"]
     mask = _mask(record.get("response_mask"), len(response))
     versions = np.full(mask.sum(), newest, np.int32)
-    versions[0] = oldest
-    key = Key(group, members[group])
-    members[group] += 1
+    versions[:1] = oldest
+    key = members.key(group, record)
     prompt = np.array(record["prompt_ids"], np.int32)
     finish = record["finish"]
     spans = spans_of(mask)

@@ -26,6 +26,10 @@ class Tokenizer:
         self.template = ChatTemplate(self._inner) if self._inner.chat_template else None
         self.renderer = Renderer(self.template, self._inner.bos_token or "")
 
+    @property
+    def folder(self) -> Path:
+        return self._folder
+
     @cached_property
     def fingerprint(self) -> str:
         """A digest of whatever could change a prompt's ids, the date in a template included."""

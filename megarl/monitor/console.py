@@ -18,6 +18,7 @@ _COLUMNS = {
     "critic/score/mean": "reward {:.3f}",
     "response_length/mean": "length {:.0f}",
     "response_length/clip_ratio": "cut {:.0%}",
+    "num_turns/mean": "num_turns {:.1f}",
     "actor/entropy": "entropy {:.3f}",
     "actor/kl_loss": "kl {:.4f}",
     "actor/reward_kl_penalty": "kl {:.4f}",

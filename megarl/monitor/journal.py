@@ -3,18 +3,21 @@
 import hashlib
 import json
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from megarl.config.schema import Config
-from megarl.data.sample import Ids, Sample, Summary
+from megarl.data.sample import Sample, Summary
+from megarl.data.tokenizer import Tokenizer
+from megarl.monitor.conversations import passages
 
 DETAIL_SECONDS = 3600
 DETAILED_STEPS = 64  # the first so many steps of each such period have detail
 TEXTS_EVERY = 8  # one in so many detailed steps has texts
 TEXT_CHARACTERS = 600
+PASSAGE_CHARACTERS = 4000  # of an episode's prompt, turn or reply
 _MIN_CUT_CHARACTERS = 40  # the note on a cut is about as long
 PERCENTILES = (0, 10, 50, 90, 100)
 
@@ -37,23 +40,16 @@ class Journal:
         self._lines_in_period = 0
         self._texts: list[dict[str, Any]] = []
 
-    def choose_texts(self, step: int, held: Sequence[Sample], decode: Callable[[Ids], str]) -> None:
+    def choose_texts(self, step: int, held: Sequence[Sample], tokenizer: Tokenizer) -> None:
         """Keeps the best and the worst response for the next line, if that is to have texts."""
         self._texts = []
         is_due = self._has_detail() and self._lines_in_period % TEXTS_EVERY == 0
         if not (is_due or step == self._last_step):
             return
-        samples = sorted(held, key=lambda sample: -sample.reward)
+        scored = [sample for sample in held if not sample.left_out]
+        samples = sorted(scored, key=lambda sample: -sample.reward)
         del samples[1:-1]
-        self._texts = [
-            {
-                "prompt": _shorten(decode(sample.prompt_ids)),
-                "response": _shorten(decode(sample.response_ids)),
-                "reward": sample.reward,
-                "finish": sample.finish,
-            }
-            for sample in samples
-        ]
+        self._texts = [_text(sample, tokenizer) for sample in samples]
 
     def line(
         self, batch: Sequence[Summary], staleness: Sequence[int], detail: dict[str, Any]
@@ -82,10 +78,25 @@ class Journal:
         return self._lines_in_period < DETAILED_STEPS
 
 
-def _shorten(text: str) -> str:
+def _text(sample: Sample, tokenizer: Tokenizer) -> dict[str, Any]:
+    text: dict[str, Any] = {
+        "prompt": _shorten(tokenizer.decode(sample.prompt_ids)),
+        "response": _shorten(tokenizer.decode(sample.response_ids)),
+        "reward": sample.reward,
+        "finish": sample.finish,
+    }
+    if sample.course:
+        text["passages"] = [
+            (passage.kind, _shorten(passage.text, PASSAGE_CHARACTERS))
+            for passage in passages(sample, tokenizer.decode_prompt)
+        ]
+    return text
+
+
+def _shorten(text: str, characters: int = TEXT_CHARACTERS) -> str:
     """Cuts the middle out of a long text, since the answer is usually at the end."""
-    cut = len(text) - TEXT_CHARACTERS
+    cut = len(text) - characters
     if cut <= _MIN_CUT_CHARACTERS:
         return text
-    half = TEXT_CHARACTERS // 2
+    half = characters // 2
     return f"{text[:half]}\n[{cut:,} characters left out]\n{text[-half:]}"

@@ -25,8 +25,17 @@ def keep_routes(
             for path in route_files(samples_file):  # of a step that is run again
                 path.unlink()
 
-    lines = {summary.key: line for line, summary in enumerate(batch)}
-    by_line = {lines[each.key]: each.inputs[ROUTES] for each in held if ROUTES in each.inputs}
+    first_lines = {}
+    line_count = 0
+    for summary in batch:
+        first_lines[summary.key] = line_count
+        line_count += len(summary.lines) or 1
+    by_line = {
+        number: line.inputs[ROUTES]
+        for sample in held
+        for number, line in enumerate(sample.lines, first_lines[sample.key])
+        if ROUTES in line.inputs
+    }
     total_bytes = sum(world.gather(sum(routes.nbytes for routes in by_line.values())))
     in_parts = total_bytes > ONE_FILE_BYTES
     if not in_parts:

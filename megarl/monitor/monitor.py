@@ -138,12 +138,12 @@ class Monitor:
             self.add(batch_metrics(batch))
             self.histogram("reward", [s.reward for s in batch if not s.left_out])
             if self._files:
-                self._journal.choose_texts(self._step, held, self._job.tokenizer.decode)
+                self._journal.choose_texts(self._step, held, self._job.tokenizer)
         if self._job.mixes_sources and not self._job.config.algorithm.supervised:
             self.add(source_metrics(batch))
         self.add({"training/global_step": self._step})
-        if self._job.config.generates_samples:  # a replay's versions are another run's
-            ages = [self._step - 1 - sample.oldest for sample in batch]
+        ages = [self._step - 1 - sample.oldest for sample in batch if sample.response_tokens]
+        if ages and self._job.config.generates_samples:  # a replay's versions are another run's
             self._staleness = ages
             self.add({"staleness/mean": sum(ages) / len(ages), "staleness/max": max(ages)})
         self.show_samples("samples/train", held)
@@ -160,7 +160,8 @@ class Monitor:
         samples = self.collect(held)
         if self._files:
             with self.guard.writing("the samples", self._step):
-                write_records(path, (sample_record(s, job.tokenizer) for s in samples))
+                lines = [line for sample in samples for line in sample.lines]
+                write_records(path, (sample_record(line, job.tokenizer) for line in lines))
 
     def add_validation(self, held: Sequence[Sample], metrics: Metrics) -> None:
         self.add(metrics)
@@ -175,14 +176,16 @@ class Monitor:
         samples = self.collect(held)
         if self._world.rank == 0:
             records = (
-                validation_record(s, job.val[s.key.group].row, job.tokenizer) for s in samples
+                validation_record(line, job.val[sample.key.group].row, job.tokenizer)
+                for sample in samples
+                for line in sample.lines
             )
             with self.guard.writing("the validation samples", self._step):
                 write_records(path, records)
 
     def collect(self, held: Sequence[Sample]) -> list[Sample]:
         """Brings every rank's samples to rank 0, in order. Their routes stay behind."""
-        bare = [replace(sample, inputs={}) for sample in held]
+        bare = [_without_inputs(sample) for sample in held]
         outgoing = [bare if rank == 0 else () for rank in range(self._world.size)]
         received = itertools.chain.from_iterable(self._world.exchange(outgoing))
         return sorted(received, key=lambda sample: sample.key)
@@ -255,3 +258,8 @@ class Monitor:
                 path.unlink(missing_ok=True)
                 raise
             self.say(f"step {self._step} is traced in {folder}")
+
+
+def _without_inputs(sample: Sample) -> Sample:
+    later_lines = [replace(line, inputs={}) for line in sample.later_lines]
+    return replace(sample, inputs={}, later_lines=later_lines)

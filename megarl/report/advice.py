@@ -190,7 +190,7 @@ def _more_overlap(run: Run, step: Step) -> Change:
     # A response has as many steps to finish as the bound allows, and one more.
     share_saved = 1 - (bound + 1) / (new_bound + 1)
     saved = step.total * share_saved
-    helps: tuple[str, ...] = ("staleness bound", "longest response", "reward")
+    helps: tuple[str, ...] = ("staleness bound", "longest response", "reward", "tools")
     if step.split:
         helps += ("trainer", "engines")
     else:

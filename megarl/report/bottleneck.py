@@ -6,6 +6,7 @@ from megarl.report.step import Step
 
 BUSY = 0.8  # in a split run, a part that works for this share of the step is the limit
 LONG_TAIL = 1 / 3  # of the wait for colocated engines
+SLOW_TOOLS = 0.5  # of an episode's time
 
 
 class Bottleneck(NamedTuple):
@@ -14,7 +15,16 @@ class Bottleneck(NamedTuple):
 
 
 def find_bottleneck(step: Step) -> Bottleneck:
-    return _busiest_part(step) if step.split else _longest_part(step)
+    found = _busiest_part(step) if step.split else _longest_part(step)
+    # An episode counts as the engines' work for as long as it lasts.
+    if found.name in ("engines", "longest response") and step.tool_share >= SLOW_TOOLS:
+        evidence = (
+            f"The wait for episodes takes {_share(step, step.engine_wait)}. They spend "
+            f"{step.tool_share:.0%} of their time on tools and environments, most of it in "
+            f"{step.slowest_tool}."
+        )
+        return Bottleneck("tools", evidence)
+    return found
 
 
 def _busiest_part(step: Step) -> Bottleneck:

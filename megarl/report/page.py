@@ -269,15 +269,11 @@ def _texts_section(run: Run) -> Iterator[Element]:
     for record in run.with_texts:
         for text in record.texts:
             caption = f"step {record.step}: reward {text.reward:g}, finish {text.finish}"
-            card = element(
-                "div",
-                element("p", caption, css="faint"),
-                element("small", "prompt"),
-                element("pre", text.prompt),
-                element("small", "response"),
-                element("pre", text.response),
-                css="card",
-            )
+            card = element("div", element("p", caption, css="faint"), css="card")
+            plain = [("prompt", text.prompt), ("response", text.response)]
+            for kind, passage in text.passages or plain:
+                card.append(element("small", kind))
+                card.append(element("pre", passage, css=kind))
             cards.append(card)
     if cards:
         yield element("h2", "A step's best and worst response, early and late")

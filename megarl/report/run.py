@@ -3,7 +3,7 @@
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, NamedTuple
+from typing import Annotated, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -40,6 +40,7 @@ class SampleText(BaseModel):
     response: str
     reward: float
     finish: str | None
+    passages: list[tuple[Literal["prompt", "sampled", "inserted"], str]] = []  # of an episode
 
 
 class StepRecord(BaseModel):

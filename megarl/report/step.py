@@ -10,11 +10,12 @@ from megarl.report.run import Column, Run
 
 TRAINING = ("update_actor", "update_critic", "ref", "old_log_prob", "values")
 HANDOVER = ("sync_weights", "wake", "sleep", "offload")
+_TOOL_SECONDS = "tools/seconds/"
 
 
 @dataclass(frozen=True)
 class Step:
-    """The mean of a run's steady steps. Every float is in seconds."""
+    """The mean of a run's steady steps. Every float but a share is in seconds."""
 
     first: int  # the steps that the mean is over
     last: int
@@ -35,6 +36,8 @@ class Step:
     queued: float  # the time with no reward worker free
     queued_wait: float  # the same, while the trainer waited for rewards alone
     workers: int
+    tool_share: float = 0.0  # of the time of the episodes that a step waits for
+    slowest_tool: str = ""
 
     @property
     def other(self) -> float:
@@ -150,4 +153,21 @@ def mean_step(run: Run) -> Step:
         queued=min(perf("reward_queued_s"), load),
         queued_wait=perf("reward_queued_wait_s"),
         workers=workers,
+        tool_share=_tool_share(run),
+        slowest_tool=_slowest_tool(run),
     )
+
+
+def _tool_share(run: Run) -> float:
+    """A synchronous step waits for its slowest episode, and an asynchronous one for the mean."""
+    form = "agent_loop/{}/mean" if run.config.rollout.max_staleness else "agent_loop/slowest/{}"
+    steady = run.steady()
+    tools = run.seconds(form.format("tool_calls"))[steady].sum()
+    generation = run.seconds(form.format("generate_sequences"))[steady].sum()
+    return float(tools / max(tools + generation, 1e-9))
+
+
+def _slowest_tool(run: Run) -> str:
+    tags = [tag for tag in run.curves if tag.startswith(_TOOL_SECONDS)]
+    slowest = max(tags, key=lambda tag: run.column(tag)[run.steady()].sum(), default="")
+    return slowest.removeprefix(_TOOL_SECONDS)

@@ -13,6 +13,9 @@ from megarl.engines.engine import Engine, Request
 from megarl.monitor.console import warn
 from megarl.reshard.expert_source import ExpertSource
 from megarl.reshard.expert_weights import ExpertUpdate
+from megarl.rollout.calls import StopStrings
+from megarl.rollout.episodes.host import EpisodeHost
+from megarl.rollout.episodes.runner import EpisodeRunner
 from megarl.rollout.order import Order
 from megarl.rollout.runner import Runner
 from megarl.rollout.weight_check import WeightCheck
@@ -65,11 +68,22 @@ class Colocated:
     remote = False
     restarts = 0
 
-    def __init__(self, engine: Engine, world: World, settings: Rollout) -> None:
+    def __init__(
+        self,
+        engine: Engine,
+        world: World,
+        settings: Rollout,
+        stops: StopStrings | None = None,
+        episodes: EpisodeHost | None = None,
+    ) -> None:
+        """With episodes, each replica's first rank passes their host."""
         self._engine = engine
         self._world = world
         self._settings = settings
-        self._runner = Runner(engine, settings.keep_kv_cache)
+        self._runner: Runner | EpisodeRunner = Runner(engine, settings.keep_kv_cache, stops)
+        if settings.has_episodes:
+            self._runner = EpisodeRunner(self._runner, episodes, world, settings.tp)
+        self._episodes = episodes
         self._has_weights = False
         self.replicas = world.size // settings.tp
         self._replica = world.rank // settings.tp  # the one that this rank is part of
@@ -113,7 +127,9 @@ class Colocated:
         return False
 
     def close(self) -> None:
-        """Does nothing, because the engine ends with the process."""
+        """The engine itself ends with the process."""
+        if self._episodes is not None:
+            self._episodes.close()
 
     def _submit_evenly(self, groups: Sequence[Group]) -> None:
         """Gives each replica an equal run of requests, even if that splits a group."""

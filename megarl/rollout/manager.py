@@ -12,9 +12,10 @@ from torch import Tensor
 from megarl.algorithms.shaping import shaped
 from megarl.cluster.world import World
 from megarl.config.schema import Stage
+from megarl.data.episode import Course
 from megarl.data.route_files import attach_routes
 from megarl.data.sample import Sample, Summary
-from megarl.data.sample_files import read_samples
+from megarl.data.sample_files import join_lines, read_samples
 from megarl.data.sampler import Draw, Sampler
 from megarl.engines.engine import Sampling
 from megarl.job import Job
@@ -28,6 +29,8 @@ from megarl.rewards.scorer import Scorer
 from megarl.rollout.admission import Admission, StepOrders
 from megarl.rollout.backlog import Backlog
 from megarl.rollout.dynamic import GroupFilter, Unfiltered
+from megarl.rollout.episodes.failures import EpisodeFailures
+from megarl.rollout.episodes.metrics import episode_metrics, validation_episode_metrics
 from megarl.rollout.failures import RewardFailures
 from megarl.rollout.fleet import Fleet
 from megarl.rollout.order import VALIDATION_EPOCH, Order
@@ -105,6 +108,7 @@ class RolloutManager:
             job.epoch_prompts,
             config.data.weights,
         )
+        self._courses: list[Course] = []  # of the step's episodes, with those that it drops
         self.trained = 0  # prompts that steps have used up
         self._backlog = Backlog(
             self._sampler, settings.prompts_per_step, settings.max_staleness, job.steps
@@ -112,6 +116,7 @@ class RolloutManager:
         self._filter = GroupFilter(config.algorithm.dynamic_sampling, settings.prompts_per_step)
         self._admission = Admission(config, self._backlog, self._filter, self._make_orders)
         self._failures = RewardFailures(config.reward, world, monitor)
+        self._episode_failures = EpisodeFailures(settings, monitor)
         if fleet:
             scorer = Scorer(config.reward)
             self._grader = Grader(config.reward, scorer, start_rewards(config, world))
@@ -180,6 +185,9 @@ class RolloutManager:
         self.trained, unfiltered = self._world.broadcast(own)  # with remote engines, rank 0 knows
         if unfiltered:
             self._monitor.add(unfiltered.metrics)
+        if config.rollout.has_episodes:
+            self._monitor.add(self._world.from_first(lambda: episode_metrics(self._courses)))
+            self._courses = []
         if self._fleet and self._fleet.remote:
             self._monitor.add({"rollout/replica_restarts": self._fleet.restarts})
         return Rollouts(_held(orders), unfiltered)
@@ -188,10 +196,12 @@ class RolloutManager:
         """This rank's share of a file of samples, with their routes if those are followed."""
         job = self._job
         samples = read_samples(path, job.spec.vocab, job.config.max_sequence_tokens)
-        lines = range(self._world.rank, len(samples), self._world.size)
+        keys = list(dict.fromkeys(sample.key for sample in samples))
+        own = set(keys[self._world.rank :: self._world.size])
+        lines = [line for line, sample in enumerate(samples) if sample.key in own]
         if job.route_format:
             attach_routes(path, samples, lines, job.route_format)
-        return [samples[line] for line in lines]
+        return join_lines(samples[line] for line in lines)
 
     def validate(self, stage: Stage) -> Validation:
         """Generates and scores responses to `data.val`, all with one version of the weights."""
@@ -204,16 +214,24 @@ class RolloutManager:
             top_p=settings.top_p,
             top_k=settings.top_k,
         )
+        has_episodes = job.config.rollout.has_episodes
         draws = [Draw(prompt, group, VALIDATION_EPOCH) for group, prompt in enumerate(job.val)]
-        orders = [Order(draw, settings.samples_per_prompt, sampling) for draw in draws]
+        orders = [
+            Order(draw, settings.samples_per_prompt, sampling, has_episodes=has_episodes)
+            for draw in draws
+        ]
         self._complete(orders, _VALIDATION_PHASES)
         self._failures.record(orders, "val-aux")
+        self._episode_failures.warn(orders)
         held = _held(orders)
         scored = [
             (job.val[summary.key.group].row.data_source, summary)
             for summary in summarise(held, self._world)
         ]
-        return Validation(held, validation_metrics(scored, settings.samples_per_prompt))
+        metrics = validation_metrics(scored, settings.samples_per_prompt)
+        if has_episodes:
+            metrics |= validation_episode_metrics([s.course for _, s in scored if s.course])
+        return Validation(held, metrics)
 
     def held_out(self, advance: Advance) -> Iterator[list[Sample]]:
         """This rank's part of the held-out chats, as many at a time as a step takes."""
@@ -244,20 +262,34 @@ class RolloutManager:
         )
         group_size = stage.samples_per_prompt or 1
         shape_reward = partial(self._shape_reward, stage.tokens)
-        return [Order(draw, group_size, sampling, shape_reward) for draw in draws]
+        return [
+            Order(draw, group_size, sampling, shape_reward, settings.has_episodes) for draw in draws
+        ]
 
     def _shape_reward(self, max_tokens: int, sample: Sample) -> None:
         """Applies the configured shaping, and keeps the plain reward as the extra `score`."""
         settings = self._job.config.reward
         if settings.shapes:
             sample.extras["score"] = sample.reward
-            sample.reward = shaped(sample.reward, len(sample.response_ids), max_tokens, settings)
+            tokens = max(len(line.response_ids) for line in sample.lines)  # as the limit counts
+            sample.reward = shaped(sample.reward, tokens, max_tokens, settings)
+
+    def _record(self, orders: Sequence[Order]) -> None:
+        """Counts the failures and the episodes of groups that a step has used up."""
+        self._failures.record(orders, "reward")
+        self._episode_failures.warn(orders)
+        self._courses += [course for order in orders for course in order.courses]
+
+    def _check_failures(self, orders: Sequence[Order], total: int) -> None:
+        self._failures.check(orders, total)
+        if self._world.rank == 0:
+            self._episode_failures.check(orders, total)
 
     def _generate_groups(self, stage: Stage, prompts: int) -> list[Order]:
         """Generates and scores a group for each of the next `prompts` prompts."""
         orders = self._make_orders(self._sampler.take(prompts), stage)
         self._complete(orders, _TRAINING_PHASES)
-        self._failures.record(orders, "reward")
+        self._record(orders)
         return orders
 
     def _generate_informative_groups(self, stage: Stage) -> list[Order]:
@@ -279,7 +311,7 @@ class RolloutManager:
         total = sum(order.size for order in orders)
 
         def is_done() -> bool:
-            self._failures.check(orders, total)  # a judge that hangs needn't time out for all
+            self._check_failures(orders, total)  # a judge that hangs needn't time out for all
             return all(order.done for order in orders)
 
         def progress() -> int:
@@ -299,7 +331,7 @@ class RolloutManager:
             self._admission.stage = stage
             under_way = self._admission.under_way
             samples_under_way = sum(order.size for order in under_way)
-            self._failures.check(under_way, max(samples_under_way, samples_per_step))
+            self._check_failures(under_way, max(samples_under_way, samples_per_step))
             orders = self._admission.take() or orders
             return bool(orders.taken)
 
@@ -307,7 +339,7 @@ class RolloutManager:
             return min(self._admission.ready, wanted)
 
         self._wait(is_done, progress, wanted, _TRAINING_PHASES)
-        self._failures.record(orders.taken + orders.dropped, "reward")
+        self._record(orders.taken + orders.dropped)
         return orders.taken
 
     def _wait(

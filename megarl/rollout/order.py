@@ -2,13 +2,16 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 
 import numpy as np
 
+from megarl.data.episode import Course
 from megarl.data.sample import Key, Sample, Summary
 from megarl.data.sampler import Draw
 from megarl.engines.engine import Request, Sampling
 from megarl.rewards.score import Score
+from megarl.rollout.calls import EpisodeRequest
 
 VALIDATION_EPOCH = -1  # the `Draw.epoch` of a validation prompt
 
@@ -28,6 +31,7 @@ class Order:
     size: int  # responses
     sampling: Sampling
     shape_reward: Callable[[Sample], None] | None = None  # called on each scored sample
+    has_episodes: bool = False  # in place of plain responses
     generated: int = 0  # responses that have their last token
     scored: list[Summary] = field(default_factory=list)
     failures: list[Score] = field(default_factory=list)
@@ -48,13 +52,19 @@ class Order:
         """Whether all its responses are scored."""
         return len(self.scored) == self.size
 
+    @property
+    def courses(self) -> list[Course]:
+        """Of all its episodes that have ended."""
+        return [summary.course for summary in self.scored if summary.course]
+
     def requests(self, run_seed: int) -> list[Request]:
         """An engine request for each response."""
         draw = self.draw
         trains = draw.epoch != VALIDATION_EPOCH
-        requests = []
+        make = partial(EpisodeRequest, row=draw.prompt.row) if self.has_episodes else Request
+        requests: list[Request] = []
         for member in range(self.size):
             seed = request_seed(run_seed, draw.epoch, Key(draw.group, member))
             key = Key(self.id, member)
-            requests.append(Request(key, draw.prompt.ids, self.sampling, seed, trains))
+            requests.append(make(key, draw.prompt.ids, self.sampling, seed, trains))
         return requests

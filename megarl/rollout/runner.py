@@ -9,6 +9,7 @@ import numpy as np
 from megarl.data.sample import ROUTES, Key, Routes, Sample
 from megarl.engines.engine import Engine, Output, Request
 from megarl.errors import RunError
+from megarl.rollout.calls import Call, StopStrings
 
 TOKENS_PER_ROUND = 32
 
@@ -19,6 +20,7 @@ class _Unfinished:
 
     request: Request
     sample: Sample
+    stop_strings: Sequence[str]
     retried: bool = False  # after the engine lost it
 
     def continuation(self) -> Request:
@@ -35,7 +37,10 @@ class Runner:
     It starts paused, with no weights. The ranks of a replica must make the same calls.
     """
 
-    def __init__(self, engine: Engine, keep_kv_cache: bool = False) -> None:
+    def __init__(
+        self, engine: Engine, keep_kv_cache: bool = False, stops: StopStrings | None = None
+    ) -> None:
+        self._stops = stops
         self._engine = engine
         self._keep_kv_cache = keep_kv_cache
         self._unfinished: dict[Key, _Unfinished] = {}
@@ -57,8 +62,13 @@ class Runner:
                 logprobs=np.empty(0, np.float32),
                 versions=np.empty(0, np.int32),
             )
-            self._unfinished[request.key] = _Unfinished(request, sample)
+            stop_strings = self._stops.of(request) if self._stops else ()
+            self._unfinished[request.key] = _Unfinished(request, sample, stop_strings)
             self._unsent.append(request.key)
+
+    def cancel(self, keys: Iterable[Key]) -> None:
+        """Ends requests early. `step` returns their samples as they are, with no `finish`."""
+        self._end([key for key in keys if key in self._unfinished])
 
     def step(self) -> list[Sample]:
         """Generates for one round, unless paused. Returns the samples that have finished."""
@@ -89,12 +99,18 @@ class Runner:
         self._version = version
 
     def _generate(self) -> None:
-        for key in self._unsent:
-            self._engine.submit(self._unfinished[key].continuation())
+        requests = [self._unfinished[key].continuation() for key in self._unsent]
         self._unsent = []
-        for _ in range(math.ceil(TOKENS_PER_ROUND / self._engine.tokens_per_step)):
+        for request in requests:
+            self._engine.submit(request)
+        steps = math.ceil(TOKENS_PER_ROUND / self._engine.tokens_per_step)
+        if any(isinstance(request, Call) for request in requests):
+            steps += 1  # a step that reads a prompt gives one token, and turns come in every round
+        for _ in range(steps):
             if self._unfinished:
                 self._record(self._engine.step())
+        if self._stops and any(each.stop_strings for each in self._unfinished.values()):
+            self._record(self._engine.flush())
         if self._unfinished and self._engine.idle():
             self._retry_lost_requests()
 
@@ -107,9 +123,11 @@ class Runner:
 
     def _record(self, outputs: Sequence[Output]) -> None:
         """Appends each output's tokens to its sample."""
+        stopped = []  # by a string, which the engine knows nothing of
         for output in outputs:
             unfinished = self._unfinished[output.key]
             sample = unfinished.sample
+            checked = len(sample.response_ids)
             versions = np.full(len(output.ids), self._version, np.int32)
             sample.response_ids = np.append(sample.response_ids, np.array(output.ids, np.int32))
             sample.logprobs = np.append(sample.logprobs, np.array(output.logprobs, np.float32))
@@ -117,9 +135,35 @@ class Runner:
             sample.finish = output.finish
             if output.routes is not None and unfinished.request.trains:
                 _extend_routes(sample, output.routes)
+            if self._stops and unfinished.stop_strings:
+                end = self._stops.find_end(sample.response_ids, checked, unfinished.stop_strings)
+                if end is not None:
+                    _stop_at(sample, end)
             if output.finish:
                 del self._unfinished[output.key]
                 self._finished.append(sample)
+            elif sample.finish:
+                stopped.append(output.key)
+        self._end(stopped)
+
+    def _end(self, keys: Sequence[Key]) -> None:
+        """Takes unfinished requests from the engine, and counts their samples as finished."""
+        if not keys:
+            return
+        unsent = set(self._unsent)
+        self._engine.abort(dict.fromkeys(key for key in keys if key not in unsent))
+        self._finished += [self._unfinished.pop(key).sample for key in keys]
+        self._unsent = [key for key in self._unsent if key in self._unfinished]
+
+
+def _stop_at(sample: Sample, end: int) -> None:
+    """Drops what the engine sampled after a stop string."""
+    sample.finish = "stop"
+    sample.response_ids = sample.response_ids[:end]
+    sample.logprobs = sample.logprobs[:end]
+    sample.versions = sample.versions[:end]
+    if ROUTES in sample.inputs:
+        sample.inputs[ROUTES] = sample.inputs[ROUTES][: len(sample.prompt_ids) + end - 1]
 
 
 def _extend_routes(sample: Sample, routes: Routes) -> None:

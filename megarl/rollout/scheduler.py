@@ -15,6 +15,7 @@ import numpy as np
 
 from megarl.cluster.world import World
 from megarl.data.rendering import Chat
+from megarl.data.row import Row
 from megarl.data.sample import Key, Sample, Summary
 from megarl.job import Job
 from megarl.monitor.flow import Flow
@@ -22,8 +23,9 @@ from megarl.monitor.monitor import Monitor
 from megarl.rewards.grader import Grader
 from megarl.rewards.response import Response
 from megarl.rewards.score import Score
+from megarl.rollout.episodes.scoring import as_episode, needs_function, with_own_reward
 from megarl.rollout.fleet import Fleet
-from megarl.rollout.order import Order
+from megarl.rollout.order import VALIDATION_EPOCH, Order
 
 T = TypeVar("T")
 IDLE_SECONDS = 0.01  # that a round waits for a reward when it has nothing else to do
@@ -92,12 +94,14 @@ class Scheduler:
         self._sync = sync
         self._decode = job.tokenizer.decode_response
         self._data = job.config.data
+        self._reward = job.config.reward
         self._seed = job.config.run.seed
 
         self.lock = threading.Condition()
         self._unsubmitted: list[Order] = []
         self._orders: dict[int, Order] = {}  # submitted, and not yet done
         self._scoring: dict[Key, Sample] = {}  # with this rank's reward pool
+        self._without_function: list[Key] = []  # those of them that need nothing of the pool
         # Totals over all ranks, as `Flow` describes them.
         self._running = 0
         self._unscored = 0
@@ -210,20 +214,29 @@ class Scheduler:
     def _start_scoring(self, sample: Sample) -> _Generated:
         order = self._orders[sample.key.group]
         row = order.draw.prompt.row
+        if needs_function(sample, row, self._reward):
+            self._grader.submit(sample.key, self._response(sample, row), order.size)
+        else:
+            self._grader.withdraw(sample.key, order.size)
+            self._without_function.append(sample.key)
+        self._scoring[sample.key] = sample
+        return _Generated(order.id, sum(len(line.logprobs) for line in sample.lines))
+
+    def _response(self, sample: Sample, row: Row) -> Response:
         text = self._decode(sample.response_ids)
         prompt = Chat.of(row, self._data).messages
         messages = [*prompt, {"role": "assistant", "content": text}]
         # An array of the standard library's, because workers stay free of NumPy.
         ids = array("i", sample.response_ids.astype(np.intc).tobytes())
         response = Response(row, text, ids, sample.finish, messages, len(prompt))
-        self._grader.submit(sample.key, response, order.size)
-        self._scoring[sample.key] = sample
-        return _Generated(order.id, len(sample.response_ids))
+        return as_episode(response, sample.transcript) if sample.transcript else response
 
     def _collect_scores(self) -> list[_Scored]:
         """Takes the rewards that are ready. It waits for one only if that delays no generation."""
         idle = self._fleet.remote or not self._running
         scores = self._grader.ready(IDLE_SECONDS if idle else 0)
+        scores |= {key: Score(0.0, {}) for key in self._without_function}
+        self._without_function = []
         scored = [self._apply_score(key, score) for key, score in scores.items()]
         if self._scoring:
             self._world.pulse.tick()  # no stall: each reward has a time limit of its own
@@ -233,8 +246,10 @@ class Scheduler:
         """Completes a sample with its reward, and leaves it with its order on this rank."""
         sample = self._scoring.pop(key)
         order = self._orders[key.group]
+        trains = order.draw.epoch != VALIDATION_EPOCH
+        score = with_own_reward(score, sample, order.draw.prompt.row, trains)
         sample.key = Key(order.draw.group, key.member)  # no longer by the order's id
-        sample.failed = score.status != "ok"
+        sample.failed = score.status != "ok" or sample.is_failed_episode
         sample.left_out = score.left_out
         sample.reward = score.value
         sample.extras = score.extras | dict.fromkeys(score.invalid, math.nan)
@@ -242,7 +257,7 @@ class Scheduler:
         if order.shape_reward:
             order.shape_reward(sample)
         order.held.append(sample)
-        return _Scored(order.id, Summary.of(sample), score if sample.failed else None)
+        return _Scored(order.id, Summary.of(sample), score if score.status != "ok" else None)
 
     def _record(self, result: _RoundResult) -> None:
         """Adds one rank's round to the orders and the totals."""

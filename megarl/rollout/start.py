@@ -11,10 +11,13 @@ from megarl.cluster.world import World
 from megarl.config.schema import Config
 from megarl.engines.engine import Engine
 from megarl.errors import InputError
+from megarl.job import Job
 from megarl.models.backend import Backend
 from megarl.models.spec import ModelSpec
 from megarl.reshard.expert_weights import replica_shards
 from megarl.rewards.pool import Pool, RewardPool
+from megarl.rollout.calls import StopStrings
+from megarl.rollout.episodes.host import EpisodeHost
 from megarl.rollout.fleet import Colocated, Fleet
 
 
@@ -38,15 +41,30 @@ def start_engine(config: Config, spec: ModelSpec, backend: Backend, world: World
 
 
 def start_fleet(
-    config: Config, spec: ModelSpec, backend: Backend, world: World
+    job: Job, config: Config, backend: Backend, world: World
 ) -> tuple[Fleet, Engine | None]:
-    """Starts all the engines. Returns the fleet, and this rank's own engine if it has one."""
-    if config.rollout.gpus:
+    """Starts all the engines. Returns the fleet, and this rank's own engine if it has one.
+
+    `config` is the job's, resolved.
+    """
+    settings = config.rollout
+    stops = None
+    if settings.stop or settings.has_episodes:
+        stops = StopStrings(job.tokenizer.decode_prompt, settings.stop)
+    episodes = None
+    if settings.has_episodes and world.rank % _ranks_per_worker(config, world) == 0:
+        episodes = EpisodeHost(config, job.tokenizer.folder)
+    if settings.gpus:
         from megarl.rollout.remote.fleet import Split
 
-        return Split(config, spec, backend, world), None
-    engine = start_engine(config, spec, backend, world)
-    return Colocated(engine, world, config.rollout), engine
+        return Split(config, job.spec, backend, world, stops, episodes), None
+    engine = start_engine(config, job.spec, backend, world)
+    return Colocated(engine, world, settings, stops, episodes), engine
+
+
+def _ranks_per_worker(config: Config, world: World) -> int:
+    """Rank 0 has the workers of all split replicas, and a colocated one's first rank has its."""
+    return world.size if config.rollout.gpus else config.rollout.tp
 
 
 def start_rewards(config: Config, world: World) -> Pool:
@@ -54,7 +72,7 @@ def start_rewards(config: Config, world: World) -> Pool:
 
     Rank 0 scores for all split replicas, and each colocated replica's first rank scores for it.
     """
-    ranks_per_pool = world.size if config.rollout.gpus else config.rollout.tp
+    ranks_per_pool = _ranks_per_worker(config, world)
     index = world.rank // ranks_per_pool
     pools = world.size // ranks_per_pool
     settings = config.reward.divided(index, pools)

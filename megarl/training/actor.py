@@ -25,6 +25,7 @@ from megarl.monitor.progress import Advance
 from megarl.training.batch import Update
 from megarl.training.expert_load import BALANCE_LOSS, ExpertLoad
 from megarl.training.learner import Guards, Learner
+from megarl.training.lines import EPISODE
 from megarl.training.network import Network
 
 _PACKS_PER_STAGE = 4  # that keep a pipeline full
@@ -120,7 +121,9 @@ class Actor(Learner):
         network = self.network
         old = columns.get("old", logprobs)
         terms = torch.stack([torch.ones_like(old), logprobs - old, old - columns["engine"]], 1)
-        responses = network.upload(pack.responses)
+        responses = (
+            columns[EPISODE].long() if EPISODE in columns else network.upload(pack.responses)
+        )
         sums = terms.new_zeros(len(pack.bounds), 3, dtype=torch.float64)
         sums.index_add_(0, responses, terms.double())
         if network.groups.layout.cp > 1:

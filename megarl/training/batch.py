@@ -23,8 +23,8 @@ class Update:
     """The input of one optimizer step. The counts are over all ranks."""
 
     packs: list[Pack]  # this rank's
-    members: list[Indices]  # each pack's samples, by their place in the step
-    samples: list[list[Sample]]  # each pack's samples themselves
+    members: list[Indices]  # each pack's lines, by their place among the step's
+    samples: list[list[Sample]]  # each pack's lines themselves
     old: Old  # whose log-probs are the old policy's
     response_tokens: int
     computed_tokens: int  # of those; the rest have no gradient
@@ -46,6 +46,8 @@ class Batch:
     advantages: Array | None  # of all responses, if they were known before packing
     updates: list[Update]
     critic_updates: list[Update]
+    line_lengths: Indices  # as `lengths` and `own`, but with each line of an episode apart
+    own_lines: Indices
 
     def lacking(self, column: str) -> list[Update]:
         """The actor's updates for which a forward pass must fill this column."""
@@ -95,9 +97,10 @@ class Batch:
 
     def _slots(self, updates: Sequence[Update]) -> Iterator[tuple[Pack, Indices]]:
         """Each pack, with the places of its rows among the `own` responses laid end to end."""
-        ends = np.zeros_like(self.lengths)
-        ends[self.own] = self.lengths[self.own].cumsum()
+        lengths = self.line_lengths
+        ends = np.zeros_like(lengths)
+        ends[self.own_lines] = lengths[self.own_lines].cumsum()
         for update in updates:
             for pack, members in zip(update.packs, update.members, strict=True):
-                shifts = ends[members] - self.lengths[members].cumsum()
+                shifts = ends[members] - lengths[members].cumsum()
                 yield pack, pack.places + shifts[pack.responses]

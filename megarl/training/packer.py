@@ -1,13 +1,16 @@
 """From scored samples, wherever they were generated, to each rank's packs for each update."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
 
 from megarl.algorithms.advantages import Array
 from megarl.algorithms.losses import LOSSES, token_weights
+from megarl.algorithms.objective import Objective
 from megarl.cluster.groups import ProcessGroups
 from megarl.config.algorithm import Algorithm
 from megarl.data.packing import Pack, build_pack
@@ -15,12 +18,13 @@ from megarl.data.planning import Bundle, bundle, plan_packs
 from megarl.data.sample import ROUTES, Key, Sample, Summary
 from megarl.models.spec import ModelSpec
 from megarl.training.batch import Batch, Indices, Old, Update
+from megarl.training.lines import EPISODE, Lines
 
 _WITNESSES = 8  # samples that an update without any gradient still computes
 _BUNDLES_PER_RANK = 4  # at least, or the ranks can't be balanced
 _NO_OWNER = -1  # of a sample that no rank computes
 
-Bundles = list[Indices]  # of one pack
+Bundles = list[Indices]  # of one pack, each with its lines
 
 
 class Lag(NamedTuple):
@@ -46,17 +50,28 @@ class _Plan(NamedTuple):
     flops: float
 
 
+class _Item(NamedTuple):
+    """What the plan puts into one pack as a whole."""
+
+    bundles: Bundles
+    length: int
+    flops: float
+
+
 class _Step(NamedTuple):
     """What one rank knows of a step's samples, once its own have arrived."""
 
     summaries: Sequence[Summary]
+    lines: Lines
     lengths: Indices
     advantages: Array | None
     lag: Lag | None
-    delivered: dict[Key, Sample]
+    delivered: dict[Key, list[Sample]]  # the lines of each sample
 
-    def samples(self, members: Indices) -> list[Sample]:
-        return [self.delivered[self.summaries[i].key] for i in members]
+    def samples(self, lines: Indices) -> list[Sample]:
+        numbers = lines - self.lines.firsts[self.lines.sample_of[lines]]  # within their samples
+        keys = [self.lines.summaries[line].key for line in lines]
+        return [self.delivered[key][number] for key, number in zip(keys, numbers, strict=True)]
 
 
 @dataclass(frozen=True)
@@ -83,22 +98,33 @@ class Packer:
         `advantages` are given if they are known already, one for each response.
         """
         dp_rank = self.groups.dp_rank
+        lines = Lines(summaries)
         plans = []
         for members in _split(summaries, self.algorithm.prompts_per_update):
             computed = self._with_gradient(members, advantages)
-            plans.append(self._plan(summaries, members, computed, self.groups.layout.dp))
-        owners = _owners(plans, len(summaries))
+            plans.append(self._plan(lines, members, computed, self.groups.layout.dp))
+        owners = _owners(plans, lines)
         own = np.flatnonzero(owners == dp_rank)
 
         lengths = np.array([summary.response_tokens for summary in summaries], np.intp)
         delivered = self._deliver(held, summaries, owners)
-        step = _Step(summaries, lengths, advantages, lag, delivered)
+        step = _Step(summaries, lines, lengths, advantages, lag, delivered)
         updates = []
         for i, plan in enumerate(plans):
             old = self._old_policy(is_first=i == 0, lag=lag)
             updates.append(self._update(step, plan, plan.ranks[dp_rank], old))
         critic_updates = self._critic_updates(step, own, updates)
-        return Batch(self.groups, summaries, lengths, own, advantages, updates, critic_updates)
+        return Batch(
+            self.groups,
+            summaries,
+            lengths,
+            own,
+            advantages,
+            updates,
+            critic_updates,
+            lines.lengths,
+            lines.of(own),
+        )
 
     def _old_policy(self, is_first: bool, lag: Lag | None) -> Old:
         """Where an update's old log-probs come from.
@@ -119,7 +145,7 @@ class Packer:
             return updates
         critic_updates = []
         for members in _split(step.summaries, self.critic_prompts):
-            local = self._plan(step.summaries, members, np.intersect1d(members, own), dp=1)
+            local = self._plan(step.lines, members, np.intersect1d(members, own), dp=1)
             plan = local._replace(computed=members, flops=0)  # the other ranks compute the rest
             packs = local.ranks[0]
             if self.groups.layout.exchanges_tokens:
@@ -149,10 +175,14 @@ class Packer:
 
     def _pack(self, step: _Step, bundles: Bundles, weights: np.ndarray, old: Old) -> Pack:
         """One pack, with the columns that are known before any model has seen it."""
-        members = _join(bundles)
-        samples = step.samples(members)
-        lengths = step.lengths[members]
+        lines = _join(bundles)
+        samples = step.samples(lines)
+        lengths = step.lines.lengths[lines]
+        members = step.lines.sample_of[lines]
         columns = {"weight": weights[members].repeat(lengths)}
+        episodes, episode_of_line = np.unique(members, return_inverse=True)
+        if len(episodes) < len(lines) and self._needs_whole_episodes():
+            columns[EPISODE] = episode_of_line.astype(np.float32).repeat(lengths)
         if step.advantages is not None:
             columns["advantage"] = step.advantages[members].astype(np.float32).repeat(lengths)
         if step.lag:
@@ -176,18 +206,18 @@ class Packer:
         useful = members[advantages[members] != 0]
         return useful if len(useful) else members[:_WITNESSES]
 
-    def _plan(
-        self, summaries: Sequence[Summary], members: Indices, computed: Indices, dp: int
-    ) -> _Plan:
-        """Spreads the `computed` samples over `dp` ranks, and over each rank's packs."""
-        chosen = [summaries[i] for i in computed]
-        limit = self.budget
-        if dp > 1:
-            tokens = sum(summary.tokens for summary in chosen)
-            limit = min(limit, tokens // (_BUNDLES_PER_RANK * dp))
-        bundles = bundle(chosen, limit)
-        lengths = [each.length for each in bundles]
-        costs = [self._flops(each, chosen) for each in bundles]
+    def _plan(self, lines: Lines, members: Indices, computed: Indices, dp: int) -> _Plan:
+        """Spreads the `computed` samples over `dp` ranks, and their lines over the packs."""
+        has_several = lines.counts[computed] > 1
+        items = self._single_lines(lines, computed[~has_several], dp)
+        ties = [range(i, i + 1) for i in range(len(items))]
+        whole = bool(has_several.any()) and self._needs_whole_episodes()
+        for sample in computed[has_several]:
+            start = len(items)
+            items += self._episode(lines, sample, whole)
+            ties.append(range(start, len(items)))
+        lengths = [item.length for item in items]
+        costs = [item.flops for item in items]
 
         layout = self.groups.layout
         multiple = 1
@@ -199,13 +229,42 @@ class Packer:
             fewest = 2 * layout.pp
         # Ranks that exchange tokens meet in every expert layer of every pass.
         equally_many = layout.exchanges_tokens
-        plan = plan_packs(lengths, costs, dp, self.budget, multiple, fewest, equally_many)
+        plan = plan_packs(lengths, costs, dp, self.budget, multiple, fewest, equally_many, ties)
 
-        places = [computed[each.members] for each in bundles]
         ranks = []
         for packs in plan:
-            ranks.append([[places[b] for b in pack] for pack in packs])
+            ranks.append([[each for i in pack for each in items[i].bundles] for pack in packs])
         return _Plan(members, computed, ranks, sum(costs))
+
+    def _single_lines(self, lines: Lines, samples: Indices, dp: int) -> list[_Item]:
+        """The samples of one line each, bundled by their prompts."""
+        places = lines.firsts[samples]
+        chosen = [lines.summaries[i] for i in places]
+        limit = self.budget
+        if dp > 1:
+            tokens = sum(summary.tokens for summary in chosen)
+            limit = min(limit, tokens // (_BUNDLES_PER_RANK * dp))
+        return [
+            _Item([places[each.members]], each.length, self._flops(each, chosen))
+            for each in bundle(chosen, limit)
+        ]
+
+    def _episode(self, lines: Lines, sample: int, whole: bool) -> list[_Item]:
+        """An item for each line of an episode, or one for the `whole`."""
+        items = []
+        for place in range(lines.firsts[sample], lines.firsts[sample] + lines.counts[sample]):
+            line = lines.summaries[place]
+            flops = self.spec.flops(line.tokens - 1, line.response_tokens)
+            items.append(_Item([np.array([place])], line.tokens - 1, flops))
+        if not whole:
+            return items
+        bundles = [each for item in items for each in item.bundles]
+        length = sum(item.length for item in items)
+        return [_Item(bundles, length, sum(item.flops for item in items))]
+
+    def _needs_whole_episodes(self) -> bool:
+        """Whether the loss has a ratio over a whole response, which one pack must then hold."""
+        return Objective(self.algorithm).needs_sequences(on_policy=False)
 
     def _flops(self, together: Bundle, summaries: Sequence[Summary]) -> float:
         """The cost of a bundle's forward pass, in which the prompt counts once."""
@@ -216,15 +275,18 @@ class Packer:
 
     def _deliver(
         self, held: Sequence[Sample], summaries: Sequence[Summary], owners: Indices
-    ) -> dict[Key, Sample]:
-        """Sends each held sample to the ranks that compute it, and returns those that arrive."""
+    ) -> dict[Key, list[Sample]]:
+        """Sends each held sample to the ranks that compute it. Returns the lines that arrive."""
         owner_of = {summary.key: owner for summary, owner in zip(summaries, owners, strict=True)}
         by_owner: list[list[Sample]] = [[] for _ in range(self.groups.layout.dp)]
         for sample in held:
             if owner_of[sample.key] != _NO_OWNER:
-                by_owner[owner_of[sample.key]].append(sample)
+                by_owner[owner_of[sample.key]].extend(sample.lines)
         received = self.groups.world.exchange(self._parcels(by_owner))
-        return {sample.key: sample for samples in received for sample in samples}
+        delivered = defaultdict(list)
+        for line in chain.from_iterable(received):
+            delivered[line.key].append(line)
+        return delivered
 
     def _parcels(self, by_owner: list[list[Sample]]) -> list[list[Sample]]:
         """The samples for each rank of the world, with only the routes that it will follow."""
@@ -253,13 +315,13 @@ def _with_route_columns(sample: Sample, columns: list[int]) -> Sample:
     return replace(sample, inputs=inputs)
 
 
-def _owners(plans: Sequence[_Plan], samples: int) -> Indices:
+def _owners(plans: Sequence[_Plan], lines: Lines) -> Indices:
     """The data-parallel rank that computes each sample."""
-    owners = np.full(samples, _NO_OWNER)
+    owners = np.full(len(lines.counts), _NO_OWNER)
     for plan in plans:
         for rank, packs in enumerate(plan.ranks):
             for bundles in packs:
-                owners[_join(bundles)] = rank
+                owners[lines.sample_of[_join(bundles)]] = rank
     return owners
 
 

@@ -1,6 +1,7 @@
 """Small random models that transformers writes, and plain transformers as the oracle."""
 
 import json
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -57,10 +58,16 @@ def named_as_in_files(model, tensors):
 
 
 def plain_distributions(model, sample, temperature):
+    if sample.later_lines:
+        return torch.cat([plain_distributions(model, x, temperature) for x in _lines(sample)])
     ids = torch.tensor(np.concatenate([sample.prompt_ids, sample.response_ids]), dtype=torch.long)
     with following(model, sample):
         logits = model(ids[None]).logits[0, len(sample.prompt_ids) - 1 : -1].double()
     return (logits[trained_places(sample)] / temperature).log_softmax(-1)
+
+
+def _lines(sample):
+    return [replace(sample, later_lines=[]), *sample.later_lines]
 
 
 def trained_places(sample):
@@ -70,6 +77,9 @@ def trained_places(sample):
 
 def plain_scores(model, sample, temperature):
     """Log-probs and entropies of a response, from full logits."""
+    if sample.later_lines:
+        scores = [plain_scores(model, line, temperature) for line in _lines(sample)]
+        return tuple(torch.cat(parts) for parts in zip(*scores, strict=True))
     everything = plain_distributions(model, sample, temperature)
     targets = torch.tensor(sample.response_ids[trained_places(sample)]).long()
     picked = everything.gather(1, targets[:, None])[:, 0]
@@ -98,6 +108,14 @@ def with_inserted_tokens(samples, seed=0):
         sample.spans = spans_of(mask)
         sample.logprobs = sample.logprobs[mask]
         sample.versions = sample.versions[mask]
+    return samples
+
+
+def with_later_lines(samples, seed=0):
+    """Gives every second sample one or two more lines, which are too long to share a small pack."""
+    for count, sample in enumerate(samples[::2]):
+        lines = make_samples([(9, [14]), (4, [22])][: 1 + count % 2], seed + count + 1)
+        sample.later_lines = with_inserted_tokens(lines, seed + count)
     return samples
 
 

@@ -40,8 +40,15 @@ def with_engine_logprobs(samples, folder):
     model, random = plain_model(folder), torch.Generator().manual_seed(2)
     for s in samples:
         logprobs = plain_scores(model, s, TEMPERATURE)[0].detach().float()
-        s.logprobs = (logprobs + 0.1 * torch.randn(len(logprobs), generator=random)).numpy()
+        noisy = logprobs + 0.1 * torch.randn(len(logprobs), generator=random)
+        lines = [s, *s.later_lines]
+        for line, part in zip(lines, noisy.split([len(x.logprobs) for x in lines]), strict=True):
+            line.logprobs = part.numpy()
     return samples
+
+
+def _engine_logprobs(sample):
+    return torch.cat([torch.from_numpy(line.logprobs) for line in (sample, *sample.later_lines)])
 
 
 def megarl_step(world, actor, older, head, samples, algorithm, budget=40, recompute="none", **axes):
@@ -110,7 +117,7 @@ def _plain_ppo(actor, older, head, samples):
     a = (flat - flat.mean()) / (flat.var() + 1e-8).sqrt()
     losses = torch.maximum(-a * ratio, -a * ratio.clamp(0.8, 1.2))
     lower = (a < 0) & (losses > -a * 1.1)
-    engine = torch.cat([torch.from_numpy(s.logprobs) for s in samples])
+    engine = torch.cat([_engine_logprobs(s) for s in samples])
     weights = (torch.cat(old) - engine).exp().clamp(max=1.1)
     loss = (torch.where(lower, -a * 1.1, losses) * weights).mean()
     returns = flat + torch.cat(before)
@@ -143,7 +150,7 @@ def _plain_gspo(actor, older, head, samples):
         a = (s.reward - mean) / (std + 1e-6)
         old = plain_scores(frozen, s, TEMPERATURE)[0].detach()
         ratio = (plain_scores(model, s, TEMPERATURE)[0] - old).mean().exp()
-        weight = (old - torch.from_numpy(s.logprobs)).sum().exp().clamp(max=1.2)
+        weight = (old - _engine_logprobs(s)).sum().exp().clamp(max=1.2)
         losses.append(-weight * torch.minimum(a * ratio, a * ratio.clamp(0.97, 1.03)))
         clips.append(bool(a * ratio > a * ratio.clamp(0.97, 1.03)))
     assert any(clips) and not all(clips)
@@ -166,6 +173,9 @@ class _ValueModel(torch.nn.Module):
         self.load_state_dict(load_file(head), strict=False)
 
     def forward(self, sample):
+        return torch.cat([self._of_line(line) for line in (sample, *sample.later_lines)])
+
+    def _of_line(self, sample):
         """A token's value is read at the position before it."""
         ids = torch.tensor([[*sample.prompt_ids, *sample.response_ids]]).long()
         values = self.score(self.model(ids).last_hidden_state)[0, :, 0]

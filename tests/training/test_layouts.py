@@ -3,12 +3,19 @@
 from copy import deepcopy
 
 import pytest
+import torch
 
 from megarl.config.algorithm import Algorithm, Optimizer
 from megarl.config.memory import Memory
 from megarl.models.ownership import Place, held
 from tests.support import steps
-from tests.support.models import make_samples, plain_model, with_inserted_tokens, write_model
+from tests.support.models import (
+    make_samples,
+    plain_model,
+    with_inserted_tokens,
+    with_later_lines,
+    write_model,
+)
 from tests.support.processes import on_ranks
 from tests.support.training import (
     assert_same_update,
@@ -36,6 +43,7 @@ BATCHES = {
     "one shard": make_samples([(12, [1]), (24, [1])]),  # all rows on the last CP rank
 }
 TURNS = with_inserted_tokens(deepcopy(BATCHES["ragged"]))
+EPISODES = with_later_lines(deepcopy(TURNS))
 SP = {"sequence_parallel": True}
 LAYOUTS = {  # ranks, axes
     "TP2": (2, {"tp": 2}),
@@ -81,13 +89,14 @@ OFFLOADED = {
     "interleaved PP2 DP2": Memory(offload=["gradients", "optimizer"]),
     "TP2 CP2 DP2": Memory(optimizer_step="host"),
 }
+IN_TURNS = ("TP2 CP2", "interleaved PP2 DP2")
 # Whole steps, in which advantages or ratios join the tokens of a response across ranks.
 WHOLE = [
     *((layout, "PPO") for layout in ("TP2", "TP2+SP", "PP2", "CP3", "TP4+SP")),
     *((layout, "PPO") for layout in ("interleaved PP2 DP2", "TP2 PP2 CP2", "TP2 CP2 DP2")),
     ("TP2 interleaved PP2 CP2 recompute", "PPO"),
     *((layout, "GSPO") for layout in ("CP3", "TP2 PP2 CP2")),
-    *(("TP2 CP2", f"{name} in turns") for name in ("PPO", "GSPO")),
+    *((layout, f"{name} in turns") for layout in IN_TURNS for name in ("PPO", "GSPO")),
 ]
 SUPERVISED = ["PP2", "TP2 CP2"]
 
@@ -135,7 +144,7 @@ def whole_steps(models):
     older = models["tied"]["older"]
     head = steps.write_value_head(older.parent / "head.safetensors", 48)
     found = {}
-    for suffix, batch in (("", BATCHES["ragged"]), (" in turns", TURNS)):
+    for suffix, batch in (("", BATCHES["ragged"]), (" in turns", EPISODES)):
         samples = steps.with_engine_logprobs(deepcopy(batch), older)
         for name in ("PPO", "GSPO"):
             own = {"head": head, "samples": samples, "algorithm": getattr(steps, name)}
@@ -158,6 +167,10 @@ def results(models, whole_steps, tmp_path_factory):
     for layout, name in WHOLE:
         ranks, axes = LAYOUTS[layout]
         calls[ranks][layout, name] = steps.megarl_step, whole_steps[name] | axes
+    for layout in IN_TURNS:
+        ranks, axes = LAYOUTS[layout]
+        arguments = {"samples": EPISODES, "algorithm": algorithm_for("untied")}
+        calls[ranks][layout, "GRPO in turns"] = megarl_update, models["untied"] | arguments | axes
     for layout in SUPERVISED:
         ranks, axes = LAYOUTS[layout]
         arguments = {"actor": models["tied"]["actor"], "samples": TURNS}
@@ -180,7 +193,20 @@ def test_gradients(results, models, layout, model, batch):
     assert_same_update(results(layout, (layout, model, batch))[0], expected)
 
 
-@pytest.mark.parametrize(("layout", "name"), [(None, "PPO"), (None, "GSPO"), *WHOLE])
+@pytest.mark.parametrize("layout", [None, *IN_TURNS])
+def test_an_episode_of_several_lines_counts_as_one_response(world, results, models, layout):
+    arguments = models["untied"] | {"samples": EPISODES, "algorithm": algorithm_for("untied")}
+    if layout:
+        ours = results(layout, (layout, "GRPO in turns"))[0]
+    else:
+        ours = megarl_update(world, **arguments)
+    assert_same_update(ours, plain_update(**arguments, dtype=torch.float64))
+
+
+ALONE = [(None, name + suffix) for name in ("PPO", "GSPO") for suffix in ("", " in turns")]
+
+
+@pytest.mark.parametrize(("layout", "name"), [*ALONE, *WHOLE])
 def test_whole_steps_of_actor_and_critic(world, results, whole_steps, layout, name):
     arguments = whole_steps[name]
     ours = results(layout, (layout, name))[0] if layout else steps.megarl_step(world, **arguments)

@@ -13,6 +13,8 @@ from megarl.data.sample import Sample
 from megarl.models.backend import Backend
 from megarl.models.spec import ModelSpec
 from megarl.reshard.expert_source import ExpertSource
+from megarl.rollout.calls import StopStrings
+from megarl.rollout.episodes.host import EpisodeHost
 from megarl.rollout.fleet import Group
 from megarl.rollout.remote.link import Address, Bucket, Link, Sender
 from megarl.rollout.remote.messages import Setup, stall_seconds
@@ -28,8 +30,17 @@ class Split:
 
     remote = True
 
-    def __init__(self, config: Config, spec: ModelSpec, backend: Backend, world: World) -> None:
-        """Returns while the replicas are still starting."""
+    def __init__(
+        self,
+        config: Config,
+        spec: ModelSpec,
+        backend: Backend,
+        world: World,
+        stops: StopStrings | None = None,
+        episodes: EpisodeHost | None = None,
+    ) -> None:
+        """Returns while the replicas are still starting. With episodes, rank 0 has their host."""
+        self._episodes = episodes
         self._world = world
         self._timeout_seconds = stall_seconds(config)
         self.replicas = config.rollout.gpus // config.rollout.tp
@@ -37,17 +48,31 @@ class Split:
         self._senders: dict[tuple[int, str], Sender] = {}  # by replica, and what they carry
         self._cleanup = ExitStack()
         atexit.register(self.close)  # for a trainer that fails to load
+        if episodes is not None:
+            self._cleanup.callback(episodes.close)
 
         cards = world.gather("" if shares_gpu() else card_name(world.device))
-        setup = Setup(config, spec, backend, trainer_cards=[card for card in cards if card])
+        setup = Setup(config, spec, backend, [card for card in cards if card], stops)
         self._store_address = world.from_first(lambda: self._start_replicas(setup))
         self._store = dist.TCPStore(*self._store_address)
 
     def submit(self, groups: Sequence[Group], whole: bool = False) -> None:
-        self._replicas.submit(groups)
+        if self._episodes is None:
+            self._replicas.submit(groups)
+        else:
+            self._episodes.add(request for group in groups for request in group)
 
     def poll(self) -> list[Sample]:
-        return self._replicas.poll()
+        finished = self._replicas.poll()
+        if self._episodes is None:
+            return finished
+        self._episodes.answer(finished)
+        progress = self._episodes.poll(0)
+        self._replicas.submit([[call] for call in progress.calls])
+        self._replicas.cancel(progress.withdrawn)
+        if self._episodes.are_playing:
+            self._world.pulse.tick()  # no stall: each episode has a time limit of its own
+        return progress.finished
 
     def pause(self) -> None:
         """Does nothing, because the trainer has GPUs of its own."""

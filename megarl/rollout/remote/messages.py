@@ -3,11 +3,12 @@
 from dataclasses import dataclass, field
 
 from megarl.config.schema import Config
-from megarl.data.sample import Sample
+from megarl.data.sample import Key, Sample
 from megarl.engines.engine import Request
 from megarl.models.backend import Backend
 from megarl.models.spec import ModelSpec
 from megarl.reshard.expert_plan import ExpertPlan
+from megarl.rollout.calls import StopStrings
 from megarl.rollout.remote.link import Address
 
 
@@ -19,6 +20,7 @@ class Setup:
     spec: ModelSpec
     backend: Backend
     trainer_cards: list[str]  # the GPUs that trainer ranks are on
+    stops: StopStrings | None = None
 
 
 @dataclass(frozen=True)
@@ -30,7 +32,14 @@ class Load:
     experts: ExpertPlan | None
 
 
-Command = list[Request] | Load
+@dataclass(frozen=True)
+class Cancel:
+    """The command to end these requests early, and report them as finished."""
+
+    keys: list[Key]
+
+
+Command = list[Request] | Load | Cancel
 
 
 @dataclass(frozen=True)

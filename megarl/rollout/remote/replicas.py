@@ -14,9 +14,10 @@ from megarl.engines.engine import Request
 from megarl.errors import InputError, RunError
 from megarl.monitor.console import say, warn
 from megarl.reshard.expert_plan import ExpertPlan
+from megarl.rollout.calls import Call
 from megarl.rollout.fleet import Group
 from megarl.rollout.remote.link import Address
-from megarl.rollout.remote.messages import Load, Report, Setup, stall_seconds
+from megarl.rollout.remote.messages import Cancel, Load, Report, Setup, stall_seconds
 from megarl.rollout.remote.site import Site
 
 MAX_DEATHS = 3  # of one replica in a row, with no sample finished in between
@@ -73,6 +74,14 @@ class Replicas:
         with self._lock:
             self._unassigned += groups
             self._dispatch()
+
+    def cancel(self, keys: Sequence[Key]) -> None:
+        """Ends those of the requests that a replica has. `poll` still returns them."""
+        with self._lock:
+            for replica in self._replicas.values():
+                own = [key for key in keys if key in replica.requests]
+                if own:
+                    replica.servers.tell(Cancel(own))
 
     def poll(self) -> list[Sample]:
         """Returns the samples that have finished since the last call."""
@@ -144,7 +153,8 @@ class Replicas:
     def _dispatch(self) -> None:
         """Gives each unassigned group to the least loaded replica. Call it with the lock held.
 
-        Groups stay whole, so that their samples share a prompt in the prefix cache.
+        Groups stay whole, so that their samples share a prompt in the prefix cache. For that cache
+        too, the turns of a group's episodes all go to one replica, whatever its load.
         """
         ready = [
             replica
@@ -155,11 +165,14 @@ class Replicas:
             return
         new_requests = defaultdict[str, list[Request]](list)
         for group in self._unassigned:
-            least_loaded = min(ready, key=lambda replica: len(replica.requests))
-            if not least_loaded.requests:  # its idle time was no stall
-                least_loaded.last_progress = awake_time()
-            least_loaded.requests |= {request.key: request for request in group}
-            new_requests[least_loaded.name] += group
+            if isinstance(group[0], Call):
+                chosen = ready[group[0].key.group % len(ready)]
+            else:
+                chosen = min(ready, key=lambda replica: len(replica.requests))
+            if not chosen.requests:  # its idle time was no stall
+                chosen.last_progress = awake_time()
+            chosen.requests |= {request.key: request for request in group}
+            new_requests[chosen.name] += group
         self._unassigned = []
         for replica in ready:
             if replica.name in new_requests:

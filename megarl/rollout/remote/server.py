@@ -17,7 +17,7 @@ from megarl.reshard.expert_exchange import ExpertExchange
 from megarl.reshard.expert_plan import ExpertPlan
 from megarl.reshard.expert_weights import ExpertUpdate
 from megarl.rollout.remote.link import Address, Link
-from megarl.rollout.remote.messages import Command, Load, Report, Setup
+from megarl.rollout.remote.messages import Cancel, Command, Load, Report, Setup
 from megarl.rollout.remote.site import card_name
 from megarl.rollout.runner import Runner
 from megarl.rollout.start import start_engine
@@ -39,7 +39,7 @@ class Server:
         self._world = world
         self._channel = channel
         self._engine = start_engine(setup.config, setup.spec, setup.backend, world)
-        self._runner = Runner(self._engine, setup.config.rollout.keep_kv_cache)
+        self._runner = Runner(self._engine, setup.config.rollout.keep_kv_cache, setup.stops)
         self._inbox = queue.SimpleQueue[Command]()
         self._links: dict[Address, Link] = {}
 
@@ -55,6 +55,8 @@ class Server:
             for command in self._next_commands():
                 if isinstance(command, Load):
                     self._load_weights(command)
+                elif isinstance(command, Cancel):
+                    self._runner.cancel(command.keys)
                 else:
                     self._runner.add(command)
             if self._runner:

@@ -1,0 +1,59 @@
+"""From an episode's last message, and what its calls sampled, to the sample that is trained on."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+import numpy as np
+
+from megarl.data.episode import Course, Transcript
+from megarl.data.sample import ROUTES, Key, Sample
+from megarl.rollout.calls import EpisodeRequest
+from megarl.rollout.episodes.messages import Ended, LineRecord
+
+NO_CALL = "It ended without a call of the model."
+
+
+def episode_sample(request: EpisodeRequest, ended: Ended, turns: Mapping[int, Sample]) -> Sample:
+    """`turns` has the sample of each call. An episode that made none has failed."""
+    course = ended.course
+    if not ended.lines:
+        if not course.failed:
+            course = replace(course, ending="error", error=NO_CALL)
+        return replace(_empty(request), course=course, transcript=ended.transcript)
+    first, *later = [_line(request.key, line, turns) for line in ended.lines]
+    last_turn = turns[max(call for line in ended.lines for call in line.calls)]
+    finish = "length" if course.ending == "tokens" else last_turn.finish
+    return replace(
+        first, finish=finish, later_lines=later, course=course, transcript=ended.transcript
+    )
+
+
+def lost_sample(request: EpisodeRequest, ending: str, error: str) -> Sample:
+    """Of an episode that went down with its worker."""
+    course = Course(ending, error, 1, {}, generate_seconds=0, wait_seconds=0, tool_seconds={})
+    transcript = Transcript([], 0, [], None, reward_is_final=False, extras={}, extra_info={})
+    return replace(_empty(request), course=course, transcript=transcript)
+
+
+def _empty(request: EpisodeRequest) -> Sample:
+    no_ids = np.empty(0, np.int32)
+    return Sample(request.key, request.ids, no_ids, np.empty(0, np.float32), no_ids, "stop")
+
+
+def _line(key: Key, line: LineRecord, turns: Mapping[int, Sample]) -> Sample:
+    own = [turns[call] for call in line.calls]
+    sample = Sample(
+        key,
+        line.prompt_ids,
+        line.response_ids,
+        logprobs=np.concatenate([turn.logprobs for turn in own]),
+        versions=np.concatenate([turn.versions for turn in own]),
+        spans=line.spans,
+    )
+    if ROUTES in own[0].inputs:
+        # Each call has routes for all before it too. A token keeps those that it had first.
+        routes = own[0].inputs[ROUTES]
+        for turn in own[1:]:
+            routes = np.concatenate([routes, turn.inputs[ROUTES][len(routes) :]])
+        sample.inputs[ROUTES] = routes
+    return sample
