@@ -35,6 +35,11 @@ class Reward(Section):
         description="What the built-in math rewards give a wrong answer in the right format.",
     )
     kwargs: dict[str, Any] = Field({}, description="More keywords for your own functions.")
+    episode_text: Literal["last_turn", "whole_response"] = Field(
+        "last_turn",
+        description="An episode's `solution_str`. `whole_response` is verl's: all that follows "
+        "the prompt, tools' replies included.",
+    )
     scale: float = Field(1.0, description="Training takes `scale` × score + `shift`.")
     shift: float = Field(0.0, description="Added to each training score, after `scale`.")
     overlong_tokens: int = Field(

@@ -229,7 +229,9 @@ class Scheduler:
         # An array of the standard library's, because workers stay free of NumPy.
         ids = array("i", sample.response_ids.astype(np.intc).tobytes())
         response = Response(row, text, ids, sample.finish, messages, len(prompt))
-        return as_episode(response, sample.transcript) if sample.transcript else response
+        if sample.transcript:
+            return as_episode(response, sample.transcript, self._reward)
+        return response
 
     def _collect_scores(self) -> list[_Scored]:
         """Takes the rewards that are ready. It waits for one only if that delays no generation."""

@@ -5,8 +5,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from megarl.config.load import load_config
+from megarl.report.bottleneck import find_bottleneck
 from megarl.report.compare import compare
 from megarl.report.health import CLIPPED, CUT, ENTROPY, EQUAL, GAP, KLS, flags
+from megarl.report.step import mean_step
 from megarl.report.summary import Findings, comparison_text, verdict
 from tests.report.written import step, write_run
 
@@ -358,3 +360,17 @@ def test_the_parts_sum_to_the_difference_either_way_round(tmp_path_factory, firs
     there, back = compare(a, b), compare(b, a)
     assert sum(p.seconds for p in there.parts) == pytest.approx(totals[1] - totals[0], abs=1e-6)
     assert there.total("work") == pytest.approx(-back.total("work"), abs=1e-6)
+
+
+@pytest.mark.parametrize(("in_tools", "cause"), [(60, "tools"), (20, "longest response")])
+def test_a_slow_tool_is_named(in_tools, cause, tmp_path):
+    tags = {
+        "timing_s/agent_loop/slowest/tool_calls": in_tools,
+        "timing_s/agent_loop/slowest/generate_sequences": 80 - in_tools,
+        "tools/seconds/add": 0.1,
+        "tools/seconds/search": 9,
+    }
+    run = write_run(tmp_path, [step(gen=80, tail=50, train=20, **tags)] * 4)
+    found = find_bottleneck(mean_step(run))
+    assert found.name == cause
+    assert ("75% of their time" in found.evidence and "search" in found.evidence) == (in_tools > 40)

@@ -5,6 +5,7 @@ import os
 from megarl.config.dialects.ledger import Gpus, Ledger
 from megarl.config.dialects.verl_algorithm import ACTOR, ROLLOUT, translate_algorithm
 from megarl.config.dialects.verl_era import Era, find_era
+from megarl.config.dialects.verl_tools import translate_tools
 from megarl.config.dialects.verl_unmapped import IGNORED, UNSUPPORTED, WORKER
 
 MODEL = "actor_rollout_ref.model.path"
@@ -32,6 +33,7 @@ def translate(keys: Ledger, ranks: int | None) -> Gpus:
     _sampling(keys, ROLLOUT, "rollout", temperature=1.0)
     _validation_sampling(keys, era)
     translate_algorithm(keys, era)
+    translate_tools(keys)
     _reward_function(keys)
     _overlong_penalty(keys, _reward_manager(keys))
     gpus = _gpus(keys, ranks)

@@ -29,7 +29,7 @@ UNSUPPORTED = {
     ACTOR + "use_token_level_loss": Unsupported("switch of aggregation but loss_agg_mode", (True,)),
     _OPTIM + "optimizer": Unsupported("optimizer but AdamW", ("AdamW", "adam")),
     _OPTIM + "total_training_steps": Unsupported("schedule of another length than the run", (-1,)),
-    ROLLOUT + r"multi_turn\.enable": Unsupported("multi-turn rollout", (False,)),
+    ROLLOUT + r"multi_turn\.enable": Unsupported("multi-turn rollout without tools", (False,)),
     ROLLOUT + "ignore_eos": Unsupported("generation past EOS", (False,)),
     ROLLOUT + "do_sample": Unsupported("greedy training rollout", (True,)),
     ROLLOUT + "quantization": Unsupported("quantised engine"),

@@ -25,13 +25,13 @@ def needs_function(sample: Sample, row: Row, settings: Reward) -> bool:
     return transcript.reward is None or names_function(settings, row)
 
 
-def as_episode(response: Response, transcript: Transcript) -> Response:
-    """What a reward sees of an episode. Its text is the last turn's, so no tool's can earn any."""
+def as_episode(response: Response, transcript: Transcript, settings: Reward) -> Response:
+    """What a reward sees of an episode. With the last turn alone, no tool's text can earn any."""
     row = replace(response.row, extra_info=response.row.extra_info | transcript.extra_info)
     return replace(
         response,
         row=row,
-        text=transcript.texts[-1],
+        text=transcript.texts[-1] if settings.episode_text == "last_turn" else response.text,
         messages=transcript.messages,
         prompt_messages=transcript.prompt_messages,
     )

@@ -252,3 +252,16 @@ def test_every_key_on_the_page_about_verl_is_verls_or_megarls():
 def test_the_batch_reward_manager_is_taken():
     result = translate("reward_model.reward_manager=batch custom_reward_function.path=mine.py")
     assert result.config().reward.function == "mine.py:compute_score"
+
+
+def test_the_tool_agent_keeps_verls_limits_and_its_reward_text():
+    line = "rollout.multi_turn.enable=True rollout.multi_turn.tool_config_path=tools.yaml"
+    line += " rollout.multi_turn.max_assistant_turns=5 rollout.multi_turn.max_user_turns=3"
+    config = translate(f"{line} rollout.multi_turn.format=gpt-oss").config()
+    rollout = config.rollout
+    assert (rollout.tools, rollout.tool_format) == (["tools.yaml"], "harmony")
+    assert (rollout.max_turns, rollout.max_tool_reply_chars) == (4, 256)
+    assert config.reward.episode_text == "whole_response"
+    for key in ("format=kimi", "tool_response_truncate_side=left", "interaction_config_path=x"):
+        with pytest.raises(InputError, match=key.partition("=")[0]):
+            translate(f"{line} rollout.multi_turn.{key}").config()
