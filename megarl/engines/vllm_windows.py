@@ -31,7 +31,8 @@ def layer_windows(windows: Sequence[int | None]) -> Iterator[None]:
 
     Attention.__init__ = init_with_window
     try:
-        yield
+        with _no_schedule_ahead():
+            yield
     finally:
         Attention.__init__ = original_init
     if built_windows != dict(enumerate(windows)):
@@ -39,3 +40,25 @@ def layer_windows(windows: Sequence[int | None]) -> Iterator[None]:
             "vLLM didn't give this model's layers their sliding windows. "
             "Install vllm==0.26.0, or use rollout.engine=embedded."
         )
+
+
+@contextmanager
+def _no_schedule_ahead() -> Iterator[None]:
+    """Has FlashAttention 3 schedule its work inside each call, as vLLM does for a mix of layers.
+
+    Where all layers slide, vLLM makes one schedule ahead of them. With it, decoding from CUDA
+    graphs gives wrong log-probs.
+    """
+    from vllm.v1.attention.backends.flash_attn import FlashAttentionMetadataBuilder as Builder
+
+    original_init = Builder.__init__
+
+    def init_without_schedule(builder: Any, *args: Any, **options: Any) -> None:
+        original_init(builder, *args, **options)
+        builder.aot_schedule = False
+
+    Builder.__init__ = init_without_schedule
+    try:
+        yield
+    finally:
+        Builder.__init__ = original_init
