@@ -22,4 +22,5 @@ def test_a_warm_start_lowers_the_held_out_loss_and_then_trains_by_grpo(
     # Without the warm start it answers in sentences, which GRPO's limit of 8 tokens would cut.
     assert all(step["response_length/clip_ratio"] < 0.25 for step in grpo)
     assert any(0 < step["critic/score/mean"] < 1 and step["actor/grad_norm"] for step in grpo)
-    assert all(step["training/rollout_logprob_gap"] < 0.05 for step in grpo)
+    # A step has some 130 tokens, mostly uncertain digits, so rounding alone gives up to 0.05.
+    assert all(step["training/rollout_logprob_gap"] < 0.1 for step in grpo)
