@@ -138,6 +138,8 @@ class Call:
             raise InputError(
                 f"{name} is {function!r:.80}, but must be a function, builtin:NAME or file.py:name."
             )
+        if isinstance(function, type):
+            raise InputError(f"{name} is a class. Give an instance: {function.__name__}().")
         return store_code(function, self._folder, name)
 
     def _error(self, status: int) -> Exception:

@@ -56,6 +56,7 @@ def _holding(value):
         (["tiny", {"run": {"steps": 1}}], {}, "is no override"),
         (["tiny", "run.steps=many"], {}, "run.steps is 'many'"),
         (["tiny"], {"reward": 1.0}, "must be a function"),
+        (["tiny"], {"reward": Deaf}, r"an instance: Deaf\(\)"),
         (["tiny"], {"reward": _holding(LOCK)}, "can't be sent to another process"),
         (["tiny"], {"train_data": "rows.jsonl"}, "name a file in data.train"),
         (["tiny"], {"train_data": {"train": []}}, "one split"),
