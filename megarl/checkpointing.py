@@ -179,6 +179,9 @@ class CheckpointManager:
         saves = self._turns.finish_saves()
         if not saves:
             return "it had trained nothing new"
+        if saves[-1].error:  # on all ranks alike, and perhaps hours ago
+            self._turns.retry_save()
+            saves = self._turns.finish_saves()
         if saves[-1].error:
             raise RunError(_failure(saves[-1]))
         return _success(saves[-1])

@@ -44,6 +44,7 @@ class Turns:
         self.ended = 0
         self._snapshot = Snapshot(0, {}, {})
         self._saved_turn = 0
+        self._retried_turn = 0
         self._saves_started = 0
         self._saves_ended: list[Saved] = []
         self.last_save_time = time.monotonic()
@@ -91,6 +92,14 @@ class Turns:
                 self._saved_turn = self.ended
                 self._saves_started += 1
                 self.last_save_time = time.monotonic()
+
+    def retry_save(self) -> None:
+        """Begins the last turn's failed save again, unless another thread has."""
+        with self._lock:
+            if self.ended > self._retried_turn:
+                self._retried_turn = self.ended
+                self._saved_turn = 0
+                self.start_save()
 
     def finish_saves(self) -> list[Saved]:
         """Waits for the save in progress, and returns all that have ended."""

@@ -94,6 +94,25 @@ def test_a_rank_that_never_comes_is_reported(tmp_path):
     assert "can't reach the other ranks through 127.0.0.1" in done.stderr
 
 
+def _block_the_save_until_a_signal(draft):
+    def block():
+        draft.parent.mkdir()
+        draft.touch()
+
+    def clear_and_stop():
+        draft.unlink()
+        faults.send_and_hang(signal.SIGTERM)
+
+    at("step 1 update_actor", block, rank=0)()
+    at("step 2 pack", clear_and_stop, rank=0)()
+
+
+def test_a_stop_tries_again_to_save_a_step_whose_save_has_failed(tmp_path):
+    fault = partial(_block_the_save_until_a_signal, tmp_path / "checkpoints/.step_1.partial")
+    done = train(tmp_path, "run.save_every=1", ranks=2, before=fault, status=128 + signal.SIGTERM)
+    assert f"stopped by SIGTERM; saved {tmp_path}/checkpoints/step_1" in done.stderr
+
+
 def _fill(disk):
     subprocess.run(["dd", "if=/dev/zero", f"of={disk}/filler", "bs=4k"], capture_output=True)
 
