@@ -96,7 +96,7 @@ class Model:
     def context(self, data=None, **settings):
         return Context(Agents(**settings), data or Data(max_prompt_tokens=9999), self.tokenizer)
 
-    def run(self, agent, generate, row="Hi", tokens=2000, expire_on=None, data=None, **settings):
+    def run(self, agent, /, generate, row="Hi", tokens=2000, expire_on=None, data=None, **settings):
         """An episode's outcome. With no `agent`, the settings name it.
 
         Its time runs out when `expire_on`, a threading.Event, is set.
