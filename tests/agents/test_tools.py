@@ -13,7 +13,7 @@ from megarl.agents.schemas import schema_of
 from megarl.config.agents import Agents
 from megarl.config.sandbox import Sandbox
 from megarl.errors import InputError
-from tests.support.agents import END, call, replies, with_tools
+from tests.support.agents import END, call, own, replies, with_tools
 
 
 def add(a: int, b: int = 1) -> int:
@@ -94,6 +94,16 @@ def test_calls_of_the_last_turn_and_of_a_cut_turn_are_not_run(model):
     )
     outcome = model.run(with_tools(add), model.script(turn), tokens=len(model.sampled(turn)))
     assert (outcome.ending, outcome.counts) == ("tokens", {"turns": 1})
+
+
+def test_an_agent_gets_no_call_from_a_cut_turn(model):
+    turn = call("add", a=1)
+    agent = own(lambda episode: len(episode.chat(episode.messages, [add]).get("tool_calls", [])))
+    length = len(model.sampled(turn))
+    assert [model.run(agent, model.script(turn), tokens=length + n).reward for n in (0, 1)] == [
+        0,
+        1,
+    ]
 
 
 def test_a_marker_in_a_reply_stays_text(model):
@@ -276,6 +286,18 @@ def test_bad_settings_are_refused_at_start_up(model, tmp_path, monkeypatch, sett
     )
     with pytest.raises(InputError, match=said):
         loading.load_agent(model.context(**settings), Sandbox())
+
+
+@pytest.mark.parametrize(
+    ("settings", "said"),
+    [
+        ({"agent": "a.py:f", "tools": "a.py:g"}, "runs its own loop"),
+        ({"environment_kwargs": {"a": 1}}, "needs rollout.environment"),
+    ],
+)
+def test_settings_that_would_be_ignored_are_refused(settings, said):
+    with pytest.raises(ValueError, match=said):
+        Agents(**settings)
 
 
 def test_paths_are_anchored_and_names_are_not(tmp_path, monkeypatch):
