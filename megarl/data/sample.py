@@ -13,7 +13,7 @@ Ids = NDArray[np.int32]
 Floats = NDArray[np.float32]
 Finish = Literal["stop", "length"]
 # The experts that each token went to: [tokens, expert layers, top k].
-Routes = NDArray[np.uint8] | NDArray[np.uint16]
+Routes = NDArray[Any]  # of `route_dtype`
 ROUTES = "routes"  # their name in `Sample.inputs`
 
 
