@@ -25,7 +25,8 @@ HOST_ADAM = 4e7  # parameters a second on one core
 TRAIN_SHARE = 0.52  # of a card's peak rate
 MEMORY_SHARE = 0.72  # of its memory's bandwidth
 HALF_SPEED_TOKENS = 600  # a pack of so few tokens on a rank runs at half the rate
-EXPERT_SLOWDOWN = 1.5  # of grouped products with their permutations, against dense ones
+GROUPED_SLOWDOWN = 1.2  # of the experts' products, against dense ones
+HALF_SPEED_WIDTH = 250  # so thin a slice of an expert takes as long to move rows as to multiply
 EXPERT_GRADIENT_BYTES = 12  # moved for each weight of an expert, to add a pack's gradient to it
 LAYER_LATENCY = 35e-6  # seconds for each layer of a decoding step
 TP_LATENCY = 30e-6  # on top of that, if the engine has tensor parallelism
@@ -203,9 +204,20 @@ def _pipeline_stretch(spec: ModelSpec, layout: Layout, share: _Share, packs: flo
     last_stage = chunks[-1] * layout.vpp * trunk / spec.layers + whole - trunk
     bubble = (layout.pp - 1) / (layout.vpp * packs)
     idle = spec.total(lambda block: block.idle_flops(share.length, layout)) / whole
-    expert_flops = 2 * share.length * (used_parameters(spec) - shard(spec).dense)
-    slower = (EXPERT_SLOWDOWN - 1) * expert_flops / whole
+    slower = _expert_delay(spec, layout) * share.length / whole
     return max(first_stage, last_stage) / whole * (1 + bubble) * (1 + idle + slower)
+
+
+def _expert_delay(spec: ModelSpec, layout: Layout) -> float:
+    """The FLOPs that dense products would do in the extra time that a token's experts take.
+
+    Every ETP rank moves whole rows, however thin its slice of an expert is.
+    """
+    if spec.router is None:
+        return 0
+    flops = 2 * (used_parameters(spec) - shard(spec).dense)
+    moving = HALF_SPEED_WIDTH * layout.etp / spec.expert_ffn
+    return flops * (GROUPED_SLOWDOWN - 1 + moving)
 
 
 def _exchanges(

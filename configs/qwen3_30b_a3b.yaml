@@ -1,0 +1,18 @@
+# GRPO for Qwen3-30B-A3B, a mixture of experts, on one node of 8 x 80 GB. The layout is what
+#   megarl plan qwen3_30b_a3b --gpus 8 --gpu-memory 80
+# chooses when it is left unset. It is planned, and has never run. For the data, see dapo.yaml.
+model:
+  path: Qwen/Qwen3-30B-A3B
+data:
+  train: [data/math/train.jsonl]
+  val: [data/math/test.jsonl]
+  max_prompt_tokens: 512
+rollout:
+  prompts_per_step: 64
+  samples_per_prompt: 32
+  max_response_tokens: 6144
+algorithm:
+  name: grpo
+  prompts_per_update: 16
+run:
+  eval_every: 10
