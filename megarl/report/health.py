@@ -6,12 +6,14 @@ from dataclasses import dataclass
 import numpy as np
 
 from megarl.monitor.alarm import GapAlarm
+from megarl.report.experts import IMBALANCE
 from megarl.report.run import EMPTY_CURVE, Column, Run
 
 FEWEST_STEPS = 10  # for a trend
 WINDOW = 50  # the most steps in a median
 SOLVED = 0.9  # of the reward's range
 STALLED = 0.05  # of the reward's range, gained from one window to the next
+UNBALANCED = 1.5  # times the load imbalance of the first window
 OVERFITTED = 1.05  # times the lowest held-out loss
 
 CUT = "response_length/clip_ratio"
@@ -47,7 +49,14 @@ class Flag:
 def flags(run: Run) -> list[Flag]:
     if run.config.algorithm.supervised:  # whose entropy and KL move as they should
         return list(_overfitting(run))
-    checks = (_rising_clipping, _collapsing_entropy, _runaway_kl, _growing_gap, _equal_rewards)
+    checks = (
+        _rising_clipping,
+        _collapsing_entropy,
+        _runaway_kl,
+        _growing_gap,
+        _equal_rewards,
+        _growing_imbalance,
+    )
     return [flag for check in checks for flag in check(run)]
 
 
@@ -161,6 +170,15 @@ def _equal_rewards(run: Run) -> Iterator[Flag]:
         advice = "The model has learned these prompts: stop, or bring harder ones."
     text = f"{share:.0%} of groups have equal rewards, and teach nothing. {advice}"
     yield Flag("equal rewards", tag, text)
+
+
+def _growing_imbalance(run: Run) -> Iterator[Flag]:
+    """Flags only growth: on one task, a trained router's load is uneven from the start."""
+    trend = _trend(run, IMBALANCE)
+    if trend and trend[-1] > UNBALANCED * trend[0]:
+        text = f"The busiest expert has {trend[-1]:.2f}× the mean load, up from {trend[0]:.2f}×."
+        advice = "Raise algorithm.balance_coef, or lower optimizer.lr."
+        yield Flag("growing load imbalance", IMBALANCE, f"{text} {advice}")
 
 
 def _reward_progress(run: Run) -> list[float]:

@@ -5,7 +5,7 @@ from xml.etree.ElementTree import Element, tostring
 
 import numpy as np
 
-from megarl.report import health
+from megarl.report import experts, health
 from megarl.report.charts import Band, Line, bar_chart, line_chart
 from megarl.report.compare import Comparison, Part
 from megarl.report.markup import element
@@ -32,6 +32,9 @@ _CURVE_TITLES = {
     health.KEPT: "Groups that the filter kept",
     health.GAP: "Log-prob gap to the engine",
     health.STALE_GAP: "Log-prob gap of stale tokens",
+    experts.IMBALANCE: "The busiest expert's load, over the mean",
+    experts.REROUTED: "Tokens that the trainer would route otherwise",
+    experts.BALANCE_LOSS: "Balancing loss",
     "actor/grad_norm": "Gradient norm",
     "critic/vf_loss": "Value loss",
     "critic/vf_explained_var": "Variance that the critic explains",
@@ -130,6 +133,8 @@ def _health_card(findings: Findings) -> Element:
         card.append(element("p", element("b", f"Flag: {flag.name}. "), flag.text, css="flag"))
     if not findings.flags:
         card.append(element("p", findings.all_clear()))
+    if findings.routing:
+        card.append(element("p", str(findings.routing)))
     return card
 
 

@@ -7,6 +7,7 @@ from typing import Any
 from megarl.report.advice import SUBSTANTIAL, Change, useful_changes
 from megarl.report.bottleneck import BUSY, find_bottleneck
 from megarl.report.compare import Comparison, Part
+from megarl.report.experts import Routing, recent_routing
 from megarl.report.health import FEWEST_STEPS, SIGNS, Flag, flags, judged
 from megarl.report.run import Run
 from megarl.report.step import Step, mean_step
@@ -38,6 +39,10 @@ class Findings:
     def advice(self) -> Change | None:
         """The best change that helps with the bottleneck."""
         return next((change for change in self.changes if self.cause in change.helps), None)
+
+    @property
+    def routing(self) -> Routing | None:
+        return recent_routing(self.run)
 
     @property
     def other_changes(self) -> list[Change]:
@@ -154,6 +159,8 @@ class Findings:
             lines.append(f"Change: {self.advice.setting}")
         lines += [f"  {line}" for line in self.advice_lines()]
         lines += self.validation_lines()
+        if self.routing:
+            lines.append(str(self.routing))
         lines += [f"Flag, {flag.name}: {flag.text}" for flag in self.flags]
         if not self.flags:
             lines.append(self.all_clear())
@@ -177,6 +184,7 @@ class Findings:
             "bottleneck": self.cause,
             "advice": self._change_json(self.advice) if self.advice else None,
             "other_changes": [self._change_json(change) for change in self.other_changes],
+            "experts": asdict(self.routing) if self.routing else None,
             "flags": [asdict(flag) for flag in self.flags],
         }
 

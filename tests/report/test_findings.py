@@ -8,6 +8,7 @@ from megarl.config.load import load_config
 from megarl.report.bottleneck import find_bottleneck
 from megarl.report.compare import compare
 from megarl.report.health import CLIPPED, CUT, ENTROPY, EQUAL, GAP, KLS, flags
+from megarl.report.page import page
 from megarl.report.step import mean_step
 from megarl.report.summary import Findings, comparison_text, verdict
 from tests.report.written import step, write_run
@@ -275,6 +276,35 @@ def test_the_noise_of_small_steps_is_no_rising_share(tmp_path):
     """Of 32 responses, the medians rise by 5, and neighbours differ by 4."""
     cut = [21, 25, 22, 26, 23, 20, 27, 24, 28, 23, 28, 27]
     assert not flags(write_run(tmp_path, [step(train=1, **{CUT: n / 32}) for n in cut]))
+
+
+def routed(imbalance, replayed=1.0, **rerouted):
+    tags = {"load_imbalance": imbalance, "replayed_ratio": replayed, **rerouted}
+    return step(train=1, **{f"experts/{name}": value for name, value in tags.items()})
+
+
+def test_experts_are_shown_by_their_newest_steps(tmp_path):
+    early = [routed(2.0, rerouted_ratio=0.5)] * 5
+    late = [routed(2.0, rerouted_ratio=0.04), routed(2.5, 0.5, rerouted_ratio=0.06)] * 5
+    findings = Findings.of(write_run(tmp_path, early + late))
+    assert findings.as_json()["experts"] == pytest.approx(
+        {"load_imbalance": 2.25, "replayed_ratio": 0.75, "rerouted_ratio": 0.05}
+    )
+    html = page([findings], None)
+    for text in (findings.as_text(), html):
+        assert "2.25× the mean load. 75% of tokens are replayed" in text
+        assert "would have routed 5.0% of those otherwise" in text
+    assert "experts/load_imbalance" in html and "experts/rerouted_ratio" in html
+    assert not findings.flags
+
+
+def test_experts_without_replay_and_a_dense_model_claim_no_share(tmp_path):
+    steps = [routed(1 + n / 10, replayed=0) for n in range(20)]
+    findings = Findings.of(write_run(tmp_path, steps))
+    assert "No routes are replayed" in findings.as_text()
+    assert [flag.name for flag in findings.flags] == ["growing load imbalance"]
+    dense = Findings.of(write_run(tmp_path, [step(train=1)]))
+    assert dense.as_json()["experts"] is None and "Experts:" not in dense.as_text()
 
 
 def test_a_curve_that_the_run_lacks_gets_no_all_clear(tmp_path):
