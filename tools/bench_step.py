@@ -1,6 +1,6 @@
-"""A whole step of the 1.5B workload: megarl, verl and vLLM alone, one after another on one GPU.
+"""A whole step of a tail workload: megarl, verl and vLLM alone, one after another on one GPU.
 
-    python tools/tail_workload.py DIR
+    python tools/tail_workload.py DIR [--shape MoE]
     python tools/bench_step.py DIR [--run megarl partial vllm verl verl_async] [--chart FILE.png]
 
 Each leaves its log and its figures in DIR/bench. The table has whatever is there, as medians

@@ -4,6 +4,10 @@
 #   verl.sh WORKLOAD_DIR STEPS OUT.jsonl          # synchronous
 #   verl.sh WORKLOAD_DIR STEPS OUT.jsonl async    # verl's colocate_async mode
 #
+# The settings for tail-MoE have never run: they come from reading verl's source. Its FSDP2 engine
+# replays no routes. Its experts are Liger's fused ones, which tune about 180 kernels in the first
+# step. VERL_EXPERTS=grouped_mm takes transformers' own instead. Report the faster of the two.
+#
 # verl has pins of its own. If they are in a folder apart, name it in VERL_SITE.
 set -euo pipefail
 if ! [[ $# == 3 || ($# == 4 && $4 == async) ]]; then
@@ -28,17 +32,30 @@ export VLLM_HOST_IP=127.0.0.1 GLOO_SOCKET_IFNAME=lo NCCL_SOCKET_IFNAME=lo NCCL_I
 cd "$HOME"
 
 a=actor_rollout_ref
+liger=True
+pack_tokens=16384
+engine_share=0.4
+async_engine_share=0.5
+if grep -q num_experts "$work/model/config.json"; then
+  # 40 GiB of weights, gradients and moments stay beside the engine. Its cache still has room.
+  engine_share=0.25
+  async_engine_share=0.35
+  if [[ ${VERL_EXPERTS:-} == grouped_mm ]]; then
+    liger=False       # verl's switch covers Liger's experts and its norms together
+    pack_tokens=8192  # these experts keep several times as much for the backward pass
+  fi
+fi
 if [[ $# == 4 ]]; then
   mode=(
     trainer.v1.trainer_mode=colocate_async trainer.v1.colocate_async.num_warmup_batches=2
     trainer.v1.sampler.max_off_policy_threshold=3 trainer.v1.sampler.max_off_policy_strategy=wait
     trainer.v1.sampler.custom_sampler.name=quick_async_sampler
-    "$a.rollout.max_num_seqs=768" "$a.rollout.gpu_memory_utilization=0.5"
+    "$a.rollout.max_num_seqs=768" "$a.rollout.gpu_memory_utilization=$async_engine_share"
   )
 else
   mode=(
     trainer.v1.sampler.custom_sampler.name=quick_sampler
-    "$a.rollout.max_num_seqs=256" "$a.rollout.gpu_memory_utilization=0.4"
+    "$a.rollout.max_num_seqs=256" "$a.rollout.gpu_memory_utilization=$engine_share"
   )
 fi
 python3 -m verl.trainer.main_ppo \
@@ -51,11 +68,11 @@ python3 -m verl.trainer.main_ppo \
   $a.model.external_lib=verl_plugins \
   +$a.model.override_config.attn_implementation=torch_varlen \
   $a.model.use_remove_padding=True $a.model.enable_gradient_checkpointing=False \
-  $a.model.use_liger=True $a.model.use_fused_kernels=True \
+  $a.model.use_liger="$liger" $a.model.use_fused_kernels=True \
   $a.model.fused_kernel_options.impl_backend=triton \
   $a.actor.strategy=fsdp2 $a.actor.fsdp_config.reshard_after_forward=False \
   $a.actor.ppo_mini_batch_size=16 $a.actor.use_dynamic_bsz=True \
-  $a.actor.ppo_max_token_len_per_gpu=16384 \
+  $a.actor.ppo_max_token_len_per_gpu="$pack_tokens" \
   $a.actor.use_kl_loss=True $a.actor.kl_loss_type=low_var_kl $a.actor.kl_loss_coef=0.001 \
   $a.actor.optim.lr=1e-6 "+$a.actor.optim.override_optimizer_config={fused:true}" \
   $a.ref.log_prob_max_token_len_per_gpu=65536 \
