@@ -81,7 +81,7 @@ class Replicas:
             for replica in self._replicas.values():
                 own = [key for key in keys if key in replica.requests]
                 if own:
-                    replica.servers.tell(Cancel(own))
+                    replica.servers.send(Cancel(own))
 
     def poll(self) -> list[Sample]:
         """Returns the samples that have finished since the last call."""
