@@ -1,4 +1,5 @@
 # What the three examples share. SmolLM2's template has no tools, so the prompt describes them.
+# A model this small may not call the tool without a warm start: try a larger model.path.
 model:
   path: HuggingFaceTB/SmolLM2-135M-Instruct
 data:
