@@ -18,6 +18,7 @@ from megarl.checkpoint.turns import Snapshot, Turns
 from megarl.cluster.status import report
 from megarl.cluster.watch import Watch
 from megarl.cluster.world import World
+from megarl.config.algorithm import KL
 from megarl.errors import DivergedError, RunError
 from megarl.job import Job
 from megarl.memory.hardware import GIB
@@ -72,7 +73,7 @@ class CheckpointManager:
             load(checkpoint, trainer.roles.by_name, trainer.world.pulse.tick)
         trainer.restore(saved["trainer"])
         kl = trainer.config.algorithm.kl
-        if state.saved_config(saved).algorithm.kl != kl:
+        if _kl_has_changed(saved, kl):
             trainer.roles.kl_coef = kl.coef
             if kl.target:
                 self._monitor.warn(f"algorithm.kl has changed, so its weight is {kl.coef:g} again")
@@ -197,6 +198,13 @@ class CheckpointManager:
                 keys += " run.resume=auto"
             sentences.append(f"To go on, run the same command with {keys}")
         return " ".join(filter(None, sentences))
+
+
+def _kl_has_changed(saved: state.State, kl: KL) -> bool:
+    """A key that the checkpoint's release lacked is no reason to forget the adapted weight."""
+    settings = kl.model_dump(mode="json")
+    earlier = saved["config"]["algorithm"]["kl"]
+    return any(earlier.get(key, value) != value for key, value in settings.items())
 
 
 def _success(saved: Saved) -> str:

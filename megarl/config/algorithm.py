@@ -75,6 +75,8 @@ class DynamicSampling(Section):
 
 
 class Algorithm(Section):
+    """How rewards become a loss."""
+
     name: Name = Field(
         "grpo",
         description="Chooses the advantage and the loss, and some defaults below. `sft` learns "

@@ -8,6 +8,8 @@ from megarl.config.section import Amount, Count, Files, Section
 
 
 class Data(Section):
+    """The prompt files, and how their rows become tokens."""
+
     train: Files = Field([], description="Prompt files to train on: JSON(L), CSV or parquet.")
     weights: list[Amount] = Field(
         [],

@@ -11,6 +11,8 @@ OFFLOADABLE: tuple[str, ...] = get_args(Part)
 
 
 class Memory(Section):
+    """What trades speed for memory. None of it changes the maths."""
+
     tokens_per_microbatch: Auto | Count = Field(
         "auto", description="Prompt and response tokens in a pack. A longer sample goes alone."
     )

@@ -15,7 +15,8 @@ _AXES = ("tp", "pp", "vpp", "cp", "ep", "etp")
 
 def check_layout(layout: Layout, spec: ModelSpec) -> None:
     """Refuses an impossible layout, and names the nearest that work."""
-    if problem := _trainer_problem(layout, spec):
+    problem = _trainer_problem(layout, spec)
+    if problem:
         working = [other for other in _alternatives(layout) if not _trainer_problem(other, spec)]
         nearest = sorted(working, key=lambda other: _distance(layout, other))[:3]
         tries = "".join(f"\n  {_overrides(layout, other)}" for other in nearest)
@@ -23,7 +24,8 @@ def check_layout(layout: Layout, spec: ModelSpec) -> None:
     if layout.engine_ep and spec.router is None:
         raise InputError(f"rollout.expert_parallel: a {spec.family} model has no experts.")
     ranks = layout.engine_ranks
-    if problem := _engine_problem(layout.engine_tp, layout, spec):
+    problem = _engine_problem(layout.engine_tp, layout, spec)
+    if problem:
         sizes = [n for n in range(1, ranks + 1) if not _engine_problem(n, layout, spec)]
         raise InputError(f"{problem} Set rollout.tp to {' or '.join(map(str, sizes))}.")
 
@@ -82,7 +84,8 @@ def _engine_problem(tp: int, layout: Layout, spec: ModelSpec) -> str | None:
     ranks = layout.engine_ranks
     if ranks % tp:
         return f"rollout.tp={tp} must divide the number of ranks, {ranks}."
-    if problem := _split_problem(tp, spec):
+    problem = _split_problem(tp, spec)
+    if problem:
         return f"rollout.tp={tp} {problem}."
     if (spec.vocab + -spec.vocab % 64) % tp:  # vLLM pads to 64 rows, whatever its TP size
         return f"rollout.tp={tp} can't split this model's vocabulary of {spec.vocab}."

@@ -101,7 +101,12 @@ def test_a_setting_that_a_checkpoint_lacks_is_compared_with_its_default():
     forget(Path("run/checkpoints/step_2"), ("config", "algorithm", "kl", "estimator"))
     done = train(*SETTINGS, "algorithm.kl.estimator=k2")
     assert 'algorithm.kl.estimator was "k3" and is "k2"' in done.stderr
-    assert "its weight is 0.1 again" in done.stderr
+    assert read_jsonl("run/metrics.jsonl")[-1]["actor/kl_coef"] == pytest.approx(0.1 * 0.9 * 1.1)
+
+
+def test_a_changed_kl_setting_starts_its_weight_afresh():
+    assert "its weight is 0.1 again" in train(*SETTINGS, "algorithm.kl.horizon=32").stderr
+    assert read_jsonl("run/metrics.jsonl")[-1]["actor/kl_coef"] == 0.1
 
 
 def test_changed_rows_are_noticed_wherever_they_are():
