@@ -3,8 +3,7 @@
 extends: tiny
 rollout:
   environment: megarl.builtin.lookup:Lookup
-  max_response_tokens: 12
-  max_turns: 2
+  stop: ["0", "1", "2", "3", "4", "5", "6", "7", "8", "9", even, odd]  # a turn is one word
+  max_response_tokens: 8
 run:
-  steps: 60
-  eval_every: 20
+  steps: 30

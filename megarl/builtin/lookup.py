@@ -1,7 +1,9 @@
 """The environment of the recipe `tiny_agent`: a task that takes two turns, in a few digits."""
 
-import random
 from typing import Any
+
+_BOXES = "0123"
+_NUMBERS = "456789"
 
 
 class Lookup:
@@ -13,8 +15,9 @@ class Lookup:
 
     def reset(self, row: dict[str, Any]) -> str:
         # The same for all episodes of a row, so that a group differs only in what the model does.
-        self._number = row["prompt"][-1]
-        self._box = str(random.Random(row["prompt"]).randrange(10))
+        box, number = divmod(int(row["prompt"]), len(_NUMBERS))
+        self._box = _BOXES[box % len(_BOXES)]
+        self._number = _NUMBERS[number]
         self._is_open = False
         return self._box
 
