@@ -9,12 +9,15 @@ import numpy as np
 import psutil
 import pytest
 
+from megarl.api.call import Call
 from megarl.config.load import validate
+from megarl.config.objects import FOLDER_VARIABLE
 from megarl.data.sample import ROUTES, Key, Sample
 from megarl.engines.engine import Sampling
 from megarl.rollout.calls import EpisodeRequest
 from megarl.rollout.episodes import host
 from tests.support.agents import END, Model
+from tests.support.agents import call as tool_call
 
 DEADLOCK_SECONDS = 400
 GAME = """
@@ -90,9 +93,9 @@ def start(model, kinds, **rollout):
     return episodes
 
 
-def turn(model, call, version=0):
+def turn(model, call, version=0, text=None):
     """The engine answers with the episode's number. Its log-probs and routes are the version."""
-    ids = np.array(model.sampled(f"{call.key.group}{END}"), np.int32)
+    ids = np.array(model.sampled(f"{text or call.key.group}{END}"), np.int32)
     versions = np.full(len(ids), version, np.int32)
     sample = Sample(call.key, call.ids, ids, -versions.astype(np.float32), versions, "stop")
     sample.inputs[ROUTES] = np.full((len(call.ids) + len(ids) - 1, 1, 1), version, np.uint8)
@@ -147,6 +150,30 @@ def test_a_hang_or_an_exception_costs_one_episode_and_pauses_are_off_the_clock(m
     routes = [1] * (len(sample.prompt_ids) + 1) + [2] * (len(sample.response_ids) - 2)
     assert sample.inputs[ROUTES].flatten().tolist() == routes
     assert sample.transcript.reward == 2
+
+
+@pytest.mark.slow
+def test_a_closure_from_the_api_is_called_as_a_tool(model, monkeypatch):
+    offset = 100
+
+    def add(a: int) -> int:
+        """Adds.
+
+        Args:
+            a: A number.
+        """
+        return a + offset
+
+    with Call("train", None) as api:
+        api.configure("tiny", [], None, None, None, {"tools": [add]})
+        monkeypatch.setenv(FOLDER_VARIABLE, str(api._folder))
+        with closing(start(model, ["plays"], tools=api._settings["rollout"]["tools"])) as it:
+            while not (calls := it.poll(0.05).calls):
+                assert it, "it ended without a call"
+            it.answer([turn(model, calls[0], text=tool_call("add", a=23))])
+            (sample,), _ = play(model, it)
+    assert "tool\n123" in model.text(sample.response_ids[~sample.mask])
+    assert sample.course.counts["tool_calls"] == 1 and "add" in sample.course.tool_seconds
 
 
 @pytest.mark.slow
