@@ -78,7 +78,7 @@ def apply_experts(
     by_expert, order = choices.sort(stable=True)
     ends = torch.searchsorted(by_expert, each_once, right=True, out_int32=True)
     order = order[: rows + count]
-    permutation = Permutation.of(order, *experts.shape, spare=count)
+    permutation = Permutation.of(order, len(experts), experts.shape[1], spare=count)
     row_weights = torch.cat([weights.flatten(), weights.new_zeros(count)]).gather(0, order)
     return _Experts.apply(tokens, row_weights, gate_and_up, down, permutation, ends)
 

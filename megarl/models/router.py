@@ -55,6 +55,7 @@ class TopKRouter(torch.nn.Module):
         experts = routing.chosen[layer].long()
         weights = self._weights(logits, experts)
         if routing.penalties is not None and logits.requires_grad:
+            assert routing.is_trained is not None
             probabilities = self._probabilities(logits) * routing.is_trained
             weights = _WithLoss.apply(weights, (probabilities * routing.penalties[layer]).sum())
         return experts, weights

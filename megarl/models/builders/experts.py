@@ -46,7 +46,7 @@ class MixtureOfExperts(torch.nn.Module):
             self.shared_gate = torch.nn.Parameter(gate)
         for weight in (self.router.weight, self.shared_gate):
             if weight is not None:  # Megatron sums the gradients with this mark over the TP ranks
-                weight.sequence_parallel = config.sequence_parallel  # type: ignore[union-attr]
+                weight.sequence_parallel = config.sequence_parallel  # type: ignore[attr-defined]
 
     def set_layer_number(self, number: int) -> None:
         """Megatron calls this, and counts the whole model's layers from 1."""
