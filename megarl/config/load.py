@@ -1,6 +1,7 @@
 """Recipes that extend each other, `section.key=value` overrides, and errors that give the fix."""
 
 import copy
+import inspect
 import os
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -22,8 +23,9 @@ _TEXT_TYPES = (str, str | None, list[str])
 
 
 def keys(section: type[Section] = Config, prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:
-    """Every dotted key with its field."""
-    for name, field in section.model_fields.items():
+    """Every dotted key with its field. A section's own come before those that it inherits."""
+    own = inspect.get_annotations(section)
+    for name, field in sorted(section.model_fields.items(), key=lambda item: item[0] not in own):
         if isinstance(field.annotation, type) and issubclass(field.annotation, Section):
             yield from keys(field.annotation, f"{prefix}{name}.")
         else:

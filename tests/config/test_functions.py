@@ -12,7 +12,12 @@ from megarl.errors import InputError
 
 @pytest.fixture(autouse=True)
 def _own_imports(monkeypatch, tmp_path):
-    monkeypatch.setattr(sys, "path", list(sys.path))
+    # Earlier tests in this process have left their own folders and modules behind.
+    earlier = str(tmp_path.parent)
+    monkeypatch.setattr(sys, "path", [path for path in sys.path if not path.startswith(earlier)])
+    for name, module in list(sys.modules.items()):
+        if str(getattr(module, "__spec__", None) and module.__spec__.origin).startswith(earlier):
+            monkeypatch.delitem(sys.modules, name)
     monkeypatch.chdir(tmp_path)
     before = set(sys.modules)
     yield
