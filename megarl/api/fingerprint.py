@@ -21,28 +21,37 @@ import numpy as np
 
 
 def fingerprint(value: Any) -> str:
-    home = getattr(_unwrapped(value), "__module__", None)
-    text = "\0".join(_describe(value, home, ()))
-    return hashlib.blake2b(text.encode(errors="backslashreplace"), digest_size=8).hexdigest()
+    home = getattr(_unwrapped(value), "__module__", None) or "__main__"
+    return _digest(value, home, seen={})
 
 
 def _unwrapped(value: Any) -> Any:
     return _unwrapped(value.func) if isinstance(value, functools.partial) else value
 
 
-def _describe(value: Any, home: str | None, parents: tuple[int, ...]) -> Iterator[str]:
-    """Code from the script or the module `home` counts by its content, other code by its name."""
+def _digest(value: Any, home: str, seen: dict[int, tuple[Any, str]]) -> str:
+    """Code from the script or the module `home` counts by its content, other code by its name.
+
+    `seen` has each value that was met, so that its id stays its own, and its digest.
+    """
     if isinstance(value, str | bytes | Number | range | PurePath | None):
-        yield repr(value)
-    elif isinstance(value, set | frozenset):
-        yield from sorted("\0".join(_describe(item, home, parents)) for item in value)
-    elif id(value) not in parents:
-        yield type(value).__name__
-        for part in _parts(value, home):
-            yield from _describe(part, home, (*parents, id(value)))
+        return _hash([repr(value)])
+    if id(value) not in seen:
+        seen[id(value)] = (value, "a cycle")
+        if isinstance(value, set | frozenset):
+            digests = sorted(_digest(item, home, seen) for item in value)
+        else:
+            digests = [_digest(part, home, seen) for part in _parts(value, home)]
+        seen[id(value)] = (value, _hash([type(value).__name__, *digests]))
+    return seen[id(value)][1]
 
 
-def _parts(value: Any, home: str | None) -> list[Any]:
+def _hash(texts: list[str]) -> str:
+    data = "\0".join(texts).encode(errors="backslashreplace")
+    return hashlib.blake2b(data, digest_size=8).hexdigest()
+
+
+def _parts(value: Any, home: str) -> list[Any]:
     is_own = getattr(value, "__module__", None) in (home, "__main__")
     match value:
         case list() | tuple():

@@ -212,3 +212,12 @@ def test_a_fingerprint_follows_all_of_an_objects_class(cell):
 def test_a_fingerprint_follows_a_scripts_function_inside_a_librarys():
     digests = {fingerprint(functools.partial(map, _notebook_reward(weight=n))) for n in (1, 2)}
     assert len(digests) == 2
+
+
+def test_a_fingerprint_visits_shared_values_once():
+    def tree(leaf):
+        for _ in range(64):
+            leaf = [leaf, leaf]
+        return leaf
+
+    assert fingerprint([tree(1), np]) != fingerprint([tree(2), np])
