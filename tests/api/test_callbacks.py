@@ -64,7 +64,7 @@ def test_each_event_comes_once_in_order_with_what_was_logged():
         if event["kind"] == "SamplesEvent":
             kept = read_jsonl(f"run/samples/step_{step}.jsonl")
             for sample, line in zip(event["samples"], kept, strict=True):
-                assert sample.items() <= line.items()
+                assert sample.items() <= ({"left_out": False} | line).items()
 
 
 def test_any_event_stops_the_run_after_its_step():

@@ -100,6 +100,7 @@ except megarl.RunError as error:
 """
 
 
+@pytest.mark.slow
 def test_errors_of_several_ranks_reach_the_script():
     done = python(script(FAILING))
     assert done.returncode == 0, done.stdout + done.stderr

@@ -35,6 +35,7 @@ def board_steps(run, tag):
 
 
 @pytest.mark.parametrize("name", RUNS)
+@pytest.mark.slow
 def test_a_killed_run_ends_as_an_unbroken_one_does(name, tmp_path):
     whole, broken, settings = tmp_path / "whole", tmp_path / "broken", [*RUNS[name], "run.steps=9"]
     train(whole, *settings)

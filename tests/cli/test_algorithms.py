@@ -32,6 +32,7 @@ def series(steps, *tags):
 
 
 @pytest.mark.parametrize("name", LEARNERS)
+@pytest.mark.slow
 def test_each_algorithm_learns(tmp_path, name):
     settings = ["data.val=builtin:parity/val", "eval.before_training=false", "run.steps=24"]
     settings += ["optimizer.min_lr_ratio=0.4"]  # the first 24 steps of the recipe's 40

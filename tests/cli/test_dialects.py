@@ -142,6 +142,7 @@ def made_small(name, folder, prompts):
 
 
 @pytest.mark.parametrize(("name", "bound"), [("one_step_off.txt", 1), ("areal.txt", 8)])
+@pytest.mark.slow
 def test_an_asynchronous_command_trains_once_made_small(name, bound, commands, tmp_path):
     script = read_script((commands / name).read_text(), {})
     keys = [*script.arguments, *made_small(name, tmp_path, 64), "run.keep_samples=true"]
@@ -183,6 +184,7 @@ def test_translating_never_imports_torch(tmp_path):
     assert done.returncode == 0 and "dialects" in done.stderr and " torch" not in done.stderr
 
 
+@pytest.mark.slow
 def test_the_commands_gpus_become_local_ranks(tmp_path):
     done = python(
         "-m", "megarl", "verl", *SMALL, "trainer.n_gpus_per_node=2", f"run.dir={tmp_path}"

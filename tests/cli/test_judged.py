@@ -46,6 +46,7 @@ def write_step(step, samples):
     Path(f"kept/step_{step}.jsonl").write_text("".join(json.dumps(s) + "\n" for s in samples))
 
 
+@pytest.mark.slow
 def test_a_judged_run_on_two_replicas_trains_as_if_the_left_out_had_never_been(monkeypatch):
     monkeypatch.setenv("MEGARL_JUDGE_KEY", KEY)
     write_rows("large.jsonl", range(10, 22), "large")

@@ -100,6 +100,7 @@ def test_the_saved_config_runs_again_and_keeps_the_earlier_run(short, tmp_path):
 
 
 @pytest.mark.parametrize("launcher", ["nproc", "torchrun"])
+@pytest.mark.slow
 def test_two_ranks_from_a_launcher_train_as_one_does(short, tmp_path, launcher):
     command = ["-m", "megarl", "train", "tiny", f"run.dir={tmp_path}", *SHORT, "parallel.tp=2"]
     local = ["--master-addr=127.0.0.1", "--local-addr=127.0.0.1", f"--master-port={free_port()}"]
@@ -132,6 +133,7 @@ def test_the_alarm_rings_when_the_sync_is_off(tmp_path):
     assert text.count("warning: the log-prob gap") == 2
 
 
+@pytest.mark.slow
 def test_a_terminal_gets_progress_bars(tmp_path):
     ours, theirs = pty.openpty()
     command = [sys.executable, "-m", "megarl", "train", "tiny", f"run.dir={tmp_path}", *SHORT]

@@ -130,7 +130,7 @@ def test_a_run_outlives_a_full_disk(tmp_path):
         run = tmp_path / "run"
         done = train(run, "run.save_every=1", before=partial(_fill_then_clear, tmp_path))
         assert "Step 2 was not saved: the disk of" in done.stderr
-        assert "can't be written (No space left on device)" in done.stderr
+        assert "can't be written ([Errno 28] No space left on device)" in done.stderr
         assert "Traceback" not in done.stderr
         assert {p.name for p in run.glob("checkpoints/*")} >= {"step_1", "step_4"}
         steps = read_jsonl(run / "metrics.jsonl")

@@ -95,6 +95,7 @@ def test_a_killed_driver_leaves_no_process(cluster):
         assert survivors([rank["above"] for rank in ranks]) == []
 
 
+@pytest.mark.slow
 def test_a_verl_command_trains_as_it_does_on_one_rank(cluster, tmp_path):
     keys = """
         actor_rollout_ref.model.path=builtin:tiny data.train_files=builtin:parity/train

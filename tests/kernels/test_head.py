@@ -35,7 +35,7 @@ def ids(*values):
         (0, 16, 50, "exact"),
         (1, 7, 5, "k3"),
         (0, 16, 50, "k3"),
-        (3, 8, 151_936, "k3"),
+        pytest.param(3, 8, 151_936, "k3", marks=pytest.mark.slow),
     ],
 )
 def test_values_and_gradients_match_float64(triton, rows, width, vocab, estimator):

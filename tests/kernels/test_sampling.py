@@ -29,6 +29,7 @@ def test_logprobs_match_float64(temperature, vocab):
 
 
 @pytest.mark.parametrize("varied", ["seed", "position"])
+@pytest.mark.slow
 def test_draws_follow_the_distribution(monkeypatch, varied):
     """Blocks of four: one of even tokens, one with a single likely token, and a short one."""
     monkeypatch.setattr(sampling_triton, "_BLOCK", 4)

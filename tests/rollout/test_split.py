@@ -21,6 +21,7 @@ def train(run, *settings, **options):
     return megarl("train", "tiny", f"run.dir={run}", *SMALL, *settings, **options)
 
 
+@pytest.mark.slow
 def test_without_staleness_it_trains_as_colocated_though_rewards_are_lost(tmp_path):
     runs, steps = (tmp_path / "split", tmp_path / "colocated"), "run.steps=3"
     settings = ["rollout.gpus=2", "rollout.tp=2", "reward.nodes=all"]
@@ -50,6 +51,7 @@ def test_killed_replicas_come_back_and_no_prompt_is_lost(tmp_path):
     assert read_jsonl(run / "metrics.jsonl")[-1]["rollout/replica_restarts"] == 2
 
 
+@pytest.mark.slow
 def test_experts_reach_a_replica_that_dies_among_them_and_routes_come_back(tmp_path):
     model = ["model.path=builtin:tiny-moe", "data.val=[]", "memory.bucket_mib=8", "run.steps=3"]
     settings = ["parallel.ep=2", "rollout.gpus=2", "rollout.tp=2"]

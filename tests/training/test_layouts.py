@@ -101,6 +101,14 @@ WHOLE = [
 SUPERVISED = ["PP2", "TP2 CP2"]
 
 
+def slow_if_wide(cases):
+    """Each case starts with its layout. Those of eight ranks are slow."""
+    wide = {layout for layout, (ranks, _) in LAYOUTS.items() if ranks == 8}
+    return [
+        pytest.param(*case, marks=[pytest.mark.slow] if case[0] in wide else []) for case in cases
+    ]
+
+
 def algorithm_for(model):
     if model == "untied":
         return {
@@ -187,7 +195,7 @@ def results(models, whole_steps, tmp_path_factory):
     return result
 
 
-@pytest.mark.parametrize(("layout", "model", "batch"), CASES)
+@pytest.mark.parametrize(("layout", "model", "batch"), slow_if_wide(CASES))
 def test_gradients(results, models, layout, model, batch):
     expected = plain_update(**models[model], samples=BATCHES[batch], algorithm=algorithm_for(model))
     assert_same_update(results(layout, (layout, model, batch))[0], expected)
@@ -206,7 +214,7 @@ def test_an_episode_of_several_lines_counts_as_one_response(world, results, mode
 ALONE = [(None, name + suffix) for name in ("PPO", "GSPO") for suffix in ("", " in turns")]
 
 
-@pytest.mark.parametrize(("layout", "name"), [*ALONE, *WHOLE])
+@pytest.mark.parametrize(("layout", "name"), slow_if_wide([*ALONE, *WHOLE]))
 def test_whole_steps_of_actor_and_critic(world, results, whole_steps, layout, name):
     arguments = whole_steps[name]
     ours = results(layout, (layout, name))[0] if layout else steps.megarl_step(world, **arguments)
@@ -225,7 +233,7 @@ def test_supervised_gradients(world, results, models, layout):
     assert "training/rollout_logprob_gap" not in ours[0]
 
 
-@pytest.mark.parametrize("layout", STEPPED)
+@pytest.mark.parametrize("layout", slow_if_wide((layout,) for layout in STEPPED))
 def test_copies_stay_equal_and_follow_one_rank(world, results, models, layout):
     folder = models["tied"]["actor"]
     _, alone, _ = three_steps(world, folder)
