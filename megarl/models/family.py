@@ -30,6 +30,8 @@ class Family:
     usual_theta: ClassVar[float] = 10_000
     # The share of a head that RoPE turns. None: transformers turns all of it, whatever is set.
     usual_rotary_share: ClassVar[float | None] = None
+    # Whether the fast engine can decode it in bursts. If not, vLLM runs it through its public API.
+    bursts: ClassVar[bool] = True
 
     def read(self, config: Json, max_tokens: int) -> ModelSpec:
         """The spec of a config.json. Refuses what we can't compute exactly up to `max_tokens`."""
