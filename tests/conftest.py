@@ -1,3 +1,4 @@
+import contextlib
 import os
 from pathlib import Path
 
@@ -5,6 +6,11 @@ import pytest
 
 if "PYTEST_XDIST_WORKER" in os.environ:  # the workers share the cores
     os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+# gloo's thread spins on a lock whose holder it has just pre-empted. Under the batch policy, which
+# every rank inherits, a thread that wakes pre-empts none, and collectives are four times as fast.
+with contextlib.suppress(OSError):  # some containers allow no other policy
+    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 import torch
 

@@ -1,5 +1,6 @@
 """What the fork server imports once for all CPU ranks. Megatron is not patched yet."""
 
+import gc
 import importlib
 import sys
 import warnings
@@ -15,3 +16,4 @@ with warnings.catch_warnings(action="ignore"):
         "megarl.engines.embedded",
     ):
         importlib.import_module(name)
+gc.freeze()  # or each rank would copy all these pages in its first collection
