@@ -10,7 +10,7 @@ from megarl.config.section import Amount, Beta, Count, Positive, Section
 GROUP_ADVANTAGES = ("grpo", "dr_grpo", "rloo", "reinforce_pp_baseline", "group_norm")
 Name = Literal[
     "grpo", "dr_grpo", "rloo", "reinforce_pp", "reinforce_pp_baseline", "ppo", "dapo", "gspo",
-    "cispo", "sft",
+    "cispo", "sft", "distill",
 ]  # fmt: skip
 Aggregation = Literal[
     "token_mean", "seq_mean_token_mean", "seq_mean_token_sum", "seq_mean_token_sum_norm"

@@ -22,6 +22,7 @@ from megarl.config.reward import Reward
 from megarl.config.run import Run
 from megarl.config.section import Amount, Auto, Count, Files, Positive, Section
 from megarl.config.supervised import check_supervised
+from megarl.config.teacher import Teacher
 
 
 class Model(Section):
@@ -221,6 +222,7 @@ class Config(Section):
     algorithm: Algorithm = Field(Algorithm(), description="Advantages and the loss.")
     optimizer: Optimizer = Field(Optimizer(), description="AdamW.")
     critic: Critic = Field(Critic(), description="PPO's value model.")
+    teacher: Teacher = Field(Teacher(), description="The model to distil from.")
     parallel: Parallel = Field(Parallel(), description="The layout of the trainer's models.")
     memory: Memory = Field(Memory(), description="Memory against speed. None changes the maths.")
     run: Run = Field(Run(), description="Length, outputs and checkpoints.")

@@ -73,11 +73,12 @@ class Head:
         hidden: Tensor,
         targets: Tensor,
         loss: TokenLoss,
-        weight_grad: Tensor,
+        weight_grad: Tensor | None,
         reference: Reference = None,
     ) -> Tensor:
         """Adds the weight's gradient of `loss` to the fp32 `weight_grad`; returns `hidden`'s.
 
+        A frozen weight has no `weight_grad`, and its product is skipped.
         On a vocabulary shard the result is this rank's term, to be summed over the group.
         """
         hidden_grad = torch.empty_like(hidden)
@@ -86,7 +87,8 @@ class Head:
             slopes = _loss_slopes(loss, chunk, rows) / self.temperature
             gradient, factor = self._ops(hidden).backward(chunk.kept, chunk.stats, slopes)
             torch.mm(gradient, self.weight, out=hidden_grad[rows]).mul_(factor)
-            add_product(weight_grad, gradient.T, hidden[rows].clone().mul_(factor))
+            if weight_grad is not None:
+                add_product(weight_grad, gradient.T, hidden[rows].clone().mul_(factor))
             del chunk, gradient  # before the next chunk's logits are allocated
         return hidden_grad
 

@@ -96,9 +96,8 @@ class Actor(Learner):
                 logprobs[rows] = scores.logprobs.detach()
                 return value
 
-            weight_grad = network.chunks[-1].head_weight.main_grad[: len(head.weight)]  # type: ignore[attr-defined]
             reference = reference_factors.pop(0) if self.reference else columns.get("reference")
-            gradient = head.backward(hidden, targets, loss, weight_grad, reference)
+            gradient = head.backward(hidden, targets, loss, network.head_grad(), reference)
             if algorithm.epochs > 1 and on_policy:
                 old_logprobs.append((pack, logprobs.to("cpu", non_blocking=True)))
             return (hidden * gradient).sum()  # has the loss's gradient, though not its value

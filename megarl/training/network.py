@@ -78,6 +78,13 @@ class Network:
         temperature = self._temperature * self.spec.logit_divisor
         return Head(unpadded, temperature, estimator, first_token, self.groups.tp, rows)
 
+    def head_grad(self) -> Tensor | None:
+        """Where the head adds its weight's gradient. None if that weight is frozen."""
+        weight = self.chunks[-1].head_weight
+        if not weight.requires_grad:
+            return None
+        return weight.main_grad[: len(self.head().weight)]  # type: ignore[attr-defined]
+
     def values(self, hidden: Tensor) -> Tensor:
         """A critic's value for each hidden row. On the last stage only."""
         head = self.chunks[-1].output_layer

@@ -114,3 +114,16 @@ def test_exact_kl_by_hand(triton):
     expected = 0.25 * math.log(0.5) + 0.75 * math.log(1.5)
     assert head.score(hidden, ids(0), even).kl.item() == pytest.approx(expected, abs=1e-6)
     assert head.score(hidden, ids(0), Factors(hidden, head.weight)).kl.item() == 0
+
+
+@both
+def test_a_frozen_weight_skips_its_product(triton, monkeypatch):
+    hidden, weight, targets, _ = make_inputs(5, 16, 50, device=DEVICE)
+    head = Head(weight, triton=triton)
+
+    def loss(scores, _):
+        return scores.logprobs.sum()
+
+    expected = head.backward(hidden, targets, loss, torch.zeros_like(weight))
+    monkeypatch.delattr("megarl.kernels.head.add_product")
+    assert head.backward(hidden, targets, loss, None).equal(expected)
