@@ -17,6 +17,7 @@ from pydantic import (
 from megarl.config.agents import Agents
 from megarl.config.algorithm import PRESETS, Algorithm, Critic, Optimizer
 from megarl.config.data import Data
+from megarl.config.lora import Lora
 from megarl.config.memory import Memory
 from megarl.config.reward import Reward
 from megarl.config.run import Run
@@ -42,6 +43,7 @@ class Model(Section):
         "auto",
         description="Layers from Transformer Engine or plain torch. `auto`: `te` where it runs.",
     )
+    lora: Lora = Field(Lora(), description="Adapters, which train in place of the weights.")
 
 
 class Stage(Section):
