@@ -40,6 +40,15 @@ class Data(Section):
         None, description="The field that `algorithm.name=sft` learns. `null`: a usual name."
     )
     source_key: str = Field("data_source", description="The field that chooses the reward.")
+    images_key: str = Field("images", description="The field that lists a row's images.")
+    max_image_pixels: Count = Field(
+        2**25, description="An image with more pixels, width times height, is refused."
+    )
+    image_kwargs: dict[str, JsonValue] = Field(
+        {},
+        description="Settings of the model's image processor, such as `{max_pixels: 200704}` or "
+        "`{do_image_splitting: false}`.",
+    )
 
     @model_validator(mode="after")
     def _check_weights(self) -> Self:

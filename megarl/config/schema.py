@@ -43,6 +43,9 @@ class Model(Section):
         "auto",
         description="Layers from Transformer Engine or plain torch. `auto`: `te` where it runs.",
     )
+    train_tower: bool = Field(
+        False, description="Train the vision tower too. `false`: only the language model learns."
+    )
     lora: Lora = Field(Lora(), description="Adapters, which train in place of the weights.")
 
 
