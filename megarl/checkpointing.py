@@ -29,7 +29,8 @@ from megarl.trainer import Trainer
 
 def start_turns(job: Job, world: World, watch: Watch, monitor: Monitor) -> Turns:
     keep = job.config.run.keep_checkpoints or sys.maxsize
-    saver = Saver(job.run_dir / "checkpoints", job.folder, world, keep, world.pulse.tick)
+    root = job.run_dir / "checkpoints"
+    saver = Saver(root, job.folder, world, keep, world.pulse.tick, job.carried)
     return Turns(saver, watch, monitor, world.rank)
 
 

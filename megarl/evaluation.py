@@ -5,7 +5,6 @@ from contextlib import closing
 from pathlib import Path
 
 import torch
-from safetensors import safe_open
 from torch import Tensor
 
 from megarl.cluster.world import World
@@ -39,10 +38,9 @@ def validate(
 
     def weights() -> Iterator[dict[str, Tensor]]:
         buffers = buffer_names(job.spec)
-        for name, path in job.weights.items():
+        for name, stored in job.weights.items():
             dtype = torch.float32 if name in buffers else backend.dtype
-            with safe_open(path, "pt") as file:
-                yield {name: file.get_tensor(name).to(world.device, dtype)}
+            yield {name: stored.open()[:].to(world.device, dtype)}
 
     monitor = Monitor(job, config, world)
     for note in job.notes:

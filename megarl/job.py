@@ -3,7 +3,7 @@
 import math
 import sys
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,13 +13,14 @@ from megarl.data.prompts import Prompt, Prompts
 from megarl.data.route_files import RouteFormat
 from megarl.data.tokenizer import Tokenizer
 from megarl.models.spec import ModelSpec
+from megarl.models.stored import StoredWeights
 
 
 class ModelFiles(NamedTuple):
     """A model's shape, and the file that holds each of its tensors."""
 
     spec: ModelSpec
-    weights: dict[str, Path]
+    weights: StoredWeights
 
 
 @dataclass(frozen=True)
@@ -30,7 +31,7 @@ class Job:
     layout: Layout
     folder: Path  # the model's
     spec: ModelSpec
-    weights: dict[str, Path]
+    weights: StoredWeights
     tokenizer: Tokenizer
     train: Sequence[Prompt]
     val: Sequence[Prompt]  # validated by reward
@@ -41,6 +42,7 @@ class Job:
     kept_epoch: int = 0  # an epoch's prompts before a resume, which must not shift the epochs
     held_out: Sequence[Prompt] = ()  # a supervised run's rows of data.val that have responses
     callbacks: Sequence[object] = ()
+    carried: StoredWeights = field(default_factory=dict)  # not trained, but exported
 
     @property
     def needs_engine(self) -> bool:

@@ -17,7 +17,7 @@ from megarl.errors import InputError, check_writable
 from megarl.inputs import load_prompts
 from megarl.job import Job, ModelFiles
 from megarl.locations import anchor_paths, model_folder, pin_revisions
-from megarl.models.folder import about_the_critic, weight_files
+from megarl.models.folder import about_the_critic, carried_files, carried_note, weight_files
 from megarl.models.spec import ModelSpec, read_spec
 from megarl.models.splits import check_layout
 from megarl.rewards.scorer import Scorer
@@ -102,6 +102,9 @@ def _with_weights(job: Job, critic_spec: ModelSpec | None) -> Job:
     config = job.config
     folder = model_folder(config.model.path, weights=True, revision=config.model.revision)
     job = replace(job, folder=folder, weights=weight_files(folder, job.spec))
+    carried = carried_files(folder, job.spec)
+    if carried:
+        job = replace(job, carried=carried, notes=[*job.notes, carried_note(carried)])
     if critic_spec is None:
         return job
     critic_weights = job.weights

@@ -2,25 +2,29 @@
 
 import json
 import math
-import struct
 import tempfile
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 
 import torch
 
 from megarl.checkpoint.boxes import BOX_ELEMENTS
+from megarl.checkpoint.carried import CARRIED
 from megarl.checkpoint.disk import sync_folder, write_file
 from megarl.checkpoint.folder import MODEL, Checkpoint
+from megarl.checkpoint.safetensors_header import safetensors_header
 from megarl.checkpoint.tensors import Reader, as_bytes
 from megarl.errors import RunError
+from megarl.models.families import family_named
 from megarl.models.spec import read_json, read_spec
+from megarl.models.stored import tensors_in
 from megarl.models.table import buffer_names
 from megarl.reshard.buckets import plan_buckets
 
 SHARD_BYTES = 5 * 10**9
+_COPY_BYTES = 2**24
 _SAFETENSORS_DTYPES = {"float32": "F32", "bfloat16": "BF16", "float16": "F16"}
-_HEADER_ALIGNMENT = 8
 
 
 def export(
@@ -48,20 +52,25 @@ def export(
 
 
 def _copy_model_files(source: Path, folder: Path, dtype: str) -> None:
-    """Copies the tokenizer and the config, which then names the exported dtype."""
-    config = read_json(source / "config.json") | {"dtype": dtype}
-    if "torch_dtype" in config:  # what transformers 4 reads
-        config["torch_dtype"] = dtype
+    """Copies the tokenizer, any carried tensors and the config, with the exported dtype."""
+    config = read_json(source / "config.json")
+    for section in filter(None, [config, config.get("text_config")]):
+        section["dtype"] = dtype
+        if "torch_dtype" in section:  # what transformers 4 reads
+            section["torch_dtype"] = dtype
     for path in source.iterdir():
         if path.is_file():
-            write_file(folder / path.name, [path.read_bytes()])
+            with path.open("rb") as file:
+                write_file(folder / path.name, iter(partial(file.read, _COPY_BYTES), b""))
     _write_json(folder / "config.json", config)
 
 
 def _write_weights(reader: Reader, folder: Path, dtype: str, shard_bytes: int) -> int:
     """Writes the safetensors files and their index. Returns the size of the weights in bytes."""
     shapes = reader.roles["actor"].shapes
-    buffers = buffer_names(read_spec(folder, max_tokens=1))
+    spec = read_spec(folder, max_tokens=1)
+    buffers = buffer_names(spec)
+    in_files = {name: family_named(spec.family).file_names(name)[0] for name in shapes}
     dtypes = {name: "float32" if name in buffers else dtype for name in shapes}
     sizes = {
         name: math.prod(shape) * getattr(torch, dtypes[name]).itemsize
@@ -72,11 +81,14 @@ def _write_weights(reader: Reader, folder: Path, dtype: str, shard_bytes: int) -
     weight_map: dict[str, str] = {}
     for number, names in enumerate(shards, 1):
         file_name = f"model-{number:05}-of-{len(shards):05}.safetensors"
-        shard_sizes = {name: sizes[name] for name in names}
-        write_file(folder / file_name, _safetensors_blocks(reader, shard_sizes, dtypes))
-        weight_map |= dict.fromkeys(names, file_name)
+        shard = {name: in_files[name] for name in names}
+        write_file(folder / file_name, _safetensors_blocks(reader, shard, dtypes))
+        weight_map |= dict.fromkeys(shard.values(), file_name)
 
     total_size = sum(sizes.values())
+    if (folder / CARRIED).exists():
+        weight_map |= dict.fromkeys(tensors_in(folder / CARRIED), CARRIED)
+        total_size += (folder / CARRIED).stat().st_size
     index = {"metadata": {"total_size": total_size}, "weight_map": weight_map}
     _write_json(folder / "model.safetensors.index.json", index)
     return total_size
@@ -87,15 +99,15 @@ def _write_json(path: Path, value: object) -> None:
 
 
 def _safetensors_blocks(
-    reader: Reader, sizes: dict[str, int], dtypes: dict[str, str]
+    reader: Reader, in_files: dict[str, str], dtypes: dict[str, str]
 ) -> Iterator[bytes | memoryview]:
-    """The content of a safetensors file with the tensors in `sizes`, a few rows at a time.
-
-    The library's own writer needs all of a file's tensors in memory.
-    """
+    """The content of a safetensors file with the tensors that `in_files` names, by rows."""
     shapes = reader.roles["actor"].shapes
-    yield _safetensors_header(shapes, sizes, dtypes)
-    for name in sizes:
+    yield safetensors_header(
+        {in_files[name]: shapes[name] for name in in_files},
+        {in_files[name]: _SAFETENSORS_DTYPES[dtypes[name]] for name in in_files},
+    )
+    for name in in_files:
         height, *row_shape = shapes[name]
         rows_per_block = max(BOX_ELEMENTS // math.prod(row_shape), 1)
         for first_row in range(0, height, rows_per_block):
@@ -104,20 +116,3 @@ def _safetensors_blocks(
             offsets = [first_row] + [0] * len(row_shape)
             reader.read("actor", "weight", name, offsets, rows)
             yield as_bytes(rows)
-
-
-def _safetensors_header(
-    shapes: dict[str, tuple[int, ...]], sizes: dict[str, int], dtypes: dict[str, str]
-) -> bytes:
-    header: dict[str, dict] = {"__metadata__": {"format": "pt"}}
-    offset = 0
-    for name, size in sizes.items():
-        header[name] = {
-            "dtype": _SAFETENSORS_DTYPES[dtypes[name]],
-            "shape": shapes[name],
-            "data_offsets": [offset, offset + size],
-        }
-        offset += size
-    text = json.dumps(header).encode()
-    text += b" " * (-len(text) % _HEADER_ALIGNMENT)
-    return struct.pack("<Q", len(text)) + text

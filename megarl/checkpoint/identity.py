@@ -8,8 +8,6 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from safetensors import safe_open
-
 from megarl.agents.loading import references
 from megarl.checkpoint import measure
 from megarl.checkpoint.folder import MODEL, Checkpoint
@@ -144,9 +142,8 @@ def _fields(spec: ModelSpec) -> dict[str, Any]:
 def _weights_digest(job: Job) -> str:
     """Of the first rows of each tensor."""
     digest = hashlib.blake2b(digest_size=8)
-    for name, path in sorted(job.weights.items()):
-        with safe_open(path, "pt") as file:
-            digest.update(file.get_slice(name)[:4].float().numpy().tobytes())
+    for name in sorted(job.weights):
+        digest.update(job.weights[name].open()[:4].float().numpy().tobytes())
     return digest.hexdigest()
 
 

@@ -15,6 +15,7 @@ from typing import NamedTuple
 import torch
 import torch.distributed as dist
 
+from megarl.checkpoint.carried import CARRIED, Carried
 from megarl.checkpoint.disk import sync_folder, write_file
 from megarl.checkpoint.folder import MODEL, STATE, Team
 from megarl.checkpoint.manifest import Files, write_manifest
@@ -26,6 +27,7 @@ from megarl.checkpoint.tensors import StoredRole, index_files
 from megarl.checkpoint.writer import StagingBuffers, Writer, Written
 from megarl.cluster.world import WATCHED, World
 from megarl.errors import InputError, RunError
+from megarl.models.stored import StoredWeights
 from megarl.monitor.console import warn
 from megarl.training.role import Role
 
@@ -38,6 +40,7 @@ _MODEL_FILES = (
     "added_tokens.json",
     "vocab.json",
     "merges.txt",
+    "*processor_config.json",
 )
 _DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
@@ -80,6 +83,7 @@ class Saver:
         world: World,
         keep: int,
         on_progress: Callable[[], None],
+        carried: StoredWeights | None = None,
     ) -> None:
         # A slow disk is no fault; a stall is for the watch to find.
         group = dist.new_group(backend="gloo", timeout=WATCHED)
@@ -94,6 +98,7 @@ class Saver:
         self._writer: Writer | None = None
         self._outcomes: list[Saved] = []
         self._model_files: dict[str, bytes] = {}
+        self._carried = Carried(carried) if carried and world.rank == 0 else None
         if world.rank == 0:
             # Read now, since a folder may move or a cache be cleared in the course of a week.
             self._model_files = _read_model_files(model_folder)
@@ -223,6 +228,9 @@ class Saver:
         for name, content in small_files.items():
             files[name] = write_file(draft / name, [content])
             self._on_progress()
+        if self._carried:
+            blocks = self._carried.blocks(self._on_progress)
+            files[f"{MODEL}/{CARRIED}"] = write_file(draft / MODEL / CARRIED, blocks)
         sync_folder(draft / MODEL)
         write_manifest(draft, save.step, save.score, save.roles, files)
 

@@ -122,7 +122,9 @@ def _stop_ids(folder: Path, tokenizer_eos: int | None) -> tuple[int, ...]:
     """Every id that the tokenizer or the model's settings name as the end of a text."""
     ids = {tokenizer_eos}
     for path in (folder / "generation_config.json", folder / "config.json"):
-        eos = read_json(path).get("eos_token_id") if path.is_file() else None
+        settings = read_json(path) if path.is_file() else {}
+        eos = (settings.get("text_config") or {}).get("eos_token_id")
+        eos = settings.get("eos_token_id", eos)
         ids.update(eos if isinstance(eos, list) else [eos])
     stops = tuple(sorted(i for i in ids if isinstance(i, int) and i >= 0))
     if not stops:

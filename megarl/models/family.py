@@ -1,5 +1,6 @@
 """What model families have in common: a Llama without biases. A family overrides what differs."""
 
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any, ClassVar
@@ -17,6 +18,9 @@ from megarl.models.spec import ModelSpec
 Json = dict[str, Any]
 FULL = "full_attention"
 SLIDING = "sliding_attention"
+_IN_LANGUAGE_MODEL = re.compile(r"model\.((?:embed_tokens|layers|norm)\..*)")
+# Fields of a config.json that count for more than those of its text_config.
+_OUTER_FIELDS = ("model_type", "tie_word_embeddings")
 
 
 class Family:
@@ -32,10 +36,14 @@ class Family:
     usual_rotary_share: ClassVar[float | None] = None
     # Whether the fast engine can decode it in bursts. If not, vLLM runs it through its public API.
     bursts: ClassVar[bool] = True
+    # What the files have for the `model.` of the language model's tensors. Exports use the first.
+    text_prefixes: ClassVar[tuple[str, ...]] = ("model.",)
+    # How the names begin of the tensors that aren't trained, and that an export must still hold.
+    carried_prefixes: ClassVar[tuple[str, ...]] = ()
 
     def read(self, config: Json, max_tokens: int) -> ModelSpec:
         """The spec of a config.json. Refuses what we can't compute exactly up to `max_tokens`."""
-        config = self.defaults | config
+        config = self.defaults | _with_text_config(config)
         self.check(config)
         spec = self.parse(config)
         for name, limit in _length_limits(config, spec):
@@ -136,6 +144,15 @@ class Family:
     def mlp(self, spec: ModelSpec, index: int) -> Block:
         return MLP(spec.hidden, spec.ffn)
 
+    def file_names(self, tensor: str) -> list[str]:
+        """What the files may call a tensor of the table, which has a text-only folder's names."""
+        inside = _IN_LANGUAGE_MODEL.fullmatch(tensor)
+        return [prefix + inside[1] for prefix in self.text_prefixes] if inside else [tensor]
+
+    def is_carried(self, spec: ModelSpec, tensor: str) -> bool:
+        """Whether a tensor of the files that isn't in the table goes into the export as it is."""
+        return tensor.startswith(self.carried_prefixes)
+
     def is_unused(self, spec: ModelSpec, tensor: str) -> bool:
         """Whether the files may hold this tensor, though it is no part of the model."""
         return tensor.endswith("rotary_emb.inv_freq")
@@ -199,6 +216,13 @@ def with_window(spec: ModelSpec, config: Json, usual_layers: Sequence[int]) -> M
             "List one for each layer."
         )
     return replace(spec, window=int(window), sliding_layers=sliding)
+
+
+def _with_text_config(config: Json) -> Json:
+    """A config.json with the fields of its text_config, if it has one, at the top."""
+    text = config.get("text_config") or {}
+    outer = {name: config[name] for name in _OUTER_FIELDS if config.get(name) is not None}
+    return config | text | outer | {"architectures": config.get("architectures")}
 
 
 def _length_limits(config: Json, spec: ModelSpec) -> Iterator[tuple[str, int]]:

@@ -5,11 +5,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
-from safetensors import SafetensorError, safe_open
+from safetensors import SafetensorError
 
 from megarl.errors import InputError
 from megarl.models.families import family_named
 from megarl.models.spec import ModelSpec, read_json
+from megarl.models.stored import Stored, StoredWeights, tensors_in
 from megarl.models.table import EMBEDDING, HEAD, tensor_shapes
 
 _SETTINGS = ["*.json", "*.jinja", "tokenizer.model"]
@@ -70,56 +71,80 @@ def _find(path: str, patterns: list[str], revision: str | None) -> Path:
         ) from None
 
 
-def weight_files(folder: Path, spec: ModelSpec) -> dict[str, Path]:
-    """The file of each tensor. Reads headers only, and refuses what the config doesn't explain."""
-    files, found = _read_headers(folder)
-    expected = tensor_shapes(spec)
-    for name, shape in expected.items():
-        if found.get(name) != shape:
-            actual = f"has shape {found[name]}" if name in found else "is missing"
+def weight_files(folder: Path, spec: ModelSpec) -> StoredWeights:
+    """Where each tensor of the table lies. Refuses what the config doesn't explain."""
+    weights, _ = _sort_tensors(folder, spec)
+    return weights
+
+
+def carried_files(folder: Path, spec: ModelSpec) -> StoredWeights:
+    """The tensors that aren't trained, and that an export must hold, by the files' names."""
+    _, carried = _sort_tensors(folder, spec)
+    return carried
+
+
+def carried_note(carried: StoredWeights) -> str:
+    """Names the carried tensors, by their first parts."""
+    modules = {re.sub(r"^(model\.layers\.\d+|model\.\w+|\w+)\..*", r"\1.*", x) for x in carried}
+    return (
+        f"{', '.join(sorted(modules))} ({len(carried)} tensors) are not trained, and go into "
+        "checkpoints and exports as they are"
+    )
+
+
+def _sort_tensors(folder: Path, spec: ModelSpec) -> tuple[StoredWeights, StoredWeights]:
+    """The tensors of the table, and those that are carried. It reads only headers."""
+    family = family_named(spec.family)
+    found = _read_headers(folder)
+
+    def take(name: str) -> Stored | None:
+        present = [each for each in family.file_names(name) if each in found]
+        return found.pop(present[0]) if present else None
+
+    weights = {}
+    for name, shape in tensor_shapes(spec).items():
+        stored = take(name)
+        if stored is None or stored.shape != shape:
+            actual = f"has shape {stored.shape}" if stored else "is missing"
             raise InputError(
-                f"{folder}: {name} {actual}, and config.json implies {shape}. "
-                "Use the config.json that came with these weights."
+                f"{folder}: {family.file_names(name)[0]} {actual}, and config.json implies "
+                f"{shape}. Use the config.json that came with these weights."
             )
-    for name in sorted(found.keys() - expected.keys()):
-        if name == HEAD and _starts_alike(files[HEAD], files[EMBEDDING]):
-            continue
-        if name == HEAD:
-            raise InputError(
-                f"{folder}: {HEAD} differs from the embedding. Set tie_word_embeddings to false."
-            )
-        if not family_named(spec.family).is_unused(spec, name):
+        weights[name] = stored
+    spare_head = take(HEAD)
+    if spare_head and not _starts_alike(spare_head, weights[EMBEDDING]):
+        raise InputError(
+            f"{folder}: {HEAD} differs from the embedding. Set tie_word_embeddings to false."
+        )
+    rest = sorted(name for name in found if not family.is_unused(spec, name))
+    for name in rest:
+        if not family.is_carried(spec, name):
             raise InputError(
                 f"{folder} holds {name}, which a {spec.family} model with this config.json lacks. "
                 "Use the config.json that came with these weights."
             )
-    return {name: files[name] for name in expected}
+    return weights, {name: found[name] for name in rest}
 
 
-def _read_headers(folder: Path) -> tuple[dict[str, Path], dict[str, tuple[int, ...]]]:
-    """The file and the shape of each tensor in a folder."""
+def _read_headers(folder: Path) -> StoredWeights:
+    """Every tensor in a folder."""
     paths = [folder / "model.safetensors"]
     index = folder / "model.safetensors.index.json"
     if index.exists() and not paths[0].exists():
         names = set(read_json(index).get("weight_map", {}).values())
         paths = [folder / name for name in sorted(names)]
-    files = {}
-    shapes = {}
+    tensors = {}
     for path in paths:
         try:
-            with safe_open(path, "numpy") as file:
-                for name in file.keys():  # noqa: SIM118
-                    files[name] = path
-                    shapes[name] = tuple(file.get_slice(name).get_shape())
+            tensors |= tensors_in(path)
         except (OSError, SafetensorError) as error:
             raise InputError(
                 f"{path} can't be read ({error}). megarl needs the weights as safetensors: "
                 "download them again, or convert them with transformers' save_pretrained."
             ) from None
-    return files, shapes
+    return tensors
 
 
-def _starts_alike(head: Path, embedding: Path) -> bool:
+def _starts_alike(head: Stored, embedding: Stored) -> bool:
     """Whether the head's first rows are the embedding's. Some tools save a tied matrix twice."""
-    with safe_open(head, "pt") as head_file, safe_open(embedding, "pt") as embedding_file:
-        return head_file.get_slice(HEAD)[:64].equal(embedding_file.get_slice(EMBEDDING)[:64])
+    return head.open()[:64].equal(embedding.open()[:64])

@@ -2,14 +2,12 @@
 
 import re
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
 from megatron.core.models.gpt import GPTModel
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
-from safetensors import safe_open
 from torch import Tensor
 
 from megarl.cluster.groups import ProcessGroups
@@ -21,6 +19,7 @@ from megarl.models.builders.layer import layer_spec
 from megarl.models.entry import Entry, shard_length
 from megarl.models.ownership import Place, held, in_shard, in_tensor
 from megarl.models.spec import ModelSpec
+from megarl.models.stored import StoredWeights
 from megarl.models.table import weight_table
 
 # Transformer Engine keeps a norm inside the linear layer that follows it.
@@ -102,6 +101,7 @@ def _transformer_config(
         kv_channels=spec.head_dim,
         normalization="RMSNorm",
         layernorm_epsilon=spec.norm_eps,
+        layernorm_zero_centered_gamma=spec.zero_centered_norms,
         # Megatron then sums their gradients over the TP ranks, which is wrong for split norms.
         qk_layernorm=any(type(block) is HeadNorms for block in spec.block_counts),
         gated_linear_unit=True,
@@ -154,7 +154,7 @@ def _name_in_table(chunk: Trunk, name: str) -> str:
 
 @torch.no_grad()
 def load_shards(
-    parameters: Sequence[tuple[Entry, Tensor]], files: dict[str, Path], place: Place
+    parameters: Sequence[tuple[Entry, Tensor]], files: StoredWeights, place: Place
 ) -> None:
     """Fills the parameters from the files. It reads only this rank's slices, one at a time."""
     for entry, parameter in parameters:
@@ -166,6 +166,5 @@ def load_shards(
         for piece in held(entry, place):
             if piece.name.startswith("score.") and piece.name not in files:
                 continue  # a fresh value head is 0, so its first values add no noise
-            with safe_open(files[piece.name], "pt") as file:
-                values = file.get_slice(piece.name)[in_tensor(entry, piece)]
+            values = files[piece.name].open()[in_tensor(entry, piece)]
             parameter[in_shard(entry, piece)].copy_(values)

@@ -50,6 +50,7 @@ class ModelSpec:
     expert_layers: tuple[int, ...] = ()  # the others have an MLP of width `ffn`
     expert_ffn: int = 0  # the width of one expert
     shared_ffn: int = 0  # the width of the shared expert, if there is one
+    zero_centered_norms: bool = False  # the back end's norms multiply by 1 + their weight
 
     def as_critic(self) -> "ModelSpec":
         return replace(self, tied=False, values=True)

@@ -1,7 +1,6 @@
 """A model that runs packs through Megatron's pipeline schedule."""
 
 from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -21,6 +20,7 @@ from megarl.models.gpt import build_chunks, load_shards, match_table
 from megarl.models.ownership import Place
 from megarl.models.router import TopKRouter
 from megarl.models.spec import ModelSpec
+from megarl.models.stored import StoredWeights
 from megarl.monitor.progress import Advance, silent
 from megarl.training.routes import Routes
 
@@ -31,7 +31,7 @@ class Network:
     def __init__(
         self,
         spec: ModelSpec,
-        files: dict[str, Path],
+        files: StoredWeights,
         backend: Backend,
         groups: ProcessGroups,
         temperature: float,

@@ -1,7 +1,6 @@
 """A run's models by name, and their passes over a step's batch."""
 
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,6 +14,7 @@ from megarl.config.schema import Config, Stage
 from megarl.job import Job
 from megarl.models.backend import Backend
 from megarl.models.spec import ModelSpec
+from megarl.models.stored import StoredWeights
 from megarl.monitor.metrics import means
 from megarl.monitor.monitor import Monitor
 from megarl.training.actor import Actor
@@ -65,7 +65,7 @@ class Roles:
             # Packs differ in size, and fixed segments would fragment. vLLM's pools need those.
             torch._C._accelerator_setAllocatorSettings("expandable_segments:True")
 
-        def build(spec: ModelSpec, files: dict[str, Path]) -> Network:
+        def build(spec: ModelSpec, files: StoredWeights) -> Network:
             return Network(spec, files, backend, groups, config.rollout.temperature, load=False)
 
         memory = config.memory

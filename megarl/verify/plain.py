@@ -3,6 +3,7 @@
 It shares no code with the trainer beyond the definition of a token's loss.
 """
 
+import re
 from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
@@ -22,6 +23,7 @@ from megarl.models.table import buffer_names, tensor_shapes
 from megarl.verify.replay import Replay
 
 _SLIDING = "sliding_attention"
+_TEXT_MODEL = re.compile(r"^model\.(language|text)_model\.")  # beside a tower
 
 
 @torch.no_grad()
@@ -66,7 +68,7 @@ class PlainModel:
         transformers.logging.set_verbosity_error()  # it would list the layers left out
         transformers.logging.disable_progress_bar()
         config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
-        _shrink(config, spec.layers, spec.window)
+        _shrink(config.get_text_config(), spec.layers, spec.window)
         # Its grouped products don't take float32 on every GPU.
         options = {"experts_implementation": "eager"} if spec.router else {}
         self._model = transformers.AutoModelForCausalLM.from_pretrained(
@@ -74,6 +76,10 @@ class PlainModel:
         ).to(device)
         # Or the padding token's row would get no gradient, though here it is an ordinary token.
         self._model.get_input_embeddings().padding_idx = None
+        self._parameters = {
+            _TEXT_MODEL.sub("model.", name): parameter
+            for name, parameter in self._model.named_parameters()
+        }
         self._router = spec.router
         self._buffers = buffer_names(spec)
         self._trained = [name for name in tensor_shapes(spec) if name not in self._buffers]
@@ -81,7 +87,7 @@ class PlainModel:
         self._device = device
         self._checkpoint = {
             name: parameter.detach().to("cpu", stored_dtype, copy=True)
-            for name, parameter in self._model.named_parameters()
+            for name, parameter in self._parameters.items()
         }
 
     def weight(self, name: str) -> Tensor:
@@ -113,7 +119,11 @@ class PlainModel:
             total_loss += loss.item()
             logprobs.append(_array(actor.tokens))
 
-        computed = {name: weight.grad.cpu() for name, weight in self._model.named_parameters()}
+        computed = {
+            name: weight.grad.cpu()
+            for name, weight in self._parameters.items()
+            if weight.grad is not None  # a tower has none without images
+        }
         gradients = {name: in_transformers(name, computed) for name in self._trained}
         self._model.zero_grad()
         reference_logprobs = [_array(reference.tokens) for reference in references]
@@ -123,7 +133,7 @@ class PlainModel:
 
     def _set_weights(self, dtype: torch.dtype, perturbed: bool) -> None:
         # Not Module.to, which would round RoPE's frequencies too.
-        for name, parameter in self._model.named_parameters():
+        for name, parameter in self._parameters.items():
             weight = perturb(self._checkpoint[name]) if perturbed else self._checkpoint[name]
             parameter.data = weight.to(self._device, dtype)
 

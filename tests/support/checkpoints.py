@@ -11,7 +11,7 @@ from megarl.checkpoint.load import load
 from megarl.checkpoint.saver import Saver
 from megarl.config import algorithm
 from megarl.config.memory import Memory
-from megarl.models.folder import weight_files
+from megarl.models.folder import carried_files, weight_files
 from megarl.training.role import Role
 from tests.support.models import make_samples
 from tests.support.training import stack
@@ -77,7 +77,8 @@ def training(world, folder, memory=None, frozen=None, freeze_router=False, **axe
             return found
 
         def saver(root, keep=3, advance=lambda: None):
-            savers.append(Saver(root, folder, world, keep, advance))
+            carried = carried_files(folder, s.spec)
+            savers.append(Saver(root, folder, world, keep, advance, carried))
             return savers[-1]
 
         def resume(root):

@@ -7,6 +7,7 @@ from safetensors.torch import load_file, save_file
 
 from megarl.config.algorithm import Algorithm, Critic, Optimizer
 from megarl.models.folder import weight_files
+from megarl.models.stored import tensors_in
 from megarl.rollout.manager import summarise
 from tests.support.models import plain_model, plain_scores, trained_places
 from tests.support.training import TEMPERATURE, stack
@@ -64,9 +65,7 @@ def megarl_step(world, actor, older, head, samples, algorithm, budget=40, recomp
         from megarl.training.packer import Packer
 
         def value_model(folder):
-            files = weight_files(folder, s.spec) | dict.fromkeys(
-                ("score.weight", "score.bias"), head
-            )
+            files = weight_files(folder, s.spec) | tensors_in(head)
             return s.network(s.spec.as_critic(), files, recompute)
 
         def gradients(learner, update):

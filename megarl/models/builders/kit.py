@@ -7,7 +7,9 @@ import torch
 from megatron.core.models.backends import LocalSpecProvider
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.identity_op import IdentityOp
+from torch import Tensor
 from torch.distributed import ProcessGroup
+from torch.utils.checkpoint import checkpoint
 
 from megarl.cluster.groups import ProcessGroups
 from megarl.models.backend import Backend, Kernel
@@ -21,6 +23,18 @@ class RMSNorm(torch.nn.RMSNorm):
         super().__init__(hidden_size, eps, device=device, dtype=config.params_dtype)
         # Megatron sums the gradients of weights with this mark over the TP ranks.
         self.weight.sequence_parallel = config.sequence_parallel  # type: ignore[attr-defined]
+
+
+class ZeroCenteredRMSNorm(RMSNorm):
+    """Multiplies by 1 + its weight, in float32: bfloat16 would round a small weight away."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        # Computed again in the backward pass, so that no float32 copy of `x` is kept.
+        return checkpoint(self._in_float32, x, use_reentrant=False, preserve_rng_state=False)
+
+    def _in_float32(self, x: Tensor) -> Tensor:
+        weight = 1 + self.weight.float()
+        return torch.rms_norm(x.float(), weight.shape, weight, self.eps).to(x.dtype)
 
 
 @dataclass(frozen=True)
@@ -55,7 +69,7 @@ def make_kit(backend: Backend, config: TransformerConfig, groups: ProcessGroups)
         norm = TENorm
     else:
         provider = LocalSpecProvider()
-        norm = RMSNorm
+        norm = ZeroCenteredRMSNorm if config.layernorm_zero_centered_gamma else RMSNorm
     return Kit(
         config=config,
         groups=groups,

@@ -1,6 +1,5 @@
 """GLM-4.5 and GLM-4.5-Air."""
 
-import re
 from collections.abc import Iterable
 from dataclasses import replace
 from typing import ClassVar
@@ -69,10 +68,9 @@ class Glm4Moe(Mixture):
             )
         return router
 
-    def is_unused(self, spec: ModelSpec, tensor: str) -> bool:
+    def is_carried(self, spec: ModelSpec, tensor: str) -> bool:
         """The files end with a layer for multi-token prediction, which transformers skips too."""
-        is_past_the_end = re.match(rf"model\.layers\.{spec.layers}\.", tensor) is not None
-        return is_past_the_end or super().is_unused(spec, tensor)
+        return tensor.startswith(f"model.layers.{spec.layers}.")
 
     def engine_config(self, spec: ModelSpec) -> Json:
         router = router_of(spec)

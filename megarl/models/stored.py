@@ -1,0 +1,45 @@
+"""A tensor in a model's files, of which any part can be read."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Protocol
+
+from safetensors import safe_open
+
+from megarl.models.entry import Shape
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+class Slices(Protocol):
+    """Indexing it reads that part of a tensor, and no more."""
+
+    def __getitem__(self, index: Any, /) -> "Tensor": ...
+
+
+@dataclass(frozen=True)
+class Stored:
+    """Where a tensor lies."""
+
+    path: Path
+    name: str  # in the file
+    shape: Shape
+    dtype: str  # as safetensors spells it
+
+    def open(self) -> Slices:
+        """The file stays mapped for as long as the result lives, even if it is moved."""
+        return safe_open(self.path, "pt").get_slice(self.name)
+
+
+StoredWeights = dict[str, Stored]
+
+
+def tensors_in(path: Path) -> StoredWeights:
+    """The tensors of one safetensors file, from its header."""
+    tensors = {}
+    with safe_open(path, "numpy") as file:
+        for name in file.keys():  # noqa: SIM118
+            header = file.get_slice(name)
+            tensors[name] = Stored(path, name, tuple(header.get_shape()), header.get_dtype())
+    return tensors
