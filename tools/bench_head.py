@@ -3,6 +3,8 @@
 16,384 tokens in bf16 at temperature 0.6. Each contender computes log-probs and entropies, and
 then both gradients of a weighted sum of the log-probs. They take turns, so that all meet the
 same clocks and heat. A peer that isn't installed is left out, with a note.
+
+The cases with a teacher, which is twice as wide, compare with a floor that has its product too.
 """
 
 import argparse
@@ -25,6 +27,8 @@ WARM_UP_SECONDS = 0.1
 CHECKED_ROWS = slice(None, None, 16)  # those compared with float64
 COLUMNS = {"forward ms": False, "with backward ms": True}
 SHAPES = [(1536, 151_936), (3584, 152_064)]  # hidden size and vocabulary
+FLOOR = "cuBLAS floor"
+TEACHER_FLOOR = "cuBLAS floor, teacher"
 Contender = Callable[[bool], Tensor | None]  # with backward or not; returns its log-probs
 
 
@@ -39,8 +43,16 @@ def contenders(hidden: Tensor, weight: Tensor, targets: Tensor) -> dict[str, Con
             torch.matmul(logits, weight)
             torch.matmul(logits.T, hidden)
 
-    def ours(entropy: float = 0.0, reference: Factors | None = None) -> Contender:
-        head = Head(weight, TEMPERATURE)
+    teacher = Factors(hidden.roll(1, 0).repeat(1, 2), weight.roll(1, 0).repeat(1, 2) / 2)
+
+    def teacher_floor(backward: bool) -> None:
+        torch.matmul(teacher.hidden, teacher.weight.T)
+        floor(backward)
+
+    def ours(
+        entropy: float = 0.0, reference: Factors | None = None, estimator: str = "exact"
+    ) -> Contender:
+        head = Head(weight, TEMPERATURE, estimator)
         ids = targets.int()
 
         def loss(scores: Scores, rows: slice) -> Tensor:
@@ -63,9 +75,12 @@ def contenders(hidden: Tensor, weight: Tensor, targets: Tensor) -> dict[str, Con
 
         return run
 
-    runs: dict[str, Contender] = {"cuBLAS floor": floor, "megarl": ours()}
+    runs: dict[str, Contender] = {FLOOR: floor, "megarl": ours()}
     runs["megarl, entropy bonus"] = ours(entropy=0.01)
     runs["megarl, exact KL"] = ours(reference=Factors(hidden.roll(1, 0), weight.roll(1, 0)))
+    runs[TEACHER_FLOOR] = teacher_floor
+    runs["megarl, teacher"] = ours(reference=teacher)
+    runs["megarl, teacher, forward"] = ours(reference=teacher, estimator="forward_kl")
     try:
         from liger_kernel.ops.cutedsl.ops.fused_scaled_cross_entropy_sm90 import (
             LigerFusedScaledCrossEntropySM90Function as Liger,
@@ -139,14 +154,14 @@ def measure(width: int, vocab: int) -> dict[str, dict[str, float]]:
 
 
 def print_table(results: dict[str, dict[str, float]]) -> None:
-    floor = results["cuBLAS floor"]
     for name, figures in results.items():
+        floor = results[TEACHER_FLOOR if "teacher" in name else FLOOR]
         times = [
             f"{column} {figures[column]:6.1f} ({figures[column] / floor[column]:.2f}x)"
             for column in COLUMNS
         ]
         error = f"error {figures['error']:.1e}" if "error" in figures else ""
-        print(f"{name:22}", *times, f"{figures['GiB']:.2f} GiB", error, sep="  ", flush=True)
+        print(f"{name:24}", *times, f"{figures['GiB']:.2f} GiB", error, sep="  ", flush=True)
 
 
 def main() -> None:

@@ -19,7 +19,7 @@ from torch import Tensor
 
 from megarl.kernels import head_torch
 from megarl.kernels.chunks import chunk_rows
-from megarl.kernels.head_torch import Factors
+from megarl.kernels.head_torch import FORWARD_KL, Factors, Other
 from megarl.kernels.matmul import add_product
 
 
@@ -32,7 +32,10 @@ class Scores(NamedTuple):
 
 
 Reference = Tensor | Factors | None
-"""The reference model's log-probs of the targets; for the exact KL, the factors of its logits."""
+"""The reference model's log-probs of the targets; for the exact KL, the factors of its logits.
+
+Those may be of any width, and have the same vocabulary rows as the head.
+"""
 
 TokenLoss = Callable[[Scores, slice], Tensor]
 """The summed loss of the rows in the slice, from their scores."""
@@ -58,6 +61,7 @@ class Head:
     group: dist.ProcessGroup | None = None  # the ranks that share the vocabulary
     chunk_rows: int | None = None  # None: by the size of the weight
     triton: bool | None = None  # None: on a GPU
+    reference_temperature: float | None = None  # of the reference's factors. None: the head's own
 
     @torch.no_grad()
     def score(self, hidden: Tensor, targets: Tensor, reference: Reference = None) -> Scores:
@@ -96,15 +100,19 @@ class Head:
         self, hidden: Tensor, targets: Tensor, reference: Reference, rows: slice, keep: bool
     ) -> _Chunk:
         ops = self._ops(hidden)
-        reference_factors = None
+        other = None
         reference_logprobs = None
         if isinstance(reference, Factors):
-            reference_factors = Factors(reference.hidden[rows], reference.weight)
+            other = Other(
+                Factors(reference.hidden[rows], reference.weight),
+                self.reference_temperature or self.temperature,
+                forward_kl=self.estimator == FORWARD_KL,
+            )
         elif reference is not None:
             reference_logprobs = reference[rows]
         factors = Factors(hidden[rows], self.weight)
         local_targets = targets[rows] - self.first_id
-        kept, stats = ops.forward(factors, reference_factors, local_targets, self.temperature, keep)
+        kept, stats = ops.forward(factors, other, local_targets, self.temperature, keep)
         if self.group is not None and self.group.size() > 1:
             shards = stats.new_empty(self.group.size(), *stats.shape)
             dist.all_gather_into_tensor(shards.flatten(0, 1), stats, group=self.group)

@@ -4,6 +4,7 @@ With z the tempered logits of a row, its statistics are the target's z, and then
 m = max z,  s = sum exp(z - m),  u = sum exp(z - m) (z - m).
 The exact KL, with y the reference's logits, adds two triples that merge by the same rule:
 m, s and  sum exp(z - m) (y - m);  and the m, s and u of y.
+For the forward KL, z and y change places in the first of the two.
 Targets are numbered from the weight's first row; one outside the shard counts as 0.
 """
 
@@ -13,6 +14,7 @@ import torch
 from torch import Tensor
 
 PLAIN_STATS = 4  # statistics of a row without the exact KL
+FORWARD_KL = "forward_kl"  # the estimator that gives KL(other ‖ own) in place of KL(own ‖ other)
 
 
 class Factors(NamedTuple):
@@ -22,6 +24,14 @@ class Factors(NamedTuple):
     weight: Tensor
 
 
+class Other(NamedTuple):
+    """The other side of an exact KL: a reference, or a teacher, whose width may differ."""
+
+    factors: Factors
+    temperature: float
+    forward_kl: bool
+
+
 class Kept(NamedTuple):
     """What `backward` needs of a chunk's logits."""
 
@@ -29,25 +39,25 @@ class Kept(NamedTuple):
     y: Tensor | None
     targets: Tensor
     dtype: torch.dtype
+    forward_kl: bool
 
 
 def forward(
-    own: Factors, other: Factors | None, targets: Tensor, temperature: float, keep: bool
+    own: Factors, other: Other | None, targets: Tensor, temperature: float, keep: bool
 ) -> tuple[Kept | None, Tensor]:
-    """Returns what `backward` needs, if `keep`, and the statistics [4 or 10, rows].
-
-    `other` is the reference model's logits, for the exact KL.
-    """
+    """Returns what `backward` needs, if `keep`, and the statistics [4 or 10, rows]."""
     z = _logits(own, temperature)
     in_shard = (targets >= 0) & (targets < len(own.weight))
     columns = (targets * in_shard).long()[:, None]
     target_logits = z.gather(1, columns)[:, 0] * in_shard
     stats = [target_logits, *_triple(z, z)]
     y = None
+    forward_kl = other is not None and other.forward_kl
     if other:
-        y = _logits(other, temperature)
-        stats += _triple(z, y) + _triple(y, y)
-    kept = Kept(z, y, targets, own.hidden.dtype) if keep else None
+        y = _logits(other.factors, other.temperature)
+        stats += _triple(y, z) if forward_kl else _triple(z, y)
+        stats += _triple(y, y)
+    kept = Kept(z, y, targets, own.hidden.dtype, forward_kl) if keep else None
     return kept, torch.stack(stats)
 
 
@@ -78,7 +88,10 @@ def finish(stats: Tensor, reference: Tensor | None, estimator: str) -> Tensor:
     entropy = s.log() - u / s
     kl = torch.zeros_like(logprob)
     slope = torch.zeros_like(logprob)
-    if len(stats) > PLAIN_STATS:
+    if len(stats) > PLAIN_STATS and estimator == FORWARD_KL:
+        _, _, cross_u, other_m, other_s, other_u = stats[PLAIN_STATS:]
+        kl = (other_u - cross_u) / other_s + (m - other_m) + (s / other_s).log()
+    elif len(stats) > PLAIN_STATS:
         _, _, cross_u, reference_m, reference_s, _ = stats[PLAIN_STATS:]
         kl = (u - cross_u) / s + (reference_m - m) + (reference_s / s).log()
     elif reference is not None:
@@ -102,14 +115,19 @@ def backward(kept: Kept, stats: Tensor, slopes: Tensor) -> tuple[Tensor, Tensor]
 
     `slopes` are the loss's derivatives by the log-prob, the entropy and the exact KL.
     """
-    z, y, targets, dtype = kept
+    z, y, targets, dtype, forward_kl = kept
     m, s, u = stats[1:PLAIN_STATS, :, None]
     by_logprob, by_entropy, by_kl = slopes[:, :, None]
     by_each = (z - m).sub_(u / s).mul_(-by_entropy).sub_(by_logprob)
-    if y is not None:
+    if forward_kl:
+        by_each += by_kl
+    elif y is not None:
         _, _, cross_u, *_ = stats[PLAIN_STATS:, :, None]
         by_each += (z - y).sub_((u - cross_u) / s).mul_(by_kl)
     gradient = z.sub_(m).exp_().div_(s).mul_(by_each)
+    if y is not None and forward_kl:
+        *_, other_m, other_s, _ = stats[:, :, None]
+        gradient -= y.sub_(other_m).exp_().mul_(by_kl / other_s)
     in_shard = ((targets >= 0) & (targets < z.shape[1]))[:, None]
     gradient.scatter_add_(1, (targets[:, None] * in_shard).long(), by_logprob * in_shard)
     return gradient.to(dtype), torch.ones_like(m)

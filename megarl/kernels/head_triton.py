@@ -16,7 +16,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from megarl.kernels.head_torch import PLAIN_STATS, Factors
+from megarl.kernels.head_torch import FORWARD_KL, PLAIN_STATS, Factors, Other
 
 # The values of `_finish_kernel`'s ESTIMATOR.
 _NO_KL = tl.constexpr(0)
@@ -24,6 +24,7 @@ _K1 = tl.constexpr(1)
 _K2 = tl.constexpr(2)
 _K3 = tl.constexpr(3)
 _EXACT_KL = tl.constexpr(4)
+_FORWARD_KL = tl.constexpr(5)
 _SAMPLED_ESTIMATORS = {"k1": _K1, "k2": _K2, "k3": _K3}
 # A tile whose maximum is further above the anchor is kept relative to that maximum instead.
 _REACH = tl.constexpr(40.0)
@@ -52,11 +53,12 @@ class Kept(NamedTuple):
     """What `backward` needs of a chunk's logits."""
 
     exps: Tensor  # [rows, vocabulary rounded up to whole tiles]
-    differences: Tensor | None  # z - y, likewise
+    differences: Tensor | None  # z - y, likewise. For the forward KL, exp(y - its tile's maximum)
     tiles: Tensor  # [tiles, 3 n, rows]: the triples of each tile
     anchors: Tensor
     targets: Tensor
     vocab: int
+    forward_kl: bool
 
 
 HOPPER = Tilings(Tiling(256, 128, 64, 8, 4, tma=True), Tiling(128, 128, 64, 8, 4, tma=True))
@@ -107,8 +109,12 @@ def _product_kernel(
     tiles: tl.tensor, picked: tl.tensor, rows: tl.tensor, scale: tl.tensor,
     VOCAB: tl.constexpr, WIDTH: tl.constexpr, KEEP: tl.constexpr, EXACT: tl.constexpr,
     TMA: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
+    OTHER_WIDTH: tl.constexpr, OTHER_SCALE: tl.constexpr, FORWARD: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Computes one tile of logits, and stores its triples and, with KEEP, its exponentials."""
+    """Computes one tile of logits, and stores its triples and, with KEEP, its exponentials.
+
+    OTHER_SCALE brings the other logits to the temperature of the own.
+    """
     TILES: tl.constexpr = (VOCAB + COLUMNS - 1) // COLUMNS
     # Programs that run together share a band of rows and a few weight tiles, which stay in L2.
     BAND: tl.constexpr = 2048 // ROWS
@@ -120,8 +126,11 @@ def _product_kernel(
     z = _tile_product(hidden, weight, block, tile, rows, VOCAB, WIDTH, TMA, ROWS, COLUMNS, DEPTH)
     if EXACT:
         y = _tile_product(
-            other_hidden, other_weight, block, tile, rows, VOCAB, WIDTH, TMA, ROWS, COLUMNS, DEPTH
-        )
+            other_hidden, other_weight, block, tile, rows,
+            VOCAB, OTHER_WIDTH, TMA, ROWS, COLUMNS, DEPTH,
+        )  # fmt: skip
+        if OTHER_SCALE != 1:
+            y *= OTHER_SCALE
 
     row = block * ROWS + tl.arange(0, ROWS)
     live = row < rows
@@ -139,7 +148,17 @@ def _product_kernel(
     _store_triple(at, rows, live, m, exp, z)
     place = row[:, None].to(tl.int64) * (TILES * COLUMNS) + tile * COLUMNS
     place += tl.arange(0, COLUMNS)[None, :]
-    if EXACT:
+    if FORWARD:
+        other_top = tl.max(y, 1)
+        other_m = other_top * scale
+        y = (y - other_top[:, None]) * to_bits
+        other_exp = tl.exp2(y)
+        below = z + ((top - other_top) * to_bits)[:, None]
+        _store_triple(at + 3 * rows, rows, live, other_m, other_exp, below)
+        _store_triple(at + 6 * rows, rows, live, other_m, other_exp, y)
+        if KEEP:
+            tl.store(differences + place, other_exp.to(differences.dtype.element_ty), live[:, None])
+    elif EXACT:
         below = (y - top[:, None]) * to_bits
         _store_triple(at + 3 * rows, rows, live, m, exp, below)
         if KEEP:
@@ -207,6 +226,12 @@ def _finish_kernel(
         kl += reference_m - m
         reference_s = tl.load(at + 8 * rows, live, 1.0)
         kl += tl.log(reference_s) - tl.log(s)
+    elif ESTIMATOR == _FORWARD_KL:
+        cross_u = tl.load(at + 6 * rows, live, 0.0)
+        other_m = tl.load(at + 7 * rows, live, 0.0)
+        other_s = tl.load(at + 8 * rows, live, 1.0)
+        other_u = tl.load(at + 9 * rows, live, 0.0)
+        kl = (other_u - cross_u) / other_s + (m - other_m) + (tl.log(s) - tl.log(other_s))
     elif ESTIMATOR != _NO_KL:
         d = logprob - tl.load(reference + row, live, 0.0)
         if ESTIMATOR == _K1:
@@ -233,6 +258,7 @@ def _gradient_kernel(
     exps: tl.tensor, differences: tl.tensor, tiles: tl.tensor, anchors: tl.tensor,
     targets: tl.tensor, stats: tl.tensor, slopes: tl.tensor, factors: tl.tensor, rows: tl.tensor,
     VOCAB: tl.constexpr, EXACT: tl.constexpr, COLUMNS: tl.constexpr, PARTS: tl.constexpr,
+    FORWARD: tl.constexpr,
 ) -> None:  # fmt: skip
     """Turns one row of `exps` into the logits' gradient, and stores the factor that it lacks."""
     TILES: tl.constexpr = (VOCAB + COLUMNS - 1) // COLUMNS
@@ -259,7 +285,11 @@ def _gradient_kernel(
     else:
         # Recover each logit from its exponential, and rewrite the whole row.
         constant = by_entropy * u / s - by_logprob
-        if EXACT:
+        if FORWARD:
+            constant += by_kl
+            other_m = tl.load(at + 7 * rows)
+            by_other = by_kl / tl.load(at + 8 * rows)
+        elif EXACT:
             constant -= by_kl * (u - tl.load(at + 6 * rows)) / s
         for first in range(0, TILES, PARTS):
             tile = first + tl.arange(0, PARTS)[:, None]
@@ -272,9 +302,13 @@ def _gradient_kernel(
             )
             z = tl.where(column == target, picked, tl.minimum(z, 0.0))
             by_each = constant - by_entropy * z
-            if EXACT:
+            if EXACT and not FORWARD:
                 by_each += by_kl * tl.load(differences + start + column, live, 0.0).to(tl.float32)
             out = tl.exp(z) / s * by_each + tl.where(column == target, by_logprob, 0.0)
+            if FORWARD:
+                other_top = tl.load(tiles + (tile * 9 + 6) * rows + row, live, other_m)
+                other_exp = tl.load(differences + start + column, live, 0.0).to(tl.float32)
+                out -= other_exp * (by_other * tl.exp(other_top - other_m))
             tl.store(exps + start + column, out.to(exps.dtype.element_ty), live)
         tl.store(factors + row, 1.0)
 
@@ -308,16 +342,22 @@ def _kernel_inputs(factors: Factors | None, tiling: Tiling) -> tuple[Any, Any]:
 
 
 def forward(
-    own: Factors, other: Factors | None, targets: Tensor, temperature: float, keep: bool
+    own: Factors, other: Other | None, targets: Tensor, temperature: float, keep: bool
 ) -> tuple[Kept | None, Tensor]:
     """`head_torch.forward`, in bf16 or fp32. fp16 lacks the range for what is kept."""
     exact = other is not None
+    forward_kl = other is not None and other.forward_kl
     own = _contiguous(own)
+    other_factors = None
+    other_width = 0
+    other_scale = 1.0
     if other is None:
         tiling = _choose_tilings([*own]).plain
     else:
-        other = _contiguous(other)
-        tiling = _choose_tilings([*own, *other]).exact_kl
+        other_factors = _contiguous(other.factors)
+        other_width = other_factors.weight.shape[1]
+        other_scale = temperature / other.temperature
+        tiling = _choose_tilings([*own, *other_factors]).exact_kl
     hidden, weight = own
     rows, width = hidden.shape
     vocab = len(weight)
@@ -337,15 +377,15 @@ def forward(
             differences = torch.empty_like(exps, dtype=finer_dtype)
 
     _product_kernel[(triton.cdiv(rows, tiling.rows) * tile_count,)](
-        *_kernel_inputs(own, tiling), *_kernel_inputs(other, tiling),
+        *_kernel_inputs(own, tiling), *_kernel_inputs(other_factors, tiling),
         targets, anchors, exps, differences, tiles, picked, rows, 1 / temperature,
         vocab, width, keep, exact, tiling.tma, tiling.rows, tiling.columns, tiling.depth,
-        num_warps=tiling.warps, num_stages=tiling.stages,
+        other_width, other_scale, forward_kl, num_warps=tiling.warps, num_stages=tiling.stages,
     )  # fmt: skip
     stats = torch.cat([picked[None], merge(tiles)])
     if exps is None or anchors is None:
         return None, stats
-    return Kept(exps, differences, tiles, anchors, targets, vocab), stats
+    return Kept(exps, differences, tiles, anchors, targets, vocab, forward_kl), stats
 
 
 def merge(parts: Tensor) -> Tensor:
@@ -364,7 +404,7 @@ def finish(stats: Tensor, reference: Tensor | None, estimator: str) -> Tensor:
         reference = reference.contiguous()
         kind = _SAMPLED_ESTIMATORS[estimator]
     elif len(stats) > PLAIN_STATS:
-        kind = _EXACT_KL
+        kind = _FORWARD_KL if estimator == FORWARD_KL else _EXACT_KL
     else:
         kind = _NO_KL
     rows = stats.shape[1]
@@ -382,6 +422,6 @@ def backward(kept: Kept, stats: Tensor, slopes: Tensor) -> tuple[Tensor, Tensor]
     _gradient_kernel[(rows,)](
         kept.exps, kept.differences, kept.tiles, kept.anchors, kept.targets, stats, slopes, factors,
         rows, VOCAB=kept.vocab, EXACT=kept.differences is not None,
-        COLUMNS=padded_vocab // len(kept.tiles), PARTS=32, num_warps=8,
+        COLUMNS=padded_vocab // len(kept.tiles), PARTS=32, FORWARD=kept.forward_kl, num_warps=8,
     )  # fmt: skip
     return kept.exps[:, : kept.vocab], factors

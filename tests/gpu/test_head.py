@@ -6,7 +6,7 @@ import torch
 from megarl.kernels import head_triton
 from megarl.kernels.head import Head
 from megarl.kernels.head_torch import Factors
-from tests.support.head import check_head, make_inputs
+from tests.support.head import check_head, check_teacher, make_inputs
 
 
 @pytest.mark.parametrize(
@@ -20,6 +20,19 @@ def test_bf16_against_float64(rows, width, vocab, tiling, estimator, monkeypatch
         monkeypatch.setattr(head_triton, "_is_hopper", lambda device: False)
     inputs = make_inputs(rows, width, vocab, torch.bfloat16, "cuda")
     check_head(inputs, 2e-4, 6e-3, estimator=estimator, chunk_rows=2304)
+
+
+@pytest.mark.parametrize(
+    ("rows", "width", "teacher_width", "vocab"),
+    [(700, 1536, 3584, 151_936), (333, 576, 960, 49_152), (5, 128, 100, 1003)],
+)
+@pytest.mark.parametrize("tiling", ["native", "ampere"])
+@pytest.mark.parametrize("estimator", ["exact", "forward_kl"])
+def test_bf16_with_a_teacher(rows, width, teacher_width, vocab, tiling, estimator, monkeypatch):
+    if tiling == "ampere":
+        monkeypatch.setattr(head_triton, "_is_hopper", lambda device: False)
+    inputs = make_inputs(rows, width, vocab, torch.bfloat16, "cuda")
+    check_teacher(inputs, teacher_width, 2e-4, 6e-3, estimator=estimator)
 
 
 @pytest.mark.parametrize("scale", [12.0, 1e3])

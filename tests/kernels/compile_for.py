@@ -34,6 +34,9 @@ def main(arch):
         head.score(hidden, targets)
         for frozen in (reference, Factors(hidden, weight)):
             head.backward(hidden, targets, lambda s, _: s.kl.sum(), weight.float(), frozen)
+        teacher = Factors(hidden.repeat(1, 2), weight.repeat(1, 2))
+        student = Head(weight, estimator="forward_kl", triton=True, reference_temperature=8.0)
+        student.backward(hidden, targets, lambda s, _: s.kl.sum(), None, teacher)
         x = torch.zeros(4, 12, 128, dtype=dtype, requires_grad=True)
         layers_triton.SwiGLU.apply(x).sum().backward()
         layers_triton.Rotate.apply(x, torch.zeros(4, 64), torch.zeros(4, 64)).sum().backward()

@@ -7,7 +7,7 @@ import torch
 
 from megarl.kernels.head import Head
 from megarl.kernels.head_torch import Factors
-from tests.support.head import check_head, make_inputs
+from tests.support.head import check_head, check_teacher, make_inputs
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 both = pytest.mark.parametrize("triton", [False, True], ids=["torch", "triton"])
@@ -127,3 +127,37 @@ def test_a_frozen_weight_skips_its_product(triton, monkeypatch):
     expected = head.backward(hidden, targets, loss, torch.zeros_like(weight))
     monkeypatch.delattr("megarl.kernels.head.add_product")
     assert head.backward(hidden, targets, loss, None).equal(expected)
+
+
+@both
+@pytest.mark.parametrize("estimator", ["exact", "forward_kl"])
+@pytest.mark.parametrize(("rows", "width", "scale"), [(20, 75, 2.0), (9, 8, 12.0), (0, 8, 2.0)])
+def test_a_teacher_of_another_width_matches_float64(triton, estimator, rows, width, scale):
+    inputs = make_inputs(rows, 33, 300, device=DEVICE, scale=scale)
+    options = {"estimator": estimator, "triton": triton, "chunk_rows": 24}
+    check_teacher(inputs, width, 1.5e-5 * scale, 1e-4, scale=scale, **options)
+
+
+@pytest.mark.skipif(DEVICE == "cuda", reason="tests/gpu covers it in bf16")
+@pytest.mark.parametrize("estimator", ["exact", "forward_kl"])
+def test_a_teacher_in_hoppers_tiling(monkeypatch, estimator):
+    from megarl.kernels import head_triton
+
+    monkeypatch.setattr(head_triton, "FLOAT32", head_triton.HOPPER)
+    check_teacher(make_inputs(5, 72, 200), 136, 2e-5, 1e-4, estimator=estimator, triton=True)
+
+
+@both
+@pytest.mark.parametrize(
+    ("estimator", "value", "gradient"),
+    [("exact", 0.0940, [0.0530, 0.0210, -0.0740]), ("forward_kl", 0.1399, [0.1, 0.05, -0.15])],
+)
+def test_a_teachers_unlikely_tokens_count(triton, estimator, value, gradient):
+    """A forward sum over the teacher's top two would be -0.1374."""
+    actor = [math.log(p) for p in (0.6, 0.35, 0.05)]
+    head, hidden = from_logits([actor], estimator=estimator, triton=triton)
+    teacher = Factors(hidden, torch.tensor([[0.5], [0.3], [0.2]], device=DEVICE).log())
+    total = torch.zeros_like(head.weight)
+    head.backward(hidden, ids(0), lambda s, _: s.kl.sum(), total, teacher)
+    assert head.score(hidden, ids(0), teacher).kl.item() == pytest.approx(value, abs=1e-4)
+    assert total[:, 0].tolist() == pytest.approx(gradient, abs=1e-4)

@@ -20,15 +20,17 @@ def make_inputs(rows, width, vocab, dtype=torch.float32, device="cpu", scale=2.0
     return hidden.to(dtype), weight.to(dtype), targets, noise
 
 
-def exact(hidden, weight, targets, noise, temperature, estimator):
-    """Scores, the reference to use, and both gradients."""
-    other = Factors(hidden + hidden.roll(1, 1) / 4, weight + weight.roll(1, 0) / 4)
+def exact(hidden, weight, targets, noise, temperature, estimator, teacher=None):
+    """Scores, the reference to use, and both gradients. `teacher`: factors and a temperature."""
+    near = Factors(hidden + hidden.roll(1, 1) / 4, weight + weight.roll(1, 0) / 4)
+    other, divisor = teacher or (near, temperature)
     hidden, weight = (x.double().requires_grad_() for x in (hidden, weight))
     everything = (hidden @ weight.T / temperature).log_softmax(-1)
     logprobs = everything.gather(1, targets.long()[:, None])[:, 0]
-    if estimator == "exact":
-        frozen = (other.hidden.double() @ other.weight.double().T / temperature).log_softmax(-1)
-        reference, kl = other, (everything.exp() * (everything - frozen)).sum(-1)
+    if estimator in ("exact", "forward_kl"):
+        frozen = (other.hidden.double() @ other.weight.double().T / divisor).log_softmax(-1)
+        first, second = (everything, frozen) if estimator == "exact" else (frozen, everything)
+        reference, kl = other, (first.exp() * (first - second)).sum(-1)
     else:
         reference = (logprobs.detach() + noise[3]).float()
         d = logprobs - reference
@@ -38,9 +40,20 @@ def exact(hidden, weight, targets, noise, temperature, estimator):
     return scores.detach(), reference, hidden.grad, weight.grad
 
 
-def check_head(inputs, value_error, gradient_error, temperature=0.6, estimator="k3", **options):
+def check_teacher(inputs, width, *errors, scale=2.0, **options):
+    """With a teacher of this width, which has a temperature of its own."""
+    hidden, weight, *_ = inputs
+    own = make_inputs(len(hidden), width, len(weight), hidden.dtype, hidden.device, scale)
+    check_head(
+        inputs, *errors, teacher=(Factors(*own[:2]), 0.9), reference_temperature=0.9, **options
+    )
+
+
+def check_head(
+    inputs, value_error, gradient_error, temperature=0.6, estimator="k3", teacher=None, **options
+):
     hidden, weight, targets, noise = inputs
-    scores, reference, hidden_grad, weight_grad = exact(*inputs, temperature, estimator)
+    scores, reference, hidden_grad, weight_grad = exact(*inputs, temperature, estimator, teacher)
     head, seen = Head(weight, temperature, estimator, **options), torch.zeros_like(scores)
 
     def loss(chunk, rows):
