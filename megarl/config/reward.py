@@ -7,6 +7,7 @@ from pydantic import Field, NonNegativeInt, field_validator, model_validator
 
 from megarl.config.functions import is_users
 from megarl.config.judge import JUDGE, Judge
+from megarl.config.reward_model import REWARD_MODEL, RewardModel
 from megarl.config.reward_terms import Choice, Part, map_references, parts_of, read_choice
 from megarl.config.sandbox import Sandbox
 from megarl.config.section import Amount, Auto, Count, Positive, Section
@@ -74,6 +75,7 @@ class Reward(Section):
     )
     sandbox: Sandbox = Field(Sandbox(), description="Where the code reward runs programs.")
     judge: Judge = Field(Judge(), description="The model that `builtin:judge` asks.")
+    model: RewardModel = Field(RewardModel(), description="The model of `builtin:reward_model`.")
 
     @property
     def choices(self) -> list[tuple[str, str]]:
@@ -95,6 +97,8 @@ class Reward(Section):
 
     def parts_for(self, source: str) -> list[Part]:
         """The functions that score a source's rows."""
+        if self.model.path and not self.choices:
+            return [Part(REWARD_MODEL)]
         return parts_of(self.sources.get(source, self.function))
 
     def with_references(self, change: Callable[[str], str]) -> dict[str, Any]:
@@ -157,7 +161,15 @@ class Reward(Section):
                 f"reward.judge.url is set, and no reward is {JUDGE}. Name it in reward.function "
                 "or reward.sources, or set the URL to null."
             )
-        only_users = self.function and all(is_users(name) or name == JUDGE for name in named)
+        if REWARD_MODEL in named and not self.model.path:
+            raise ValueError(f"{REWARD_MODEL} needs reward.model.path. Set it.")
+        if self.model.path and named and REWARD_MODEL not in named:
+            raise ValueError(
+                f"reward.model.path is set, and no reward is {REWARD_MODEL}. Name it in "
+                "reward.function or reward.sources, or set the path to null."
+            )
+        has_rules = any(not is_users(name) and name not in (JUDGE, REWARD_MODEL) for name in named)
+        only_users = self.function and not has_rules
         if only_users and self.format_score:
             raise ValueError(
                 "reward.format_score applies to the built-in rewards only: "
