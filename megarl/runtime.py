@@ -1,6 +1,5 @@
 """From a checked job to a trainer on this device."""
 
-import importlib.metadata
 import itertools
 import shlex
 from collections.abc import Callable, Iterator
@@ -21,7 +20,7 @@ from megarl.cluster.watch import Watch
 from megarl.cluster.world import World, join_world, lost_a_rank
 from megarl.config.load import flatten
 from megarl.config.schema import Config
-from megarl.errors import InputError
+from megarl.engines.choice import choose_engine, engine_notes
 from megarl.job import Job
 from megarl.memory.hardware import Hardware, find_card, host_limit, usual_card
 from megarl.memory.plan import Plan
@@ -33,8 +32,6 @@ from megarl.monitor.monitor import Monitor
 
 if TYPE_CHECKING:
     from megarl.trainer import Trainer
-
-VLLM_VERSION = "0.26.0"  # the engine drives its scheduler and model runner, which change often
 
 
 def run(job: Job) -> Path:
@@ -142,13 +139,10 @@ def resolve(job: Job, world: World, train: bool = True) -> tuple[Config, Backend
     """The job's config with each `auto` decided. Megatron may be imported after this."""
     config = job.config
     gpu = world.device.type == "cuda"
-    engine = config.rollout.engine
-    if engine == "auto":
-        engine = "vllm" if gpu else "embedded"
-    if engine == "vllm" and not gpu:
-        raise InputError("rollout.engine=vllm needs a GPU. Use rollout.engine=embedded.")
-    if engine == "vllm" and job.needs_engine:
-        _check_vllm()
+    engine = choose_engine(config, job.spec, gpu, job.needs_engine)
+    if gpu and job.needs_engine and world.rank == 0:
+        for note in engine_notes(engine, job.spec):
+            warn(note)
     backend = choose_backend(config.model, world.device)
     config = config.replace(
         model={"dtype": str(backend.dtype).removeprefix("torch."), "backend": backend.name},
@@ -173,16 +167,3 @@ def _hardware(world: World, config: Config) -> Hardware:
         per_node += min(config.rollout.gpus, max(spare, 0))
     card = find_card(card_name) or usual_card(gpu_bytes)
     return Hardware(world.size, gpu_bytes, card, per_node, host_bytes, cores)
-
-
-def _check_vllm() -> None:
-    try:
-        found = importlib.metadata.version("vllm").partition("+")[0]
-    except importlib.metadata.PackageNotFoundError:
-        found = "none"
-    if found != VLLM_VERSION:
-        raise InputError(
-            f"megarl needs vLLM {VLLM_VERSION}, and found {found}. Install "
-            f"vllm=={VLLM_VERSION}, which the extra `gpu` brings, or accept far slower generation "
-            "with rollout.engine=embedded."
-        )

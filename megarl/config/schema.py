@@ -72,8 +72,10 @@ Lengths = Annotated[
 class Rollout(Agents):
     """Generation: the engines, a step's size and the sampling."""
 
-    engine: Literal["auto", "vllm", "embedded"] = Field(
-        "auto", description="What generates. `auto`: vllm on a GPU, else embedded."
+    engine: Literal["auto", "vllm", "vllm_portable", "embedded"] = Field(
+        "auto",
+        description="What generates. `auto`: embedded without a GPU, vllm where the model and "
+        "vLLM's version allow, else vllm_portable.",
     )
     tp: Count = Field(1, description="Ranks in one engine replica.")
     expert_parallel: bool = Field(

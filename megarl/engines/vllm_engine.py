@@ -1,40 +1,23 @@
-"""vLLM inside the trainer's process. Consecutive ranks form its tensor-parallel replicas."""
+"""The fast engine, which reaches into one version of vLLM to decode in bursts."""
 
-import json
-import logging
 import os
-from collections.abc import Collection, Iterable
-from dataclasses import dataclass, field, fields, replace
-from pathlib import Path
+from collections.abc import Collection
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from megarl.cache import cached_folder
 from megarl.cluster.world import World
 from megarl.config.schema import Config
 from megarl.data.sample import Finish, Key
 from megarl.engines.engine import Output, Request
-from megarl.engines.expert_names import expert_tensor
-from megarl.engines.experts import EngineExperts
-from megarl.engines.vllm_experts import DOWN, GATE_UP, expert_arguments, stacked_weights
-from megarl.errors import InputError, RunError, did_you_mean
-from megarl.memory.hardware import GIB
-from megarl.memory.workload import ENGINE_SEQUENCES, ENGINE_TOKENS, KV_BLOCK
+from megarl.engines.vllm_base import VllmBase, request_name
 from megarl.models.spec import ModelSpec
 from megarl.monitor.console import warn
-from megarl.reshard.expert_weights import ExpertUpdate, replica_shards
 
-# vLLM reads these as it is imported.
-os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
 os.environ["VLLM_USE_V2_MODEL_RUNNER"] = "1"
-os.environ.setdefault("VLLM_USE_FLASHINFER_SAMPLER", "0")  # megarl samples by itself
-os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
-os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING")
-os.environ.setdefault("VLLM_LOGGING_STREAM", "ext://sys.stderr")
 
-from vllm import EngineArgs, LLMEngine, SamplingParams
+from vllm import SamplingParams
 from vllm.device_allocator import get_mem_allocator_instance
 from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.request import Request as VllmRequest
@@ -42,11 +25,6 @@ from vllm.v1.request import RequestStatus
 
 from megarl.engines.vllm_burst import Burst, Decoder
 from megarl.engines.vllm_routes import RouteRecorder
-from megarl.engines.vllm_windows import layer_windows
-
-# These would warn of the trainer's own kernels, and of the tokenizer that we leave out on purpose.
-for _logger in ("vllm.utils.jit_monitor", "vllm.renderers.base"):
-    logging.getLogger(_logger).setLevel(logging.ERROR)
 
 _FINISHES: dict[Any, Finish] = {
     RequestStatus.FINISHED_STOPPED: "stop",
@@ -54,64 +32,6 @@ _FINISHES: dict[Any, Finish] = {
 }
 # The projections that vLLM fuses into one parameter, in its order.
 _FUSED = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}
-
-
-def engine_arguments(config: Config, spec: ModelSpec) -> dict[str, Any]:
-    """vLLM's `EngineArgs` for a config that has no `auto` left in it."""
-    defaults = {
-        "block_size": KV_BLOCK,  # half the default's hashing and bookkeeping between bursts
-        "enable_prefix_caching": True,
-        "disable_log_stats": True,
-        "use_tqdm_on_load": False,
-        "max_num_seqs": ENGINE_SEQUENCES,
-        "max_num_batched_tokens": ENGINE_TOKENS,
-    }
-    fixed = _fixed_arguments(config, spec)
-    known = [argument.name for argument in fields(EngineArgs)]
-    for name in config.rollout.vllm:
-        if name == "enable_expert_parallel" and spec.router:
-            raise InputError(f"rollout.vllm.{name} is set by megarl. Use rollout.expert_parallel.")
-        if name in fixed:
-            raise InputError(f"rollout.vllm.{name} is set by megarl. Remove it.")
-        if name not in known:
-            raise InputError(f"rollout.vllm.{name} is unknown to vLLM.{did_you_mean(name, known)}")
-    return defaults | config.rollout.vllm | fixed
-
-
-def _fixed_arguments(config: Config, spec: ModelSpec) -> dict[str, Any]:
-    """The arguments that `rollout.vllm` may not change."""
-    fixed = {
-        "model": str(_model_folder(spec)),
-        "load_format": "dummy",  # the first sync brings the weights
-        "skip_tokenizer_init": True,
-        "generation_config": "vllm",
-        "async_scheduling": False,  # bursts keep the GPU busy instead
-        "speculative_config": None,
-        "distributed_executor_backend": "external_launcher",
-        "tensor_parallel_size": config.rollout.tp,
-        "dtype": config.model.dtype,
-        "max_model_len": config.max_sequence_tokens,
-        "enable_sleep_mode": config.memory.engine_sleep,
-        "kv_cache_memory_bytes": int(float(config.memory.kv_cache_gib) * GIB),
-        "gpu_memory_utilization": 0.01,  # with a fixed cache, only a check on free memory
-        "seed": config.run.seed,
-    }
-    if any(spec.windows):
-        fixed["disable_sliding_window"] = False
-        # Without that manager all layers form one group, and the full ones get its window too.
-        fixed["disable_hybrid_kv_cache_manager"] = None
-    if spec.router:
-        fixed |= expert_arguments(config, spec)
-    return fixed
-
-
-def _model_folder(spec: ModelSpec) -> Path:
-    """A folder that holds the model's config.json, and no weights."""
-    # fp32 logits: in bf16, rounding alone would move a log-prob by up to 0.1.
-    model_config = spec.vllm_config() | {"head_dtype": "float32"}
-    text = json.dumps(model_config).encode()
-    # vLLM keys its compiled graphs by the model's path, so the path must not change between runs.
-    return cached_folder("vllm", text, lambda draft: (draft / "config.json").write_bytes(text))
 
 
 @dataclass
@@ -138,44 +58,42 @@ class _Running:
         return Output(key, ids[len(ids) - len(logprobs) :], logprobs, finish)
 
 
-class VllmEngine:
+class VllmEngine(VllmBase):
     """An `Engine` that drives vLLM's scheduler and model runner directly.
 
     Each `step` collects one burst and launches the next, so the GPU works between two steps.
     """
 
     def __init__(self, config: Config, spec: ModelSpec, world: World) -> None:
-        spec = spec.up_to(config.max_sequence_tokens)
-        self._spec = spec
-        self._world = world
-        self._tp = config.rollout.tp
-        with layer_windows(spec.windows):
-            self._llm = LLMEngine.from_engine_args(EngineArgs(**engine_arguments(config, spec)))
+        records_routes = spec.router and config.algorithm.replays_engine_routes
+        own: dict[str, Any] = {}
+        if records_routes:
+            own["worker_cls"] = "megarl.engines.vllm_worker.RoutingWorker"
+            if all(spec.up_to(config.max_sequence_tokens).windows):
+                # A hit would skip tokens whose blocks, and routes, are gone.
+                own["enable_prefix_caching"] = False
+        super().__init__(config, spec, world, own)
         self._core = self._llm.engine_core.engine_core
         worker = self._core.model_executor.driver_worker
-        self._model = worker.model_runner.get_model()
-        self._experts = None
         recorder = None
-        if spec.router:
-            shard = replica_shards(spec, config.rollout)[world.rank % self._tp]
-            self._experts = EngineExperts(stacked_weights(self._model, spec, shard))
-            if config.algorithm.replays_engine_routes:
-                recorder = RouteRecorder(worker, spec.router.experts)
+        if spec.router and records_routes:
+            recorder = RouteRecorder(worker, spec.router.experts)
         self._routes = recorder.log if recorder else None
         self._decoder = Decoder(worker.model_runner, recorder)
         self.tokens_per_step = self._decoder.max_steps
         self._core.scheduler.num_lookahead_tokens = self.tokens_per_step - 1
         if self.tokens_per_step == 1 and world.rank == 0:
-            warn(f"vLLM's attention is {self._decoder.attention}: decoding can't run in bursts")
+            warn(
+                f"bursts are off, so generation is slower: vLLM's attention is "
+                f"{self._decoder.attention}. They need FLASH_ATTN, and so model.dtype=bfloat16."
+            )
         self._requests: dict[str, Request] = {}  # by vLLM's request id, as is the next
         self._running: dict[str, _Running] = {}
         self._burst: Burst | None = None
         self._finished: dict[Key, Output] = {}
-        self._asleep: set[str] = set()  # vLLM's tags for the memory that is freed
-        self._cache_salt: str | None = None  # only requests with equal salts share prefixes
 
     def submit(self, request: Request) -> None:
-        request_id = _request_id(request.key)
+        request_id = request_name(request.key)
         sampling = request.sampling
         limits = SamplingParams(
             max_tokens=sampling.max_tokens, stop_token_ids=list(sampling.stop_ids)
@@ -200,7 +118,7 @@ class VllmEngine:
 
     def abort(self, keys: Collection[Key]) -> list[Output]:
         self._collect_burst()
-        request_ids = [_request_id(key) for key in keys]
+        request_ids = [request_name(key) for key in keys]
         unfinished = [request_id for request_id in request_ids if request_id in self._running]
         self._core.abort_requests(unfinished)
         for request_id in unfinished:
@@ -217,13 +135,6 @@ class VllmEngine:
     def idle(self) -> bool:
         return not self._running and not self._finished
 
-    def sleep(self) -> None:
-        # vLLM asserts that the device's free memory grew, so nobody may allocate meanwhile.
-        self._world.barrier()
-        self._llm.sleep(level=2)  # this level discards the weights too
-        self._world.barrier()
-        self._asleep = {"weights", "kv_cache"}
-
     def unmapped(self) -> int:
         if not self._asleep:
             return 0
@@ -231,32 +142,8 @@ class VllmEngine:
         # A handle's second field is the block's size.
         return sum(block.handle[1] for block in blocks if block.tag in self._asleep)
 
-    @torch.no_grad()
-    def load_weights(
-        self, buckets: Iterable[dict[str, Tensor]], experts: ExpertUpdate | None = None
-    ) -> None:
-        self._wake("weights")
-        missing = {name for name, _ in self._model.named_parameters()}
-        if self._experts:
-            buckets = self._experts.load(buckets, experts)
-            missing = {name for name in missing if not name.endswith((GATE_UP, DOWN))}
-        for bucket in buckets:
-            missing -= self._model.load_weights(bucket.items())
-        if missing:
-            raise RunError(f"The weight sync left out {min(missing)}.")
-        if self._running:  # their blocks must stay, and no later request may find them
-            self._cache_salt = str(int(self._cache_salt or 0) + 1)
-        elif not self._llm.reset_prefix_cache():
-            raise RunError("vLLM kept its prefix cache: requests ran during a weight sync.")
-
-    def wake(self) -> None:
-        self._wake("kv_cache")
-
-    def holds(self, name: str, tensor: Tensor) -> bool:
+    def _holds_dense(self, name: str, tensor: Tensor) -> bool:
         """Compares with a shard that is worked out here, so as to check vLLM's loader too."""
-        named = expert_tensor(name)
-        if named and self._experts:
-            return self._experts.holds(named, tensor)
         name = name.replace(".router.layer.", ".gate.")  # vLLM renames Granite's router
         tp_rank = self._world.rank % self._tp
         module = name.split(".")[-2]
@@ -349,13 +236,3 @@ class VllmEngine:
         outputs = list(self._finished.values())
         self._finished = {}
         return outputs
-
-    def _wake(self, tag: str) -> None:
-        if tag in self._asleep:
-            torch.cuda.empty_cache()  # vLLM maps its memory outside torch's allocator
-            self._llm.wake_up([tag])
-            self._asleep.remove(tag)
-
-
-def _request_id(key: Key) -> str:
-    return f"{key.group}.{key.member}"

@@ -13,9 +13,9 @@ GATE_UP = ".w13_weight"
 DOWN = ".w2_weight"
 
 
-def expert_arguments(config: Config, spec: ModelSpec) -> dict[str, Any]:
+def expert_arguments(config: Config) -> dict[str, Any]:
     """The engine arguments that a model with experts fixes."""
-    arguments = {
+    return {
         # Other kernels reorder the weights once they are loaded, or never call the router.
         "moe_backend": "triton",
         "quantization": None,
@@ -23,11 +23,6 @@ def expert_arguments(config: Config, spec: ModelSpec) -> dict[str, Any]:
         "expert_placement_strategy": "linear",
         "enable_eplb": False,
     }
-    if config.algorithm.replays_engine_routes:
-        arguments["worker_cls"] = "megarl.engines.vllm_worker.RoutingWorker"
-        if all(spec.windows):  # a hit would skip tokens whose blocks, and routes, are gone
-            arguments["enable_prefix_caching"] = False
-    return arguments
 
 
 def stacked_weights(model: nn.Module, spec: ModelSpec, shard: ExpertShard) -> ExpertWeights:

@@ -17,9 +17,6 @@ from megarl.errors import RunError
 @contextmanager
 def layer_windows(windows: Sequence[int | None]) -> Iterator[None]:
     """Gives these windows to the layers that vLLM builds meanwhile. None is full attention."""
-    if not any(windows):
-        yield
-        return
     original_init = Attention.__init__
     built_windows: dict[int, int | None] = {}
 

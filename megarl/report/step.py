@@ -107,7 +107,7 @@ def saved_by_doubling(run: Run, step: Step) -> float:
         for seconds, running, _, _ in record.flow
         if seconds and running
     ]
-    if rollout.engine != "vllm" or not busy_intervals:
+    if not rollout.engine.startswith("vllm") or not busy_intervals:
         return step.engine_work / 2
     replicas = max((rollout.gpus or run.launch.ranks) // rollout.tp, 1)
     fixed_cost = FULL_REPLICA * replicas  # in samples

@@ -27,6 +27,10 @@ def start_engine(config: Config, spec: ModelSpec, backend: Backend, world: World
         from megarl.engines.vllm_engine import VllmEngine
 
         return VllmEngine(config, spec, world)
+    if config.rollout.engine == "vllm_portable":
+        from megarl.engines.vllm_portable import PortableEngine
+
+        return PortableEngine(config, spec, world)
     from megarl.engines.embedded import EmbeddedEngine
 
     if spec.router is None:

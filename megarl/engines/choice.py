@@ -1,0 +1,107 @@
+"""Which engine a run gets, and what its user should know of that."""
+
+import importlib.metadata
+
+from packaging.version import Version
+
+from megarl.config.schema import Config
+from megarl.errors import InputError
+from megarl.models.families import family_named
+from megarl.models.spec import ModelSpec
+
+FAST_VLLM = "0.26.0"  # the fast engine drives its scheduler and model runner, which change often
+OLDEST_VLLM = "0.24.0"
+NEWEST_VLLM = "0.36.0"  # the newest whose source the portable engine was checked against
+_FLOAT32_LOGITS = "0.26.0"  # the first vLLM that has them
+_RAN_ON_A_GPU = {"torch": "2.11.0", "vllm": FAST_VLLM}
+_LEAST_TEMPERATURE = 0.01  # vLLM's sampler raises a lower one to this
+
+
+def choose_engine(config: Config, spec: ModelSpec, gpu: bool, starts: bool) -> str:
+    """`rollout.engine`, with `auto` decided. One that `starts` and can't run is refused."""
+    engine = config.rollout.engine
+    if engine == "embedded" or (engine == "auto" and not gpu):
+        return "embedded"
+    if not gpu:
+        raise InputError(f"rollout.engine={engine} needs a GPU. Use rollout.engine=embedded.")
+    if not starts:
+        return "vllm" if engine == "auto" else engine
+    _check_installed()
+    obstacle = _burst_obstacle(spec)
+    if engine == "vllm" and obstacle:
+        raise InputError(f"rollout.engine=vllm can't run: {obstacle}. Use rollout.engine=auto.")
+    if engine == "vllm_portable" or obstacle:
+        _check_portable(config, spec)
+        return "vllm_portable"
+    return "vllm"
+
+
+def engine_notes(engine: str, spec: ModelSpec) -> list[str]:
+    """The warnings for a run on GPUs that starts this engine."""
+    notes = []
+    if engine == "vllm_portable":
+        reason = _burst_obstacle(spec) or "rollout.engine is vllm_portable"
+        notes.append(
+            f"bursts are off, because {reason}. vLLM's own sampler takes a token at a time, "
+            "which is slower, above all for small models. This engine has never run on a GPU: "
+            "watch the log-prob gap."
+        )
+        if Version(_installed("vllm")) < Version(_FLOAT32_LOGITS):
+            notes.append(
+                f"vLLM before {_FLOAT32_LOGITS} rounds logits to bfloat16, which widens the "
+                "log-prob gap."
+            )
+    libraries = ["torch"] if engine == "embedded" else ["torch", "vllm"]
+    untried = [
+        f"{name} {_installed(name)}"
+        for name in libraries
+        if _installed(name) != _RAN_ON_A_GPU[name]
+    ]
+    if untried:
+        notes.append(
+            f"megarl has never run on a GPU with {' or '.join(untried)}. Check your recipe with "
+            "`megarl verify`, or install the versions in constraints/gpu.txt."
+        )
+    return notes
+
+
+def _installed(library: str) -> str:
+    """A library's version, without a suffix such as +cu130. Empty if it is absent."""
+    try:
+        return importlib.metadata.version(library).partition("+")[0]
+    except importlib.metadata.PackageNotFoundError:
+        return ""
+
+
+def _check_installed() -> None:
+    found = _installed("vllm")
+    if not found or Version(found) < Version(OLDEST_VLLM):
+        raise InputError(
+            f"megarl needs vLLM {OLDEST_VLLM} or newer, and found {found or 'none'}. Install the "
+            "extra `gpu` with constraints/gpu.txt, or accept far slower generation with "
+            "rollout.engine=embedded."
+        )
+
+
+def _burst_obstacle(spec: ModelSpec) -> str | None:
+    """Why the fast engine can't be used, or None if it can."""
+    if not family_named(spec.family).bursts:
+        return f"the fast engine can't decode a {spec.family} model"
+    if _installed("vllm") != FAST_VLLM:
+        return f"the fast engine needs vLLM {FAST_VLLM}, and this is {_installed('vllm')}"
+    return None
+
+
+def _check_portable(config: Config, spec: ModelSpec) -> None:
+    """Refuses what the portable engine can't do."""
+    if 0 < config.rollout.temperature < _LEAST_TEMPERATURE:
+        raise InputError(
+            f"vLLM's sampler would raise rollout.temperature to {_LEAST_TEMPERATURE}, and the "
+            "trainer would not. Set it to that, or higher."
+        )
+    all_slide = all(spec.up_to(config.max_sequence_tokens).windows)
+    if spec.router and config.algorithm.replays_engine_routes and all_slide:
+        raise InputError(
+            "The portable engine can't give routes where every layer has a sliding window. Set "
+            "algorithm.routing_replay=trainer."
+        )

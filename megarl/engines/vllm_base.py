@@ -1,0 +1,120 @@
+"""What megarl's two engines on vLLM share: the start, sleep and the weights."""
+
+import logging
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import fields
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from megarl.cluster.world import World
+from megarl.config.schema import Config
+from megarl.data.sample import Key
+from megarl.engines import vllm_process
+from megarl.engines.expert_names import expert_tensor
+from megarl.engines.experts import EngineExperts
+from megarl.engines.vllm_arguments import engine_arguments
+from megarl.engines.vllm_experts import DOWN, GATE_UP, stacked_weights
+from megarl.errors import RunError
+from megarl.models.spec import ModelSpec
+from megarl.reshard.expert_weights import ExpertUpdate, replica_shards
+
+vllm_process.set_import_variables()
+
+from vllm import EngineArgs, LLMEngine
+
+# These would warn of the trainer's own kernels, and of the tokenizer that we leave out on purpose.
+for _logger in ("vllm.utils.jit_monitor", "vllm.renderers.base"):
+    logging.getLogger(_logger).setLevel(logging.ERROR)
+
+
+class VllmBase(ABC):
+    """vLLM inside this process. Consecutive ranks form its tensor-parallel replicas."""
+
+    _running: Mapping[str, object]  # the requests that vLLM is working on
+
+    def __init__(
+        self, config: Config, spec: ModelSpec, world: World, own_arguments: dict[str, Any]
+    ) -> None:
+        spec = spec.up_to(config.max_sequence_tokens)
+        self._spec = spec
+        self._world = world
+        self._tp = config.rollout.tp
+        known = [argument.name for argument in fields(EngineArgs)]
+        arguments = engine_arguments(config, spec, own_arguments, known)
+        vllm_process.use_cache_of(world.device)
+        vllm_process.stop_expandable_segments()
+        with _windows(spec):
+            self._llm = LLMEngine.from_engine_args(EngineArgs(**arguments))
+        (self._model,) = self._llm.apply_model(lambda model: model)
+        self._experts = None
+        if spec.router:
+            shard = replica_shards(spec, config.rollout)[world.rank % self._tp]
+            self._experts = EngineExperts(stacked_weights(self._model, spec, shard))
+        self._asleep: set[str] = set()  # vLLM's tags for the memory that is freed
+        self._cache_salt: str | None = None  # only requests with equal salts share prefixes
+
+    def sleep(self) -> None:
+        # vLLM asserts that the device's free memory grew, so nobody may allocate meanwhile.
+        self._world.barrier()
+        self._llm.sleep(level=2)  # this level discards the weights too
+        self._world.barrier()
+        self._asleep = {"weights", "kv_cache"}
+
+    @torch.no_grad()
+    def load_weights(
+        self, buckets: Iterable[dict[str, Tensor]], experts: ExpertUpdate | None = None
+    ) -> None:
+        self._wake("weights")
+        missing = {name for name, _ in self._model.named_parameters()}
+        if self._experts:
+            buckets = self._experts.load(buckets, experts)
+            missing = {name for name in missing if not name.endswith((GATE_UP, DOWN))}
+        for bucket in buckets:
+            missing -= self._load(bucket)
+        if missing:
+            raise RunError(f"The weight sync left out {min(missing)}.")
+        if self._running:  # their blocks must stay, and no later request may find them
+            self._cache_salt = str(int(self._cache_salt or 0) + 1)
+        elif not self._llm.reset_prefix_cache():
+            raise RunError("vLLM kept its prefix cache: requests ran during a weight sync.")
+
+    def wake(self) -> None:
+        self._wake("kv_cache")
+
+    def holds(self, name: str, tensor: Tensor) -> bool:
+        named = expert_tensor(name)
+        if named and self._experts:
+            return self._experts.holds(named, tensor)
+        return self._holds_dense(name, tensor)
+
+    @abstractmethod
+    def _holds_dense(self, name: str, tensor: Tensor) -> bool:
+        """`holds`, for a tensor that belongs to no routed expert."""
+
+    def _load(self, bucket: dict[str, Tensor]) -> set[str]:
+        """Gives Hugging Face tensors to vLLM's loader. Returns the parameters that it wrote to."""
+        return self._model.load_weights(bucket.items())
+
+    def _wake(self, tag: str) -> None:
+        if tag in self._asleep:
+            torch.cuda.empty_cache()  # vLLM maps its memory outside torch's allocator
+            self._llm.wake_up([tag])
+            self._asleep.remove(tag)
+
+
+def request_name(key: Key) -> str:
+    """What vLLM calls a request."""
+    return f"{key.group}.{key.member}"
+
+
+def _windows(spec: ModelSpec) -> AbstractContextManager[None]:
+    """Only a model with sliding windows depends on vLLM's attention classes."""
+    if not any(spec.windows):
+        return nullcontext()
+    from megarl.engines.vllm_windows import layer_windows
+
+    return layer_windows(spec.windows)

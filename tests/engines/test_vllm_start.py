@@ -1,0 +1,150 @@
+"""The choice of an engine, and what vLLM is started with. None of this needs vLLM."""
+
+import os
+from dataclasses import replace
+
+import pytest
+import torch
+
+from megarl.config.load import load_config
+from megarl.engines import choice, vllm_process
+from megarl.engines.vllm_arguments import engine_arguments
+from megarl.errors import InputError
+from megarl.models.families import family_named
+from tests.support.models import BASE
+
+
+class AllBut(list):
+    """The names of a vLLM that has every argument except these."""
+
+    def __contains__(self, name):
+        return name not in list(self)
+
+
+def spec_of(model_type="llama", **fields):
+    return family_named(model_type).read(BASE | {"head_dim": 64} | fields, 256)
+
+
+def config_of(*settings):
+    decided = ["model.dtype=bfloat16", "memory={kv_cache_gib: 1, engine_sleep: true}"]
+    return load_config("tiny", [*decided, *settings])
+
+
+def arguments(*settings, spec=None, lacks=()):
+    return engine_arguments(config_of(*settings), spec or spec_of(), {"own": 1}, AllBut(lacks))
+
+
+@pytest.fixture
+def installed(monkeypatch):
+    versions = {"torch": "2.11.0", "vllm": "0.26.0"}
+    monkeypatch.setattr(choice, "_installed", versions.get)
+    return versions
+
+
+def chosen(*settings, spec=None):
+    spec = spec or spec_of()
+    engine = choice.choose_engine(config_of(*settings), spec, gpu=True, starts=True)
+    return engine, " ".join(choice.engine_notes(engine, spec))
+
+
+def test_auto_takes_the_fast_engine_where_it_can_run_and_else_says_why(installed, monkeypatch):
+    assert chosen() == ("vllm", "")
+    assert "because rollout.engine is vllm_portable" in chosen("rollout.engine=vllm_portable")[1]
+
+    installed.update(torch="2.14.0", vllm="0.36.0")
+    engine, notes = chosen()
+    assert engine == "vllm_portable"
+    assert "bursts are off, because the fast engine needs vLLM 0.26.0, and this is 0.36.0" in notes
+    assert "never run on a GPU with torch 2.14.0 or vllm 0.36.0" in notes
+    assert "bfloat16" not in notes
+    with pytest.raises(InputError, match=r"needs vLLM 0\.26\.0.*rollout\.engine=auto"):
+        chosen("rollout.engine=vllm")
+
+    installed.update(torch="2.11.0", vllm="0.24.0")
+    assert "rounds logits to bfloat16" in chosen()[1]
+
+    installed.update(vllm="0.26.0")
+    monkeypatch.setattr(family_named("llama"), "bursts", False)
+    engine, notes = chosen()
+    assert engine == "vllm_portable"
+    assert "can't decode a llama model" in notes
+
+
+def test_what_no_vllm_engine_can_run_is_refused(installed):
+    with pytest.raises(InputError, match="vllm_portable needs a GPU"):
+        choice.choose_engine(config_of("rollout.engine=vllm_portable"), spec_of(), False, True)
+    for version, found in (("", "none"), ("0.9.2", "0.9.2")):
+        installed["vllm"] = version
+        with pytest.raises(InputError, match=f"or newer, and found {found}"):
+            chosen()
+
+    installed["vllm"] = "0.36.0"
+    with pytest.raises(InputError, match=r"rollout\.temperature"):
+        chosen("rollout.temperature=0.005")
+    sliding = spec_of("mixtral", sliding_window=4, num_local_experts=4, num_experts_per_tok=2)
+    with pytest.raises(InputError, match="routing_replay=trainer"):
+        chosen(spec=sliding)
+    assert chosen("algorithm.routing_replay=trainer", spec=sliding)[0] == "vllm_portable"
+
+
+def test_flash_attention_is_asked_for_where_it_can_run():
+    assert arguments()["attention_backend"] == "FLASH_ATTN"
+    assert arguments("rollout.vllm.attention_backend=X")["attention_backend"] == "X"
+    version = "rollout.vllm.attention_config={flash_attn_version: 2}"
+    assert arguments(version)["attention_backend"] == "FLASH_ATTN"
+    for setting in (
+        "model.dtype=float32",
+        "rollout.vllm.kv_cache_dtype=fp8",
+        "rollout.vllm.attention_config={backend: TRITON_ATTN}",
+    ):
+        assert "attention_backend" not in arguments(setting), setting
+    assert "attention_backend" not in arguments(spec=replace(spec_of(), head_dim=12))
+
+
+def test_flashinfer_stays_out_unless_asked_for():
+    assert arguments()["enable_flashinfer_autotune"] is False
+    tuned = "rollout.vllm.kernel_config={enable_flashinfer_autotune: true}"
+    assert "enable_flashinfer_autotune" not in arguments(tuned)
+
+    def compilation(text):
+        settings = "rollout.tp=2", f"rollout.vllm.compilation_config={text}"
+        return arguments(*settings)["compilation_config"]
+
+    off = {"fuse_allreduce_rms": False}
+    assert arguments("rollout.tp=2")["compilation_config"] == {"pass_config": off}
+    assert compilation("{mode: 3, pass_config: {enable_sp: true}}") == {
+        "mode": 3,
+        "pass_config": off | {"enable_sp": True},
+    }
+    assert compilation("{pass_config: {fuse_allreduce_rms: true}}")["pass_config"] != off
+    with pytest.raises(InputError, match="must map names to values"):
+        compilation("3")
+
+
+def test_an_argument_that_is_fixed_or_unknown_is_refused():
+    with pytest.raises(InputError, match="own is set by megarl"):
+        arguments("rollout.vllm.own=2")
+    with pytest.raises(InputError, match="odd is unknown to vLLM"):
+        arguments("rollout.vllm.odd=2", lacks=["odd"])
+    with pytest.raises(InputError, match="no argument load_format"):
+        arguments(lacks=["load_format"])
+
+
+def test_each_device_has_its_own_compile_cache(monkeypatch):
+    for index in (4, 0):
+        monkeypatch.setenv("VLLM_CACHE_ROOT", "/cache")
+        for _ in range(2):
+            vllm_process.use_cache_of(torch.device("cuda", index))
+            assert os.environ["VLLM_CACHE_ROOT"] == f"/cache/device{index}"
+
+
+@pytest.mark.parametrize("variable", ["PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF"])
+def test_expandable_segments_are_off_for_the_start(variable, monkeypatch):
+    calls = []
+    monkeypatch.setattr(torch._C, "_accelerator_setAllocatorSettings", calls.append)
+    monkeypatch.setenv(variable, "max_split_size_mb:64")
+    vllm_process.stop_expandable_segments()
+    assert not calls
+    monkeypatch.setenv(variable, "max_split_size_mb:64, expandable_segments:True")
+    vllm_process.stop_expandable_segments()
+    assert calls == [os.environ[variable]] == ["max_split_size_mb:64,expandable_segments:False"]
