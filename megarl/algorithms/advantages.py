@@ -5,7 +5,7 @@ step's responses, and returns an array for each. Any other sees the whole step, 
 number for each response.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,8 +14,9 @@ from numpy.typing import ArrayLike, NDArray
 Array = NDArray[np.float64]
 Whiten = Callable[[Sequence[Array]], list[Array]]
 # The keywords that each kind of estimator may take.
-OF_RESPONSES = ("rewards", "groups", "lengths")
-OF_TOKENS = ("token_rewards", "values", "gamma", "lam", "whiten")
+OF_RESPONSES = ("rewards", "groups", "lengths", "fields", "field_weights")
+OF_TOKENS = ("token_rewards", "values", "gamma", "lam", "whiten", "greedy_rewards")
+GREEDY_REWARD = "greedy_reward"  # the field in which a sample has ReMax's baseline
 
 
 class _GroupStatistics(NamedTuple):
@@ -63,9 +64,29 @@ def rloo(rewards: ArrayLike, groups: ArrayLike) -> Array:
 
 def reinforce_pp_baseline(rewards: ArrayLike, groups: ArrayLike, lengths: ArrayLike) -> Array:
     """The reward less its group's mean, whitened over all the step's tokens."""
-    baselined = dr_grpo(rewards, groups)
-    step = _statistics(baselined, np.zeros_like(baselined), lengths)
+    return _whitened(dr_grpo(rewards, groups), lengths)
+
+
+def _whitened(advantages: Array, lengths: ArrayLike) -> Array:
+    step = _statistics(advantages, np.zeros_like(advantages), lengths)
     return step.centred / np.sqrt(step.sample_variance + 1e-8)
+
+
+def gpg(rewards: ArrayLike, groups: ArrayLike) -> Array:
+    """The reward less its group's mean, over the step's share of rewards that are not 0."""
+    scores = reward(rewards)
+    return dr_grpo(scores, groups) * len(scores) / max(np.count_nonzero(scores), 1)
+
+
+def gdpo(
+    fields: Mapping[str, ArrayLike],
+    field_weights: Mapping[str, float],
+    groups: ArrayLike,
+    lengths: ArrayLike,
+) -> Array:
+    """The weighted sum of each field's `grpo`, whitened over all the step's tokens."""
+    terms = [weight * grpo(fields[name], groups) for name, weight in field_weights.items()]
+    return _whitened(np.sum(terms, axis=0), lengths)
 
 
 def group_norm(rewards: ArrayLike, groups: ArrayLike, lengths: ArrayLike) -> Array:
@@ -120,6 +141,12 @@ def reinforce_pp(token_rewards: Sequence[Array], gamma: float, whiten: Whiten) -
     return whiten([discounted(rewards, gamma) for rewards in token_rewards])
 
 
+def remax(token_rewards: Sequence[Array], greedy_rewards: Sequence[float]) -> list[Array]:
+    """Each token's return, less the reward of the greedy response to its prompt."""
+    pairs = zip(token_rewards, greedy_rewards, strict=True)
+    return [discounted(rewards, 1) - baseline for rewards, baseline in pairs]
+
+
 # By the name that `algorithm.advantage` takes.
 ADVANTAGES: dict[str, Callable[..., Any]] = {
     "grpo": grpo,
@@ -128,6 +155,9 @@ ADVANTAGES: dict[str, Callable[..., Any]] = {
     "reinforce_pp": reinforce_pp,
     "reinforce_pp_baseline": reinforce_pp_baseline,
     "gae": gae,
+    "gpg": gpg,
+    "gdpo": gdpo,
+    "remax": remax,
     "group_norm": group_norm,
     "batch_norm": batch_norm,
     "reward": reward,

@@ -10,6 +10,14 @@ from megarl.config.algorithm import Algorithm
 from megarl.config.functions import is_users, load_function
 from megarl.errors import InputError, did_you_mean
 
+# These reach a parameter that has a default too. Later keywords don't, or they would change the
+# meaning of a user's function that happens to have their name.
+_OVERRIDING = (
+    "rewards", "groups", "lengths", "token_rewards", "values", "gamma", "lam", "whiten",
+    "logprobs", "old_logprobs", "advantages", "entropy", "sequence_log_ratio", "clip_low",
+    "clip_high", "dual_clip",
+)  # fmt: skip
+
 
 @dataclass(frozen=True)
 class Choice:
@@ -32,6 +40,8 @@ def choose_advantage(algorithm: Algorithm) -> Choice | None:
     _check(choice, advantages.OF_TOKENS if by_token else advantages.OF_RESPONSES)
     if "values" in choice.wants and not algorithm.has_critic:
         raise InputError(f"{choice.setting} takes values, so it needs algorithm.name=ppo.")
+    if "greedy_rewards" in choice.wants and not algorithm.has_greedy_baseline:
+        raise InputError(f"{choice.setting} takes greedy_rewards, which only remax has.")
     return choice
 
 
@@ -51,12 +61,11 @@ def _choose(key: str, name: str, known: Mapping[str, Callable[..., Any]]) -> Cho
             + did_you_mean(name, known)
         )
     function = known.get(name) or load_function(name, key)
-    offered = (*advantages.OF_RESPONSES, *advantages.OF_TOKENS, *losses.KEYWORDS)
     wants = []
     for parameter in inspect.signature(function).parameters.values():
         has_default = parameter.default is not parameter.empty
         is_required = not has_default and parameter.kind is not parameter.VAR_KEYWORD
-        if parameter.name in offered or is_required:
+        if parameter.name in _OVERRIDING or is_required:
             wants.append(parameter.name)
     return Choice(f"{key}={name}", function, tuple(wants))
 

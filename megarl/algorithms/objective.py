@@ -4,7 +4,8 @@ import torch
 from torch import Tensor
 
 from megarl.algorithms.choice import choose_loss
-from megarl.algorithms.losses import importance_weights
+from megarl.algorithms.corrections import Responses, importance_weights, kept_tokens
+from megarl.algorithms.losses import clipped_log_ratio
 from megarl.config.algorithm import Algorithm
 from megarl.errors import RunError
 
@@ -20,6 +21,7 @@ STALE_SHARE = "staleness/token_ratio"
 GAPS = ("training/rollout_logprob_gap", "training/rollout_probs_diff_mean")
 CLIPS = ("actor/pg_clipfrac", "actor/pg_clipfrac_lower")
 IMPORTANCE = ("rollout_corr/rollout_is_mean", "rollout_corr/rollout_is_ratio_fraction_high")
+REJECTED = "rollout_corr/rollout_rs_masked_fraction"
 
 # Summed with the loss's weights, and so means over an update.
 WEIGHTED = (LOSS, POLICY_LOSS, KL_LOSS)
@@ -33,7 +35,9 @@ PER_TOKEN = (
     STALE_GAP,
     STALE_SHARE,
     *IMPORTANCE,
+    REJECTED,
 )
+_SEQUENCE_RATIOS = {"sequence_log_ratio", "sequence_clipped_log_ratio"}
 
 
 class Objective:
@@ -42,12 +46,56 @@ class Objective:
     def __init__(self, settings: Algorithm) -> None:
         self.settings = settings
         self.kl_coef = settings.kl.coef if settings.kl_in_loss else 0.0  # which may adapt
+        self.mean_importance = 1.0  # of the update, if the weights are normalised
         self._policy = choose_loss(settings)
 
     def needs_sequences(self, on_policy: bool) -> bool:
-        """Whether the columns must have `sequence_log_ratio` and `sequence_log_weight`."""
-        ratio = "sequence_log_ratio" in self._policy.wants and not on_policy
-        return ratio or self.settings.importance.level == "sequence"
+        """Whether the columns must have those of `by_response`."""
+        has_ratio = not _SEQUENCE_RATIOS.isdisjoint(self._policy.wants) and not on_policy
+        return (
+            has_ratio
+            or bool(self.settings.rejection)
+            or self.settings.importance.level == "sequence"
+        )
+
+    def by_response(
+        self, logprobs: Tensor, columns: dict[str, Tensor], responses: Responses
+    ) -> dict[str, Tensor]:
+        """The columns in which a token has a figure of its whole response."""
+        settings = self.settings
+        log_ratio = logprobs - columns.get("old", logprobs)
+        to_engine = self._log_ratio_to_engine(logprobs, columns)
+        found = {}
+        if "sequence_log_ratio" in self._policy.wants:
+            found["sequence_log_ratio"] = responses.mean(log_ratio)
+        if "sequence_clipped_log_ratio" in self._policy.wants:
+            clips = (settings.clip_low, settings.clip_high)
+            clipped = clipped_log_ratio(log_ratio, columns["advantage"], *clips)
+            found["sequence_clipped_log_ratio"] = responses.mean(clipped)
+        if settings.importance.level == "sequence":
+            found["sequence_log_weight"] = responses.sum(to_engine)
+        if settings.rejection:
+            found["kept"] = kept_tokens(to_engine, settings.rejection, responses)
+        return found
+
+    def importance_sums(
+        self, logprobs: Tensor, columns: dict[str, Tensor], responses: Responses
+    ) -> Tensor:
+        """These tokens' part of the sum of the importance weights, and of their count."""
+        log_ratio = self._log_ratio_to_engine(logprobs, columns)
+        counts = torch.ones_like(log_ratio)
+        if self.settings.importance.level == "sequence":
+            log_ratio = responses.sum(log_ratio)
+            counts = counts / responses.sum(counts)
+        weights, _ = importance_weights(log_ratio, self.settings.importance)
+        return torch.stack([weights * counts, counts]).double().sum(1)
+
+    def _log_ratio_to_engine(self, logprobs: Tensor, columns: dict[str, Tensor]) -> Tensor:
+        """Of the old policy, or of the present one where the engine is the old policy."""
+        trainer = logprobs.detach()
+        if self.settings.old_logprobs == "trainer":
+            trainer = columns.get("old", trainer)
+        return trainer - columns["engine"]
 
     def __call__(
         self, logprobs: Tensor, entropy: Tensor, kl: Tensor, columns: dict[str, Tensor]
@@ -72,6 +120,9 @@ class Objective:
             clip_low=settings.clip_low,
             clip_high=settings.clip_high,
             dual_clip=settings.dual_clip,
+            sequence_clipped_log_ratio=columns.get("sequence_clipped_log_ratio", zero),
+            tau_positive=settings.tau_positive,
+            tau_negative=settings.tau_negative,
         )
         policy, clipped = result if isinstance(result, tuple) else (result, zero)
         if not isinstance(policy, Tensor) or policy.shape != logprobs.shape:
@@ -79,11 +130,16 @@ class Objective:
 
         importance = zero
         above_cap = zero
-        level = settings.importance.level
-        if level != "none":
-            log_ratio = old - engine if level == "token" else columns["sequence_log_weight"]
+        if settings.importance.level != "none":
+            log_ratio = columns.get("sequence_log_weight")
+            if log_ratio is None:
+                log_ratio = self._log_ratio_to_engine(logprobs, columns)
             importance, above_cap = importance_weights(log_ratio, settings.importance)
-            policy = policy * importance
+            policy = policy * importance / self.mean_importance
+        rejected = zero
+        if settings.rejection:
+            weights = weights * columns["kept"]
+            rejected = ~columns["kept"]
         losses = weights * (policy + self.kl_coef * kl - settings.entropy_coef * entropy)
 
         with torch.no_grad():
@@ -109,6 +165,7 @@ class Objective:
                 STALE_SHARE: stale,
                 IMPORTANCE[0]: importance,
                 IMPORTANCE[1]: above_cap,
+                REJECTED: rejected,
             }
             sums = torch.stack([figures[tag].float() for tag in WEIGHTED + PER_TOKEN]).sum(1)
         return losses.sum(), sums
@@ -120,6 +177,8 @@ class Objective:
             unknown |= {KL_LOSS, KL_PER_TOKEN}
         if self.settings.importance.level == "none":
             unknown |= {*IMPORTANCE}
+        if not self.settings.rejection:
+            unknown.add(REJECTED)
         if self.settings.supervised:
             metrics = metrics | {SUPERVISED_LOSS: metrics[POLICY_LOSS]}
             unknown |= {POLICY_LOSS, OLD_POLICY_KL, *CLIPS, *GAPS}

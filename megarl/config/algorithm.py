@@ -4,13 +4,14 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
+from megarl.config.corrections import Importance, Rejection
 from megarl.config.section import Amount, Beta, Count, Positive, Section
 
 # The advantages whose baseline is the rest of a response's group.
-GROUP_ADVANTAGES = ("grpo", "dr_grpo", "rloo", "reinforce_pp_baseline", "group_norm")
+GROUP_ADVANTAGES = ("grpo", "dr_grpo", "rloo", "reinforce_pp_baseline", "group_norm", "gpg", "gdpo")
 Name = Literal[
     "grpo", "dr_grpo", "rloo", "reinforce_pp", "reinforce_pp_baseline", "ppo", "dapo", "gspo",
-    "cispo", "sft", "distill",
+    "cispo", "sapo", "gmpo", "dppo", "gpg", "remax", "gdpo", "sft", "distill",
 ]  # fmt: skip
 Aggregation = Literal[
     "token_mean", "seq_mean_token_mean", "seq_mean_token_sum", "seq_mean_token_sum_norm"
@@ -18,15 +19,26 @@ Aggregation = Literal[
 Share = Annotated[float, Field(ge=0, le=1)]
 
 # The advantage of each algorithm that has none of its own name.
-_ADVANTAGES = {"ppo": "gae", "dapo": "grpo", "gspo": "grpo", "cispo": "grpo"}
+_LIKE_GRPO = ("dapo", "gspo", "cispo", "sapo", "gmpo", "dppo")
+_ADVANTAGES = {"ppo": "gae", **dict.fromkeys(_LIKE_GRPO, "grpo")}
 # The loss of each algorithm that doesn't use PPO's.
-_LOSSES = {"gspo": "gspo", "cispo": "cispo", "sft": "sft"}
+_LOSSES = {
+    "gspo": "gspo",
+    "cispo": "cispo",
+    "sapo": "sapo",
+    "gmpo": "gmpo",
+    "dppo": "dppo_tv",
+    "gpg": "reinforce",
+    "sft": "sft",
+}
 # The defaults that differ by name.
 PRESETS: dict[str, dict[str, Any]] = {
     "dr_grpo": {"loss_aggregation": "seq_mean_token_sum_norm"},
     "dapo": {"clip_high": 0.28, "dual_clip": 10.0, "dynamic_sampling": {"metric": "score"}},
     "gspo": {"clip_low": 3e-4, "clip_high": 4e-4, "loss_aggregation": "seq_mean_token_mean"},
     "cispo": {"clip_low": 1.0},
+    "sapo": {"loss_aggregation": "seq_mean_token_mean"},
+    "gmpo": {"clip_low": 0.4, "clip_high": 0.4, "loss_aggregation": "seq_mean_token_mean"},
 }
 
 
@@ -45,18 +57,6 @@ class KL(Section):
     )
     horizon: Count = Field(
         10000, description="Responses over which an adaptive weight moves by up to 20%."
-    )
-
-
-class Importance(Section):
-    level: Literal["none", "token", "sequence"] = Field(
-        "none",
-        description="Weigh the policy loss by old over engine probability. With staleness, the "
-        "default is `token`.",
-    )
-    cap: Positive | None = Field(2.0, description="The largest weight. `null`: no limit.")
-    above_cap: Literal["clamp", "drop"] = Field(
-        "clamp", description="A larger weight becomes `cap`, or 0."
     )
 
 
@@ -85,7 +85,7 @@ class Algorithm(Section):
     advantage: str = Field(
         "auto", description="An estimator, such as `grpo`, `rloo` or `gae`, or `file.py:name`."
     )
-    loss: str = Field("auto", description="`ppo`, `gspo`, `cispo`, or `file.py:name`.")
+    loss: str = Field("auto", description="A loss, such as `ppo` or `gspo`, or `file.py:name`.")
     prompts_per_update: Count | None = Field(
         None, description="Prompts in one optimizer step. `null`: one update a step."
     )
@@ -95,10 +95,18 @@ class Algorithm(Section):
         description="The old policy of a step's later updates. `engine` saves a forward pass, "
         "but is approximate: its rounding differs from the trainer's.",
     )
-    clip_low: float = Field(0.2, ge=0, le=1, description="PPO clips the ratio at 1 minus this.")
+    clip_low: Amount = Field(0.2, description="PPO clips the ratio at 1 minus this.")
     clip_high: Amount = Field(0.2, description="PPO clips the ratio at 1 plus this.")
     dual_clip: Annotated[float, Field(gt=1)] | None = Field(
-        None, description="Where the advantage is negative, PPO's ratio counts up to this."
+        None,
+        description="Caps PPO's ratio where the advantage is negative, and DPPO's everywhere.",
+    )
+    tau_positive: Positive = Field(
+        1.0, description="How fast SAPO's gate closes, for an advantage above 0."
+    )
+    tau_negative: Positive = Field(1.05, description="The same for an advantage below 0.")
+    reward_fields: dict[str, float] = Field(
+        {}, description="The fields of the reward that GDPO normalises apart, with their weights."
     )
     loss_aggregation: Aggregation = Field(
         "token_mean", description="How token losses become the loss of an update."
@@ -118,6 +126,11 @@ class Algorithm(Section):
     freeze_router: bool = Field(False, description="The actor's routers don't learn.")
     kl: KL = Field(KL(), description="The KL term against the initial model.")
     importance: Importance = Field(Importance(), description="Truncated importance sampling.")
+    rejection: Rejection = Field(
+        {},
+        description="Limits on the gap to the engine, beyond which a token has no loss, as in "
+        "`{token_k1: [0.6, 1.6], seq_mean_k3: 0.01}`.",
+    )
     dynamic_sampling: DynamicSampling = Field(DynamicSampling(), description="DAPO's filter.")
 
     @property
@@ -143,6 +156,17 @@ class Algorithm(Section):
         return self.advantage_name == "gae" or (self.name == "ppo" and ".py" in self.advantage)
 
     @property
+    def has_greedy_baseline(self) -> bool:
+        """Whether each prompt gets one greedy response too, which is scored and not trained on."""
+        return self.advantage_name == "remax"
+
+    @property
+    def needs_old_first(self) -> bool:
+        """Whether the trainer's old log-probs are needed before the first update's own pass."""
+        normalizes = self.importance.normalize and self.old_logprobs == "trainer"
+        return self.kl_in_reward or normalizes
+
+    @property
     def replays_engine_routes(self) -> bool:
         """Whether a model with experts needs the routes that its engine chose."""
         return self.routing_replay in ("auto", "engine")
@@ -163,6 +187,8 @@ class Algorithm(Section):
             facts.append(f"{self.kl.estimator} KL in the {self.kl.placement} at {self.kl.coef:g}")
         if self.importance.level != "none":
             facts.append(f"importance weights by {self.importance.level}")
+        if self.rejection:
+            facts.append(f"rejection by {', '.join(self.rejection)}")
         if self.dynamic_sampling.metric:
             facts.append(f"dynamic sampling by {self.dynamic_sampling.metric}")
         return "; ".join(facts)
@@ -201,10 +227,28 @@ class Algorithm(Section):
                 "algorithm.routing_replay=trainer records routes with the trainer's old log-probs. "
                 "Use algorithm.old_logprobs=trainer."
             )
-        if self.importance.level != "none" and self.old_logprobs == "engine":
+        has_ratio_to_engine = self.old_logprobs == "engine" and self.loss_name != "reinforce"
+        if self.importance.level != "none" and has_ratio_to_engine:
             raise ValueError(
-                "algorithm.importance compares the trainer's log-probs with the engine's. "
-                "Use algorithm.old_logprobs=trainer."
+                "algorithm.importance compares the trainer's log-probs with the engine's, as this "
+                "loss's own ratio would. Use algorithm.old_logprobs=trainer."
+            )
+        return self
+
+    @model_validator(mode="after")
+    def _advantage_has_its_inputs(self) -> Self:
+        is_gdpo = self.advantage_name == "gdpo"
+        if is_gdpo and not self.reward_fields:
+            raise ValueError(
+                "GDPO needs the fields that the reward returns, with their weights, as in "
+                "algorithm.reward_fields={acc: 1, format: 1}."
+            )
+        if is_gdpo and self.kl_in_reward:
+            raise ValueError("GDPO sees only the reward's fields. Use algorithm.kl.placement=loss.")
+        if self.has_greedy_baseline and self.dynamic_sampling.metric:
+            raise ValueError(
+                "ReMax learns from groups of equal rewards too. "
+                "Use algorithm.dynamic_sampling.metric=null."
             )
         return self
 

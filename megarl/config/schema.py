@@ -312,6 +312,11 @@ class Config(Section):
                 "rollout.top_k, which renormalise the engine's log-probs. Remove those, or use "
                 "algorithm.importance.level=none."
             )
+        if self.algorithm.rejection and self.rollout.truncated:
+            raise ValueError(
+                "algorithm.rejection can't go with rollout.top_p or rollout.top_k, which "
+                "renormalise the engine's log-probs. Remove one or the other."
+            )
         filtering = self.algorithm.dynamic_sampling
         wanted = self.rollout.prompts_per_step
         most = (filtering.prompts_per_round or wanted) * (filtering.max_rounds or wanted)

@@ -19,6 +19,7 @@ def check_supervised(config: "Config") -> None:
         "algorithm.old_logprobs=trainer": algorithm.old_logprobs == "trainer",
         "algorithm.kl.placement=loss": not algorithm.kl_in_reward,
         "algorithm.importance.level=none": algorithm.importance.level == "none",
+        "algorithm.rejection={}": not algorithm.rejection,
         "algorithm.dynamic_sampling.metric=null": algorithm.dynamic_sampling.metric is None,
         "data.overlong to drop, refuse or cut_end": config.data.overlong not in _CUTS,
         "rollout.temperature=1": rollout.temperature == 1,

@@ -156,7 +156,8 @@ def _growing_gap(run: Run) -> Iterator[Flag]:
 
 def _equal_rewards(run: Run) -> Iterator[Flag]:
     algorithm = run.config.algorithm
-    if algorithm.has_critic or algorithm.advantage_name in ("reinforce_pp", "batch_norm", "reward"):
+    learns_anyway = ("reinforce_pp", "batch_norm", "reward", "remax", "gdpo")
+    if algorithm.has_critic or algorithm.advantage_name in learns_anyway:
         return  # these learn from such groups too
     tag = KEPT if KEPT in run.curves else EQUAL
     trend = _trend(run, tag)

@@ -28,6 +28,7 @@ from megarl.rewards.grader import Grader
 from megarl.rewards.scorer import Scorer
 from megarl.rollout.admission import Admission, StepOrders
 from megarl.rollout.backlog import Backlog
+from megarl.rollout.baselines import with_baselines
 from megarl.rollout.dynamic import GroupFilter, Unfiltered
 from megarl.rollout.episodes.failures import EpisodeFailures
 from megarl.rollout.episodes.metrics import episode_metrics, validation_episode_metrics
@@ -190,7 +191,10 @@ class RolloutManager:
             self._courses = []
         if self._fleet and self._fleet.remote:
             self._monitor.add({"rollout/replica_restarts": self._fleet.restarts})
-        return Rollouts(_held(orders), unfiltered)
+        held = _held(orders)
+        if config.algorithm.has_greedy_baseline:
+            held = with_baselines(held, self._world)
+        return Rollouts(held, unfiltered)
 
     def _read_replay(self, path: Path) -> list[Sample]:
         """This rank's share of a file of samples, with their routes if those are followed."""
@@ -260,10 +264,12 @@ class RolloutManager:
             top_p=settings.top_p,
             top_k=settings.top_k,
         )
-        group_size = stage.samples_per_prompt or 1
+        has_greedy = self._job.config.algorithm.has_greedy_baseline
+        group_size = (stage.samples_per_prompt or 1) + has_greedy
         shape_reward = partial(self._shape_reward, stage.tokens)
         return [
-            Order(draw, group_size, sampling, shape_reward, settings.has_episodes) for draw in draws
+            Order(draw, group_size, sampling, shape_reward, settings.has_episodes, has_greedy)
+            for draw in draws
         ]
 
     def _shape_reward(self, max_tokens: int, sample: Sample) -> None:

@@ -1,7 +1,7 @@
 """An order: one prompt's group of responses, on its way through the engines and the reward."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 import numpy as np
@@ -14,6 +14,7 @@ from megarl.rewards.score import Score
 from megarl.rollout.calls import EpisodeRequest
 
 VALIDATION_EPOCH = -1  # the `Draw.epoch` of a validation prompt
+GREEDY_MEMBER = 0  # of a group that has a greedy response
 
 
 def request_seed(run_seed: int, epoch: int, key: Key) -> int:
@@ -32,6 +33,7 @@ class Order:
     sampling: Sampling
     shape_reward: Callable[[Sample], None] | None = None  # called on each scored sample
     has_episodes: bool = False  # in place of plain responses
+    has_greedy: bool = False  # one of the responses, for ReMax's baseline
     generated: int = 0  # responses that have their last token
     scored: list[Summary] = field(default_factory=list)
     failures: list[Score] = field(default_factory=list)
@@ -66,5 +68,8 @@ class Order:
         for member in range(self.size):
             seed = request_seed(run_seed, draw.epoch, Key(draw.group, member))
             key = Key(self.id, member)
-            requests.append(make(key, draw.prompt.ids, self.sampling, seed, trains))
+            sampling = self.sampling
+            if self.has_greedy and member == GREEDY_MEMBER:
+                sampling = replace(sampling, temperature=0.0, top_p=1.0, top_k=None)
+            requests.append(make(key, draw.prompt.ids, sampling, seed, trains))
         return requests

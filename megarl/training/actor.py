@@ -27,6 +27,7 @@ from megarl.training.expert_load import BALANCE_LOSS, ExpertLoad
 from megarl.training.learner import Guards, Learner
 from megarl.training.lines import EPISODE
 from megarl.training.network import Network
+from megarl.training.responses import PackResponses
 
 _PACKS_PER_STAGE = 4  # that keep a pipeline full
 
@@ -68,6 +69,8 @@ class Actor(Learner):
     def _prepare(self, update: Update) -> None:
         if self._expert_load:
             self._expert_load.prepare(update)
+        if self.objective.settings.importance.normalize:
+            self.objective.mean_importance = self._mean_importance(update)
 
     def _accumulate(self, update: Update, advance: Advance) -> Tensor:
         with self._expert_load.measuring() if self._expert_load else nullcontext():
@@ -81,12 +84,14 @@ class Actor(Learner):
         old_logprobs: list[tuple[Pack, Tensor]] = []  # kept for the later epochs
 
         def finish(pack: Pack, hidden: Tensor) -> Tensor:
-            columns = {name: network.upload(values) for name, values in pack.columns.items()}
+            columns = self._columns(pack)
             head = network.head(algorithm.kl.estimator)
             targets = network.upload(pack.targets)
             on_policy = "old" not in columns  # then this pass is the old policy's
             if self.objective.needs_sequences(on_policy=on_policy):
-                columns |= self._by_response(pack, head.score(hidden, targets).logprobs, columns)
+                scored = head.score(hidden, targets).logprobs
+                responses = self._responses(pack, columns)
+                columns |= self.objective.by_response(scored, columns, responses)
             logprobs = torch.empty_like(columns["weight"])
 
             def loss(scores: Scores, rows: slice) -> Tensor:
@@ -113,22 +118,30 @@ class Actor(Learner):
             pack.columns["old"] = old.numpy().copy()
         return sums
 
-    def _by_response(
-        self, pack: Pack, logprobs: Tensor, columns: dict[str, Tensor]
-    ) -> dict[str, Tensor]:
-        """For each row, sums over its whole response, which the CP ranks share."""
+    def _columns(self, pack: Pack) -> dict[str, Tensor]:
+        return {name: self.network.upload(values) for name, values in pack.columns.items()}
+
+    def _responses(self, pack: Pack, columns: dict[str, Tensor]) -> PackResponses:
         network = self.network
-        old = columns.get("old", logprobs)
-        terms = torch.stack([torch.ones_like(old), logprobs - old, old - columns["engine"]], 1)
-        responses = (
-            columns[EPISODE].long() if EPISODE in columns else network.upload(pack.responses)
-        )
-        sums = terms.new_zeros(len(pack.bounds), 3, dtype=torch.float64)
-        sums.index_add_(0, responses, terms.double())
-        if network.groups.layout.cp > 1:
-            torch.distributed.all_reduce(sums, group=network.groups.cp)
-        tokens, log_ratio, log_weight = sums.index_select(0, responses).float().unbind(1)
-        return {"sequence_log_ratio": log_ratio / tokens, "sequence_log_weight": log_weight}
+        numbers = columns[EPISODE].long() if EPISODE in columns else network.upload(pack.responses)
+        return PackResponses(numbers, len(pack.bounds), network.groups.cp)
+
+    def _mean_importance(self, update: Update) -> float:
+        """The mean of the update's importance weights over all ranks, or 1 if all are 0."""
+        network = self.network
+        groups = network.groups
+        column = "old"
+        if self.objective.settings.old_logprobs == "engine":
+            column = "current"
+            network.score(update.packs, column)
+        sums = torch.zeros(2, dtype=torch.float64, device=network.device)
+        if groups.pp.rank() == groups.layout.pp - 1:
+            for pack in update.packs:
+                columns = self._columns(pack)
+                responses = self._responses(pack, columns)
+                sums += self.objective.importance_sums(columns[column], columns, responses)
+        total, count = sum(groups.world.gather(sums.cpu().numpy()))  # TP's copies cancel
+        return float(total / count) if total > 1e-8 * count else 1.0
 
     def _metrics(self, totals: Tensor, update: Update) -> dict[str, float]:
         totals[len(WEIGHTED) :] /= update.computed_tokens

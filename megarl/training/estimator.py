@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from megarl.algorithms import kl
-from megarl.algorithms.advantages import Array, lambda_returns
+from megarl.algorithms.advantages import GREEDY_REWARD, Array, lambda_returns
 from megarl.algorithms.choice import Choice, choose_advantage
 from megarl.config.algorithm import Algorithm
 from megarl.data.sample import Summary
@@ -35,7 +35,7 @@ class Estimator:
         needs_passes = self._algorithm.kl_in_reward or self._algorithm.has_critic
         if not self._advantage or _is_by_token(self._advantage) or needs_passes or not summaries:
             return None
-        return _of_responses(self._advantage, summaries, _rewards(summaries))
+        return self._of_responses(self._advantage, summaries, _rewards(summaries))
 
     def __call__(self, batch: Batch, kl_coef: float) -> Estimate:
         """Writes the advantages into the packs, which must have been scored."""
@@ -68,17 +68,34 @@ class Estimator:
         if _is_by_token(self._advantage):
             advantages = self._of_tokens(self._advantage, batch, token_rewards, values)
         else:
-            numbers = _of_responses(self._advantage, batch.summaries, rewards)
+            numbers = self._of_responses(self._advantage, batch.summaries, rewards)
             advantages = [np.full(lengths[i], numbers[i]) for i in batch.own]
         batch.write("advantage", advantages, batch.updates)
         metrics |= spread("critic/rewards", rewards) | _over_tokens("advantages", batch, advantages)
         return Estimate(batch.each(np.mean, advantages), metrics, reward_kl)
 
+    def _of_responses(
+        self, advantage: Choice, summaries: Sequence[Summary], rewards: Array
+    ) -> Array:
+        weights = self._algorithm.reward_fields
+        result = advantage(
+            rewards=rewards.copy(),
+            groups=np.array([summary.key.group for summary in summaries]),
+            lengths=np.array([summary.response_tokens for summary in summaries]),
+            fields={name: _field(summaries, name, "algorithm.reward_fields") for name in weights},
+            field_weights=weights,
+        )
+        return _checked(advantage, result, len(rewards), "finite number for each response")
+
     def _of_tokens(
         self, advantage: Choice, batch: Batch, token_rewards: list[Array], values: list[Array]
     ) -> list[Array]:
+        greedy_rewards = None
+        if self._algorithm.has_greedy_baseline:
+            greedy_rewards = _field([batch.summaries[i] for i in batch.own], GREEDY_REWARD, "remax")
         result = advantage(
             token_rewards=token_rewards,
+            greedy_rewards=greedy_rewards,
             values=values,
             whiten=batch.whiten,
             gamma=self._algorithm.gamma,
@@ -116,11 +133,17 @@ def _rewards(summaries: Sequence[Summary]) -> Array:
     return np.array([summary.reward for summary in summaries], float)
 
 
-def _of_responses(advantage: Choice, summaries: Sequence[Summary], rewards: Array) -> Array:
-    groups = np.array([summary.key.group for summary in summaries])
-    lengths = np.array([summary.response_tokens for summary in summaries])
-    result = advantage(rewards=rewards.copy(), groups=groups, lengths=lengths)
-    return _checked(advantage, result, len(rewards), "finite number for each response")
+def _field(summaries: Sequence[Summary], name: str, setting: str) -> Array:
+    """A field of each sample's reward. Where the reward failed, or it isn't finite, it is 0."""
+    values = []
+    for summary in summaries:
+        available = {"score": summary.reward, **summary.extras}
+        if name not in available and not summary.failed:
+            raise RunError(
+                f"{setting} needs the field {name}, and a sample has only {', '.join(available)}."
+            )
+        values.append(available.get(name, 0.0))
+    return np.nan_to_num(values, posinf=0, neginf=0)
 
 
 def _checked(advantage: Choice, result: Any, count: int, what: str) -> Array:

@@ -129,13 +129,13 @@ class Packer:
     def _old_policy(self, is_first: bool, lag: Lag | None) -> Old:
         """Where an update's old log-probs come from.
 
-        The first update is its own old policy, unless that is to be a stale engine's. A KL in the
-        reward needs the old log-probs sooner than that.
+        The first update is its own old policy, unless that is to be a stale engine's, or the old
+        log-probs are needed sooner than that.
         """
         configured = self.algorithm.old_logprobs
         if not is_first or (lag and configured == "engine"):
             return configured
-        return "trainer" if self.algorithm.kl_in_reward else "own"
+        return "trainer" if self.algorithm.needs_old_first else "own"
 
     def _critic_updates(self, step: _Step, own: Indices, updates: list[Update]) -> list[Update]:
         """The actor's updates, unless the critic's have another size. No sample changes rank."""
@@ -200,7 +200,8 @@ class Packer:
         """Leaves out the samples that are known to have no gradient: those with no advantage."""
         algorithm = self.algorithm
         has_other_terms = algorithm.kl.coef or algorithm.entropy_coef or algorithm.balance_coef
-        if advantages is None or has_other_terms or algorithm.loss_name not in LOSSES:
+        needs_all = has_other_terms or algorithm.importance.normalize
+        if advantages is None or needs_all or algorithm.loss_name not in LOSSES:
             return members
         # A broken engine earns no advantage at all, and the gap alarm must still see some samples.
         useful = members[advantages[members] != 0]

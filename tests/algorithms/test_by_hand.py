@@ -1,4 +1,5 @@
 import math
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -6,10 +7,12 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from megarl.algorithms import advantages, kl, losses
+from megarl.algorithms import advantages, corrections, kl, losses
 from megarl.algorithms.shaping import shaped
-from megarl.config.algorithm import KL, Importance
+from megarl.config.algorithm import KL
+from megarl.config.corrections import Importance
 from megarl.config.reward import Reward
+from megarl.training.responses import PackResponses
 
 
 def test_grpo_with_interleaved_groups_and_a_group_of_one():
@@ -40,6 +43,21 @@ def test_equal_rewards_give_exactly_zero(reward, size):
         assert not estimator(*arguments).any()
 
 
+def test_gpg_divides_by_the_share_of_rewards_that_are_not_zero():
+    assert advantages.gpg([1, 0, 0, 0], [0, 0, 1, 1]).tolist() == [2, -2, 0, 0]
+
+
+def test_gdpo_weighs_a_small_field_as_much_as_a_large_one():
+    fields = {"acc": [100, 0, 0, 0], "format": [0, 0, 0.1, 0]}
+    found = advantages.gdpo(fields, {"acc": 1, "format": 2}, [0, 0, 1, 1], [1, 1, 1, 1])
+    # Before whitening they are 1, -1, 2 and -2 over the root of 2.
+    assert found == pytest.approx(np.array([1, -1, 2, -2]) / math.sqrt(10 / 3), abs=1e-4)
+
+
+def test_remax_takes_the_greedy_reward_from_each_tokens_return():
+    assert advantages.remax([np.array([0, -1, 4.0])], [1])[0].tolist() == [2, 2, 3]
+
+
 def test_gae_and_reinforce_pp_before_whitening():
     rewards, values = np.array([0, -1, 4.0]), np.array([1, 2, 3.0])
     # At gamma 1/2 the surprises are 0, -1.5 and 1; lambda 1/2 discounts them by a quarter.
@@ -59,7 +77,8 @@ def test_discounting_equals_the_recurrence(terms, factor):
 
 def value_and_slope(loss, logprob):
     leaf = torch.tensor(logprob, requires_grad=True)
-    value, clipped = loss(leaf)
+    result = loss(leaf)
+    value, clipped = result if isinstance(result, tuple) else (result, False)
     value.backward()
     return value.item(), leaf.grad.item(), bool(clipped)
 
@@ -95,6 +114,67 @@ def test_cispo_keeps_the_gradient_of_a_clipped_token(ratio, expected):
 
 
 @pytest.mark.parametrize(
+    ("ratio", "advantage", "expected"),
+    [
+        (1, 2, (-4, -2, 0)),
+        (1, -2, (2, 2, 0)),
+        (1 + math.log(3), 1, (-3, -0.75 * (1 + math.log(3)), 0)),  # the sigmoid is at 3/4
+    ],
+)
+def test_sapo_has_the_plain_slope_at_a_ratio_of_one(ratio, advantage, expected):
+    rest = torch.tensor(0.0), torch.tensor(advantage), 1.0, 2.0
+    found = value_and_slope(lambda x: losses.sapo(x, *rest), math.log(ratio))
+    assert found == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(
+    ("log_ratio", "advantage", "expected"),
+    [(0.5, 1, (-2, 0, 1)), (0.5, -1, (2, 2, 0)), (-0.3, -1, (2, 0, 1)), (0.3, 1, (-2, -2, 0))],
+)
+def test_gmpo_at_a_responses_ratio_of_two(log_ratio, advantage, expected):
+    rest = torch.tensor(0.0), torch.tensor(math.log(2)), torch.tensor(advantage), 0.2, 0.4
+    assert value_and_slope(lambda x: losses.gmpo(x, *rest), log_ratio) == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(
+    ("loss", "old", "new", "advantage", "weight"),
+    [
+        (losses.dppo_tv, 0.01, 0.04, 1, 4),  # PPO would clip this rare token
+        (losses.dppo_tv, 0.01, 0.09, 1, 5),  # the cap
+        (losses.dppo_tv, 0.6, 0.72, 1, 0),  # and PPO would not clip this one
+        (losses.dppo_tv, 0.6, 0.72, -1, 1.2),
+        (losses.dppo_tv, 0.6, 0.45, -1, 0.75),
+        (losses.dppo_tv, 0.6, 0.3, -1, 0),
+        (losses.dppo_kl, 0.5, 0.7, 1, 1.4),  # a KL of 0.087
+        (losses.dppo_kl, 0.5, 0.75, 1, 0),  # 0.144
+        (losses.dppo_kl, 0.5, 0.25, -1, 0.5),
+    ],
+)
+def test_dppo(loss, old, new, advantage, weight):
+    rest = torch.tensor(old).log(), torch.tensor(advantage), 0.2, 0.1, 5.0
+    slope = -weight * advantage
+    found = value_and_slope(lambda x: loss(x, *rest), math.log(new))
+    assert found == pytest.approx((slope * math.log(new), slope, not weight), rel=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("limits", "expected"),
+    [
+        ({"token_k1": [0.6, 3]}, [False, True, True]),  # it bounds the engine over the trainer
+        ({"token_k1": 1.5}, [False, True, False]),
+        ({"token_k3": 0.25}, [False, True, True]),  # 1 - ln 2, 0, and ln 2 - 1/2
+        ({"seq_sum_k1": 1.01}, [True] * 3),
+        ({"seq_mean_k2": 0.17}, [True] * 3),  # two thirds of 0.24
+        ({"seq_max_k2": 0.17}, [False] * 3),
+    ],
+)
+def test_rejection_in_one_response(limits, expected):
+    responses = PackResponses(torch.zeros(3, dtype=torch.int32), 1, SimpleNamespace(size=lambda: 1))
+    log_ratio = torch.tensor([2, 1, 0.5]).log()
+    assert corrections.kept_tokens(log_ratio, limits, responses).tolist() == expected
+
+
+@pytest.mark.parametrize(
     ("value", "target", "expected"),
     [(1.25, 2, (0.28125, -0.75, 0)), (1.75, 2, (0.125, 0, 1)), (3, 0, (4.5, 3, 0))],
 )
@@ -107,7 +187,9 @@ def test_the_value_loss_from_an_old_value_of_one(value, target, expected):
     ("settings", "expected"), [({}, 2), ({"above_cap": "drop"}, 0), ({"cap": None}, 3)]
 )
 def test_importance_weights(settings, expected):
-    weights, _ = losses.importance_weights(torch.tensor([0.5, 3]).log(), Importance(**settings))
+    weights, _ = corrections.importance_weights(
+        torch.tensor([0.5, 3]).log(), Importance(**settings)
+    )
     assert weights.tolist() == pytest.approx([0.5, expected])
 
 

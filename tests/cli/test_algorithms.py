@@ -4,7 +4,10 @@ import json
 import sys
 
 import pytest
+import torch
 
+from megarl.locations import model_folder
+from tests.support.models import plain_model
 from tests.support.processes import megarl, read_jsonl
 
 pytestmark = pytest.mark.usefixtures("world")
@@ -41,6 +44,22 @@ def test_each_algorithm_learns(tmp_path, name):
     )
     assert steps[0]["reward/acc/mean"] < 0.1
     assert steps[-1]["val-core/parity/acc/mean@1"] > 0.9  # one word for every number gets half
+
+
+def test_remax_subtracts_the_reward_of_a_greedy_response_that_it_does_not_train_on(tmp_path):
+    (tmp_path / "first.py").write_text("def score(response_ids):\n    return response_ids[0]\n")
+    settings = ["algorithm.name=remax", "run.steps=1", f"reward.function={tmp_path}/first.py:score"]
+    (step,), _ = train(tmp_path / "a", *settings, "run.keep_samples=true")
+    samples = read_jsonl(tmp_path / "a/samples/step_1.jsonl")
+    assert len(samples) == 16 * 8
+
+    model = plain_model(model_folder("builtin:tiny", weights=True))
+    total = 0
+    for sample in samples:
+        greedy = model(torch.tensor([sample["prompt_ids"]])).logits[0, -1].argmax().item()
+        total += (sample["response_ids"][0] - greedy) * len(sample["response_ids"])
+    tokens = sum(len(sample["response_ids"]) for sample in samples)
+    assert step["critic/advantages/mean"] == pytest.approx(total / tokens)
 
 
 def test_ppo_waits_for_its_critic_and_repeats_in_another_layout(tmp_path):

@@ -27,6 +27,19 @@ GSPO = {
     "clip_high": 0.03,
     "importance": {"level": "sequence", "cap": 1.2},
 }
+GMPO = {
+    "name": "gmpo",
+    "clip_low": 0.03,
+    "clip_high": 0.05,
+    "importance": {"level": "sequence", "cap": 1.2, "normalize": True},
+    "rejection": {"seq_max_k2": 0.015},
+}
+BYPASS = {
+    "loss": "reinforce",
+    "old_logprobs": "engine",
+    "importance": {"level": "token", "floor": 0.9, "cap": 1.1, "normalize": True},
+    "rejection": {"token_k1": [0.85, 1.2]},
+}
 
 
 def write_value_head(path, hidden):
@@ -95,7 +108,14 @@ def megarl_step(world, actor, older, head, samples, algorithm, budget=40, recomp
 
 
 def plain_step(actor, older, head, samples, algorithm):
-    return (_plain_ppo if algorithm == PPO else _plain_gspo)(actor, older, head, samples)
+    plain = {"ppo": _plain_ppo, "gspo": _plain_gspo, "gmpo": _plain_gmpo, None: _plain_bypass}
+    return plain[algorithm.get("name")](actor, older, head, samples)
+
+
+def _grpo(sample, samples):
+    peers = [x.reward for x in samples if x.key.group == sample.key.group]
+    mean, std = (statistics.mean(peers), statistics.stdev(peers)) if peers[1:] else (0, 1)
+    return (sample.reward - mean) / (std + 1e-6)
 
 
 def _plain_ppo(actor, older, head, samples):
@@ -144,9 +164,7 @@ def _plain_gspo(actor, older, head, samples):
     """As its paper has it: one ratio for a response, with no stopped gradient."""
     model, frozen, losses, clips = plain_model(actor), plain_model(older), [], []
     for s in samples:
-        peers = [x.reward for x in samples if x.key.group == s.key.group]
-        mean, std = (statistics.mean(peers), statistics.stdev(peers)) if peers[1:] else (0, 1)
-        a = (s.reward - mean) / (std + 1e-6)
+        a = _grpo(s, samples)
         old = plain_scores(frozen, s, TEMPERATURE)[0].detach()
         ratio = (plain_scores(model, s, TEMPERATURE)[0] - old).mean().exp()
         weight = (old - _engine_logprobs(s)).sum().exp().clamp(max=1.2)
@@ -155,6 +173,43 @@ def _plain_gspo(actor, older, head, samples):
     assert any(clips) and not all(clips)
     loss = torch.stack(losses).mean()
     return [_backward(model, loss, {"actor/loss": loss})]
+
+
+def _plain_gmpo(actor, older, head, samples):
+    """As its paper has it, with weights that have a mean of 1, and without rejected responses."""
+    model, frozen, losses, weights, kept = plain_model(actor), plain_model(older), [], [], []
+    for s in samples:
+        a = _grpo(s, samples)
+        sign = 1 if a > 0 else -1
+        old = plain_scores(frozen, s, TEMPERATURE)[0].detach()
+        log_ratio = plain_scores(model, s, TEMPERATURE)[0] - old
+        clipped = sign * torch.minimum(sign * log_ratio, sign * log_ratio.clamp(-0.03, 0.05))
+        losses.append(-a * clipped.mean().exp())
+        gap = old - _engine_logprobs(s)
+        weights.append(gap.sum().exp().clamp(max=1.2))
+        kept.append((gap**2 / 2).max() <= 0.015)
+    assert any(kept) and not all(kept)
+    weights = torch.stack(weights)
+    loss = (torch.stack(losses) * weights / weights.mean() * torch.stack(kept)).mean()
+    return [_backward(model, loss, {"actor/loss": loss})]
+
+
+def _plain_bypass(actor, older, head, samples):
+    """REINFORCE, weighed by the present policy over the engine's."""
+    model = plain_model(actor)
+    now = torch.cat([plain_scores(model, s, TEMPERATURE)[0] for s in samples])
+    engine = [_engine_logprobs(s) for s in samples]
+    a = torch.cat(
+        [torch.full_like(x, _grpo(s, samples)) for s, x in zip(samples, engine, strict=True)]
+    )
+    ratio = (now.detach() - torch.cat(engine)).exp()
+    weights = ratio.clamp(max=1.1) * (ratio >= 0.9)
+    kept = (1 / ratio >= 0.85) & (1 / ratio <= 1.2)
+    assert (weights * ~kept).any() and (weights * kept).any()
+    loss = (-a * now * weights / weights.mean() * kept).mean()
+    rejected = 1 - kept.double().mean()
+    metrics = {"actor/loss": loss, "rollout_corr/rollout_rs_masked_fraction": rejected}
+    return [_backward(model, loss, metrics)]
 
 
 def _backward(model, loss, metrics):

@@ -97,6 +97,7 @@ WHOLE = [
     ("TP2 interleaved PP2 CP2 recompute", "PPO"),
     *((layout, "GSPO") for layout in ("CP3", "TP2 PP2 CP2")),
     *((layout, f"{name} in turns") for layout in IN_TURNS for name in ("PPO", "GSPO")),
+    *((layout, f"{name} in turns") for layout in IN_TURNS for name in ("GMPO", "BYPASS")),
 ]
 SUPERVISED = ["PP2", "TP2 CP2"]
 
@@ -154,7 +155,7 @@ def whole_steps(models):
     found = {}
     for suffix, batch in (("", BATCHES["ragged"]), (" in turns", EPISODES)):
         samples = steps.with_engine_logprobs(deepcopy(batch), older)
-        for name in ("PPO", "GSPO"):
+        for name in ("PPO", "GSPO", "GMPO", "BYPASS"):
             own = {"head": head, "samples": samples, "algorithm": getattr(steps, name)}
             found[name + suffix] = models["tied"] | own
     return found
@@ -212,6 +213,7 @@ def test_an_episode_of_several_lines_counts_as_one_response(world, results, mode
 
 
 ALONE = [(None, name + suffix) for name in ("PPO", "GSPO") for suffix in ("", " in turns")]
+ALONE += [(None, "GMPO"), (None, "BYPASS")]
 
 
 @pytest.mark.parametrize(("layout", "name"), slow_if_wide([*ALONE, *WHOLE]))
