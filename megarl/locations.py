@@ -2,7 +2,6 @@
 
 import os
 import time
-from contextlib import nullcontext
 from pathlib import Path
 
 from megarl.agents.loading import anchored
@@ -12,7 +11,8 @@ from megarl.config import objects
 from megarl.config.algorithm import Critic
 from megarl.config.functions import anchor
 from megarl.config.schema import Config, Model
-from megarl.models.folder import about_the_critic, find_model, hub_commit
+from megarl.config.teacher import Teacher
+from megarl.models.folder import about, find_model, hub_commit
 
 
 def model_folder(path: str, weights: bool = False, revision: str | None = None) -> Path:
@@ -28,12 +28,16 @@ def model_folder(path: str, weights: bool = False, revision: str | None = None) 
 def pin_revisions(config: Config) -> tuple[Config, list[str]]:
     """Puts the commit in each hub model's `revision`. Also notes on revisions that aren't used."""
     notes = []
-    models: dict[str, Model | Critic] = {"model": config.model, "critic": config.critic}
+    models: dict[str, Model | Critic | Teacher] = {
+        "model": config.model,
+        "critic": config.critic,
+        "teacher": config.teacher,
+    }
     for name, model in models.items():
         commit = None
-        is_used = name == "model" or config.algorithm.has_critic
+        is_used = name != "critic" or config.algorithm.has_critic
         if is_used and model.path and model.path not in tiny_model.CONFIGS:
-            with about_the_critic() if name == "critic" else nullcontext():
+            with about(f"{name}.path"):
                 commit = hub_commit(model.path, model.revision)
         if model.revision and not commit:
             notes.append(f"{name}.revision is not used, since {name}.path loads no hub model")
@@ -52,6 +56,12 @@ def anchor_paths(config: Config) -> Config:
     return config.replace(
         model={"path": _anchor_model(config.model.path)},
         critic={"path": _anchor_model(config.critic.path)},
+        teacher={
+            "path": _anchor_model(config.teacher.path),
+            "by_source": {
+                source: _anchor_model(path) for source, path in config.teacher.by_source.items()
+            },
+        },
         data={
             "train": [_absolute(path) for path in config.data.train],
             "val": [_absolute(path) for path in config.data.val],

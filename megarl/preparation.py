@@ -23,6 +23,7 @@ from megarl.models.splits import check_layout
 from megarl.rewards.scorer import Scorer
 from megarl.rollout.episodes.checks import OptionalScorer, check_episodes
 from megarl.supervised import load_demonstrations, validation_files
+from megarl.teaching import check_teachers, teacher_files
 
 
 def prepare(config: Config, ranks: int, train: bool = True) -> Job:
@@ -49,7 +50,9 @@ def prepare(config: Config, ranks: int, train: bool = True) -> Job:
             raise InputError("data.train is empty. Name a prompt file: data.train=prompts.jsonl")
 
     brings_rewards = config.rollout.environment or config.rollout.agent
-    scorer = OptionalScorer(config.reward) if brings_rewards else Scorer(config.reward)
+    scorer = Scorer(config.reward, is_optional=config.algorithm.distills)
+    if brings_rewards:
+        scorer = OptionalScorer(config.reward)
     tokenizer = Tokenizer(folder)
     job = Job(config, layout, folder, spec, {}, tokenizer, [], [], replay, notes=[])
     replay_notes = _check_replayed_samples(job)
@@ -60,6 +63,9 @@ def prepare(config: Config, ranks: int, train: bool = True) -> Job:
     if critic_spec:
         _check_same_tokens(config, tokenizer)
     notes = [*job.notes, *revision_notes, *replay_notes, *scorer.notes, *_cautions(job, train)]
+    if train and config.teacher.paths:
+        notes += check_teachers(job)
+        job = replace(job, teachers=teacher_files(config))
     return _with_weights(replace(job, notes=notes), critic_spec)
 
 

@@ -150,7 +150,8 @@ def resolve(job: Job, world: World, train: bool = True) -> tuple[Config, Backend
         parallel={"sequence_parallel": job.layout.sequence_parallel},
     )
     critic = job.critic.spec if job.critic else None
-    work = Workload(config, job.spec, critic, train, job.needs_engine)
+    teachers = tuple(teacher.spec for teacher in job.teachers)
+    work = Workload(config, job.spec, critic, train, job.needs_engine, teachers)
     make_plan = plan_on_gpus if gpu else plan_on_cpus
     plan = make_plan(work, _hardware(world, config), job.layout)
     return config.replace(memory=plan.memory_settings()), backend, plan

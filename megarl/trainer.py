@@ -15,6 +15,7 @@ from megarl.algorithms.schedules import Stages
 from megarl.checkpoint.state import State, Stateful, collect, restore
 from megarl.cluster.groups import ProcessGroups
 from megarl.config.schema import Config, Stage
+from megarl.data.sample import Sample
 from megarl.job import Job
 from megarl.memory.footprint import total
 from megarl.memory.hardware import GIB
@@ -22,7 +23,7 @@ from megarl.memory.plan import Plan
 from megarl.memory.report import overrides
 from megarl.models.backend import Backend
 from megarl.models.table import tensor_shapes
-from megarl.monitor.metrics import HELD_OUT_LOSS, Metrics, peak_tflops
+from megarl.monitor.metrics import HELD_OUT_KL, HELD_OUT_LOSS, Metrics, peak_tflops
 from megarl.monitor.monitor import Monitor
 from megarl.reshard.expert_source import ExpertSource
 from megarl.reshard.stream import stream_weights
@@ -127,7 +128,28 @@ class Trainer:
         self.monitor.add_validation(validation.held, validation.metrics)
         if self.config.algorithm.supervised:
             self._rest()
-        return validation.metrics
+        if not self.roles.teachers:
+            return validation.metrics
+        return validation.metrics | self._held_out_kl(validation.held)
+
+    def _held_out_kl(self, held: list[Sample]) -> Metrics:
+        """The mean KL to the teacher over the tokens of the validation's responses."""
+        held = [sample for sample in held if not sample.is_failed_episode]
+        summaries = summarise(held, self.world)
+        if not summaries:
+            return {}
+        borrows_gpus = not (self.config.algorithm.supervised or self.config.rollout.gpus)
+        if borrows_gpus:
+            self._rest()
+        with self.monitor.phase("testing"):
+            batch = self.packer(held, summaries, None)
+            metrics = {HELD_OUT_KL: self.roles.summed_teacher_kl(batch) / int(batch.lengths.sum())}
+        if borrows_gpus:
+            self._sync_again()
+        else:
+            self.roles.actor.weights.park()
+        self.monitor.add(metrics)
+        return metrics
 
     def _held_out_loss(self) -> float:
         """The mean over all held-out trained tokens."""
@@ -150,6 +172,7 @@ class Trainer:
             pack_tokens,
             self.stages.now.tokens,
             self.config.critic.prompts_per_update,
+            has_teacher=bool(self.job.teachers),
         )
         for learner in self.roles.learners:
             learner.network.set_recompute(recompute)
@@ -247,7 +270,7 @@ class Trainer:
         self.monitor.add({"perf/sync_bytes": self._model_bytes})
 
     def _sync_again(self) -> None:
-        """For a replica that has started again."""
+        """For a replica that has started again, or engines that have lent their GPUs."""
         self.sync_engine(self._engine_version)
 
     def close(self) -> None:
@@ -268,6 +291,8 @@ class Trainer:
         reference = "with" if "reference" in self.roles.by_name else "no"
         say(f"{self.world.size} {device.type} rank(s) as {layout}; {reference} reference model")
         say(config.algorithm.summary)
+        if config.teacher.paths:
+            say(config.teacher.summary)
         chosen = self._plan.memory_settings()
         chosen["tokens_per_microbatch"] = self.packer.budget
         chosen["recompute"] = self.roles.actor.network.recompute

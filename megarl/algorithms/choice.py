@@ -32,8 +32,8 @@ class Choice:
 
 
 def choose_advantage(algorithm: Algorithm) -> Choice | None:
-    """The algorithm's estimator, or None for supervised fine-tuning, which has none."""
-    if algorithm.supervised:
+    """The algorithm's estimator, or None if it learns from no reward."""
+    if not algorithm.has_advantages:
         return None
     choice = _choose("algorithm.advantage", algorithm.advantage_name, advantages.ADVANTAGES)
     by_token = "token_rewards" in choice.wants
@@ -49,6 +49,8 @@ def choose_loss(algorithm: Algorithm) -> Choice:
     """The algorithm's loss of a token."""
     if algorithm.supervised:
         return Choice("algorithm.name=sft", losses.likelihood, ("logprobs",))
+    if algorithm.distills:
+        return Choice("algorithm.name=distill", losses.nothing, ("logprobs",))
     choice = _choose("algorithm.loss", algorithm.loss_name, losses.LOSSES)
     _check(choice, losses.KEYWORDS)
     return choice

@@ -162,6 +162,11 @@ def likelihood(logprobs: Tensor) -> Tensor:
     return -logprobs
 
 
+def nothing(logprobs: Tensor) -> Tensor:
+    """The policy loss of distillation, which has only the teacher's term."""
+    return torch.zeros_like(logprobs)
+
+
 # The policy losses, which have no gradient where the advantage is 0.
 LOSSES: dict[str, Callable[..., Any]] = {
     "ppo": ppo,

@@ -5,8 +5,10 @@ from torch import Tensor
 
 from megarl.algorithms.choice import choose_loss
 from megarl.algorithms.corrections import Responses, importance_weights, kept_tokens
+from megarl.algorithms.distillation import TEACHER_COLUMN, sampled_kl, teacher_losses
 from megarl.algorithms.losses import clipped_log_ratio
 from megarl.config.algorithm import Algorithm
+from megarl.config.teacher import Teacher
 from megarl.errors import RunError
 
 LOSS = "actor/loss"
@@ -15,6 +17,8 @@ SUPERVISED_LOSS = "train/loss"
 KL_LOSS = "actor/kl_loss"
 ENTROPY = "actor/entropy"
 KL_PER_TOKEN = "actor/kl_per_token"
+TEACHER_LOSS = "teacher/loss"
+TEACHER_KL = "teacher/kl_per_token"
 OLD_POLICY_KL = "actor/ppo_kl"
 STALE_GAP = "staleness/logprob_gap"
 STALE_SHARE = "staleness/token_ratio"
@@ -24,11 +28,12 @@ IMPORTANCE = ("rollout_corr/rollout_is_mean", "rollout_corr/rollout_is_ratio_fra
 REJECTED = "rollout_corr/rollout_rs_masked_fraction"
 
 # Summed with the loss's weights, and so means over an update.
-WEIGHTED = (LOSS, POLICY_LOSS, KL_LOSS)
+WEIGHTED = (LOSS, POLICY_LOSS, KL_LOSS, TEACHER_LOSS)
 # Summed plainly, to be divided by the number of tokens.
 PER_TOKEN = (
     ENTROPY,
     KL_PER_TOKEN,
+    TEACHER_KL,
     OLD_POLICY_KL,
     *CLIPS,
     *GAPS,
@@ -41,10 +46,11 @@ _SEQUENCE_RATIOS = {"sequence_log_ratio", "sequence_clipped_log_ratio"}
 
 
 class Objective:
-    """The algorithm's loss of each token, with its KL and entropy terms."""
+    """The algorithm's loss of each token, with its KL, entropy and teacher's terms."""
 
-    def __init__(self, settings: Algorithm) -> None:
+    def __init__(self, settings: Algorithm, teacher: Teacher | None = None) -> None:
         self.settings = settings
+        self._teacher = teacher
         self.kl_coef = settings.kl.coef if settings.kl_in_loss else 0.0  # which may adapt
         self.mean_importance = 1.0  # of the update, if the weights are normalised
         self._policy = choose_loss(settings)
@@ -102,14 +108,15 @@ class Objective:
     ) -> tuple[Tensor, Tensor]:
         """These tokens' share of the update's loss, and their sums for WEIGHTED and PER_TOKEN.
 
-        Without an `old` column, this pass is the old policy.
+        Without an `old` column, this pass is the old policy. `kl` is the head's: to the teacher
+        if that is exact, and otherwise to the reference.
         """
         settings = self.settings
         weights = columns["weight"]
         engine = columns["engine"]
         zero = torch.zeros_like(weights)
         old = columns.get("old", logprobs.detach())
-        advantages = zero if settings.supervised else columns["advantage"]
+        advantages = columns["advantage"] if settings.has_advantages else zero
 
         result = self._policy(
             logprobs=logprobs,
@@ -140,7 +147,18 @@ class Objective:
         if settings.rejection:
             weights = weights * columns["kept"]
             rejected = ~columns["kept"]
+
+        teacher = self._teacher
+        teacher_kl = zero
+        taught = zero
+        if teacher:
+            kl, teacher_kl = self._both_kls(teacher, kl, logprobs, columns)
+            taught = teacher_losses(teacher_kl, logprobs, old, teacher, settings)
+            if settings.importance.level != "none" and teacher.placement == "advantage":
+                taught = taught * importance / self.mean_importance
         losses = weights * (policy + self.kl_coef * kl - settings.entropy_coef * entropy)
+        if teacher:
+            losses = losses + weights * teacher.coef * taught
 
         with torch.no_grad():
             dual_clipped = zero
@@ -154,6 +172,8 @@ class Objective:
                 LOSS: losses,
                 POLICY_LOSS: weights * policy,
                 KL_LOSS: weights * kl,
+                TEACHER_LOSS: weights * taught,
+                TEACHER_KL: teacher_kl,
                 ENTROPY: entropy,
                 KL_PER_TOKEN: kl,
                 OLD_POLICY_KL: old - logprobs,
@@ -170,6 +190,16 @@ class Objective:
             sums = torch.stack([figures[tag].float() for tag in WEIGHTED + PER_TOKEN]).sum(1)
         return losses.sum(), sums
 
+    def _both_kls(
+        self, teacher: Teacher, from_head: Tensor, logprobs: Tensor, columns: dict[str, Tensor]
+    ) -> tuple[Tensor, Tensor]:
+        """Each token's KL to the reference and to the teacher, of which the head gave one."""
+        if not teacher.is_exact:
+            return from_head, sampled_kl(logprobs - columns[TEACHER_COLUMN], teacher.loss)
+        if not self.settings.kl_in_loss:
+            return torch.zeros_like(from_head), from_head
+        return sampled_kl(logprobs - columns["reference"], self.settings.kl.estimator), from_head
+
     def measured(self, metrics: dict[str, float]) -> dict[str, float]:
         """The figures that mean something under these settings. The rest are unknown, not 0."""
         unknown = set()
@@ -179,6 +209,10 @@ class Objective:
             unknown |= {*IMPORTANCE}
         if not self.settings.rejection:
             unknown.add(REJECTED)
+        if not self._teacher:
+            unknown |= {TEACHER_LOSS, TEACHER_KL}
+        if self.settings.distills:
+            unknown |= {POLICY_LOSS, *CLIPS}
         if self.settings.supervised:
             metrics = metrics | {SUPERVISED_LOSS: metrics[POLICY_LOSS]}
             unknown |= {POLICY_LOSS, OLD_POLICY_KL, *CLIPS, *GAPS}

@@ -1,6 +1,7 @@
 """The order in which a step uses its models, from which offloading and the plan follow.
 
-A model's role is its name in settings, tags and checkpoints: `actor`, `reference` or `critic`.
+A model's role is its name in settings, tags and checkpoints: `actor`, `reference`, `critic` or
+`teacher`. Further teachers are `teacher_2` and so on.
 """
 
 from typing import NamedTuple
@@ -57,6 +58,11 @@ def step_order(config: Config) -> Order:
         actor = actor._replace(beside=("reference",))
     elif algorithm.kl.coef:
         frozen_passes.append(Pass("reference", "reference", "ref"))
+
+    if config.teacher.is_exact:
+        actor = actor._replace(beside=(*actor.beside, *config.teacher.roles))
+    else:
+        frozen_passes += [Pass(role, role, "teacher") for role in config.teacher.roles]
 
     if algorithm.has_critic:
         trained_passes.append(Pass("critic", "values", "values"))

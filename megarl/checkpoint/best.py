@@ -6,9 +6,10 @@ from collections.abc import Callable, Mapping
 from statistics import fmean
 
 from megarl.errors import InputError, did_you_mean
-from megarl.monitor.metrics import HELD_OUT_LOSS
+from megarl.monitor.metrics import HELD_OUT_KL, HELD_OUT_LOSS
 
 _CORE = re.compile(r"val-core/.*/mean@[0-9]+")
+_LOSSES = (HELD_OUT_LOSS, HELD_OUT_KL)  # lower is better
 
 
 class BestScore:
@@ -30,8 +31,8 @@ class BestScore:
             self._warn(fact)  # too late to stop for it
             return None
         tags = [self._metric] if self._metric else list(filter(_CORE.fullmatch, validation))
-        if not tags and HELD_OUT_LOSS in validation:
-            tags = [HELD_OUT_LOSS]
+        if not tags:
+            tags = [tag for tag in _LOSSES if tag in validation][:1]
         if step == 0 or not tags:
             return None
         for tag in tags:
@@ -40,8 +41,8 @@ class BestScore:
                     f"{tag} is {validation[tag]}, so step {step} can't be the best checkpoint"
                 )
                 return None
-        if tags == [HELD_OUT_LOSS]:
-            return -validation[HELD_OUT_LOSS]
+        if tags[0] in _LOSSES:
+            return -validation[tags[0]]
         return fmean(validation[tag] for tag in tags)
 
     def improves(self, score: float | None) -> bool:

@@ -80,7 +80,7 @@ class Algorithm(Section):
     name: Name = Field(
         "grpo",
         description="Chooses the advantage and the loss, and some defaults below. `sft` learns "
-        "the responses that the rows give.",
+        "the responses that the rows give, and `distill` from the teacher alone.",
     )
     advantage: str = Field(
         "auto", description="An estimator, such as `grpo`, `rloo` or `gae`, or `file.py:name`."
@@ -139,6 +139,15 @@ class Algorithm(Section):
         return self.name == "sft"
 
     @property
+    def distills(self) -> bool:
+        """Whether it learns from a teacher alone, with no reward or advantage."""
+        return self.name == "distill"
+
+    @property
+    def has_advantages(self) -> bool:
+        return not (self.supervised or self.distills)
+
+    @property
     def advantage_name(self) -> str:
         if self.advantage == "auto":
             return _ADVANTAGES.get(self.name, self.name)
@@ -194,6 +203,8 @@ class Algorithm(Section):
         return "; ".join(facts)
 
     def _policy_facts(self) -> list[str]:
+        if self.distills:
+            return ["distillation", self.loss_aggregation]
         critic = " with a critic" if self.has_critic else ""
         facts = [
             f"advantage {self.advantage_name}{critic}",

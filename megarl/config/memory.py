@@ -6,7 +6,7 @@ from pydantic import Field, field_validator
 
 from megarl.config.section import Auto, Count, Positive, Section
 
-Part = Literal["gradients", "optimizer", "actor", "reference", "critic"]
+Part = Literal["gradients", "optimizer", "actor", "reference", "critic", "teacher", "reward_model"]
 OFFLOADABLE: tuple[str, ...] = get_args(Part)
 
 
@@ -23,7 +23,7 @@ class Memory(Section):
     offload: Literal["auto", "none"] | list[Part] = Field(
         "auto",
         description="What leaves the GPU while it isn't needed: `none`, or a list of `gradients`, "
-        "`optimizer`, `actor`, `reference` and `critic`.",
+        "`optimizer`, `actor`, `reference`, `critic`, `teacher` and `reward_model`.",
     )
     optimizer_step: Literal["auto", "gpu", "host"] = Field(
         "auto", description="Where an offloaded optimizer computes. `host` offloads it."

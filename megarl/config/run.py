@@ -33,7 +33,8 @@ class Run(Section):
     best_metric: str | None = Field(
         None,
         description="The validation tag whose highest value marks the best checkpoint. "
-        "`null`: the mean of the `val-core` averages, or else `val/loss`, whose lowest does.",
+        "`null`: the mean of the `val-core` averages, or else `val/loss` or "
+        "`val/teacher_kl`, whose lowest does.",
     )
     resume: Literal["auto", False] | str = Field(
         "auto",

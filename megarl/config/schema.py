@@ -23,7 +23,7 @@ from megarl.config.reward import Reward
 from megarl.config.run import Run
 from megarl.config.section import Amount, Auto, Count, Files, Positive, Section
 from megarl.config.supervised import check_supervised
-from megarl.config.teacher import Teacher
+from megarl.config.teacher import Teacher, check_distillation
 
 
 class Model(Section):
@@ -289,6 +289,7 @@ class Config(Section):
     def _consistent(self) -> Self:
         if self.algorithm.supervised:
             check_supervised(self)
+        check_distillation(self)
         if self.rollout.keep_kv_cache and self.memory.engine_sleep is True:
             raise ValueError(
                 "rollout.keep_kv_cache=true needs memory.engine_sleep=false: "

@@ -1,11 +1,15 @@
 """The settings of distillation."""
 
-from typing import Literal, Self
+from typing import TYPE_CHECKING, Literal, Self
 
 from pydantic import Field, model_validator
 
 from megarl.config.section import Amount, Positive, Section
 
+if TYPE_CHECKING:
+    from megarl.config.schema import Config
+
+TEACHER = "teacher"  # the first teacher's role, and the name of all in `memory.offload`
 EXACT_LOSSES = ("reverse_kl", "forward_kl")  # over the whole vocabulary
 
 
@@ -41,12 +45,39 @@ class Teacher(Section):
         return list(dict.fromkeys(path for path in named if path))
 
     @property
+    def roles(self) -> list[str]:
+        """The role of each of `paths`."""
+        return [f"{TEACHER}_{i + 1}" if i else TEACHER for i in range(len(self.paths))]
+
+    def number_for(self, source: str) -> int:
+        """The place in `paths` of a data source's teacher."""
+        return self.paths.index(self.by_source.get(source) or str(self.path))
+
+    def key_of(self, path: str) -> str:
+        """The setting that names one of `paths`."""
+        if path == self.path:
+            return "teacher.path"
+        source = next(source for source, named in self.by_source.items() if named == path)
+        return f"teacher.by_source.{source}"
+
+    def revision_of(self, path: str) -> str | None:
+        return self.revision if path == self.path else None
+
+    @property
+    def summary(self) -> str:
+        """The settings in one line, for the console."""
+        term = f"{self.loss} in the {self.placement} at {self.coef:g}"
+        return f"teacher {', '.join(self.paths)}: {term}"
+
+    @property
     def is_exact(self) -> bool:
         """Whether the head needs a teacher's logits, and not only its log-probs of the targets."""
         return bool(self.paths) and self.loss in EXACT_LOSSES
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
+        if not all(self.by_source.values()):
+            raise ValueError("teacher.by_source has an empty path. Name a model, or remove it.")
         if self.loss == "k1" and self.placement == "loss":
             raise ValueError(
                 "The gradient of teacher.loss=k1 doesn't depend on the teacher. "
@@ -58,3 +89,35 @@ class Teacher(Section):
                 "advantage. Set teacher.placement=loss, or teacher.loss=k1."
             )
         return self
+
+
+def check_distillation(config: "Config") -> None:
+    """Raises a ValueError for the settings that can't go with a teacher, or without one."""
+    algorithm = config.algorithm
+    teacher = config.teacher
+    if teacher.is_exact and algorithm.kl.coef and algorithm.kl.estimator == "exact":
+        raise ValueError(
+            f"teacher.loss={teacher.loss} and algorithm.kl.estimator=exact each need a model's "
+            "logits in the head, which takes one. Set algorithm.kl.estimator=k3."
+        )
+    if algorithm.supervised and teacher.paths and teacher.placement == "advantage":
+        raise ValueError(
+            "teacher.placement=advantage needs the actor's own samples, and algorithm.name=sft "
+            "has none. Set teacher.placement=loss teacher.loss=forward_kl."
+        )
+    if not algorithm.distills:
+        return
+    holds = {
+        "teacher.path": bool(teacher.paths),
+        "teacher.coef above 0": teacher.coef > 0,
+        "algorithm.advantage=auto": algorithm.advantage == "auto",
+        "algorithm.loss=auto": algorithm.loss == "auto",
+        "algorithm.kl.placement=loss": not algorithm.kl_in_reward,
+        "algorithm.dynamic_sampling.metric=null": algorithm.dynamic_sampling.metric is None,
+    }
+    needed = [setting for setting, is_met in holds.items() if not is_met]
+    if needed:
+        raise ValueError(
+            "algorithm.name=distill learns from a teacher alone, and from no reward. "
+            f"Set {', '.join(needed)}."
+        )

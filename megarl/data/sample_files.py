@@ -191,6 +191,8 @@ def _parse(record: dict[str, Any], vocab: int, members: "_Members") -> Sample:
     sample = Sample(
         key, prompt, response, logprobs[mask], versions, finish, record["reward"], spans=spans
     )
+    sample.data_source = str(record.get("data_source") or "")
+    sample.failed = never_began or record.get("failed") is True
     sample.left_out = record.get("left_out", False)
     if not isinstance(sample.left_out, bool):
         raise ValueError("left_out must be true or false")

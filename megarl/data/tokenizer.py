@@ -38,6 +38,11 @@ class Tokenizer:
         return hashlib.sha256(content + self.render("").text.encode()).hexdigest()
 
     @cached_property
+    def tokens(self) -> list[str | None]:
+        """The token of each id."""
+        return list(self._inner.convert_ids_to_tokens(list(range(self.size))))
+
+    @cached_property
     def eos(self) -> str:
         """The text of the token that ends a document."""
         return self._inner.eos_token or self.decode_prompt(self.stop_ids[:1])

@@ -149,6 +149,8 @@ def _simpler_algorithms(plan: Plan, fixed: dict[str, int]) -> Iterator[str]:
     if config.algorithm.kl.coef and _fits_with(plan, fixed, algorithm={"kl": {}}):
         target = " algorithm.kl.target=null" if config.algorithm.kl.target else ""
         yield f"algorithm.kl.coef=0{target}, which drops the reference"
+    if config.teacher.is_exact and _fits_with(plan, fixed, teacher={"loss": "k3"}):
+        yield "teacher.loss=k3, with which the teacher can leave the GPU during updates"
     if work.critic:
         grpo = _changed(work, algorithm={"name": "grpo", "advantage": "auto"})
         if _fits(replace(grpo, critic=None), plan.setup.hardware, fixed):

@@ -244,7 +244,9 @@ class _Rank:
 
         for forward in work.order.frozen_passes:
             active = self._peaks(forward.role).forward
-            phases[forward.role] = self._parts(POLICY, forward.role, active=active)
+            parts = self._parts(POLICY, forward.role, active=active)
+            name = forward.role.partition("_")[0]  # all teachers share a phase
+            phases[name] = max(parts, phases.get(name, parts), key=total)
         for training in work.order.trainings:
             name = "update" if training.role == POLICY else training.role
             phases[name] = self._training(training)
@@ -303,7 +305,8 @@ class _Rank:
     def _training(self, training: Training) -> Parts:
         layout = self._setup.layout
         role = training.role
-        active = self._peaks(role).training
+        beside = [self._peaks(name).forward for name in training.beside]  # a teacher may be wide
+        active = max([self._peaks(role).training, *beside], key=sum)
         parts = self._parts(POLICY, role, *training.beside, learner=role, active=active)
         window = 1 if layout.pp == 1 else 8 * layout.pp  # the packs that a reference runs ahead
         rows = window * self._packing.tokens / layout.cp
@@ -334,7 +337,9 @@ class _Rank:
         last_learner["gradients"] = GRADIENT_BYTES * self._parameters[last]
         last_learner["optimizer"] = masters * (1 - self._parameters[last] / self._learned)
         last_learner["weights"] -= work.size * sum(self._parameters[name] for name in resident)
-        all_loaded = self._parts(POLICY, *work.order.frozen)
+        # An offloaded one leaves before the next is loaded.
+        with_each = [self._parts(POLICY, name) for name in (POLICY, *work.order.frozen)]
+        all_loaded = max(with_each, key=total)
         all_loaded |= {"gradients": 0, "optimizer": masters}
         moments = [last_learner, all_loaded]
         if self._has_engine:  # which starts first, and tries its largest batch

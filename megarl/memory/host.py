@@ -112,7 +112,7 @@ def checkpoint_bytes(work: Workload) -> float:
     counts = {name: parameters(model) for name, model in work.roles.items()}
     size = ADAM_BYTES * sum(counts[name] for name in work.order.learners)
     if any(stage.reset_reference for stage in work.stages):
-        size += work.size * sum(counts[name] for name in work.order.frozen)
+        size += work.size * counts.get("reference", 0)
     return size
 
 

@@ -7,7 +7,7 @@ from itertools import product
 from megarl.cluster.layout import Layout
 from megarl.memory.hardware import Hardware
 from megarl.memory.workload import Workload
-from megarl.models.splits import layout_works
+from megarl.models.splits import layout_for, layout_works
 
 
 def open_layouts(work: Workload, hardware: Hardware, fixed: dict[str, int]) -> list[Layout]:
@@ -59,4 +59,8 @@ def _divisors(number: int) -> list[int]:
 
 
 def _works(work: Workload, layout: Layout) -> bool:
-    return all(layout_works(layout, spec) for spec in work.roles.values())
+    teachers = work.config.teacher.roles
+    return all(
+        layout_works(layout_for(spec, layout) if role in teachers else layout, spec)
+        for role, spec in work.roles.items()
+    )

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from megarl.cluster.layout import Layout
 from megarl.config.memory import OFFLOADABLE
 from megarl.config.schema import Stage
+from megarl.config.teacher import TEACHER
 from megarl.errors import InputError
 from megarl.memory import cost
 from megarl.memory.footprint import GRADIENT_BYTES, Parts, engine_gpu, gpu_phases, total
@@ -216,13 +217,14 @@ def _offloads(work: Workload) -> list[frozenset[str]]:
     """The sets of parts to try offloading. The last frees the most."""
     given = work.config.memory
     forced = given.offloaded
-    if given.offload != "auto" or not work.train:
-        return [forced]
-    parts = ["optimizer", *work.roles]
+    later_teachers = work.config.teacher.roles[1:]  # which go where the first does
+    parts = ["optimizer", *(role for role in work.roles if role not in later_teachers)]
     options = [forced]
-    for count in range(len(parts) + 1):
-        # Gradients go first, because they need no copy.
-        options += [forced | {"gradients", *chosen} for chosen in combinations(parts, count)]
+    if given.offload == "auto" and work.train:
+        for count in range(len(parts) + 1):
+            # Gradients go first, because they need no copy.
+            options += [forced | {"gradients", *chosen} for chosen in combinations(parts, count)]
+    options = [each.union(later_teachers) if TEACHER in each else each for each in options]
     return list(dict.fromkeys(options))
 
 

@@ -1,7 +1,7 @@
 """What a run asks of the machines, before any layout or memory setting is chosen."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
@@ -9,7 +9,7 @@ from megarl.algorithms.order import POLICY, Order, step_order
 from megarl.builtin import tiny_model
 from megarl.config.schema import Config, Stage
 from megarl.memory import kv_cache
-from megarl.models.folder import about_the_critic, find_config
+from megarl.models.folder import about, about_the_critic, find_config
 from megarl.models.spec import ModelSpec, read_spec
 
 # vLLM's batch limits, unless rollout.vllm sets them.
@@ -31,6 +31,7 @@ class Workload:
     critic: ModelSpec | None = None
     train: bool = True  # False: an engine alone
     generate: bool = True  # False: no engine
+    teachers: tuple[ModelSpec, ...] = ()
 
     @cached_property
     def size(self) -> int:
@@ -60,6 +61,8 @@ class Workload:
         specs = dict.fromkeys([POLICY, *self.order.frozen], self.spec)
         if self.critic:
             specs["critic"] = self.critic
+        for name, teacher in zip(self.config.teacher.roles, self.teachers, strict=False):
+            specs[name] = replace(teacher, vocab=self.spec.vocab)  # as it is loaded
         return specs
 
     @cached_property
@@ -180,5 +183,9 @@ def read_workload(config: Config) -> Workload:
         with about_the_critic():
             model = config.critic if config.critic.path else config.model
             critic = spec(str(model.path), model.revision).as_critic()
+    teachers = []
+    for path in config.teacher.paths:
+        with about(config.teacher.key_of(path)):
+            teachers.append(spec(path, config.teacher.revision_of(path)))
     generate = config.generates_samples or bool(config.data.val)
-    return Workload(config, actor, critic, generate=generate)
+    return Workload(config, actor, critic, generate=generate, teachers=tuple(teachers))

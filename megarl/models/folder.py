@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 
 from safetensors import SafetensorError
@@ -26,12 +26,16 @@ def find_config(path: str, revision: str | None = None) -> Path:
 
 
 @contextmanager
-def about_the_critic() -> Iterator[None]:
-    """Makes the errors raised inside it name `critic.path` in place of `model.path`."""
+def about(key: str) -> Iterator[None]:
+    """Makes the errors raised inside it name this setting in place of `model.path`."""
     try:
         yield
     except InputError as error:
-        raise InputError(f"critic.path: {str(error).removeprefix('model.path: ')}") from None
+        raise InputError(f"{key}: {str(error).removeprefix('model.path: ')}") from None
+
+
+def about_the_critic() -> AbstractContextManager[None]:
+    return about("critic.path")
 
 
 def find_model(path: str, weights: bool = False, revision: str | None = None) -> Path:

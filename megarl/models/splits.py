@@ -30,6 +30,12 @@ def check_layout(layout: Layout, spec: ModelSpec) -> None:
         raise InputError(f"{problem} Set rollout.tp to {' or '.join(map(str, sizes))}.")
 
 
+def layout_for(spec: ModelSpec, layout: Layout) -> Layout:
+    """The layout as a model beside the actor takes it: with no engine, and perhaps no experts."""
+    layout = replace(layout, engine_tp=1, engine_ep=False)
+    return layout if spec.router else replace(layout, ep=1, etp=1)
+
+
 def _alternatives(layout: Layout) -> Iterator[Layout]:
     """Other layouts of the same ranks. EP and ETP only shrink, since experts may be absent."""
     sizes = [n for n in range(1, layout.ranks + 1) if layout.ranks % n == 0]

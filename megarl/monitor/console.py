@@ -15,6 +15,7 @@ from megarl.monitor.progress import Advance
 PLAIN_PROGRESS_SECONDS = 30.0
 _COLUMNS = {
     "train/loss": "loss {:.4f}",
+    "teacher/kl_per_token": "teacher kl {:.4f}",
     "critic/score/mean": "reward {:.3f}",
     "response_length/mean": "length {:.0f}",
     "response_length/clip_ratio": "cut {:.0%}",
@@ -65,6 +66,8 @@ def step_lines(step: int, steps: int, metrics: dict[str, float]) -> list[str]:
     lines += [f"validation on {line}" for line in validation_lines(metrics)]
     if "val/loss" in metrics:
         lines.append(f"held-out loss {metrics['val/loss']:.4f}")
+    if "val/teacher_kl" in metrics:
+        lines.append(f"held-out KL to the teacher {metrics['val/teacher_kl']:.4f}")
     return [f"{label}  {line}" for line in lines if line]
 
 

@@ -17,6 +17,7 @@ _PLAN_PHASES = {
     "testing": "generate",
     "wake": "generate",
     "ref": "reference",
+    "teacher": "teacher",
     "values": "critic",
     "update_critic": "critic",
     "update_actor": "update",

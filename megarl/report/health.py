@@ -24,6 +24,8 @@ GAP = "training/rollout_logprob_gap"
 STALE_GAP = "staleness/logprob_gap"
 EQUAL = "training/equal_reward_ratio"
 HELD_OUT = "val/loss"
+TEACHER_KL = "teacher/kl_per_token"
+HELD_OUT_KL = "val/teacher_kl"
 # What dynamic sampling saw, before its filter.
 UNFILTERED_CUT = "train/unfiltered_clip_ratio"
 UNFILTERED_SCORE = "train/unfiltered_score"
@@ -53,6 +55,7 @@ def flags(run: Run) -> list[Flag]:
         _rising_clipping,
         _collapsing_entropy,
         _runaway_kl,
+        _leaving_the_teacher,
         _growing_gap,
         _equal_rewards,
         _growing_imbalance,
@@ -112,7 +115,7 @@ def _collapsing_entropy(run: Run) -> Iterator[Flag]:
     progress = _reward_progress(run)
     stalled = progress[-1] < min(SOLVED, progress[-2] + STALLED)
     trend = _trend(run, ENTROPY)
-    if not trend or not stalled:
+    if not trend or not stalled or run.config.algorithm.distills:  # whose teacher sets it
         return
     initial = np.median(_values(run, ENTROPY)[:3])  # most of a fall can lie in the first window
     if trend[-1] < initial / 4:
@@ -137,6 +140,14 @@ def _runaway_kl(run: Run) -> Iterator[Flag]:
             return
 
 
+def _leaving_the_teacher(run: Run) -> Iterator[Flag]:
+    """Flags a KL above its first value, where nothing but the teacher should move it."""
+    trend = _trend(run, TEACHER_KL)
+    if run.config.algorithm.distills and trend and trend[-1] > max(1.5 * trend[0], 0.01):
+        text = f"KL to the teacher is {trend[-1]:.3g} a token, up from {trend[0]:.3g}."
+        yield Flag("rising KL to the teacher", TEACHER_KL, f"{text} Lower optimizer.lr.")
+
+
 def _growing_gap(run: Run) -> Iterator[Flag]:
     gaps = _values(run, GAP)
     if len(gaps) and not run.config.rollout.replay:  # whose log-probs are another run's
@@ -157,7 +168,11 @@ def _growing_gap(run: Run) -> Iterator[Flag]:
 def _equal_rewards(run: Run) -> Iterator[Flag]:
     algorithm = run.config.algorithm
     learns_anyway = ("reinforce_pp", "batch_norm", "reward", "remax", "gdpo")
-    if algorithm.has_critic or algorithm.advantage_name in learns_anyway:
+    if (
+        algorithm.has_critic
+        or run.config.teacher.paths
+        or algorithm.advantage_name in learns_anyway
+    ):
         return  # these learn from such groups too
     tag = KEPT if KEPT in run.curves else EQUAL
     trend = _trend(run, tag)

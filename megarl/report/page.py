@@ -22,6 +22,8 @@ _RUN_CSS = ("a", "b")
 _CURVE_TITLES = {
     "train/loss": "Loss",
     health.HELD_OUT: "Held-out loss",
+    health.TEACHER_KL: "KL to the teacher",
+    health.HELD_OUT_KL: "Held-out KL to the teacher",
     health.UNFILTERED_SCORE: "Reward, before the filter",
     health.ENTROPY: "Entropy",
     **dict.fromkeys(health.KLS, "KL to the reference"),

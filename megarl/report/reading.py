@@ -21,7 +21,7 @@ from megarl.report.run import EMPTY_CURVE, Column, Curve, Launch, Run, StepRecor
 # A week of short steps is a gigabyte of tags, of which the report needs a third.
 _NEEDED_TAGS = re.compile(
     r"timing_s/|staleness/|val-core/|val/loss|critic/(score/|vf_)|train(ing)?/|rollout/"
-    r"|tools/seconds/|response_length/|prompt_length/mean|experts/"
+    r"|tools/seconds/|response_length/|prompt_length/mean|experts/|teacher/kl|val/teacher_kl"
     r"|perf/(engine|reward|generated|total|skipped)|actor/(entropy|kl_per|reward_kl|grad|pg_clip)"
 )
 _STEP_LIMIT = 2**53  # steps are kept as floats

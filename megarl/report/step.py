@@ -8,7 +8,7 @@ import numpy as np
 from megarl.monitor.timeline import FULL_REPLICA
 from megarl.report.run import Column, Run
 
-TRAINING = ("update_actor", "update_critic", "ref", "old_log_prob", "values")
+TRAINING = ("update_actor", "update_critic", "ref", "teacher", "old_log_prob", "values")
 HANDOVER = ("sync_weights", "wake", "sleep", "offload")
 _TOOL_SECONDS = "tools/seconds/"
 

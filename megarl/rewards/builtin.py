@@ -8,6 +8,7 @@ from megarl.builtin import tasks
 from megarl.config.functions import BUILTIN, is_users
 from megarl.config.judge import JUDGE
 from megarl.config.reward import Reward
+from megarl.config.reward_model import REWARD_MODEL
 from megarl.data.row import Row
 from megarl.errors import InputError, did_you_mean
 from megarl.rewards import code
@@ -35,7 +36,7 @@ def scored_as(reference: str | None, source: str) -> str | None:
     """The source whose rule a reference means for this one's rows. None, if it means no rule."""
     if reference is None:
         return source
-    if is_users(reference) or reference == JUDGE:
+    if is_users(reference) or reference in (JUDGE, REWARD_MODEL):
         return None
     name = reference.removeprefix(BUILTIN)
     return NAMES.get(name, name)
@@ -47,6 +48,12 @@ def rules_for(settings: Reward, source: str) -> list[str]:
     return [rule for rule in rules if rule is not None]
 
 
+def has_reward(settings: Reward, row: Row) -> bool:
+    """Whether a setting names a reward for the row, or it has an answer for a built-in one."""
+    is_named = any(part.reference for part in settings.parts_for(row.data_source))
+    return is_named or (_is_source(row.data_source) and row.ground_truth is not None)
+
+
 def math_rule(reference: str | None, source: str) -> answers.Rule | None:
     """The rule for this source's rows, if the reference is a built-in math reward."""
     rule_source = scored_as(reference, source)
@@ -56,11 +63,12 @@ def math_rule(reference: str | None, source: str) -> answers.Rule | None:
 def check_name(reference: str, key: str) -> None:
     """Refuses a reference that is neither a user's nor a built-in's. `key` is the setting."""
     name = reference.removeprefix(BUILTIN)
-    is_known = name in NAMES or reference == JUDGE or (name != "" and _is_source(name))
+    is_model = reference in (JUDGE, REWARD_MODEL)
+    is_known = name in NAMES or is_model or (name != "" and _is_source(name))
     if is_users(reference) or (reference.startswith(BUILTIN) and is_known):
         return
     references = [BUILTIN + known for known in (*NAMES, *_SOURCES) if known]
-    hint = did_you_mean(BUILTIN + name, [*references, JUDGE])
+    hint = did_you_mean(BUILTIN + name, [*references, JUDGE, REWARD_MODEL])
     raise InputError(
         f"{key}: {reference} is no reward.{hint} Write file.py:name, package.module:name, or "
         f"{BUILTIN}NAME with one of {', '.join(NAMES)}."

@@ -34,6 +34,8 @@ class Grader:
         self._async_references = scorer.async_references
         self._group_references = scorer.group_references
         self.needs_groups = bool(scorer.group_references)
+        self._skips = scorer.skips
+        self._skipped: dict[Key, Score] = {}
         self._pending: dict[Key, _Pending] = {}
         # The members so far of each incomplete group. One that is withdrawn is None.
         self._groups: dict[int, dict[Key, Response | None]] = defaultdict(dict)
@@ -44,6 +46,10 @@ class Grader:
         """Starts to score a response, and never waits."""
         if key in self._pending:
             raise ValueError(f"{key} came twice")
+        if self._skips(response.row):
+            self._skipped[key] = Score(0.0, {}, left_out=True)
+            self.withdraw(key, group_size)
+            return
         parts = self._settings.parts_for(response.row.data_source)
         self._pending[key] = _Pending(parts, {})
         for part in parts:
@@ -57,7 +63,8 @@ class Grader:
 
     def ready(self, seconds: float = 0) -> dict[Key, Score]:
         """Hands over the scores so far. It waits up to so long for some call to end."""
-        finished = {}
+        finished = self._skipped
+        self._skipped = {}
         for number, scores in self.pool.ready(seconds).items():
             part, keys = self._tasks.pop(number)
             for key, score in zip(keys, scores, strict=True):

@@ -52,8 +52,15 @@ def time_limit(settings: Reward, task: Task | None = None) -> float:
 class Scorer:
     """Scores in this process, with no limits. A run scores through a `Grader`."""
 
-    def __init__(self, settings: Reward, before_algebra: Callable[[], None] = lambda: None) -> None:
+    def __init__(
+        self,
+        settings: Reward,
+        before_algebra: Callable[[], None] = lambda: None,
+        is_optional: bool = False,
+    ) -> None:
+        """With `is_optional`, a row that has no reward goes unscored, and isn't refused."""
         self._settings = settings
+        self._is_optional = is_optional
         self._before_algebra = before_algebra
         self._functions = _load_functions(settings)
         self.async_references = {name for name, f in self._functions.items() if f.is_async}
@@ -81,10 +88,15 @@ class Scorer:
                 )
         return notes
 
+    def skips(self, row: Row) -> bool:
+        return self._is_optional and not builtin.has_reward(self._settings, row)
+
     def check(self, rows: Iterable[Row]) -> None:
         """Refuses rows that their rewards can't score, and tries the sandbox if needed."""
         rules: dict[str, list[str]] = {}
         for row in rows:
+            if self.skips(row):
+                continue
             source = row.data_source
             if source not in rules:
                 self._checked_sources.add(source)

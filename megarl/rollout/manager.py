@@ -119,7 +119,7 @@ class RolloutManager:
         self._failures = RewardFailures(config.reward, world, monitor)
         self._episode_failures = EpisodeFailures(settings, monitor)
         if fleet:
-            scorer = Scorer(config.reward)
+            scorer = Scorer(config.reward, is_optional=config.algorithm.distills)
             self._grader = Grader(config.reward, scorer, start_rewards(config, world))
             self.scheduler = Scheduler(
                 job, fleet, self._grader, world, monitor, self._admission, sync
@@ -232,6 +232,9 @@ class RolloutManager:
             (job.val[summary.key.group].row.data_source, summary)
             for summary in summarise(held, self._world)
         ]
+        if job.config.algorithm.distills:  # a source may have no reward at all
+            rewarded = {source for source, summary in scored if not summary.left_out}
+            scored = [(source, summary) for source, summary in scored if source in rewarded]
         metrics = validation_metrics(scored, settings.samples_per_prompt)
         if has_episodes:
             metrics |= validation_episode_metrics([s.course for _, s in scored if s.course])

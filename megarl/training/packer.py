@@ -84,6 +84,7 @@ class Packer:
     budget: int  # tokens in a pack
     response_limit: int = 1  # what `seq_mean_token_sum_norm` divides by, unless that is set
     critic_prompts: int | None = None  # in each of the critic's updates, if not as the actor's
+    has_teacher: bool = False  # then a sample with no advantage still has a gradient
 
     def __call__(
         self,
@@ -200,7 +201,7 @@ class Packer:
         """Leaves out the samples that are known to have no gradient: those with no advantage."""
         algorithm = self.algorithm
         has_other_terms = algorithm.kl.coef or algorithm.entropy_coef or algorithm.balance_coef
-        needs_all = has_other_terms or algorithm.importance.normalize
+        needs_all = has_other_terms or self.has_teacher or algorithm.importance.normalize
         if advantages is None or needs_all or algorithm.loss_name not in LOSSES:
             return members
         # A broken engine earns no advantage at all, and the gap alarm must still see some samples.

@@ -1,6 +1,7 @@
 """A run's models by name, and their passes over a step's batch."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,6 +12,7 @@ from megarl.algorithms.order import POLICY, Pass, Training, step_order
 from megarl.algorithms.schedules import learning_rate
 from megarl.cluster.groups import ProcessGroups
 from megarl.config.schema import Config, Stage
+from megarl.config.teacher import TEACHER
 from megarl.job import Job
 from megarl.models.backend import Backend
 from megarl.models.spec import ModelSpec
@@ -24,6 +26,7 @@ from megarl.training.estimator import Estimate, Estimator
 from megarl.training.learner import Guards, Learner
 from megarl.training.network import Network
 from megarl.training.role import Role
+from megarl.training.teachers import Teachers, load_teacher
 
 
 class Trained(NamedTuple):
@@ -33,7 +36,7 @@ class Trained(NamedTuple):
 
 
 class Roles:
-    """The actor and, where the algorithm has them, the reference and the critic."""
+    """The actor and, where the algorithm has them, the reference, the critic and teachers."""
 
     def __init__(
         self,
@@ -87,6 +90,17 @@ class Roles:
             if config.algorithm.kl.estimator == "exact":
                 self.actor.reference = reference
 
+        self.teachers: Teachers | None = None
+        for name, (spec, files) in zip(config.teacher.roles, job.teachers, strict=True):
+            teacher = build(replace(spec, vocab=job.spec.vocab), files)
+            load_teacher(teacher, spec.vocab)
+            self.by_name[name] = Role.frozen(teacher, TEACHER in memory.offloaded)
+            self.by_name[name].weights.park()
+        if job.teachers:
+            networks = [self.by_name[name].network for name in config.teacher.roles]
+            self.teachers = Teachers(config.teacher, networks)
+            self.actor.learn_from(self.teachers)
+
     @property
     def learners(self) -> list[Learner]:
         return [role.learner for role in self.by_name.values() if role.learner]
@@ -122,7 +136,7 @@ class Roles:
 
     def prefetch(self) -> None:
         """Starts to bring back the offloaded weights that the first passes need."""
-        for forward in self._order.frozen_passes:
+        for forward in self._order.frozen_passes[:1]:  # they take turns on the GPU
             self.by_name[forward.role].weights.prefetch()
         self.by_name[POLICY].weights.prefetch()
 
@@ -133,6 +147,11 @@ class Roles:
             self._reference_is_stale = False
         for forward in self._order.frozen_passes:
             self._run(forward, batch)
+            with self._monitor.phase("offload"):
+                self.by_name[forward.role].weights.park()
+        if self.teachers:
+            for update in batch.updates:
+                self.teachers.assign(update)
         with self._monitor.phase("offload"):
             for role in self.by_name.values():
                 if not role.learner:
@@ -146,7 +165,7 @@ class Roles:
         """Gives the batch its advantages."""
         if not batch.summaries:
             return Estimate(np.empty(0), {})
-        if self._algorithm.supervised:
+        if not self._algorithm.has_advantages:
             return self.estimator(batch, self.kl_coef)
         with self._monitor.phase("adv"):
             estimate = self.estimator(batch, self.kl_coef)
@@ -181,6 +200,22 @@ class Roles:
         if batch.groups.reports:  # each token counts once
             own = -sum(float(pack.columns["current"].sum(dtype="float64")) for pack in packs)
         return sum(self._world.gather(own))
+
+    def summed_teacher_kl(self, batch: Batch) -> float:
+        """The exact KL of the actor to its teachers, summed over the batch on all ranks."""
+        assert self.teachers is not None
+        policy = self.by_name[POLICY]
+        policy.weights.fetch()
+        for update in batch.updates:
+            self.teachers.assign(update)
+        own = 0.0
+        for number, name in enumerate(self.teachers.settings.roles):
+            self.by_name[name].weights.fetch()
+            for update in batch.updates:
+                windows = self.actor.windows(update.packs)
+                own += self.teachers.summed_kl(number, policy.network, windows)
+            self.by_name[name].weights.park()
+        return sum(self._world.gather(own if batch.groups.reports else 0.0))
 
     def _skip_update(self, step: int) -> None:
         """Leaves the weights where an update would have left them."""

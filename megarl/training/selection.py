@@ -9,6 +9,8 @@ from megarl.data.sample import Key, Summary
 
 def trained_keys(summaries: Sequence[Summary], algorithm: Algorithm) -> set[Key]:
     """All but the samples that have no reward, and those that this leaves without a baseline."""
+    if algorithm.distills:  # which needs no reward
+        return {each.key for each in summaries if not (each.left_out and each.failed)}
     rewarded: dict[int, set[Key]] = defaultdict(set)
     for summary in summaries:
         if not summary.left_out:

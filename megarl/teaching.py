@@ -1,0 +1,95 @@
+"""Finding a run's teachers, and checking them before any weight is loaded."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+from pathlib import Path
+
+from megarl.config.schema import Config
+from megarl.data.prompts import Prompts
+from megarl.data.sample_files import read_samples
+from megarl.data.tokenizer import Tokenizer
+from megarl.errors import InputError, did_you_mean
+from megarl.job import Job, ModelFiles
+from megarl.locations import model_folder
+from megarl.models.folder import about, weight_files
+from megarl.models.spec import ModelSpec, read_spec
+from megarl.models.splits import check_layout, layout_for
+
+
+def check_teachers(job: Job) -> list[str]:
+    """Refuses a teacher that can't grade the actor's tokens. Returns notes for the user."""
+    config = job.config
+    notes = _check_sources(job)
+    for path in config.teacher.paths:
+        with about(config.teacher.key_of(path)):
+            folder = _folder(config, path)
+            spec = read_spec(folder, config.max_sequence_tokens)
+            _check_tokens(job, Tokenizer(folder), spec)
+            check_layout(layout_for(spec, job.layout), replace(spec, vocab=job.spec.vocab))
+        if spec.vocab != job.spec.vocab:
+            notes.append(
+                f"{path} pads its vocabulary to {spec.vocab} ids, and the actor to "
+                f"{job.spec.vocab}: the KL is over the actor's"
+            )
+    return notes
+
+
+def teacher_files(config: Config) -> list[ModelFiles]:
+    """Each teacher as its files have it. They are downloaded if need be."""
+    teachers = []
+    for path in config.teacher.paths:
+        with about(config.teacher.key_of(path)):
+            folder = _folder(config, path, weights=True)
+            spec = read_spec(folder, config.max_sequence_tokens)
+            teachers.append(ModelFiles(spec, weight_files(folder, spec)))
+    return teachers
+
+
+def _folder(config: Config, path: str, weights: bool = False) -> Path:
+    return model_folder(path, weights, config.teacher.revision_of(path))
+
+
+def _check_tokens(job: Job, tokenizer: Tokenizer, spec: ModelSpec) -> None:
+    """Each of the actor's tokens must have the same id. The teacher may know more."""
+    theirs = tokenizer.tokens[: spec.vocab]
+    for number, token in enumerate(job.tokenizer.tokens[: job.spec.vocab]):
+        other = theirs[number] if number < len(theirs) else None
+        if other != token:
+            found = "unused" if other is None else repr(other)
+            raise InputError(
+                f"its tokenizer differs from that of model.path: id {number} is {token!r} for "
+                f"the actor, and {found} for the teacher. A teacher grades the actor's ids: use "
+                "one with the same tokenizer."
+            )
+
+
+def _check_sources(job: Job) -> list[str]:
+    """Refuses rows that have no teacher. Returns notes on teachers that have no rows."""
+    settings = job.config.teacher
+    if not settings.by_source:
+        return []
+    sources = set(_sources(job))
+    untaught = sorted(sources - settings.by_source.keys())
+    if untaught and not settings.path:
+        raise InputError(
+            f"No teacher is named for the data_source {untaught[0]!r}."
+            f"{did_you_mean(untaught[0], settings.by_source)} Add it to teacher.by_source, or "
+            "set teacher.path for all other sources."
+        )
+    return [
+        f"teacher.by_source names {source!r}, and none of these rows has that data_source."
+        f"{did_you_mean(source, sources)}"
+        for source in settings.by_source
+        if source not in sources
+    ]
+
+
+def _sources(job: Job) -> Iterable[str]:
+    for rows in (job.train, job.val):
+        if isinstance(rows, Prompts):
+            yield from rows.sources
+        else:
+            yield from (prompt.row.data_source for prompt in rows)
+    for path in job.replay:
+        samples = read_samples(path, job.spec.vocab, job.config.max_sequence_tokens)
+        yield from (sample.data_source for sample in samples)
