@@ -34,8 +34,9 @@ def cut(
 ) -> Iterator[Box]:
     """The boxes that cover a flat range of a shard, as far as the range lies in `pieces`.
 
-    The shard has this `shape`, with one or two dimensions, and its pieces lie along `dim`. The
-    range has `length` elements from `start`, so it may begin and end in the middle of a row.
+    The shard has this `shape`, and its pieces lie along `dim`. Any dimensions between the first and
+    the last have size 1. The range has `length` elements from `start`, so it may begin and end in
+    the middle of a row.
     """
     width = math.prod(shape[1:])
     ndim = len(shape)
@@ -57,8 +58,9 @@ def cut(
         end = min(piece_end, start + length)
         while position < end:
             row, column = divmod(position, width)
-            offsets = (row + row_shift, column + column_shift)
-            sizes = _next_box_sizes(column, end - position, width, max_elements)
+            rows, columns = _next_box_sizes(column, end - position, width, max_elements)
+            offsets = (row + row_shift, *[0] * (ndim - 2), column + column_shift)
+            sizes = (rows, *[1] * (ndim - 2), columns)
             yield Box(piece.name, offsets[:ndim], sizes[:ndim], position - start)
             position += math.prod(sizes)
 

@@ -97,7 +97,10 @@ class EmbeddedEngine:
             self._recorder = layers if records_routes else None
             for stacked in layers.weights.layers.values():
                 self._all_weights += stacked
-        self._cache_bytes_per_token = kv_cache.whole(spec.caches(1), 1) * dtype.itemsize
+        self._caches = spec.caches(1)
+        self._itemsize = dtype.itemsize
+        # Without a config every layer gets plain keys and values, and forgets none.
+        self._cache_config = config if spec.delta_layers else None
         self._device = device
         # transformers renamed this argument within 5.x.
         parameters = inspect.signature(self._model.forward).parameters
@@ -191,7 +194,8 @@ class EmbeddedEngine:
         longest = 0
         for request in list(self._waiting.values())[:MAX_BATCH]:
             longest = max(longest, len(request.ids) + request.sampling.max_tokens)
-            cache_bytes = (len(self._batch) + 1) * longest * self._cache_bytes_per_token
+            row_bytes = kv_cache.whole(self._caches, longest) * self._itemsize
+            cache_bytes = (len(self._batch) + 1) * row_bytes
             if self._batch and cache_bytes > EMBEDDED_CACHE:
                 break
             del self._waiting[request.key]
@@ -206,7 +210,7 @@ class EmbeddedEngine:
         unique, inverse = np.unique(padded, axis=0, return_inverse=True)
         unique_prompts = torch.from_numpy(unique).to(self._device).long()
         prompt_of_row = torch.from_numpy(inverse).to(self._device).long().flatten()
-        self._cache = DynamicCache()
+        self._cache = DynamicCache(config=self._cache_config)
         self._attention_mask = unique_prompts != _PADDING
         logits = self._forward(unique_prompts.clamp(min=0))
         if self._recorder:
@@ -248,7 +252,7 @@ class EmbeddedEngine:
         self._batch = [self._batch[row] for row in rows]
 
     def _select_cache_rows(self, rows: Tensor) -> None:
-        self._cache.batch_select_indices(rows)
+        self._cache.reorder_cache(rows)
         self._attention_mask = self._attention_mask[rows]
 
 

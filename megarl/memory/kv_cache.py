@@ -11,7 +11,7 @@ def kept(caches: Counter[Cache], tokens: float, unread: float = 0) -> float:
     total = 0.0
     for cache, layers in caches.items():
         length = tokens if cache.window is None else min(tokens, cache.window + unread)
-        total += layers * cache.width * length
+        total += layers * (cache.width * length + cache.state)
     return total
 
 

@@ -11,6 +11,7 @@ from megarl.kernels.layers import rotate
 from megarl.models.backend import Kernel
 from megarl.models.blocks.attention import Attention
 from megarl.models.heads import local_heads
+from megarl.models.recurrence import Recurrence
 from megarl.models.router import Routing
 from megarl.models.spec import ModelSpec
 from megarl.models.ulysses import Ulysses
@@ -28,6 +29,7 @@ class Segments:
     cos: Tensor
     sin: Tensor
     routing: Routing | None = None  # for a model with experts
+    recurrence: Recurrence | None = None  # for a model with delta nets
     qkv_format: ClassVar[str] = "thd"
 
 

@@ -14,6 +14,7 @@ from megarl.models.blocks.residual import Residual
 from megarl.models.families import UNIMPLEMENTED, not_implemented, refuse_fields
 from megarl.models.rope import Rope, rotary_share, yarn_amplitude
 from megarl.models.spec import ModelSpec
+from megarl.models.stored import StoredWeights
 
 Json = dict[str, Any]
 FULL = "full_attention"
@@ -148,6 +149,10 @@ class Family:
         """What the files may call a tensor of the table, which has a text-only folder's names."""
         inside = _IN_LANGUAGE_MODEL.fullmatch(tensor)
         return [prefix + inside[1] for prefix in self.text_prefixes] if inside else [tensor]
+
+    def unpacked(self, spec: ModelSpec, tensors: StoredWeights) -> StoredWeights:
+        """The files' tensors, with any that are stored in another form as the table has them."""
+        return tensors
 
     def is_carried(self, spec: ModelSpec, tensor: str) -> bool:
         """Whether a tensor of the files that isn't in the table goes into the export as it is."""

@@ -99,7 +99,7 @@ def carried_note(carried: StoredWeights) -> str:
 def _sort_tensors(folder: Path, spec: ModelSpec) -> tuple[StoredWeights, StoredWeights]:
     """The tensors of the table, and those that are carried. It reads only headers."""
     family = family_named(spec.family)
-    found = _read_headers(folder)
+    found = family.unpacked(spec, _read_headers(folder))
 
     def take(name: str) -> Stored | None:
         present = [each for each in family.file_names(name) if each in found]

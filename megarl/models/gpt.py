@@ -13,6 +13,7 @@ from torch import Tensor
 from megarl.cluster.groups import ProcessGroups
 from megarl.cluster.layout import Layout
 from megarl.models.backend import Backend
+from megarl.models.blocks.gated_attention import GatedAttention
 from megarl.models.blocks.norms import HeadNorms
 from megarl.models.builders.kit import make_kit
 from megarl.models.builders.layer import layer_spec
@@ -104,6 +105,7 @@ def _transformer_config(
         layernorm_zero_centered_gamma=spec.zero_centered_norms,
         # Megatron then sums their gradients over the TP ranks, which is wrong for split norms.
         qk_layernorm=any(type(block) is HeadNorms for block in spec.block_counts),
+        attention_output_gate=any(type(block) is GatedAttention for block in spec.block_counts),
         gated_linear_unit=True,
         activation_func=torch.nn.functional.silu,
         add_bias_linear=False,

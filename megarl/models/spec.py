@@ -11,6 +11,7 @@ from typing import Any
 from megarl.cluster.layout import Layout
 from megarl.errors import InputError
 from megarl.models.blocks.block import Block, Cache, Layer
+from megarl.models.blocks.delta_net import DeltaHeads
 from megarl.models.blocks.experts import Router
 from megarl.models.families import family_named, family_of
 from megarl.models.rope import Rope
@@ -51,6 +52,8 @@ class ModelSpec:
     expert_ffn: int = 0  # the width of one expert
     shared_ffn: int = 0  # the width of the shared expert, if there is one
     zero_centered_norms: bool = False  # the back end's norms multiply by 1 + their weight
+    delta_heads: DeltaHeads | None = None  # None: every layer has attention
+    delta_layers: tuple[int, ...] = ()  # those with a gated delta net in attention's place
 
     def as_critic(self) -> "ModelSpec":
         return replace(self, tied=False, values=True)

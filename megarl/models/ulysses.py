@@ -18,6 +18,7 @@ class Ulysses:
         self._group = group
         self._shares = head_shares(heads, kv_heads, group.size())
         self._own = self._shares[group.rank()]
+        self.own_heads = self._own.queries
         self.heads = len(self._own.queries)
         self.kv_heads = self._own.kernel_kv_heads
 
@@ -43,6 +44,15 @@ class Ulysses:
             k = self._copy_for_each_query(k)
             v = self._copy_for_each_query(v)
         return q, k, v
+
+    def share_of_heads(self, x: Tensor) -> Tensor:
+        """`to_heads` for one tensor, which has a row for each query head."""
+        ranks = len(self._shares)
+        if ranks == 1:
+            return x
+        sent = [len(share.queries) for share in self._shares]
+        incoming = all_to_all(self._group, x.transpose(0, 1), [self.heads] * ranks, sent)
+        return incoming.unflatten(0, (ranks, -1)).permute(2, 0, 1, 3).flatten(0, 1)
 
     def _copy_for_each_query(self, kv: Tensor) -> Tensor:
         first = self._own.kv.start

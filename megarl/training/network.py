@@ -18,6 +18,7 @@ from megarl.models.attention import Rotary, Segments
 from megarl.models.backend import Backend
 from megarl.models.gpt import build_chunks, load_shards, match_table
 from megarl.models.ownership import Place
+from megarl.models.recurrence import recurrence_of
 from megarl.models.router import TopKRouter
 from megarl.models.spec import ModelSpec
 from megarl.models.stored import StoredWeights
@@ -179,6 +180,7 @@ class Network:
 
     def _segments(self, pack: Pack) -> Segments:
         """What the layers need to know of the pack."""
+        heads = self.spec.delta_heads
         return Segments(
             self.upload(pack.bounds),
             np.diff(pack.bounds).tolist(),
@@ -187,6 +189,7 @@ class Network:
             np.diff(pack.key_bounds).tolist(),
             *self._rotary(self.upload(pack.positions)),
             routing=self.routes.routing(pack) if self.routes else None,
+            recurrence=recurrence_of(pack, heads.taps, self.upload) if heads else None,
         )
 
     def _rows(self, hidden: Tensor, pack: Pack) -> Tensor:

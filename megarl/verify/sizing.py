@@ -42,14 +42,18 @@ def fit(job: Job, world: World, layers: int | None) -> Job:
     """The job with `layers` layers, or with as many as one device holds."""
     spec = job.spec
     with_experts = spec.expert_layers[0] + 1 if spec.router else 1  # so many layers reach them
+    with_attention = next(i for i in range(spec.layers) if i not in spec.delta_layers) + 1
     if layers is None:
         room = min(world.gather(_device_bytes(world))) * job.config.memory.gpu_fraction
         stages = job.layout.pp * job.layout.vpp  # each needs a layer
-        layers = min(max(layers_that_fit(spec, room), stages, with_experts), spec.layers)
+        fewest = max(stages, with_experts, with_attention)
+        layers = min(max(layers_that_fit(spec, room), fewest), spec.layers)
     if layers > spec.layers:
         raise InputError(f"--layers is {layers}, and the model has {spec.layers}. Lower it.")
     if layers < with_experts:
         raise InputError(f"--layers is {layers}, which leaves no experts. Give {with_experts}.")
+    if layers < with_attention:
+        raise InputError(f"--layers is {layers}, which leaves no attention. Give {with_attention}.")
     spec = _shrink(spec, layers, job.config)
     check_layout(job.layout, spec)
     return replace(
@@ -72,6 +76,7 @@ def _shrink(spec: ModelSpec, layers: int, config: Config) -> ModelSpec:
     """
     spec = spec.up_to(config.max_sequence_tokens)
     spec = replace(spec, expert_layers=tuple(i for i in spec.expert_layers if i < layers))
+    spec = replace(spec, delta_layers=tuple(i for i in spec.delta_layers if i < layers))
     if spec.window is None:
         return replace(spec, layers=layers)
     response = min(RESPONSE_TOKENS, config.rollout.stages[0].tokens)

@@ -4,7 +4,26 @@ from tests.support.models import write_model
 
 FULL = "full_attention"
 SLIDING = "sliding_attention"
+LINEAR = "linear_attention"
 WINDOW = 6
+HYBRID = {
+    "rms_norm_eps": 1e-3,  # a head whose output is nearly 0 would magnify float32's rounding
+    "head_dim": 16,
+    "partial_rotary_factor": 0.5,
+    "linear_num_key_heads": 4,
+    "linear_num_value_heads": 12,
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 4,
+    "linear_conv_kernel_dim": 5,
+}
+HYBRID_MOE = HYBRID | {
+    "num_experts": 4,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 16,
+    "shared_expert_intermediate_size": 40,
+    "num_hidden_layers": 2,
+    "full_attention_interval": 2,
+}
 
 # What each config.json adds to tests.support.models.BASE. Give every field that the family reads
 # a value other than its default.
@@ -39,6 +58,12 @@ FAMILIES = {
         "use_sliding_window": True,
         "sliding_window": WINDOW,
         "layer_types": [SLIDING, FULL, SLIDING],
+    },
+    "qwen3_5_text": {
+        **HYBRID,
+        "model_type": "qwen3_5_text",
+        "layer_types": [LINEAR, FULL, LINEAR],
+        "tie_word_embeddings": True,
     },
 }
 
@@ -84,6 +109,14 @@ MIXTURES = {
         "num_experts_per_tok": 3,
         "intermediate_size": 32,
     },
+    "qwen3_next": {
+        **HYBRID_MOE,
+        "model_type": "qwen3_next",
+        "norm_topk_prob": False,
+        "num_hidden_layers": 3,
+        "mlp_only_layers": [1],
+    },
+    "qwen3_5_moe_text": {**HYBRID_MOE, "model_type": "qwen3_5_moe_text"},
     "glm4_moe": {
         "model_type": "glm4_moe",
         "head_dim": 16,

@@ -46,6 +46,7 @@ class Cache(NamedTuple):
 
     width: int  # numbers for each token
     window: int | None  # older tokens aren't read
+    state: int = 0  # numbers for each sequence, however long it is
 
 
 class Block:

@@ -1,0 +1,123 @@
+"""A gated delta net in the slot of Megatron's attention. Megatron's own takes no packs or CP."""
+
+from typing import Any
+
+import torch
+from megatron.core import tensor_parallel
+from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer.transformer_layer import TransformerLayerSubmodules
+from torch import Tensor
+from torch.nn.functional import pad, softplus
+from torch.utils.checkpoint import checkpoint
+
+from megarl.kernels.delta_rule import Bounds, convolve, delta_rule, gated_norm
+from megarl.models.attention import Segments
+from megarl.models.blocks.delta_net import DeltaNet
+from megarl.models.builders.kit import Kit, bound
+from megarl.models.recurrence import Recurrence
+from megarl.models.ulysses import Ulysses
+
+
+class PackedDeltaNet(torch.nn.Module):
+    """A TP rank's key heads. Between the projections, CP ranks trade tokens for a share of them."""
+
+    def __init__(
+        self, config: TransformerConfig, block: DeltaNet, kit: Kit, linear_qkv: type, **_: Any
+    ) -> None:
+        super().__init__()
+        heads = block.heads
+        self._heads = heads
+        self._eps = config.layernorm_epsilon
+        self._tp_group = kit.tp_group
+        self._key_heads = heads.key_heads // kit.tp_group.size()
+        self._ulysses = Ulysses(self._key_heads, self._key_heads, kit.groups.cp)
+
+        options = {"config": config, "bias": False, "is_expert": False, "tp_group": kit.tp_group}
+        self.linear_qkv = linear_qkv(
+            block.hidden,
+            heads.key_heads * heads.width("qkvbaz"),
+            init_method=config.init_method,
+            gather_output=False,
+            skip_bias_add=False,
+            **options,
+        )
+        self.linear_proj = kit.row_linear(
+            heads.key_heads * heads.width("v"),
+            block.hidden,
+            init_method=config.output_layer_init_method,
+            input_is_parallel=True,
+            skip_bias_add=True,
+            **options,
+        )
+
+        def parameter(*shape: int) -> torch.nn.Parameter:
+            device = kit.groups.world.device
+            return torch.nn.Parameter(torch.empty(shape, dtype=config.params_dtype, device=device))
+
+        self.convolution = parameter(self._key_heads * heads.width("qkv"), 1, heads.taps)
+        self.a_log = parameter(self._key_heads * heads.group)
+        self.dt_bias = parameter(self._key_heads * heads.group)
+        self.norm = parameter(heads.value_dim)
+
+    def forward(self, hidden: Tensor, packed_seq_params: Segments, **_: Any) -> tuple[Tensor, None]:
+        """`hidden` is [tokens, 1, hidden]."""
+        heads = self._heads
+        projected, _bias = self.linear_qkv(hidden)
+        by_head = projected.view(len(projected), self._key_heads, -1)
+        x, z = by_head.split([heads.width("qkvba"), heads.width("z")], 2)
+        # Copies, because a view would keep the whole projection until the backward pass.
+        x = self._ulysses.share_of_heads(x).contiguous()
+        z = z.contiguous().view(len(z), -1, heads.value_dim)
+        # Run again in the backward pass, or every layer would keep a state for each response.
+        recurrence = packed_seq_params.recurrence
+        output = checkpoint(self._mix, x, recurrence, use_reentrant=False, preserve_rng_state=False)
+        output = self._ulysses.to_tokens(output).reshape(z.shape)
+        # All heads share the norm's weight, so its gradient is summed over the TP ranks.
+        norm = tensor_parallel.copy_to_tensor_model_parallel_region(
+            self.norm.float(), self._tp_group
+        )
+        output = gated_norm(output, z, norm, self._eps)
+        return self.linear_proj(output.reshape(len(z), 1, -1))
+
+    def _mix(self, x: Tensor, recurrence: Recurrence) -> Tensor:
+        """The output for a whole pack. Both are [tokens, this rank's key heads, channels]."""
+        shared = recurrence.shared
+        if shared is None:
+            output, _ = self._read(x, recurrence.bounds)
+            return output
+        count = int(shared.bounds.host[-1])
+        prompts, rest = x.index_select(0, shared.order).split([count, len(x) - count])
+        prompt_output, states = self._read(prompts, shared.bounds)
+        # A first row of zeros stands for nothing before.
+        states = pad(states, (0, 0, 0, 0, 0, 0, 1, 0))[shared.prompt]
+        inputs = pad(prompts[..., : self._heads.width("qkv")], (0, 0, 0, 0, 1, 0)).flatten(1)
+        tails = inputs[shared.tails].mT.contiguous()
+        rest_output, _ = self._read(rest, recurrence.bounds, tails, states)
+        return torch.cat([prompt_output, rest_output]).index_select(0, shared.inverse)
+
+    def _read(
+        self, x: Tensor, bounds: Bounds, tails: Tensor | None = None, states: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """Runs the convolution and the delta rule. Returns the output and the last states."""
+        heads = self._heads
+        tokens, key_heads, _ = x.shape
+        qkv, b, a = x.split([heads.width("qkv"), heads.group, heads.group], 2)
+        qkv = convolve(qkv.flatten(1), self._own(self.convolution)[:, 0], bounds, tails)
+        widths = [heads.width(part) for part in "qkv"]
+        q, k, v = qkv.reshape(tokens, key_heads, -1).split(widths, 2)
+        v = v.reshape(tokens, -1, heads.value_dim)
+        steps = softplus(a.flatten(1).float() + self._own(self.dt_bias))
+        g = -self._own(self.a_log).float().exp() * steps
+        output, states = delta_rule(q, k, v, g, b.flatten(1).sigmoid(), bounds, states)
+        return output.reshape(tokens, key_heads, -1), states
+
+    def _own(self, parameter: Tensor) -> Tensor:
+        """The rows of this CP rank's key heads."""
+        own = self._ulysses.own_heads
+        rows = len(parameter) // self._key_heads
+        return parameter[own.start * rows : own.stop * rows]
+
+
+def build_delta_net(block: DeltaNet, slots: TransformerLayerSubmodules, kit: Kit) -> None:
+    slots.input_layernorm, linear_qkv = kit.fuse(slots.input_layernorm)
+    slots.self_attention = bound(PackedDeltaNet, block=block, kit=kit, linear_qkv=linear_qkv)
