@@ -22,6 +22,7 @@ from megarl.config.load import flatten
 from megarl.config.schema import Config
 from megarl.engines.choice import choose_engine, engine_notes
 from megarl.job import Job
+from megarl.kernels.delta_rule import check_kernels
 from megarl.memory.hardware import Hardware, find_card, host_limit, usual_card
 from megarl.memory.plan import Plan
 from megarl.memory.startup import plan_on_cpus, plan_on_gpus
@@ -151,6 +152,8 @@ def resolve(job: Job, world: World, train: bool = True) -> tuple[Config, Backend
     )
     critic = job.critic.spec if job.critic else None
     teachers = tuple(teacher.spec for teacher in job.teachers)
+    if any(spec and spec.delta_layers for spec in (job.spec, critic, *teachers)):
+        check_kernels(world.device, backend.dtype)
     work = Workload(config, job.spec, critic, train, job.needs_engine, teachers)
     make_plan = plan_on_gpus if gpu else plan_on_cpus
     plan = make_plan(work, _hardware(world, config), job.layout)

@@ -9,6 +9,7 @@ from megarl.cache import cached_folder
 from megarl.config.schema import Config
 from megarl.engines.vllm_experts import expert_arguments
 from megarl.errors import InputError, did_you_mean
+from megarl.memory import kv_cache
 from megarl.memory.hardware import GIB
 from megarl.memory.workload import ENGINE_SEQUENCES, ENGINE_TOKENS, KV_BLOCK
 from megarl.models.families import family_named
@@ -55,6 +56,8 @@ def _default_arguments(config: Config, spec: ModelSpec) -> dict[str, Any]:
         "max_num_seqs": ENGINE_SEQUENCES,
         "max_num_batched_tokens": ENGINE_TOKENS,
     }
+    if spec.delta_layers:
+        defaults |= _delta_net_defaults(config, spec)
     # vLLM refuses a setting that is given both by itself and in its section.
     if "enable_flashinfer_autotune" not in _section(config, "kernel_config"):
         defaults["enable_flashinfer_autotune"] = False  # a long pass, and a barrier over all ranks
@@ -63,6 +66,21 @@ def _default_arguments(config: Config, spec: ModelSpec) -> dict[str, Any]:
         # can't run bursts, needs nvcc and downloads kernels.
         defaults["attention_backend"] = "FLASH_ATTN"
     return defaults
+
+
+def _delta_net_defaults(config: Config, spec: ModelSpec) -> dict[str, Any]:
+    """For a model in which each sequence has a state."""
+    itemsize = 4 if config.model.dtype == "float32" else 2
+    caches = kv_cache.as_vllm_groups(spec.caches(config.rollout.tp), KV_BLOCK)
+    states = float(config.memory.kv_cache_gib) * GIB / (kv_cache.kept(caches, 0) * itemsize)
+    return {
+        # vLLM calls its cache of states experimental, and keeps one only every few hundred tokens.
+        "enable_prefix_caching": False,
+        "gdn_prefill_backend": "triton",  # FlashInfer's kernel needs nvcc
+        "mamba_ssm_cache_dtype": "float32",  # as in the trainer. Rounding would add up
+        # vLLM refuses to start with more sequences than blocks.
+        "max_num_seqs": max(min(int(states), ENGINE_SEQUENCES), 1),
+    }
 
 
 def _can_flash(config: Config, spec: ModelSpec) -> bool:
@@ -116,6 +134,8 @@ def _fixed_arguments(config: Config, spec: ModelSpec) -> dict[str, Any]:
         fixed["disable_sliding_window"] = False
         # Without that manager all layers form one group, and the full ones get its window too.
         fixed["disable_hybrid_kv_cache_manager"] = None
+    if family_named(spec.family).vllm_prefix:
+        fixed["language_model_only"] = True
     if spec.router:
         fixed |= expert_arguments(config)
     return fixed

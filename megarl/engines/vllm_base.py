@@ -19,6 +19,7 @@ from megarl.engines.experts import EngineExperts
 from megarl.engines.vllm_arguments import engine_arguments
 from megarl.engines.vllm_experts import DOWN, GATE_UP, stacked_weights
 from megarl.errors import RunError
+from megarl.models.families import family_named
 from megarl.models.spec import ModelSpec
 from megarl.reshard.expert_weights import ExpertUpdate, replica_shards
 
@@ -97,7 +98,8 @@ class VllmBase(ABC):
 
     def _load(self, bucket: dict[str, Tensor]) -> set[str]:
         """Gives Hugging Face tensors to vLLM's loader. Returns the parameters that it wrote to."""
-        return self._model.load_weights(bucket.items())
+        prefix = family_named(self._spec.family).vllm_prefix
+        return self._model.load_weights((prefix + name, tensor) for name, tensor in bucket.items())
 
     def _wake(self, tag: str) -> None:
         if tag in self._asleep:

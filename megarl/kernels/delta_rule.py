@@ -4,12 +4,15 @@ On a GPU in bfloat16 they are fla-core's kernels. Elsewhere they are plain torch
 kernels would round their products to TF32.
 """
 
+import importlib.util
 from itertools import pairwise
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.functional import conv1d, silu
+
+from megarl.errors import InputError
 
 _CHUNK = 64
 _NORM_EPS = 1e-6  # of the queries' and keys' lengths, as in fla-core
@@ -27,6 +30,14 @@ class Bounds(NamedTuple):
 
 def uses_fla(device: torch.device, dtype: torch.dtype) -> bool:
     return device.type == "cuda" and dtype == torch.bfloat16
+
+
+def check_kernels(device: torch.device, dtype: torch.dtype) -> None:
+    if uses_fla(device, dtype) and importlib.util.find_spec("fla") is None:
+        raise InputError(
+            "On a GPU this model's delta nets need fla-core. Install the extra `fla` with "
+            "constraints/gpu.txt."
+        )
 
 
 def convolve(x: Tensor, weight: Tensor, bounds: Bounds, tails: Tensor | None) -> Tensor:

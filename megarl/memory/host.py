@@ -76,7 +76,9 @@ def _cached_routes(setup: Setup) -> float:
     work = setup.work
     if not work.config.algorithm.replays_engine_routes:
         return 0
-    return work.route_bytes * setup.kv_bytes / work.kv_held(setup.layout.engine_tp, 1)
+    tp = setup.layout.engine_tp
+    token_bytes = work.kv_held(tp, 1) - work.kv_held(tp, 0)  # without a sequence's states
+    return work.route_bytes * setup.kv_bytes / token_bytes
 
 
 def _offloaded(setup: Setup) -> Parts:

@@ -15,8 +15,17 @@ def kept(caches: Counter[Cache], tokens: float, unread: float = 0) -> float:
     return total
 
 
-def as_vllm_groups(caches: Counter[Cache]) -> Counter[Cache]:
-    """The layers with the unused ones that vLLM adds, to make equal groups of each kind."""
+def as_vllm_groups(caches: Counter[Cache], block: int) -> Counter[Cache]:
+    """The layers with the unused ones that vLLM adds, to make equal groups of each kind.
+
+    Beside layers with a state, vLLM enlarges its blocks, in steps of `block` tokens, until one
+    holds a state. A sequence may then leave nearly a whole one unused in each other layer.
+    """
+    state = max(cache.state for cache in caches)
+    if state:
+        step = block * max(cache.width for cache in caches)
+        page = math.ceil(state / step) * step
+        caches = Counter({cache._replace(state=page): count for cache, count in caches.items()})
     fewest = min(caches.values())
     most = max(caches.values())
     group = most if most < 1.5 * fewest else fewest

@@ -56,7 +56,7 @@ def used_parameters(spec: ModelSpec, tokens: float = 1) -> float:
 
 def fullest_stages(spec: ModelSpec, layout: Layout) -> set[int]:
     """The pipeline stages that may need the most memory. If all layers are alike, its ends."""
-    if 0 < len(spec.expert_layers) < spec.layers:
+    if spec.delta_layers or 0 < len(spec.expert_layers) < spec.layers:
         return set(range(layout.pp))
     return {0, layout.pp - 1}
 

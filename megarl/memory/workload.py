@@ -154,7 +154,7 @@ class Workload:
         caches = self._engine_spec.caches(engine_tp)
         if self.embedded:
             return kv_cache.whole(caches, tokens) * self.size
-        return kv_cache.kept(kv_cache.as_vllm_groups(caches), tokens, unread) * self.size
+        return kv_cache.kept(kv_cache.as_vllm_groups(caches, KV_BLOCK), tokens, unread) * self.size
 
     def kv_decoding(self, engine_tp: int) -> float:
         """The most KV cache that a sequence takes while it is generated."""

@@ -37,6 +37,8 @@ class Family:
     usual_rotary_share: ClassVar[float | None] = None
     # Whether the fast engine can decode it in bursts. If not, vLLM runs it through its public API.
     bursts: ClassVar[bool] = True
+    # Where vLLM's class keeps the language model, if it has only the model with a tower.
+    vllm_prefix: ClassVar[str] = ""
     # What the files have for the `model.` of the language model's tensors. Exports use the first.
     text_prefixes: ClassVar[tuple[str, ...]] = ("model.",)
     # How the names begin of the tensors that aren't trained, and that an export must still hold.

@@ -22,7 +22,8 @@ class AllBut(list):
 
 
 def spec_of(model_type="llama", **fields):
-    return family_named(model_type).read(BASE | {"head_dim": 64} | fields, 256)
+    config = BASE | {"model_type": model_type, "head_dim": 64} | fields
+    return family_named(model_type).read(config, 256)
 
 
 def config_of(*settings):
@@ -45,6 +46,18 @@ def chosen(*settings, spec=None):
     spec = spec or spec_of()
     engine = choice.choose_engine(config_of(*settings), spec, gpu=True, starts=True)
     return engine, " ".join(choice.engine_notes(engine, spec))
+
+
+def test_a_hybrid_gets_the_portable_engine_and_no_more_sequences_than_states(installed):
+    spec = spec_of("qwen3_5", num_hidden_layers=4, head_dim=256)
+    assert chosen(spec=spec)[0] == "vllm_portable"
+    given = arguments(spec=spec)
+    # A state is 32 x 128 x 128 x 4 + 3 x 8192 x 2 bytes, so a block has 1,056 tokens of 2,048.
+    assert given["max_num_seqs"] == 2**30 // (4 * 1056 * 2048)
+    assert given["language_model_only"]
+    assert not given["enable_prefix_caching"]
+    next_spec = spec_of("qwen3_next", num_hidden_layers=4)
+    assert "language_model_only" not in arguments(spec=next_spec)
 
 
 def test_auto_takes_the_fast_engine_where_it_can_run_and_else_says_why(installed, monkeypatch):

@@ -10,7 +10,7 @@ from megarl.models.families import model_types
 from megarl.models.spec import read_spec
 from megarl.models.splits import layout_works
 from tests.support.engines import PLAIN, draws, generate, load
-from tests.support.families import FAMILIES, MIXTURES, write_family
+from tests.support.families import FAMILIES, MIXTURES, RELEASED, write_family
 from tests.support.models import make_samples, plain_model, plain_scores
 from tests.support.processes import on_ranks
 from tests.support.training import (
@@ -57,7 +57,7 @@ def through_megatron(world, folder, older, recompute, **axes):
 
 def test_every_family_has_a_config_here():
     configs = [*FAMILIES.values(), *MIXTURES.values()]
-    assert {fields["model_type"] for fields in configs} == set(model_types())
+    assert {fields["model_type"] for fields in configs} | set(RELEASED) == set(model_types())
 
 
 def test_one_rank(world, folder, older, expected):

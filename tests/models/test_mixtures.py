@@ -31,7 +31,7 @@ def folder(request, tmp_path_factory):
 def test_shards_are_slices_of_the_stacks_that_transformers_loads(folder):
     spec = read_spec(folder, 1)
     files = weight_files(folder, spec)
-    tensors = {name: t for path in set(files.values()) for name, t in load_file(path).items()}
+    tensors = {name: stored.open()[:] for name, stored in files.items()}
     table = {entry.parameter: entry for entry in weight_table(spec, Layout(4, ep=2, etp=2))}
     layer = spec.expert_layers[-1]
     modules = plain_model(folder).model.layers[layer].modules()

@@ -134,6 +134,10 @@ MIXTURES = {
     },
 }
 
+# The model types whose language model is that of the family above with `_text` after its name.
+# tests/models/test_hybrids.py runs them.
+RELEASED = ("qwen3_5", "qwen3_5_moe")
+
 
 def write_family(folder, name, seed=0, **changes):
     # transformers gives a padding token's embedding no gradient.

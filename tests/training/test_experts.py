@@ -48,6 +48,7 @@ CASES = {
     "glm EP4, all on one rank": Case("glm4_moe", "crowded", {"ep": 4}),
     "granite ETP2, idle ranks": Case("granitemoe", "two", {"ep": 2, "etp": 2}),
     "qwen2 TP2 without SP": Case("qwen2_moe", "mixed", {"ep": 4, "tp": 2}, balance=1),
+    "qwen3_next TP2 and CP2": Case("qwen3_next", "own", {"ep": 2, "tp": 2, "cp": 2, **SP}),
     "olmoe TP2": Case("olmoe", "replayed", {"ep": 2, "tp": 2, **SP}, balance=1),
 }
 WIDE_CASES = {
@@ -60,6 +61,9 @@ WIDE_CASES = {
         f"{family} replayed": Case(family, "mixed", {"ep": 2, "etp": 2, "tp": 2, **SP}, "full", 1)
         for family in MIXTURES
     },
+    "qwen3_next PP2": Case("qwen3_next", "own", {"ep": 2, "pp": 2}),
+    "qwen3_5 PP2": Case("qwen3_5_moe_text", "own", {"ep": 2, "pp": 2}),
+    "qwen3_5 TP2 and CP2": Case("qwen3_5_moe_text", "own", {"ep": 4, "tp": 2, "cp": 2, **SP}),
     "rounds inside recomputation": Case("glm4_moe", "crowded", {"ep": 4, "tp": 2}, "full"),
 }
 

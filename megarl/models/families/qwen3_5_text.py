@@ -17,6 +17,7 @@ class Qwen35Text(Hybrid):
     whole_model: ClassVar[tuple[str, str]] = ("qwen3_5", "Qwen3_5ForConditionalGeneration")
     text_model: ClassVar[tuple[str, str]] = ("qwen3_5_text", architecture)
     text_prefixes: ClassVar[tuple[str, ...]] = ("model.", "model.language_model.")
+    vllm_prefix = "language_model."
     defaults = Hybrid.defaults | {"num_key_value_heads": 4}
 
     def parse(self, config: Json) -> ModelSpec:
