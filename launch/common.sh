@@ -4,6 +4,7 @@
 # node as its writer, because appends from several are not safe on NFS.
 # shellcheck shell=bash disable=SC2015
 shopt -s nullglob extglob
+[[ ${1-} != doctor ]] || : "${JOIN_SECONDS:=120}"
 : "${PYTHON:=python3}" "${JOIN_SECONDS:=900}"
 # As in megarl: every signal that would end a process, but those that report its crash.
 STOP_SIGNALS=()
@@ -26,8 +27,8 @@ whole_numbers() {
 }
 
 check_command() {
-  [[ ${1-} =~ ^(train|verl|areal)$ ]] ||
-    refuse "the arguments are megarl's, from train, verl or areal on: for example, train tiny"
+  [[ ${1-} =~ ^(train|verl|areal|doctor)$ ]] ||
+    refuse "the arguments are megarl's, from train, verl, areal or doctor on: for example, train tiny"
   local word
   for word; do
     [[ ! $word =~ ^--(nproc|ray)(=|$) ]] ||

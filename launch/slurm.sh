@@ -9,6 +9,7 @@ run_job() {
   shift
   catch_signals
   check_command "$@"
+  [[ $1 != doctor ]] || REQUEUES=0
   : "${REQUEUES:=3}" "${MASTER_PORT:=$((20000 + SLURM_JOB_ID % 10000))}"
   whole_numbers REQUEUES MASTER_PORT JOIN_SECONDS
   MEGARL_RUN_DIR=$(realpath -m "${MEGARL_RUN_DIR:-runs/slurm-$SLURM_JOB_ID}")

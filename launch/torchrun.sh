@@ -42,6 +42,11 @@ fi
 export MEGARL_RUN_DIR=${MEGARL_RUN_DIR:-$PWD/runs/torchrun-$(printf '%s\0' "$@" | md5sum | cut -c-8)}
 STATE=${LAUNCH_STATE:-$MEGARL_RUN_DIR/launch}
 prepare_node
+if [[ $1 == doctor ]]; then  # it runs once, and must not depend on the folder that it checks
+  exec "$PYTHON" "$LAUNCH_DIR/node.py" torchrun "--nnodes=$NNODES" --max-restarts=0 \
+    "--nproc-per-node=$NPROC_PER_NODE" "--local-addr=$address" --rdzv-id=megarl-doctor \
+    "--rdzv-endpoint=$MASTER_ADDR:$MASTER_PORT" "${rendezvous[@]}" -- "$@"
+fi
 make_state
 exec {lock}>>"$STATE/lock.$NODE_RANK"
 flock -n -E 75 "$lock" 2>/dev/null  # a disk without locks gives another status

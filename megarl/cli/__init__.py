@@ -7,6 +7,7 @@ import typer
 from megarl import __version__
 from megarl.cli.areal import areal
 from megarl.cli.data import data
+from megarl.cli.doctor import doctor
 from megarl.cli.episodes import episodes
 from megarl.cli.eval import eval
 from megarl.cli.export import export
@@ -28,7 +29,7 @@ _TRAINING_COMMANDS = ("train", "verl", "areal")
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 _COMMANDS = (train, plan, report, verify, eval, episodes, export, data, score, translate, launchers)
-for _command in _COMMANDS:
+for _command in (*_COMMANDS, doctor):
     app.command()(_command)
 for _dialect in (verl, areal):  # Hydra's flags get verdicts too
     app.command(context_settings={"ignore_unknown_options": True})(_dialect)

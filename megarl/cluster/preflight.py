@@ -31,13 +31,7 @@ _LIBRARIES = ("torch", "megatron-core", "vllm", "transformers", "transformer-eng
 
 def check_agreement(world: World, settings: Mapping[str, object]) -> None:
     """Refuses ranks that differ in their versions, their kind of device or these settings."""
-    own_facts = {
-        "megarl": __version__,
-        "Python": platform.python_version().rpartition(".")[0],
-        **{name: _version(name) for name in _LIBRARIES},
-        "the device": world.device.type,
-        **settings,
-    }
+    own_facts = {**versions(), "the device": world.device.type, **settings}
     ranks = world.gather((socket.gethostname(), own_facts))
     first_host, first_facts = ranks[0]
     for rank, (host, facts) in enumerate(ranks):
@@ -48,6 +42,15 @@ def check_agreement(world: World, settings: Mapping[str, object]) -> None:
                     f"rank {rank} on {host} has {facts.get(name)}. Start every node with the same "
                     "command, files and installation."
                 )
+
+
+def versions() -> dict[str, str]:
+    """This node's version of each thing that all nodes must have alike, or "none"."""
+    return {
+        "megarl": __version__,
+        "Python": platform.python_version().rpartition(".")[0],
+        **{name: _version(name) for name in _LIBRARIES},
+    }
 
 
 def _version(name: str) -> str:
