@@ -147,6 +147,11 @@ class VllmEngine(VllmBase):
         name = name.replace(".router.layer.", ".gate.")  # vLLM renames Granite's router
         tp_rank = self._world.rank % self._tp
         module = name.split(".")[-2]
+        if module in _FUSED:  # as in Phi's files
+            parts = _FUSED[module]
+            rows = [self._shard_rows(part, name) * self._shard_count(part) for part in parts]
+            pieces = zip(parts, tensor.split(rows), strict=True)
+            return all(self._holds_dense(name.replace(module, part), x) for part, x in pieces)
         for fused, parts in _FUSED.items():
             if module in parts:
                 parameter = self._model.get_parameter(name.replace(module, fused))

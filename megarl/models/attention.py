@@ -30,6 +30,7 @@ class Segments:
     sin: Tensor
     routing: Routing | None = None  # for a model with experts
     recurrence: Recurrence | None = None  # for a model with delta nets
+    sliding_cos_sin: tuple[Tensor, Tensor] | None = None  # where sliding layers have their own RoPE
     qkv_format: ClassVar[str] = "thd"
 
 
@@ -93,8 +94,8 @@ class PackedAttention(torch.nn.Module):
     ) -> Tensor:
         """Attends within each segment. q, k, v and the result are [tokens, heads, size]."""
         segments = packed_seq_params
-        q = rotate(q, segments.cos, segments.sin)
-        k = rotate(k, segments.cos, segments.sin)
+        q = self._rotate(q, segments)
+        k = self._rotate(k, segments)
         q, k, v = self.ulysses.to_heads(q, k, v)
         if len(segments.keys) > len(k):
             k = _Repeat.apply(k, segments.keys)
@@ -102,6 +103,14 @@ class PackedAttention(torch.nn.Module):
         # A strided v would keep the whole QKV projection alive until the backward pass.
         output = self._attend(q, k, v.contiguous(), segments)
         return self.ulysses.to_tokens(output)
+
+    def _rotate(self, x: Tensor, segments: Segments) -> Tensor:
+        if self.block.rope == "none":
+            return x.contiguous()
+        if self.block.rope == "sliding":
+            assert segments.sliding_cos_sin is not None
+            return rotate(x, *segments.sliding_cos_sin)
+        return rotate(x, segments.cos, segments.sin)
 
     def _attend(self, q: Tensor, k: Tensor, v: Tensor, segments: Segments) -> Tensor:
         """A segment's queries are the last of its keys, so masks align at the bottom right."""

@@ -48,6 +48,16 @@ class Entry:
             runs=[run._replace(name=hugging_face + run.name) for run in self.runs],
         )
 
+    def joined(self, name: str) -> "Entry":
+        """The same entry, for files that hold its tensors as the rows of one, in their order."""
+        starts = {}
+        rows = 0
+        for part, shape in self.shapes.items():
+            starts[part] = rows
+            rows += shape[0]
+        runs = [Run(name, starts[run.name] + run.start, run.length) for run in self.runs]
+        return replace(self, shapes={name: (rows, *shape[1:])}, runs=runs)
+
 
 def replicated(parameter: str, name: str, shape: Shape) -> Entry:
     """One tensor that every TP rank holds whole."""

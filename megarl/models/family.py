@@ -49,6 +49,7 @@ class Family:
         config = self.defaults | _with_text_config(config)
         self.check(config)
         spec = self.parse(config)
+        _check_factors(spec)
         for name, limit in _length_limits(config, spec):
             if max_tokens > limit:
                 raise InputError(
@@ -181,11 +182,7 @@ class Family:
             "attention_bias": spec.output_bias,
             "sliding_window": None,
             "max_position_embeddings": spec.rope.max_positions,
-            "rope_parameters": {
-                "rope_type": spec.rope.kind,
-                "rope_theta": spec.rope.theta,
-                **spec.rope.scaling,
-            },
+            "rope_parameters": spec.rope.parameters(),
         }
         if any(spec.windows):
             config["sliding_window"] = spec.window
@@ -199,9 +196,12 @@ class Family:
     def vllm_config(self, spec: ModelSpec) -> Json:
         """`engine_config`, corrected where vLLM reads it differently from transformers."""
         config = self.engine_config(spec)
+        rope = config["rope_parameters"].get(FULL, config["rope_parameters"])
         if spec.rope.kind == "yarn":  # vLLM ignores attention_factor, and has a multiplier instead
             usual = yarn_amplitude(spec.rope.scaling["factor"])
-            config["rope_parameters"]["attn_factor"] = spec.rope.amplitude / usual
+            rope["attn_factor"] = spec.rope.amplitude / usual
+        if spec.rope.kind == "longrope":
+            rope["short_mscale"] = spec.rope.amplitude
         return config
 
 
@@ -232,6 +232,12 @@ def _with_text_config(config: Json) -> Json:
     return config | text | outer | {"architectures": config.get("architectures")}
 
 
+def _check_factors(spec: ModelSpec) -> None:
+    pairs = int(spec.head_dim * spec.rotary_share) // 2
+    if spec.rope.kind == "longrope" and len(spec.rope.scaling["short_factor"]) != pairs:
+        raise InputError(f"RoPE's short_factor must list {pairs} numbers, one for each pair.")
+
+
 def _length_limits(config: Json, spec: ModelSpec) -> Iterator[tuple[str, int]]:
     """The fields that bound a sequence's length, and their bounds."""
     chunks = config.get("dual_chunk_attention_config")
@@ -239,4 +245,6 @@ def _length_limits(config: Json, spec: ModelSpec) -> Iterator[tuple[str, int]]:
         size = chunks["chunk_size"] - chunks.get("local_size", 0)
         size = min(size, chunks.get("original_max_position_embeddings") or size)
         yield "dual_chunk_attention_config (not implemented)", size
+    if spec.rope.kind == "longrope":  # beyond it, transformers and vLLM use different factors
+        yield "LongRoPE, whose long factors are not implemented,", spec.rope.max_positions
     yield "max_position_embeddings", spec.rope.max_positions

@@ -78,7 +78,8 @@ def build_chunks(spec: ModelSpec, backend: Backend, groups: ProcessGroups) -> li
             vp_stage=virtual if layout.vpp > 1 else None,
         )
         if spec.embedding_scale != 1 and chunk.pre_process:
-            chunk.scale_embeddings(spec.embedding_scale)
+            precision = backend.dtype if spec.rounds_embedding_scale else torch.float64
+            chunk.scale_embeddings(torch.tensor(spec.embedding_scale, dtype=precision).item())
         if spec.values and chunk.post_process:
             device = groups.world.device
             chunk.output_layer = torch.nn.Linear(spec.hidden, 1, device=device, dtype=backend.dtype)

@@ -15,6 +15,7 @@ _FIELDS = {
     "llama3": {"factor", "low_freq_factor", "high_freq_factor", _ORIGINAL},
     "yarn": {"factor", _ORIGINAL, "beta_fast", "beta_slow", "truncate", "finetuned"}
     | {"attention_factor", "mscale", "mscale_all_dim"},
+    "longrope": {"factor", "short_factor", "long_factor", "attention_factor"},
 }
 
 
@@ -57,10 +58,14 @@ class Rope:
         )
         if kind == "default":
             return cls(kind, theta, trained_positions)
+        original = int(config.get(_ORIGINAL) or given.get(_ORIGINAL, trained_positions))
+        if kind == "longrope":
+            return cls(
+                kind, theta, original, _longrope_settings(given, original, trained_positions)
+            )
         factor = float(given["factor"])
         if kind == "linear":
             return cls(kind, theta, int(trained_positions * factor), {"factor": factor})
-        original = int(config.get(_ORIGINAL) or given.get(_ORIGINAL, trained_positions))
         scaling = {"factor": factor, _ORIGINAL: original}
         if kind == "llama3":
             scaling |= {key: float(given[key]) for key in ("low_freq_factor", "high_freq_factor")}
@@ -72,8 +77,14 @@ class Rope:
         """What cos and sin are multiplied by."""
         return self.scaling.get("attention_factor", 1.0)
 
+    def parameters(self) -> dict[str, Any]:
+        """As a config.json's `rope_parameters`."""
+        return {"rope_type": self.kind, "rope_theta": self.theta, **self.scaling}
+
     def stretch(self, head_dim: int) -> list[float]:
         """For each pair of channels, what scaling multiplies its frequency by."""
+        if self.kind == "longrope":  # its long factors apply only beyond `max_positions`
+            return [1 / factor for factor in self.scaling["short_factor"]]
         factor = self.scaling.get("factor", 1.0)
         multipliers = []
         for pair in range(head_dim // 2):
@@ -127,5 +138,18 @@ def _yarn_settings(given: dict[str, Any], factor: float) -> dict[str, Any]:
         "beta_fast": given.get("beta_fast", 32),
         "beta_slow": given.get("beta_slow", 1),
         "truncate": given.get("truncate", True),
+        "attention_factor": float(given.get("attention_factor", amplitude)),
+    }
+
+
+def _longrope_settings(given: dict[str, Any], original: int, extended: int) -> dict[str, Any]:
+    """LongRoPE's own settings, with their defaults filled in."""
+    factor = float(given.get("factor", extended / original))
+    amplitude = math.sqrt(1 + math.log(max(factor, 1.0), original))
+    return {
+        "factor": factor,
+        _ORIGINAL: original,
+        "short_factor": [float(each) for each in given["short_factor"]],
+        "long_factor": [float(each) for each in given["long_factor"]],
         "attention_factor": float(given.get("attention_factor", amplitude)),
     }

@@ -54,13 +54,16 @@ class ModelSpec:
     zero_centered_norms: bool = False  # the back end's norms multiply by 1 + their weight
     delta_heads: DeltaHeads | None = None  # None: every layer has attention
     delta_layers: tuple[int, ...] = ()  # those with a gated delta net in attention's place
+    sliding_rope: Rope | None = None  # of the sliding layers. None: they have `rope` too
+    layers_without_rope: tuple[int, ...] = ()
+    rounds_embedding_scale: bool = False  # to the model's precision, before it multiplies
 
     def as_critic(self) -> "ModelSpec":
         return replace(self, tied=False, values=True)
 
     def up_to(self, tokens: int) -> "ModelSpec":
         """The same model for sequences of at most `tokens`: a window that holds them is dropped."""
-        if self.window is not None and self.window >= tokens:
+        if self.window is not None and self.window >= tokens and self.sliding_rope is None:
             return replace(self, window=None, sliding_layers=())
         return self
 

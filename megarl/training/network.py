@@ -1,6 +1,7 @@
 """A model that runs packs through Megatron's pipeline schedule."""
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -50,6 +51,9 @@ class Network:
         self.parameters = match_table(self.chunks, spec, groups.layout)
         self._files = files
         self._rotary = Rotary(spec, self.device)
+        self._sliding_rotary = None
+        if spec.sliding_rope:
+            self._sliding_rotary = Rotary(replace(spec, rope=spec.sliding_rope), self.device)
         self.routes = Routes(spec, groups, self.upload) if spec.router else None
         if load:
             self.load()
@@ -181,6 +185,7 @@ class Network:
     def _segments(self, pack: Pack) -> Segments:
         """What the layers need to know of the pack."""
         heads = self.spec.delta_heads
+        sliding = self._sliding_rotary
         return Segments(
             self.upload(pack.bounds),
             np.diff(pack.bounds).tolist(),
@@ -190,6 +195,7 @@ class Network:
             *self._rotary(self.upload(pack.positions)),
             routing=self.routes.routing(pack) if self.routes else None,
             recurrence=recurrence_of(pack, heads.taps, self.upload) if heads else None,
+            sliding_cos_sin=sliding(self.upload(pack.positions)) if sliding else None,
         )
 
     def _rows(self, hidden: Tensor, pack: Pack) -> Tensor:

@@ -2,39 +2,49 @@
 
 import json
 
+import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
 from megarl.checkpoint.export import export
 from megarl.checkpoint.folder import Team, newest_whole
-from megarl.models.families.llama import Llama
-from tests.support.checkpoints import assert_equal, save, training
-from tests.support.models import BASE, write_model
+from tests.support.checkpoints import assert_equal, save, training, without
+from tests.support.families import write_family
+from tests.support.models import plain_model
 
 
 def all_tensors(folder):
     return {k: t for path in folder.glob("*.safetensors") for k, t in load_file(path).items()}
 
 
-def test_a_nested_model_keeps_its_names_and_its_tower(world, tmp_path, monkeypatch):
-    monkeypatch.setattr(Llama, "text_prefixes", ("model.language_model.",))
-    monkeypatch.setattr(Llama, "carried_prefixes", ("model.visual.",))
-    plain = all_tensors(write_model(tmp_path / "plain"))
-    tensors = {k.replace("model.", "model.language_model."): t for k, t in plain.items()}
-    tensors["model.visual.patch.weight"] = torch.randn(5, 3, 2).bfloat16()
-    tensors["model.visual.scale"] = torch.tensor(3)
-    folder = tmp_path / "model"
-    folder.mkdir()
-    save_file(tensors, folder / "model.safetensors")
-    (folder / "config.json").write_text(json.dumps({"model_type": "llama", "text_config": BASE}))
-
+def exported(world, folder, root):
+    """The export of a run whose model's files went away before its checkpoint."""
     with training(world, folder) as t:
-        saver = t.saver(tmp_path / "checkpoints")
-        (folder / "model.safetensors").unlink()
-        save(saver, 1, t.models)
-    checkpoint, _ = newest_whole(tmp_path / "checkpoints", Team())
-    export(checkpoint, tmp_path / "export", "float32")
+        saver = t.saver(root / "checkpoints")
+        for path in folder.glob("*.safetensors"):
+            path.unlink()
+        save(saver, 1, without(t.models, "critic"))
+    checkpoint, _ = newest_whole(root / "checkpoints", Team())
+    export(checkpoint, root / "export", "float32")
+    return root / "export"
 
-    assert_equal(all_tensors(tmp_path / "export"), tensors)
-    index = json.loads((tmp_path / "export" / "model.safetensors.index.json").read_text())
+
+@pytest.mark.parametrize("name", ["gemma3", "phi3"])
+def test_transformers_loads_the_same_model_from_an_export(world, name, tmp_path):
+    folder = write_family(tmp_path / "model", name)
+    expected = plain_model(folder).state_dict()
+    assert_equal(plain_model(exported(world, folder, tmp_path)).state_dict(), expected)
+
+
+def test_an_export_keeps_the_released_names_and_the_tower(world, tmp_path):
+    folder = write_family(tmp_path / "model", "gemma3")
+    text = all_tensors(write_family(tmp_path / "text", "gemma3_text"))
+    tensors = {f"language_model.{name}": tensor for name, tensor in text.items()}
+    tensors["vision_tower.vision_model.patch.weight"] = torch.randn(5, 3, 2).bfloat16()
+    tensors["multi_modal_projector.scale"] = torch.tensor(3)
+    save_file(tensors, folder / "model.safetensors")
+
+    out = exported(world, folder, tmp_path)
+    assert_equal(all_tensors(out), tensors)
+    index = json.loads((out / "model.safetensors.index.json").read_text())
     assert index["weight_map"].keys() == tensors.keys()

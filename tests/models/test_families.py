@@ -1,24 +1,30 @@
 """Every family against float64 transformers: in the trainer, the engine and the plan."""
 
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
 import pytest
 import torch
+from transformers import AutoConfig, AutoModelForCausalLM
 
-from megarl.cluster.layout import Layout
+from megarl.config.algorithm import Algorithm, Optimizer
 from megarl.engines.embedded import EmbeddedEngine
 from megarl.memory.parameters import parameters
 from megarl.models.families import model_types
 from megarl.models.spec import read_spec
-from megarl.models.splits import layout_works
 from tests.support.engines import PLAIN, draws, generate, load
 from tests.support.families import FAMILIES, MIXTURES, RELEASED, write_family
-from tests.support.models import make_samples, plain_model, plain_scores
+from tests.support.models import make_samples, named_as_in_files, plain_model, plain_scores
 from tests.support.processes import on_ranks
 from tests.support.training import (
+    TEMPERATURE,
     assert_same_update,
-    largest_logprob_error,
-    megarl_update,
     nudged,
     plain_update,
+    stack,
 )
 
 # Shared prompts and responses, both shorter and longer than a window.
@@ -27,32 +33,96 @@ ALGORITHM = {"entropy_coef": 0.05, "kl": {"coef": 0.3, "estimator": "exact"}}
 LAYOUTS = {  # of four ranks
     "TP2xCP2": {"tp": 2, "cp": 2, "sequence_parallel": True},
     "PP2": {"pp": 2},
-}
-SLOW_LAYOUTS = {  # without sequence parallelism
     "TP4": {"tp": 4},  # which copies the two KV heads
     "TP2xPP2": {"tp": 2, "pp": 2},
 }
+CASES = [(name, layout) for name in FAMILIES for layout in ("TP2xCP2", "PP2")]
+# OLMo's norm over all KV heads keeps them from being copied.
+SLOW_CASES = [(name, "TP4") for name in FAMILIES if not name.startswith("olmo")]
+SLOW_CASES += [(name, "TP2xPP2") for name in FAMILIES]
 
 
-@pytest.fixture(scope="module", params=FAMILIES)
-def folder(request, tmp_path_factory):
-    return write_family(tmp_path_factory.mktemp("model"), request.param)
+class Model(NamedTuple):
+    folder: Path
+    older: Path  # the same model with noise on it, as the reference and the old policy
+    samples: list  # with float64 transformers' log-probs
 
 
 @pytest.fixture(scope="module")
-def older(folder, tmp_path_factory):
-    """The same model with noise on it, as the reference and the old policy."""
-    return nudged(folder, tmp_path_factory.mktemp("older"), 0.05)
+def models(tmp_path_factory):
+    @cache
+    def model(name):
+        folder = write_family(tmp_path_factory.mktemp("model"), name)
+        plain = plain_model(folder, torch.float64)
+        with torch.no_grad():
+            exact = [plain_scores(plain, sample, TEMPERATURE)[0].float() for sample in SAMPLES]
+        samples = [replace(s, logprobs=x.numpy()) for s, x in zip(SAMPLES, exact, strict=True)]
+        return Model(folder, nudged(folder, tmp_path_factory.mktemp("older"), 0.05), samples)
+
+    return model
 
 
 @pytest.fixture(scope="module")
-def expected(folder, older):
-    return plain_update(folder, older, SAMPLES, ALGORITHM, torch.float64)
+def expected(models):
+    @cache
+    def update(name):
+        folder, older, _ = models(name)
+        return plain_update(folder, older, SAMPLES, ALGORITHM, torch.float64)
+
+    return update
 
 
-def through_megatron(world, folder, older, recompute, **axes):
-    error = largest_logprob_error(world, folder, SAMPLES, **axes)
-    return error, megarl_update(world, folder, older, SAMPLES, ALGORITHM, 60, recompute, **axes)
+@pytest.fixture(params=FAMILIES)
+def name(request):
+    return request.param
+
+
+@pytest.fixture
+def folder(models, name):
+    return models(name).folder
+
+
+def through_megatron(world, model, recompute, **axes):
+    """This rank's largest error in a log-prob, and the update."""
+    with stack(world, model.folder, **axes) as s:
+        from megarl.training.actor import Actor
+
+        algorithm = Algorithm(**ALGORITHM)
+        actor = Actor(s.load(recompute=recompute), algorithm, Optimizer())
+        actor.reference = s.load(model.older)
+        (update,) = s.pack(model.samples, algorithm, 60)
+        actor.network.score(update.packs, "ours")
+        actor.reference.score(update.packs, "old")
+        metrics = actor.compute_gradients(update) | {"norm": actor.gradient_norm()}
+        gradients = s.whole(actor.gradient_shards())
+        scored = update.packs if s.groups.reports else []
+    errors = [abs(pack.columns["ours"] - pack.columns["engine"]) for pack in scored]
+    return np.concatenate([[0], *errors]).max(), (metrics, gradients if world.rank == 0 else None)
+
+
+def check(ranks, expected):
+    errors, updates = zip(*ranks, strict=True)
+    assert all(error < 1e-4 for error in errors)
+    assert_same_update(updates[0], expected)
+
+
+def on_four_ranks(cases, recompute, models, folder):
+    """All cases in one launch."""
+    calls = {}
+    for name, layout in cases:
+        arguments = {"model": models(name), "recompute": recompute, **LAYOUTS[layout]}
+        calls[name, layout] = through_megatron, arguments
+    return on_ranks(4, calls, folder)
+
+
+@pytest.fixture(scope="module")
+def results(world, models, tmp_path_factory):
+    return on_four_ranks(CASES, "selective", models, tmp_path_factory.mktemp("ranks"))
+
+
+@pytest.fixture(scope="module")
+def slow_results(world, models, tmp_path_factory):
+    return on_four_ranks(SLOW_CASES, "full", models, tmp_path_factory.mktemp("ranks"))
 
 
 def test_every_family_has_a_config_here():
@@ -60,25 +130,31 @@ def test_every_family_has_a_config_here():
     assert {fields["model_type"] for fields in configs} | set(RELEASED) == set(model_types())
 
 
-def test_one_rank(world, folder, older, expected):
-    error, update = through_megatron(world, folder, older, "none")
-    assert error < 1e-4
-    assert_same_update(update, expected)
+def test_one_rank(world, models, expected, name):
+    check([through_megatron(world, models(name), "none")], expected(name))
 
 
-@pytest.mark.parametrize(
-    ("layouts", "recompute"),
-    [(LAYOUTS, "selective"), pytest.param(SLOW_LAYOUTS, "full", marks=pytest.mark.slow)],
-)
-def test_four_ranks(world, folder, older, expected, layouts, recompute, tmp_path):
-    arguments = {"folder": folder, "older": older, "recompute": recompute}
-    cases = {name: (through_megatron, arguments | axes) for name, axes in layouts.items()}
-    if "TP4" in cases and not layout_works(Layout(ranks=4, tp=4), read_spec(folder, 1)):
-        del cases["TP4"]  # a norm over all KV heads keeps them from being copied
-    for name, ranks in on_ranks(4, cases, tmp_path).items():
-        errors, updates = zip(*ranks, strict=True)
-        assert max(errors) < 1e-4, name
-        assert_same_update(updates[0], expected)
+@pytest.mark.parametrize(("name", "layout"), CASES)
+def test_four_ranks(results, expected, name, layout):
+    check(results[name, layout], expected(name))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "layout"), SLOW_CASES)
+def test_four_ranks_without_sequence_parallelism(slow_results, expected, name, layout):
+    check(slow_results[name, layout], expected(name))
+
+
+@pytest.mark.parametrize("name", ["gemma3", "olmo2", "olmo3", "phi3"])
+def test_vllm_is_given_the_same_model(folder):
+    """As far as transformers, which reads vLLM's config for it, can tell."""
+    config = read_spec(folder, 1).vllm_config()
+    config["sliding_window"] = config["sliding_window"] or 256  # transformers' OLMo 3 needs one
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**config)).eval()
+    plain = plain_model(folder)
+    model.load_state_dict(named_as_in_files(plain, plain.named_parameters()), strict=False)
+    ids = torch.arange(20)[None]
+    assert torch.allclose(model(ids).logits, plain(ids).logits, atol=1e-5)
 
 
 def test_the_embedded_engine(world, folder):
@@ -93,5 +169,8 @@ def test_the_embedded_engine(world, folder):
 
 
 def test_the_plan_counts_the_matrices(folder):
-    matrices = [p for p in plain_model(folder).parameters() if p.ndim > 1]
+    model = plain_model(folder)
+    matrices = [
+        p for p in named_as_in_files(model, model.named_parameters()).values() if p.ndim > 1
+    ]
     assert parameters(read_spec(folder, 1)) == sum(p.numel() for p in matrices)

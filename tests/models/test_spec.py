@@ -22,7 +22,7 @@ def spec_of(folder, tokens, **fields):
     ("fields", "name"),
     [
         ({"model_type": "llama", "num_local_experts": 8}, "num_local_experts=8"),
-        ({"model_type": "gemma2"}, "model_type=gemma2 .* one of these types: glm4_moe, granite, "),
+        ({"model_type": "gemma2"}, "model_type=gemma2 .* one of these types: .*, llama, "),
         ({"model_type": "__init__"}, "model_type=__init__"),
         ({"model_type": "qwen3", "attention_bias": True}, "attention_bias"),
         ({"model_type": "granite", "mlp_bias": True}, "mlp_bias"),
@@ -36,6 +36,13 @@ def spec_of(folder, tokens, **fields):
         ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "rope_scaling of type dynamic"),
         ({"rope_parameters": {"mrope_section": [1]}}, "rope_parameters.mrope_section"),
         ({"rope_scaling": {"type": "linear"}}, "lacks the field 'factor'"),
+        ({"model_type": "gemma3_text", "final_logit_softcapping": 30}, "final_logit_softcapping"),
+        ({"model_type": "gemma3_text", "use_bidirectional_attention": True}, "use_bidirectional"),
+        ({"model_type": "gemma3_text", "hidden_activation": "gelu"}, "hidden_activation=gelu"),
+        ({"model_type": "olmo3", "rope_parameters": {"rope_theta": 9}}, "must have the sections"),
+        ({"model_type": "olmo3", "sliding_window": None}, "no layer has a sliding_window"),
+        ({"model_type": "smollm3", "no_rope_layers": [1]}, "no_rope_layers must have an entry"),
+        ({"model_type": "phi3", "rope_scaling": {"type": "yarn", "factor": 2}}, "type yarn"),
         ({"hidden_size": "wide"}, "malformed"),
     ],
 )

@@ -40,9 +40,9 @@ def file_tensors(model, device, dtype):
 def expert_update(engine, model, device, dtype):
     """What a sync from `model` would bring to this engine rank's experts."""
     layers = {}
-    for index, layer in enumerate(model.model.layers):
+    for index, layer in enumerate(model.get_decoder().layers):
         for module in layer.modules():
-            if hasattr(module, "gate_up_proj"):
+            if isinstance(getattr(module, "gate_up_proj", None), torch.Tensor):
                 stacks = (module.gate_up_proj, module.down_proj)
                 layers[index] = StackedExperts(*(s.detach().to(device, dtype) for s in stacks))
     if not layers:

@@ -1,6 +1,6 @@
 """A small config for each model family. The tests of families, on CPU and GPU, run them all."""
 
-from tests.support.models import write_model
+from tests.support.models import BASE, write_model
 
 FULL = "full_attention"
 SLIDING = "sliding_attention"
@@ -23,6 +23,22 @@ HYBRID_MOE = HYBRID | {
     "shared_expert_intermediate_size": 40,
     "num_hidden_layers": 2,
     "full_attention_interval": 2,
+}
+YARN = {
+    "rope_type": "yarn",
+    "factor": 4.0,
+    "original_max_position_embeddings": 64,
+    "beta_fast": 8.0,
+}
+GEMMA = {
+    "num_hidden_layers": 3,
+    "head_dim": 32,
+    "query_pre_attn_scalar": 20,
+    "sliding_window": WINDOW,
+    "sliding_window_pattern": 2,
+    "rope_theta": 5000.0,
+    "rope_local_base_freq": 50.0,
+    "rope_scaling": {"rope_type": "linear", "factor": 4.0},
 }
 
 # What each config.json adds to tests.support.models.BASE. Give every field that the family reads
@@ -65,6 +81,41 @@ FAMILIES = {
         "layer_types": [LINEAR, FULL, LINEAR],
         "tie_word_embeddings": True,
     },
+    "gemma3_text": {"model_type": "gemma3_text", **GEMMA},
+    "gemma3": {
+        "model_type": "gemma3",
+        "text_config": BASE | GEMMA | {"model_type": "gemma3_text", "pad_token_id": None},
+        "vision_config": {
+            "model_type": "siglip_vision_model",
+            **dict.fromkeys(["hidden_size", "intermediate_size", "image_size"], 8),
+            **dict.fromkeys(["num_hidden_layers", "num_attention_heads"], 1),
+            "patch_size": 4,
+            "vision_use_head": False,
+        },
+        "mm_tokens_per_image": 4,
+    },
+    "olmo2": {"model_type": "olmo2", "rope_theta": 300.0},
+    "olmo3": {
+        "model_type": "olmo3",
+        "num_hidden_layers": 4,
+        "sliding_window": WINDOW,
+        "rope_theta": 500_000.0,
+        "rope_scaling": YARN | {"attention_factor": 1.3},
+    },
+    "smollm3": {"model_type": "smollm3", "no_rope_layer_interval": 2},
+    "phi3": {
+        "model_type": "phi3",
+        "hidden_size": 64,
+        "sliding_window": WINDOW,
+        "partial_rotary_factor": 0.75,
+        "original_max_position_embeddings": 128,
+        "rope_scaling": {
+            "type": "longrope",
+            "short_factor": [1.0, 1.2, 1.5, 2.0, 2.5, 3.0],
+            "long_factor": [9.0] * 6,
+        },
+    },
+    "seed_oss": {"model_type": "seed_oss", "head_dim": 32, "attention_dropout": 0.1},
 }
 
 # The same for the families with experts.

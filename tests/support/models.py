@@ -54,6 +54,9 @@ def plain_model(folder, dtype=torch.float32):
 
 def named_as_in_files(model, tensors):
     """`tensors`, named as the model's parameters, with experts named and split as in its files."""
+    if model.config.model_type == "gemma3":  # as a text model
+        text = {name: t for name, t in dict(tensors).items() if ".language_model." in name}
+        return {name.replace(".language_model.", "."): t for name, t in text.items()}
     return revert_weight_conversion(model, dict(tensors))
 
 

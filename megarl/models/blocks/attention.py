@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import Literal
 
 from megarl.cluster.layout import Layout
 from megarl.models.blocks.block import Activations, Block, Cache, PassSettings, Traffic
@@ -21,6 +22,8 @@ class Attention(Block):
     output_bias: bool
     scale: float | None  # of the scores. None: 1 / sqrt(head_dim)
     window: int | None  # the tokens that a query sees, its own included. None: all before it
+    rope: Literal["main", "sliding", "none"] = "main"  # which of the spec's turns queries and keys
+    joined: bool = False  # the files have one tensor for queries, keys and values
 
     def entries(self, layout: Layout) -> list[Entry]:
         tp = layout.tp
@@ -43,7 +46,8 @@ class Attention(Block):
             f"self_attn.k_proj.{kind}": (self.kv_heads * self.head_dim, *columns),
             f"self_attn.v_proj.{kind}": (self.kv_heads * self.head_dim, *columns),
         }
-        return interleaved(f"self_attention.linear_qkv.{kind}", shapes, self.kv_heads, tp)
+        entry = interleaved(f"self_attention.linear_qkv.{kind}", shapes, self.kv_heads, tp)
+        return entry.joined(f"self_attn.qkv_proj.{kind}") if self.joined else entry
 
     def flops(self, tokens: int) -> float:
         return super().flops(tokens) + self._score_flops(tokens)

@@ -1,6 +1,7 @@
 """The dense MLP."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 from megarl.cluster.layout import Layout
 from megarl.models.blocks.block import Activations, Block, PassSettings, Traffic
@@ -9,12 +10,14 @@ from megarl.models.entry import Entry, Shape, interleaved, split
 
 @dataclass(frozen=True)
 class MLP(Block):
-    """SwiGLU: down(silu(gate(x)) * up(x))."""
+    """A gated MLP: down(activation(gate(x)) * up(x))."""
 
     hidden: int
     width: int
     name: str = "mlp"  # Hugging Face's, for the module
     module: str = "mlp"  # Megatron's
+    activation: Literal["silu", "gelu_tanh"] = "silu"
+    joined: bool = False  # the files have one tensor for the gate and the up projection
 
     recomputed = True
 
@@ -26,14 +29,17 @@ class MLP(Block):
         }
         down = f"{self.name}.down_proj.weight"
         down_shape = (self.hidden, self.width)
+        first = interleaved(f"{self.module}.linear_fc1.weight", gate_and_up, parts=tp, tp=tp)
         return [
-            interleaved(f"{self.module}.linear_fc1.weight", gate_and_up, parts=tp, tp=tp),
+            first.joined(f"{self.name}.gate_up_proj.weight") if self.joined else first,
             split(f"{self.module}.linear_fc2.weight", down, down_shape, 1, tp),
         ]
 
     def activations(self, settings: PassSettings) -> Activations:
         width = self.width / settings.layout.tp
         inner = 3 * width  # gate, up and their product
+        if self.activation != "silu":  # no kernel fuses it with the product, so its output stays
+            inner += width
         return Activations(
             kept=settings.stream(self.hidden) + inner,
             recomputed=inner,

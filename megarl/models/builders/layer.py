@@ -16,7 +16,7 @@ from megarl.models.blocks.experts import Experts
 from megarl.models.blocks.gated_attention import GatedAttention
 from megarl.models.blocks.mlp import MLP
 from megarl.models.blocks.norms import HeadNorms, InputNorm, ProjectionNorms
-from megarl.models.blocks.residual import Residual
+from megarl.models.blocks.residual import NormedResidual, Residual
 from megarl.models.builders.attention import build_attention
 from megarl.models.builders.delta_net import build_delta_net
 from megarl.models.builders.experts import ExpertLayer, build_experts
@@ -24,7 +24,7 @@ from megarl.models.builders.gated_attention import build_gated_attention
 from megarl.models.builders.kit import Kit
 from megarl.models.builders.mlp import build_mlp
 from megarl.models.builders.norms import build_head_norms, build_input_norm, build_projection_norms
-from megarl.models.builders.residual import build_residual
+from megarl.models.builders.residual import build_normed_residual, build_residual
 
 Builder = Callable[[Any, TransformerLayerSubmodules, Kit], None]
 """Puts one block's module classes into the slots of a layer."""
@@ -37,6 +37,7 @@ BUILDERS: dict[type[Block], Builder] = {
     HeadNorms: build_head_norms,
     InputNorm: build_input_norm,
     MLP: build_mlp,
+    NormedResidual: build_normed_residual,
     ProjectionNorms: build_projection_norms,
     Residual: build_residual,
 }

@@ -6,10 +6,8 @@ import torch
 from megatron.core.transformer.transformer_layer import TransformerLayerSubmodules
 from torch import Tensor
 
-from megarl.models.blocks.residual import Residual
+from megarl.models.blocks.residual import SLOTS, NormedResidual, Residual
 from megarl.models.builders.kit import Kit, bound
-
-SLOTS = {"attention": "self_attn_bda", "mlp": "mlp_bda"}
 
 
 class AddToStream(torch.nn.Module):
@@ -36,5 +34,20 @@ class AddToStream(torch.nn.Module):
         return self.add(stream, output)
 
 
+class AddNormedToStream(AddToStream):
+    def __init__(self, kit: Kit, hidden: int) -> None:
+        super().__init__()
+        self.norm = kit.norm(kit.config, hidden, kit.config.layernorm_epsilon)
+
+    def add(self, stream: Tensor, output: Tensor) -> Tensor:
+        return stream + self.norm(output)
+
+
 def build_residual(block: Residual, slots: TransformerLayerSubmodules, kit: Kit) -> None:
     setattr(slots, SLOTS[block.branch], bound(AddToStream, scale=block.scale))
+
+
+def build_normed_residual(
+    block: NormedResidual, slots: TransformerLayerSubmodules, kit: Kit
+) -> None:
+    setattr(slots, SLOTS[block.branch], bound(AddNormedToStream, kit=kit, hidden=block.hidden))

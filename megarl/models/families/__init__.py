@@ -52,3 +52,8 @@ def not_implemented(name: str, value: object) -> InputError:
         f"{name}={value} is not implemented. "
         f"Use an unquantised model of one of these types: {', '.join(model_types())}."
     )
+
+
+def unimplemented_but(*names: str) -> tuple[str, ...]:
+    """`UNIMPLEMENTED`, less the fields that a family reads, or may ignore."""
+    return tuple(name for name in UNIMPLEMENTED if name not in names)

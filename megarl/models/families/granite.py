@@ -4,6 +4,7 @@ import math
 from dataclasses import replace
 
 from megarl.errors import InputError
+from megarl.models.families import unimplemented_but
 from megarl.models.families.llama import Llama
 from megarl.models.family import Json
 from megarl.models.spec import ModelSpec
@@ -23,7 +24,7 @@ class Granite(Llama):
     architecture = "GraniteForCausalLM"
     defaults = Llama.defaults | dict.fromkeys(_MULTIPLIERS, 1.0)
     # Released configs keep the dropout of their pre-training. No engine applies it, so nor do we.
-    unimplemented = tuple(name for name in Llama.unimplemented if name != "attention_dropout")
+    unimplemented = unimplemented_but("attention_dropout")
 
     def parse(self, config: Json) -> ModelSpec:
         scales: Json = {}
