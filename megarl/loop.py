@@ -43,5 +43,6 @@ def train(trainer: Trainer, checkpoints: CheckpointManager, callbacks: Callbacks
             roles.update(batch, estimate, step)
 
         trainer.sync_engine(step)
+        trainer.record_paces()
         close(step)
     checkpoints.finish()

@@ -269,6 +269,12 @@ class Trainer:
                 self.engine.wake()
         self.monitor.add({"perf/sync_bytes": self._model_bytes})
 
+    def record_paces(self) -> None:
+        """Notes how long each replica computed since the last call, for finding stragglers."""
+        paces = self.fleet.take_paces() if self.fleet else []
+        paces.append(self.roles.actor.clock.take("trainer", self.groups.dp_rank, self.world.rank))
+        self.monitor.add_paces(paces)
+
     def _sync_again(self) -> None:
         """For a replica that has started again, or engines that have lent their GPUs."""
         self.sync_engine(self._engine_version)

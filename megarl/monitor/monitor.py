@@ -30,6 +30,7 @@ from megarl.monitor.metrics import (
     source_metrics,
     speed_metrics,
 )
+from megarl.monitor.pace import Pace, pace_lines
 from megarl.monitor.peaks import Peaks, is_out_of_memory
 from megarl.monitor.progress import Advance, silent
 from megarl.monitor.run_dir import RunDirectory
@@ -78,6 +79,7 @@ class Monitor:
         self.metrics: Metrics = {}
         self._seconds: Metrics = {}
         self._batch: Sequence[Summary] = ()
+        self._paces: dict[str, object] = {}
         self._staleness: list[int] = []
         self._timeline.begin()
 
@@ -124,6 +126,12 @@ class Monitor:
         """Rank 0's counts. In a split run it is called from the scheduler's thread."""
         if self._files:
             self._timeline.flow(flow)
+
+    def add_paces(self, own: Sequence[Pace]) -> None:
+        """Records how fast the replicas worked, from what each rank knows."""
+        gathered = self._world.gather_to_first(own)
+        lines = pace_lines(pace for paces in gathered for pace in paces)
+        self._paces = {"paces": lines} if lines else {}
 
     def histogram(self, name: str, values: ArrayLike) -> None:
         if self._files:
@@ -215,7 +223,7 @@ class Monitor:
                 self.add(flow_metrics)
         if self._files and self.metrics:
             if self._batch:
-                record = self._journal.line(self._batch, self._staleness, picture)
+                record = self._journal.line(self._batch, self._staleness, picture | self._paces)
                 self._files.line("timeline.jsonl", self._step, record)
             self._files.scalars(self._step, self.metrics)
             for line in console.step_lines(self._step, self._job.steps, self.metrics):

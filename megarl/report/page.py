@@ -135,6 +135,8 @@ def _health_card(findings: Findings) -> Element:
         card.append(element("p", element("b", f"Flag: {flag.name}. "), flag.text, css="flag"))
     if not findings.flags:
         card.append(element("p", findings.all_clear()))
+    for straggler in findings.stragglers:
+        card.append(element("p", str(straggler), css="flag"))
     if findings.routing:
         card.append(element("p", str(findings.routing)))
     return card

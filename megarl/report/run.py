@@ -14,6 +14,7 @@ from megarl.config.section import Amount, Count
 
 Column = NDArray[np.float64]
 Mask = NDArray[np.bool_]
+PaceRow = tuple[Amount, Amount, Amount, Amount, Amount]  # seconds, then four counts of work
 STEADY_STEPS = 200  # the most that the mean step is taken over
 
 
@@ -55,6 +56,7 @@ class StepRecord(BaseModel):
     # For each interval: its seconds, samples running, samples unscored, and groups ready.
     flow: list[tuple[Amount, Amount, Amount, Amount]] = []
     texts: list[SampleText] = []
+    paces: dict[str, dict[str, PaceRow]] = {}  # by kind of replica, then by its name
 
     @property
     def validates(self) -> bool:

@@ -11,6 +11,7 @@ from megarl.report.experts import Routing, recent_routing
 from megarl.report.health import FEWEST_STEPS, SIGNS, Flag, flags, judged
 from megarl.report.run import Run
 from megarl.report.step import Step, mean_step
+from megarl.report.stragglers import Straggler, find_stragglers
 
 _KIND_NAMES = {"work": "work done", "speed": "speed", "other": "other"}
 _SMALLEST_PART = 1 / 200  # of a step; a smaller one would be printed as 0%
@@ -28,12 +29,14 @@ class Findings:
     evidence: str
     changes: list[Change]
     flags: list[Flag]
+    stragglers: list[Straggler]
 
     @classmethod
     def of(cls, run: Run) -> "Findings":
         step = mean_step(run)
         cause, evidence = find_bottleneck(step)
-        return cls(run, step, cause, evidence, useful_changes(run, step, cause), flags(run))
+        changes = useful_changes(run, step, cause)
+        return cls(run, step, cause, evidence, changes, flags(run), find_stragglers(run))
 
     @property
     def advice(self) -> Change | None:
@@ -159,6 +162,7 @@ class Findings:
             lines.append(f"Change: {self.advice.setting}")
         lines += [f"  {line}" for line in self.advice_lines()]
         lines += self.validation_lines()
+        lines += map(str, self.stragglers)
         if self.routing:
             lines.append(str(self.routing))
         lines += [f"Flag, {flag.name}: {flag.text}" for flag in self.flags]
@@ -186,6 +190,7 @@ class Findings:
             "other_changes": [self._change_json(change) for change in self.other_changes],
             "experts": asdict(self.routing) if self.routing else None,
             "flags": [asdict(flag) for flag in self.flags],
+            "stragglers": [asdict(straggler) for straggler in self.stragglers],
         }
 
     def _change_json(self, change: Change) -> dict[str, Any]:

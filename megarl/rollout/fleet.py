@@ -11,6 +11,7 @@ from megarl.config.schema import Rollout
 from megarl.data.sample import Sample
 from megarl.engines.engine import Engine, Request
 from megarl.monitor.console import warn
+from megarl.monitor.pace import Pace
 from megarl.reshard.expert_source import ExpertSource
 from megarl.reshard.expert_weights import ExpertUpdate
 from megarl.rollout.calls import StopStrings
@@ -58,6 +59,9 @@ class Fleet(Protocol):
     def wants_weights(self) -> bool:
         """Whether a replica has restarted and waits for `load_weights`. Only rank 0 may ask."""
 
+    def take_paces(self) -> list[Pace]:
+        """The replicas' work since the last call, as far as this rank knows of it."""
+
     def close(self) -> None:
         """Stops the replicas."""
 
@@ -81,6 +85,7 @@ class Colocated:
         self._world = world
         self._settings = settings
         self._runner: Runner | EpisodeRunner = Runner(engine, settings.keep_kv_cache, stops)
+        self._clock = self._runner.clock
         if settings.has_episodes:
             self._runner = EpisodeRunner(self._runner, episodes, world, settings.tp)
         self._episodes = episodes
@@ -125,6 +130,9 @@ class Colocated:
 
     def wants_weights(self) -> bool:
         return False
+
+    def take_paces(self) -> list[Pace]:
+        return [self._clock.take("engine", self._replica, self._world.rank)]
 
     def close(self) -> None:
         """The engine itself ends with the process."""

@@ -9,6 +9,7 @@ import numpy as np
 from megarl.data.sample import ROUTES, Key, Routes, Sample
 from megarl.engines.engine import Engine, Output, Request
 from megarl.errors import RunError
+from megarl.monitor.pace import WorkClock
 from megarl.rollout.calls import Call, StopStrings
 
 TOKENS_PER_ROUND = 32
@@ -40,6 +41,7 @@ class Runner:
     def __init__(
         self, engine: Engine, keep_kv_cache: bool = False, stops: StopStrings | None = None
     ) -> None:
+        self.clock = WorkClock()
         self._stops = stops
         self._engine = engine
         self._keep_kv_cache = keep_kv_cache
@@ -103,16 +105,22 @@ class Runner:
         self._unsent = []
         for request in requests:
             self._engine.submit(request)
+            self.clock.count(read=len(request.ids))
         steps = math.ceil(TOKENS_PER_ROUND / self._engine.tokens_per_step)
         if any(isinstance(request, Call) for request in requests):
             steps += 1  # a step that reads a prompt gives one token, and turns come in every round
         for _ in range(steps):
             if self._unfinished:
-                self._record(self._engine.step())
+                self._record(self._step_engine())
         if self._stops and any(each.stop_strings for each in self._unfinished.values()):
             self._record(self._engine.flush())
         if self._unfinished and self._engine.idle():
             self._retry_lost_requests()
+
+    def _step_engine(self) -> list[Output]:
+        self.clock.count(calls=1)
+        with self.clock.timing():
+            return self._engine.step()
 
     def _retry_lost_requests(self) -> None:
         for key, unfinished in self._unfinished.items():
@@ -128,6 +136,8 @@ class Runner:
             unfinished = self._unfinished[output.key]
             sample = unfinished.sample
             checked = len(sample.response_ids)
+            context = len(sample.prompt_ids) + checked + len(output.ids) // 2  # their mean
+            self.clock.count(scored=len(output.ids), attended=len(output.ids) * context)
             versions = np.full(len(output.ids), self._version, np.int32)
             sample.response_ids = np.append(sample.response_ids, np.array(output.ids, np.int32))
             sample.logprobs = np.append(sample.logprobs, np.array(output.logprobs, np.float32))

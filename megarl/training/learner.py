@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from itertools import chain
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from megatron.core.distributed import (
     DistributedDataParallel,
@@ -22,6 +23,7 @@ from megarl.config.algorithm import Optimizer
 from megarl.config.memory import Memory
 from megarl.errors import DivergedError
 from megarl.models.entry import Entry
+from megarl.monitor.pace import WorkClock
 from megarl.monitor.progress import Advance, silent
 from megarl.training.batch import Batch, Update
 from megarl.training.host_adam import HostAdam, Shard
@@ -55,6 +57,7 @@ class Learner(ABC):
         self.network = network
         self.settings = settings
         self.recovery = Recovery(network)
+        self.clock = WorkClock()
         self.adam_steps = 0
         self.skipped = 0  # updates in a row
         self._guards = guards or Guards()
@@ -229,7 +232,11 @@ class Learner(ABC):
             self._optimizer.zero_grad()
             return self._accumulate(update, advance)
 
-        sums = self.recovery.run(update, attempt)
+        with self.clock.timing():  # without the reduction, in which all wait for the slowest
+            sums = self.recovery.run(update, attempt)
+        for pack in update.packs:
+            attended = np.diff(pack.bounds).astype(np.int64) @ np.diff(pack.key_bounds)
+            self.clock.count(1, len(pack.tokens), len(pack.rows), attended)
         finalize_model_grads(self.replicas)
         totals = (sums * self.network.groups.reports).cpu()  # each token counts once
         torch.distributed.all_reduce(totals, group=self.network.groups.world.host)

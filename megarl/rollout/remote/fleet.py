@@ -12,6 +12,7 @@ from megarl.config.schema import Config
 from megarl.data.sample import Sample
 from megarl.models.backend import Backend
 from megarl.models.spec import ModelSpec
+from megarl.monitor.pace import Pace
 from megarl.reshard.expert_source import ExpertSource
 from megarl.rollout.calls import StopStrings
 from megarl.rollout.episodes.host import EpisodeHost
@@ -117,6 +118,9 @@ class Split:
             failures |= failures_of_rank
         if world.rank == 0:
             self._replicas.end_load(version, failures)
+
+    def take_paces(self) -> list[Pace]:
+        return self._replicas.take_paces() if self._world.rank == 0 else []
 
     def close(self) -> None:
         atexit.unregister(self.close)

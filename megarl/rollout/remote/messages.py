@@ -7,6 +7,7 @@ from megarl.data.sample import Key, Sample
 from megarl.engines.engine import Request
 from megarl.models.backend import Backend
 from megarl.models.spec import ModelSpec
+from megarl.monitor.pace import Pace
 from megarl.reshard.expert_plan import ExpertPlan
 from megarl.rollout.calls import StopStrings
 from megarl.rollout.remote.link import Address
@@ -49,6 +50,7 @@ class Report:
     finished: list[Sample] = field(default_factory=list)
     error: Exception | None = None  # that ends the replica
     warning: str = ""
+    pace: Pace | None = None  # since the last weight sync. Rank 0 fills in the replica
 
 
 def stall_seconds(config: Config) -> float:

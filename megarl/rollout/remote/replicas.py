@@ -13,6 +13,7 @@ from megarl.data.sample import Key, Sample
 from megarl.engines.engine import Request
 from megarl.errors import InputError, RunError
 from megarl.monitor.console import say, warn
+from megarl.monitor.pace import Pace
 from megarl.reshard.expert_plan import ExpertPlan
 from megarl.rollout.calls import Call
 from megarl.rollout.fleet import Group
@@ -58,6 +59,7 @@ class Replicas:
         self._replicas: dict[int, _Replica] = {}
         self._unassigned: list[Group] = []
         self._finished: list[Sample] = []
+        self._paces: dict[int, Pace] = {}  # the newest of each replica
         self._deaths = [0] * self._count  # in a row
         self._error: Exception | None = None  # that ends the run
         self._started = False  # all replicas have been up at once
@@ -91,6 +93,12 @@ class Replicas:
             finished = self._finished
             self._finished = []
             return finished
+
+    def take_paces(self) -> list[Pace]:
+        with self._lock:
+            paces = [pace._replace(replica=index) for index, pace in self._paces.items()]
+            self._paces = {}
+            return paces
 
     def wants_weights(self) -> bool:
         """Whether a replica is up and has no weights yet."""
@@ -235,6 +243,8 @@ class Replicas:
         if report.warning:
             warn(f"replica {index}: {report.warning}")
         with self._lock:
+            if report.pace:
+                self._paces[index] = report.pace
             replica.up = not replica.failure
             replica.last_progress = awake_time()
             for sample in report.finished:

@@ -84,6 +84,8 @@ class Server:
 
     def _load_weights(self, load: Load) -> None:
         self._runner.pause()
+        if self._world.rank == 0:
+            self._channel.send(Report(pace=self._runner.clock.take("engine", 0, None)))
         link = self._link(load.address)
         experts = self._receive_experts(load.address, load.experts) if load.experts else None
         check = WeightCheck(self._engine, load.version)
