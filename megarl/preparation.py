@@ -182,6 +182,7 @@ def _check_expert_settings(config: Config, spec: ModelSpec) -> None:
     is_set = {
         "routing_replay": algorithm.routing_replay in ("engine", "trainer"),
         "balance_coef": algorithm.balance_coef > 0,
+        "router_z_coef": algorithm.router_z_coef > 0,
         "freeze_router": algorithm.freeze_router,
     }
     for key in is_set:

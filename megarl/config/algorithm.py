@@ -123,6 +123,9 @@ class Algorithm(Section):
         "at the step's start, or `none`. `auto`: `engine`.",
     )
     balance_coef: Amount = Field(0.0, description="Weight of the loss that balances experts' load.")
+    router_z_coef: Amount = Field(
+        0.0, description="Weight of the loss that keeps routers' logits small."
+    )
     freeze_router: bool = Field(False, description="The actor's routers don't learn.")
     kl: KL = Field(KL(), description="The KL term against the initial model.")
     importance: Importance = Field(Importance(), description="Truncated importance sampling.")

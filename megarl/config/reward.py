@@ -36,6 +36,9 @@ class Reward(Section):
         description="What the built-in math rewards give a wrong answer in the right format.",
     )
     kwargs: dict[str, Any] = Field({}, description="More keywords for your own functions.")
+    extra_info: dict[str, Any] = Field(
+        {}, description="Added to each row's, for your own functions."
+    )
     episode_text: Literal["last_turn", "whole_response"] = Field(
         "last_turn",
         description="An episode's `solution_str`. `whole_response` is verl's: all that follows "

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from pathlib import Path
 
 from safetensors import SafetensorError
@@ -14,6 +14,7 @@ from megarl.models.stored import Stored, StoredWeights, tensors_in
 from megarl.models.table import EMBEDDING, HEAD, tensor_shapes
 
 _SETTINGS = ["*.json", "*.jinja", "tokenizer.model"]
+_HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _WEIGHTS = "model*.safetensors"
 
 
@@ -44,6 +45,21 @@ def find_model(path: str, weights: bool = False, revision: str | None = None) ->
     return _find(path, patterns, revision)
 
 
+def local_config(path: str) -> Path | None:
+    """The folder with a model's config.json, if that needs no download."""
+    folder = Path(path).expanduser()
+    if (folder / "config.json").is_file():
+        return folder
+    if not _HUB_NAME.fullmatch(path):
+        return None
+    from huggingface_hub import try_to_load_from_cache
+
+    with suppress(ValueError):  # a name that the hub doesn't allow
+        cached = try_to_load_from_cache(path, "config.json")
+        return Path(cached).parent if isinstance(cached, str) else None
+    return None
+
+
 def hub_commit(path: str, revision: str | None) -> str | None:
     """The commit that a hub model's branch or tag stands for now. None for a folder."""
     if Path(path).expanduser().is_dir():
@@ -58,7 +74,7 @@ def _find(path: str, patterns: list[str], revision: str | None) -> Path:
         if not (folder / "config.json").is_file():
             raise InputError(f"model.path: {path} has no config.json. Name a Hugging Face folder.")
         return folder.resolve()
-    if folder.exists() or not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", path):
+    if folder.exists() or not _HUB_NAME.fullmatch(path):
         raise InputError(f"model.path: {path} is neither a folder nor a name like owner/model.")
     from huggingface_hub import snapshot_download
     from huggingface_hub.utils import disable_progress_bars

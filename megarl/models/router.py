@@ -17,6 +17,7 @@ class Tally(NamedTuple):
     probabilities: Tensor  # [layers, experts]: the router's. Only with a balancing loss
     replayed: Tensor  # [layers]: the tokens that were given their experts
     rerouted: Tensor  # [layers]: those of them for which the router would have chosen others
+    z_losses: Tensor  # [layers]: the squared log-sum-exp of the logits. Only with that loss
 
 
 @dataclass
@@ -30,6 +31,7 @@ class Routing:
     tally: Tally | None = None
     # [model's layers, experts]: the balancing loss for each unit of a token's probability
     penalties: Tensor | None = None
+    z_weight: float = 0.0  # of each trained token's z-loss
     # Each layer's experts, once its forward pass has run. Recomputation uses them again.
     chosen: dict[int, Tensor] = field(default_factory=dict)
 
@@ -58,6 +60,8 @@ class TopKRouter(torch.nn.Module):
             assert routing.is_trained is not None
             probabilities = self._probabilities(logits) * routing.is_trained
             weights = _WithLoss.apply(weights, (probabilities * routing.penalties[layer]).sum())
+        if routing.z_weight and logits.requires_grad:
+            weights = _WithLoss.apply(weights, routing.z_weight * _z_loss(logits, routing))
         return experts, weights
 
     def _choose(self, logits: Tensor, routing: Routing, layer: int) -> Tensor:
@@ -74,6 +78,8 @@ class TopKRouter(torch.nn.Module):
         tally.counts[layer] += (is_chosen & routing.is_trained).sum(0)
         if routing.penalties is not None:
             tally.probabilities[layer] += (self._probabilities(logits) * routing.is_trained).sum(0)
+        if routing.z_weight:
+            tally.z_losses[layer] += _z_loss(logits, routing)
         if routing.is_given is not None:
             is_replayed = routing.is_given & routing.is_trained
             agrees = is_chosen.gather(1, own).all(1, keepdim=True)
@@ -112,6 +118,12 @@ class TopKRouter(torch.nn.Module):
         if self.rule.scores == "sigmoid":
             return torch.nn.functional.logsigmoid(logits).softmax(1)
         return logits.softmax(1)
+
+
+def _z_loss(logits: Tensor, routing: Routing) -> Tensor:
+    """The sum over the trained tokens."""
+    assert routing.is_trained is not None
+    return (logits.logsumexp(1, keepdim=True).square() * routing.is_trained).sum()
 
 
 class _Logits(torch.autograd.Function):

@@ -120,6 +120,8 @@ def score(
         return {"score": rule.wrong, "acc": False, "format": False}
     right = answers.matches(answer, row.ground_truth, before_algebra)
     value = 1.0 if right else rule.wrong + settings.format_score
+    has_thought = turn.startswith("<think>") and "</think>" in turn
+    value = (1 - rule.thinking_share) * value + rule.thinking_share * has_thought
     return {"score": value, "acc": right, "format": True}
 
 

@@ -21,6 +21,7 @@ class Rule:
 
     extract: Callable[[str], str | None]
     wrong: float = 0.0
+    thinking_share: float = 0.0  # of the score, which closed thinking before the answer earns
 
 
 _LENIENT = Rule(extract.lenient)
@@ -33,7 +34,9 @@ RULES = {
     "lighteval/MATH": _BOXED,
     "DigitalLearningGmbH/MATH-lighteval": _BOXED,
     "HuggingFaceH4/MATH-500": _BOXED,
+    "hiyouga/geometry3k": Rule(extract.boxed_after_thinking, thinking_share=0.1),
     "math_dapo": _DAPO,
+    "math_dapo_reasoning": _DAPO,
     "math": _DAPO,
     "math_last_number": Rule(extract.last_number),
     "": Rule(extract.deepscaler),

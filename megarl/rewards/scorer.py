@@ -140,9 +140,14 @@ class Scorer:
     def _call(self, task: Task) -> Any:
         source = builtin.scored_as(task.reference, task.row.data_source)
         if source is None:
-            return self._functions[task.reference](task.responses)
+            responses = [self._with_extra_info(response) for response in task.responses]
+            return self._functions[task.reference](responses)
         (response,) = task.responses
         return builtin.score(task.row, response.text, source, self._settings, self._before_algebra)
+
+    def _with_extra_info(self, response: Response) -> Response:
+        row = replace(response.row, extra_info=response.row.extra_info | self._settings.extra_info)
+        return replace(response, row=row)
 
     def _read(self, result: Any, task: Task) -> list[Score]:
         if task.reference not in self.group_references:

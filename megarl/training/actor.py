@@ -23,7 +23,7 @@ from megarl.kernels.head import Scores
 from megarl.kernels.head_torch import Factors
 from megarl.monitor.progress import Advance
 from megarl.training.batch import Update
-from megarl.training.expert_load import BALANCE_LOSS, ExpertLoad
+from megarl.training.expert_load import ExpertLoad
 from megarl.training.learner import Guards, Learner
 from megarl.training.lines import EPISODE
 from megarl.training.network import Network
@@ -52,7 +52,7 @@ class Actor(Learner):
         self._expert_load = None
         if network.routes:
             network.routes.records = algorithm.routing_replay == "trainer"
-            self._expert_load = ExpertLoad(network, network.routes, algorithm.balance_coef)
+            self._expert_load = ExpertLoad(network, network.routes, algorithm)
         # Only for the exact KL: the estimators read the reference's log-probs from the packs.
         self.reference: Network | None = None
         self.objective = Objective(algorithm)
@@ -204,7 +204,7 @@ class Actor(Learner):
         metrics = self.objective.measured(metrics)
         if self._expert_load:
             metrics |= self._expert_load.metrics(update)
-            metrics["actor/loss"] += self._expert_load.balance_coef * metrics.get(BALANCE_LOSS, 0)
+            metrics["actor/loss"] += self._expert_load.loss(metrics)
         return metrics
 
     def windows(self, packs: Sequence[Pack]) -> Iterator[Sequence[Pack]]:

@@ -1,8 +1,8 @@
-"""How an update's trained tokens spread over the experts: metrics, and the balancing loss.
+"""How an update's trained tokens spread over the experts: metrics, and the routers' losses.
 
-A layer's loss is experts x the sum over experts of f x p, where f is an expert's share of the
-choices and p is its mean probability. It is 1 when the load is even. Both are taken over the whole
-update, so the counts must be known before its first backward pass.
+A layer's balancing loss is experts x the sum over experts of f x p, where f is an expert's share of
+the choices and p is its mean probability. It is 1 when the load is even. Both are taken over the
+whole update, so the counts must be known before its first backward pass.
 """
 
 from collections.abc import Iterator
@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from megarl.config.algorithm import Algorithm
 from megarl.data.packing import Pack
 from megarl.models.mixture import router_of
 from megarl.models.router import Tally
@@ -24,13 +25,16 @@ IMBALANCE = "experts/load_imbalance"
 REROUTED = "experts/rerouted_ratio"
 REPLAYED = "experts/replayed_ratio"
 BALANCE_LOSS = "experts/balance_loss"
+Z_LOSS = "experts/z_loss"
 
 
 class ExpertLoad:
-    """Measures a learner's updates, and sets their balancing loss. All ranks call each method."""
+    """Measures a learner's updates, and sets their routers' losses. All ranks call each method."""
 
-    def __init__(self, network: Network, routes: Routes, balance_coef: float) -> None:
-        self.balance_coef = balance_coef
+    def __init__(self, network: Network, routes: Routes, algorithm: Algorithm) -> None:
+        self._balance_coef = algorithm.balance_coef
+        self._z_coef = algorithm.router_z_coef
+        self._z_weight = 0.0
         self._network = network
         self._routes = routes
         self._rule = router_of(network.spec)
@@ -40,7 +44,8 @@ class ExpertLoad:
 
     def prepare(self, update: Update) -> None:
         """Counts the update's choices, if there is a balancing loss."""
-        if not self.balance_coef:
+        self._z_weight = self._z_coef / update.computed_tokens
+        if not self._balance_coef:
             return
         if all(self._network.groups.world.gather(all(map(_has_all_routes, update.packs)))):
             counts = self._count_routes(update)
@@ -52,17 +57,19 @@ class ExpertLoad:
 
     @contextmanager
     def measuring(self) -> Iterator[None]:
-        """The passes in here are tallied from zero, and have the balancing loss."""
+        """The passes in here are tallied from zero, and have the routers' losses."""
         self._tally = self._empty_tally()
         self._routes.tally = self._tally
+        self._routes.z_weight = self._z_weight
         if self._slopes is not None:
-            penalties = (self.balance_coef * self._slopes).float()
+            penalties = (self._balance_coef * self._slopes).float()
             self._routes.penalties = penalties.to(self._network.device)
         try:
             yield
         finally:
             self._routes.tally = None
             self._routes.penalties = None
+            self._routes.z_weight = 0.0
 
     def metrics(self, update: Update) -> dict[str, float]:
         """Of the passes that were last measured."""
@@ -77,7 +84,14 @@ class ExpertLoad:
             metrics[REROUTED] = tally.rerouted.sum().item() / replayed
         if self._slopes is not None:
             metrics[BALANCE_LOSS] = (self._slopes * tally.probabilities).sum().item()
+        if self._z_coef:
+            metrics[Z_LOSS] = tally.z_losses.sum().item() / update.computed_tokens
         return metrics
+
+    def loss(self, metrics: dict[str, float]) -> float:
+        """The routers' part of the loss of the update that has these metrics."""
+        balance = self._balance_coef * metrics.get(BALANCE_LOSS, 0)
+        return balance + self._z_coef * metrics.get(Z_LOSS, 0)
 
     def _count_routes(self, update: Update) -> Tensor:
         groups = self._network.groups
@@ -105,7 +119,9 @@ class ExpertLoad:
             layers = self._network.spec.layers
             return torch.zeros(layers, *shape, dtype=torch.float64, device=self._network.device)
 
-        return Tally(zeros(self._rule.experts), zeros(self._rule.experts), zeros(), zeros())
+        return Tally(
+            zeros(self._rule.experts), zeros(self._rule.experts), zeros(), zeros(), zeros()
+        )
 
     def _total(self) -> Tally:
         """The tally over all ranks, on the host."""

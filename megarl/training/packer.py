@@ -200,7 +200,8 @@ class Packer:
     def _with_gradient(self, members: Indices, advantages: Array | None) -> Indices:
         """Leaves out the samples that are known to have no gradient: those with no advantage."""
         algorithm = self.algorithm
-        has_other_terms = algorithm.kl.coef or algorithm.entropy_coef or algorithm.balance_coef
+        has_router_terms = algorithm.balance_coef or algorithm.router_z_coef
+        has_other_terms = algorithm.kl.coef or algorithm.entropy_coef or has_router_terms
         needs_all = has_other_terms or self.has_teacher or algorithm.importance.normalize
         if advantages is None or needs_all or algorithm.loss_name not in LOSSES:
             return members

@@ -25,6 +25,7 @@ class Routes:
         self.records = False  # whether it gives its own to a pack that has none
         self.tally: Tally | None = None  # what its passes add to
         self.penalties: Tensor | None = None  # of the balancing loss
+        self.z_weight = 0.0  # of each trained token's z-loss
         self._rule = router_of(spec)
         self._groups = groups
         self._upload = upload
@@ -33,7 +34,9 @@ class Routes:
     def routing(self, pack: Pack) -> Routing:
         """What the routers need for one pass over the pack."""
         own = self._own_tokens(pack)
-        routing = Routing(self.layers, tally=self.tally, penalties=self.penalties)
+        routing = Routing(
+            self.layers, tally=self.tally, penalties=self.penalties, z_weight=self.z_weight
+        )
         if self.replays and pack.routes is not None and self.layers:
             given = pack.routes.experts[own]
             if given.dtype == np.uint16:  # which torch can hardly compute with

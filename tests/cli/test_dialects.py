@@ -170,12 +170,34 @@ def test_the_printed_recipe_loads_and_text_stays_text(tmp_path):
 
 
 def test_a_refused_key_fails_the_translation_and_stops_the_run(tmp_path):
-    keys = [*SMALL, "actor_rollout_ref.model.lora_rank=8", f"run.dir={tmp_path}/run"]
+    keys = [*SMALL, "actor_rollout_ref.rollout.ignore_eos=True", f"run.dir={tmp_path}/run"]
     (tmp_path / "keys").write_text("\n".join(keys))
     result = json.loads(megarl("translate", tmp_path / "keys", "--json", status=1).stdout)
     assert result["keys"][-2]["verdict"] == "refused"
-    assert "lora_rank: megarl has no LoRA" in megarl("verl", *keys, status=2).stderr
+    assert "ignore_eos: megarl has no generation" in megarl("verl", *keys, status=2).stderr
     assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize(
+    ("sizes", "command"),
+    [
+        ("", "megarl train keys.yaml --nproc 8"),
+        ("rollout.nnodes=1", "megarl train keys.yaml --nproc 8 --ray auto"),
+        ("trainer.nnodes=4", "torchrun --nnodes 4 --nproc-per-node 8 --node-rank $NODE_RANK"),
+    ],
+)
+def test_it_shows_the_command_for_the_scripts_gpus(sizes, command, tmp_path):
+    (tmp_path / "keys").write_text("\n".join([*SMALL, sizes]))
+    assert command in megarl("translate", tmp_path / "keys").stdout.splitlines()[1]
+
+
+def test_an_unsupported_model_is_refused_if_its_config_is_at_hand(tmp_path):
+    (tmp_path / "config.json").write_text('{"model_type": "gpt2"}')
+    (tmp_path / "keys").write_text(
+        "\n".join([*SMALL[1:], f"actor_rollout_ref.model.path={tmp_path}"])
+    )
+    done = megarl("translate", tmp_path / "keys", status=1)
+    assert "refused: actor_rollout_ref.model.path: " in done.stderr and "qwen2" in done.stderr
 
 
 def test_translating_never_imports_torch(tmp_path):

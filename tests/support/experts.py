@@ -75,6 +75,24 @@ def plain_balance_loss(model, samples):
     return count * (shares * probabilities).sum(1).mean()
 
 
+def plain_z_loss(model, samples):
+    """Each router's squared log-sum-exp, as a mean over trained tokens and a sum over layers."""
+    squares = []
+    for sample in samples:
+        outputs = []
+        hooks = [
+            router.register_forward_hook(lambda _, __, output, seen=outputs: seen.append(output))
+            for router in routers_of(model)
+        ]
+        plain_routing(model, sample)
+        for hook in hooks:
+            hook.remove()
+        logits = torch.stack([x[0 if x[0].is_floating_point() else -1] for x in outputs], 1)
+        rows = len(sample.prompt_ids) - 1 + np.flatnonzero(sample.mask)
+        squares.append(logits[rows].double().exp().sum(2).log() ** 2)
+    return torch.cat(squares).mean(0).sum()
+
+
 def with_random_routes(samples, spec, among=None, seed=0):
     """Copies with routes among the first `among` experts. A group's prompts have the same."""
     random = np.random.default_rng(seed)

@@ -29,7 +29,7 @@ class Case(NamedTuple):
     samples: str  # a kind in `Oracle.samples`
     axes: dict
     recompute: str = "none"
-    balance: float = 0
+    balance: float = 0  # with it goes a z-loss
 
 
 class Oracle:
@@ -63,7 +63,7 @@ class Oracle:
 
     def _update(self, kind, balance):
         samples = self.samples(kind)
-        algorithm = PLAIN | {"balance_coef": balance}
+        algorithm = PLAIN | {"balance_coef": balance, "router_z_coef": balance / 50}
         metrics, gradients = plain_update(
             self.folder, self.older, samples, algorithm, torch.float64
         )
@@ -94,7 +94,7 @@ def through_megatron(world, folder, older, samples, budget, balance, recompute, 
         patch.setattr(
             routed_experts, "apply_experts", lambda *a: rows.append(a[-1]) or apply_experts(*a)
         )
-        algorithm = Algorithm(**PLAIN, balance_coef=balance)
+        algorithm = Algorithm(**PLAIN, balance_coef=balance, router_z_coef=balance / 50)
         actor = Actor(s.load(recompute=recompute), algorithm, Optimizer())
         actor.reference = s.load(older)
         (update,) = s.pack(samples, algorithm, budget)

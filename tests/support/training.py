@@ -19,7 +19,7 @@ from megarl.models.folder import weight_files
 from megarl.models.spec import read_spec
 from megarl.models.splits import check_layout
 from megarl.rollout.manager import summarise
-from tests.support.experts import plain_balance_loss
+from tests.support.experts import plain_balance_loss, plain_z_loss
 from tests.support.models import (
     named_as_in_files,
     plain_distributions,
@@ -134,6 +134,9 @@ def plain_update(actor, older, samples, algorithm, dtype=torch.float32):
     if algorithm.get("balance_coef"):
         balance["experts/balance_loss"] = plain_balance_loss(model, samples)
         loss = loss + algorithm["balance_coef"] * balance["experts/balance_loss"]
+    if algorithm.get("router_z_coef"):
+        balance["experts/z_loss"] = plain_z_loss(model, samples)
+        loss = loss + algorithm["router_z_coef"] * balance["experts/z_loss"]
     loss.backward()
     gradients = named_as_in_files(model, {name: p.grad for name, p in model.named_parameters()})
     metrics = {

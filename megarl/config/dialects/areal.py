@@ -5,7 +5,8 @@ import os
 import re
 
 from megarl.config.dialects.ledger import Gpus, Ledger, Unsupported
-from megarl.config.dialects.verl_algorithm import SCHEDULES, refuse_truncated
+from megarl.config.dialects.verl.corrections import refuse_truncated
+from megarl.config.dialects.verl.optimizer import SCHEDULES
 
 MODEL = "actor.path"
 _REWARD_LIMIT = 20.0  # AReaL clips a scaled reward to this size

@@ -1,5 +1,6 @@
 """A command's Hydra keys, the recipe that grows from them, and a verdict for each."""
 
+import difflib
 import math
 import re
 from collections.abc import Mapping, Sequence
@@ -9,10 +10,11 @@ from typing import Any, Literal, NamedTuple
 import yaml
 
 from megarl.config.dialects.values import parse_value
-from megarl.config.dialects.words import gaps, readable
-from megarl.errors import InputError, did_you_mean
+from megarl.config.dialects.words import gaps, known_text, readable
+from megarl.errors import InputError
 
 _KINDS = {bool: "True or False", int: "a whole number", float: "a number", list: "a list"}
+_CLOSE = 0.8  # how alike a known key's parts must be to a misspelt one's
 
 
 @dataclass(frozen=True)
@@ -47,7 +49,10 @@ class Ledger:
     verdict on a key stands, except that a refusal replaces any other.
     """
 
-    def __init__(self, arguments: Sequence[str], overrides: Sequence[str] = ()) -> None:
+    def __init__(
+        self, arguments: Sequence[str], overrides: Sequence[str] = (), program: str = ""
+    ) -> None:
+        self.program = program  # that the command starts, if it names one
         self.given: dict[str, str] = {}  # the command's keys, and their values as typed
         self.added: set[str] = set()  # the keys written with Hydra's plus
         self.settings: dict[str, Any] = {}  # by megarl's dotted keys
@@ -94,9 +99,13 @@ class Ledger:
                 users.append(key)
 
     def get(self, key: str, default: Any = None, kind: type | None = None) -> Any:
-        """A key's value, of type `kind` or else of the default's. `null` asks for the default."""
+        """A key's value, of type `kind` or else of the default's.
+
+        `null` asks for the default. A value of another type refuses the key, and gets it too.
+        """
         self._recognized.add(key)
         text = self._resolve_references(self.given.get(key, ""))
+        text = self._without_unset_folders(text, key)
         self.record_gaps(text, key)
         if not text or gaps(text):
             return default
@@ -104,7 +113,8 @@ class Ledger:
         if value is None:
             return default
         if "${" in text:
-            raise InputError(f"{key}={text} refers to something unsaid. Write the value itself.")
+            self.refuse(key, f"{text} refers to something unsaid. Write the value itself")
+            return default
         if kind is None:
             kind = type(value if default is None else default)
         if kind is str:
@@ -114,8 +124,19 @@ class Ledger:
         if kind is float and type(value) is int:
             return float(value)
         if type(value) is not kind:
-            raise InputError(f"{key} is {text}, but must be {_KINDS.get(kind, 'a mapping')}.")
+            self.refuse(key, f"it is {text}, but must be {_KINDS.get(kind, 'a mapping')}")
+            return default
         return value
+
+    def _without_unset_folders(self, text: str, key: str) -> str:
+        """A path as bash reads it when a variable in it is not set, with a warning."""
+        path = known_text(text)
+        if not gaps(text) or not path or "/" not in path:
+            return text
+        trap = f"{', '.join(gaps(text))} is not set, so {key} is {path}."
+        if trap not in self.traps:
+            self.traps.append(trap)
+        return path
 
     def _resolve_references(self, text: str) -> str:
         """Replaces each of Hydra's `${other.key}` by that key's text, if it is given."""
@@ -130,7 +151,8 @@ class Ledger:
         """A whole number that must be at least 1."""
         value: int = self.get(key, default)
         if value < 1:
-            raise InputError(f"{key} is {value}, but must be 1 or more.")
+            self.refuse(key, f"it is {value}, but must be 1 or more")
+            return default
         return value
 
     def label(self, key: str, default: str | None = None) -> str | None:
@@ -142,8 +164,10 @@ class Ledger:
         return self.get(key, default, str)  # type: ignore[no-any-return]
 
     def spelling(self, *keys: str) -> str:
-        """The first of a setting's several names that is given. The others are ignored."""
-        chosen = next((key for key in keys if key in self.given), keys[0])
+        """The first of a setting's several names that has a value. The others are ignored."""
+        given = [key for key in keys if key in self.given]
+        with_value = [key for key in given if self.given[key].lower() != "null"]
+        chosen = [*with_value, *given, *keys][0]
         for key in set(keys) - {chosen}:
             self.ignore(key, f"{chosen} takes its place")
         return chosen
@@ -167,6 +191,11 @@ class Ledger:
     def copy(self, key: str, target: str, default: Any, kind: type | None = None) -> Any:
         """Sets `target` to the value of `key`, and returns it."""
         return self.put(target, self.get(key, default, kind), key)
+
+    def copy_mapping(self, source: str, target: str) -> None:
+        """Copies a mapping, whether it is given whole or a key at a time."""
+        for key in self.undecided(re.escape(source) + r"(\..+)?"):
+            self.copy(key, target + key.removeprefix(source), {} if key == source else None)
 
     def choose(self, key: str, target: str, default: str, choices: Mapping[str, Any]) -> Any:
         """Sets `target` to what `choices` has for the value of `key`, and returns it."""
@@ -213,12 +242,20 @@ class Ledger:
                     self.refuse(key, f"megarl has no {feature}")
 
     def require(self, pattern: str, value: Any, feature: str) -> None:
-        """Refuses the matching keys unless they are `value`: any other would need `feature`."""
-        self.refuse_unsupported({pattern: Unsupported(feature, (value,))})
+        """Refuses the matching keys unless they are `value`, or one of a tuple of values."""
+        harmless = value if isinstance(value, tuple) else (value,)
+        self.refuse_unsupported({pattern: Unsupported(feature, harmless)})
 
     def final_verdicts(self) -> list[Verdict]:
         """Refuses the keys that are still undecided, and lists all verdicts in the given order."""
         for key in self.undecided():
-            hint = did_you_mean(key, sorted(self._recognized - self.given.keys())).rstrip()
+            close = sorted(x for x in self._recognized - self.given.keys() if _is_close(key, x))
+            hint = f" Did you mean {close[0]}?" if close else ""
             self.refuse(key, f"megarl doesn't know this key, so it may change the result.{hint}")
         return [self.verdicts[key] for key in self.given | self.verdicts]
+
+
+def _is_close(typed: str, known: str) -> bool:
+    """Whether two keys differ only by a slip, both in their sections and in their last parts."""
+    parts = zip(typed.rpartition(".")[::2], known.rpartition(".")[::2], strict=True)
+    return all(difflib.SequenceMatcher(None, a, b).ratio() >= _CLOSE for a, b in parts)

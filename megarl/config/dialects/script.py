@@ -9,8 +9,14 @@ from megarl.config.dialects.words import known_text, readable
 from megarl.errors import InputError
 
 _DOTTED_KEY = re.compile(r"[+~]*\w+(\.\w+)+=")
-_ENTRY = re.compile(r"[\w./-]*\bmain_\w*(ppo|dapo)\w*(\.py)?|[\w./-]*_main_ppo(\.py)?")
-_KNOWN_ENTRIES = re.compile(r"\b(main_ppo|main_dapo|async_main_ppo|main_async_ppo)(\.py)?$")
+_ENTRY = re.compile(
+    r"[\w./-]*\bmain_\w*(ppo|dapo)\w*(\.py)?|[\w./-]*(_main_ppo|sft_trainer\w*)(\.py)?"
+)
+_KNOWN_ENTRIES = re.compile(
+    r"\b(main_ppo(_sync|_v0)?|main_dapo|async_main_ppo|main_async_ppo|fully_async_main"
+    r"|sft_trainer(_ray)?)(\.py)?$"
+)
+_LAUNCHER_SIZE = re.compile(r"--(nnodes|nproc[-_]per[-_]node)[= ](\d+)\b")
 _AREAL_KEY = re.compile(r"(ppo|dataset|exp_ctrl|actor|ref)\.|(allocation_mode|group_size|n_nodes)=")
 _TRAINING_KEY = re.compile(r"\+*(actor_rollout_ref|ppo)\.[\w.]+=")
 
@@ -32,9 +38,9 @@ class Script:
         return "verl"
 
 
-def read_script(text: str, environment: Mapping[str, str]) -> Script:
+def read_script(text: str, environment: Mapping[str, str], path: str = "") -> Script:
     """The file's one training command, with the lines of loose keys that follow it."""
-    commands = read_commands(text, environment)
+    commands = read_commands(text, environment, path)
     key_lines = [command for command in commands if _is_key_line(command, text)]
     call = _training_call([command for command in commands if command not in key_lines])
     if not any(_DOTTED_KEY.match(word) for command in key_lines for word in command.words):
@@ -54,7 +60,12 @@ def read_script(text: str, environment: Mapping[str, str]) -> Script:
             words += command.words
         elif command == call:
             script.entry, arguments = _split_call(command.words)
-            words += arguments
+            words += _launcher_sizes(command.words) + arguments
+        elif command.is_probe:
+            script.warnings.append(
+                f"Line {command.line} probes the machine. It is taken to have NVIDIA GPUs, and no "
+                "other accelerator."
+            )
         elif command.words[0] in ("source", ".", "cd", "eval"):
             script.warnings.append(_not_followed(command))
     if script.entry and not _KNOWN_ENTRIES.search(script.entry):
@@ -104,7 +115,7 @@ def _is_training(command: Command) -> bool:
         return False
     if any(map(_TRAINING_KEY.match, words)):
         return True
-    runs_python = any("python" in word for word in words)
+    runs_python = any("python" in word or "torchrun" in word for word in words)
     return runs_python and any(map(_ENTRY.fullmatch, words))
 
 
@@ -118,6 +129,16 @@ def _split_call(words: list[str]) -> tuple[str, list[str]]:
         if words[index] in ("verl", "areal"):  # megarl's own commands
             return "", words[index + 1 :]
     return words[0], [word for word in words[1:] if "=" in word]
+
+
+def _launcher_sizes(words: list[str]) -> list[str]:
+    """torchrun's nodes and ranks as verl's keys, unless the command has those."""
+    sizes = []
+    for flag, count in _LAUNCHER_SIZE.findall(" ".join(words)):
+        key = "trainer.nnodes" if flag == "nnodes" else "trainer.n_gpus_per_node"
+        if not any(word.startswith(f"{key}=") for word in words):
+            sizes.append(f"{key}={count}")
+    return sizes
 
 
 def _rejoin_lists(words: list[str]) -> list[str]:

@@ -1,12 +1,14 @@
 """Lists the commands that a shell script would run when given no arguments. None is run."""
 
+import os
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import NamedTuple
 
+from megarl.config.dialects import programs
 from megarl.config.dialects.words import (
     COMPUTED,
     UNSET,
@@ -26,7 +28,8 @@ _ENDS = ("\n", ";", "&", "&&", "||", "|", "|&", ";;", ")", "")
 _DECLARERS = ("export", "local", "readonly", "declare")
 _COMPARISONS = {"-eq": "==", "-ne": "!=", "-lt": "<", "-le": "<=", "-gt": ">", "-ge": ">="}
 _REDIRECTION = re.compile(r"[\d&]?[<>]+[&-]?")
-_KNOWN_STATUS = {"true": True, "false": False, "cd": True}
+# What sends a command's output elsewhere, other than to nowhere.
+_DIVERSION = re.compile(r"(?<!\|)\|(?!\|)|(?<!2)>(?! */dev/null)")
 _MAX_TOKENS = 1_000_000  # functions that call each other could take for ever
 
 
@@ -34,6 +37,7 @@ _MAX_TOKENS = 1_000_000  # functions that call each other could take for ever
 class Command:
     line: int
     words: list[str]  # expanded, with any assignments in front
+    is_probe: bool = False  # it tests for an accelerator, and is taken to find NVIDIA GPUs
 
 
 class _Token(NamedTuple):
@@ -41,10 +45,14 @@ class _Token(NamedTuple):
     line: int
 
 
-def read_commands(text: str, environment: Mapping[str, str]) -> list[Command]:
+def read_commands(text: str, environment: Mapping[str, str], path: str = "") -> list[Command]:
     """The script's simple commands in order, without those in branches that are never taken."""
+    known = {"HOME": str(Path.home()), "PWD": str(Path.cwd()), **environment}
+    if path:
+        known |= {"0": path, "BASH_SOURCE": path}
+    variables = {name: [value] for name, value in known.items()}
     try:
-        reader = _Reader(text.replace("\r\n", "\n").replace("\r", "\n"), environment)
+        reader = _Reader(text.replace("\r\n", "\n").replace("\r", "\n"), environment, variables)
         reader.block(True, "")
     except RecursionError:
         raise InputError("the script nests too deeply.") from None
@@ -117,15 +125,32 @@ class _Reader:
     and a method that returns a `Truth` says whether the construct succeeds.
     """
 
-    def __init__(self, text: str, environment: Mapping[str, str]) -> None:
+    def __init__(
+        self, text: str, environment: Mapping[str, str], variables: Mapping[str, list[str]]
+    ) -> None:
         self.tokens = list(_tokens(text))
         self.position = 0
         self.tokens_taken = 0
         self.environment = environment
-        known = {"HOME": str(Path.home()), "PWD": str(Path.cwd()), **environment, "#": "0"}
-        self.variables = Variables({name: [value] for name, value in known.items()})
+        self.variables = Variables(variables, self.output_of)
         self.functions: dict[str, int] = {}  # the position of each one's body
         self.commands: list[Command] = []
+        self.printed: str | None = None  # so far, in a command substitution, while that is known
+
+    def output_of(self, source: str) -> str | None:
+        """What `$(source)` gives, if that is known."""
+        if _DIVERSION.search(source):
+            return None
+        try:
+            inner = _Reader(source, self.environment, self.variables)
+            inner.variables.arguments = self.variables.arguments
+            inner.printed = ""
+            inner.block(True, "")
+        except InputError:
+            return None
+        line = self.tokens[self.position - 1].line
+        self.commands += [replace(each, line=line) for each in inner.commands if each.is_probe]
+        return inner.printed
 
     def peek(self, ahead: int = 0) -> str:
         return self.tokens[min(self.position + ahead, len(self.tokens) - 1)].text
@@ -187,8 +212,12 @@ class _Reader:
             self.take()
             return _not(self.command(reached))
         if first in ("[", "[["):
+            line = self.tokens[self.position].line
             words = self.take_until("]" if first == "[" else "]]")
-            return self.test(words[1:])
+            found = programs.probe(words) if words[1:2] in (["-e"], ["-c"]) else None
+            if found is not None and reached is not False:
+                self.commands.append(Command(line, words, is_probe=True))
+            return self.test(words[1:], first == "[[") if found is None else found
         if first.startswith("(("):
             return self.arithmetic(reached, self.take()[2:-2])
         if first == "if":
@@ -198,7 +227,7 @@ class _Reader:
         elif first in ("for", "while", "until"):
             self.loop(reached)
         elif first in ("{", "("):
-            self.group(reached)
+            return self.group(reached)
         elif first == "function" or (self.peek(1) == "(" and "=" not in first):
             self.function_definition()
         else:
@@ -246,10 +275,11 @@ class _Reader:
         self.block(_and(maybe_reached, runs), "done")
         self.take("done")
 
-    def group(self, reached: Truth) -> None:
+    def group(self, reached: Truth) -> Truth:
         closer = "}" if self.take() == "{" else ")"
-        self.block(reached, closer)
+        status = self.block(reached, closer)
         self.take(closer)
+        return status
 
     def function_definition(self) -> None:
         self.skip("function")
@@ -258,11 +288,14 @@ class _Reader:
         self.functions[name] = self.position
         self.command(reached=False)
 
-    def function_call(self, reached: Truth, name: str) -> None:
+    def function_call(self, reached: Truth, name: str, arguments: list[str]) -> None:
         after_call = self.position
+        outer_arguments = self.variables.arguments
         self.position = self.functions[name]
+        self.variables.arguments = arguments
         self.command(reached)
         self.position = after_call
+        self.variables.arguments = outer_arguments
 
     def simple_command(self, reached: Truth) -> Truth:
         """Reads assignments, then a program and its arguments, and records them."""
@@ -283,14 +316,34 @@ class _Reader:
         if not words:
             return True
 
-        self.commands.append(Command(line, words))
+        found = None if only_assignments else programs.probe(words)
+        self.commands.append(Command(line, words, is_probe=found is not None))
+        if not only_assignments and found is not False:
+            self.follow_output(reached, words)
         program, *arguments = words
         if program in self.functions:
-            self.function_call(reached, program)
+            self.function_call(reached, program, arguments)
+        elif program == "shift":
+            del self.variables.arguments[
+                : int(arguments[0]) if "".join(arguments).isdecimal() else 1
+            ]
         elif program in ("unset", "read"):
             for name in arguments:
                 self.assign(reached if program == "unset" else None, name, [gap(UNSET, name)])
-        return True if only_assignments else _KNOWN_STATUS.get(program)
+        if only_assignments:
+            return True
+        return programs.status(words) if found is None else found
+
+    def follow_output(self, reached: Truth, words: list[str]) -> None:
+        """Adds what a command prints to `printed`, and follows a change of folder."""
+        if self.printed is None:
+            return
+        folder = self.variables.text("$PWD")
+        is_known = reached and not any(map(gaps, words))
+        text = programs.output(words, folder) if is_known else None
+        self.printed = None if text is None else self.printed + text
+        if words[0] == "cd":
+            self.variables["PWD"] = [os.path.normpath(os.path.join(folder, words[-1]))]
 
     def assignment(self, reached: Truth, match: re.Match[str]) -> list[str]:
         """Reads `name=value`, `name+=value` or an array. Returns the words for the command."""
@@ -324,19 +377,26 @@ class _Reader:
         value = known_text(self.variables.arithmetic(source))
         return None if value is None else value != "0"
 
-    def test(self, words: list[str]) -> Truth:
-        """Evaluates the words between `[` and `]`."""
+    def test(self, words: list[str], has_patterns: bool) -> Truth:
+        """Evaluates the words between `[` and `]`, or with patterns between `[[` and `]]`."""
+        if "(" in words:
+            return None
+        for signs, combine in ((("||", "-o"), _or), (("&&", "-a"), _and)):
+            for index, word in enumerate(words):
+                if word in signs and index:
+                    left = self.test(words[:index], has_patterns)
+                    return combine(left, self.test(words[index + 1 :], has_patterns))
         match [known_text(self.variables.text(word)) for word in words]:
             case ["!", _, *_]:
-                return _not(self.test(words[1:]))
+                return _not(self.test(words[1:], has_patterns))
             case [str(text)] | ["-n", str(text)]:
                 return bool(text)
             case ["-z", str(text)]:
                 return not text
-            case [str(left), "=" | "==", str(right)] if "*" not in right:
-                return left == right
-            case [str(left), "!=", str(right)] if "*" not in right:
-                return left != right
+            case [str(left), "=" | "==" | "!=" as sign, str(right)]:
+                is_pattern = has_patterns and not re.fullmatch(r"""(["']).*\1""", words[2])
+                is_same = fnmatchcase(left, right) if is_pattern else left == right
+                return is_same == (sign != "!=")
             case [str(left), str(sign), str(right)] if sign in _COMPARISONS:
                 return self.arithmetic(False, f"{left} {_COMPARISONS[sign]} {right}")
         return None

@@ -1,8 +1,9 @@
 """Translates a script or a command line into a checked recipe."""
 
+import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,9 @@ from megarl.config.schema import Config
 from megarl.errors import InputError
 
 _DIALECTS = {"verl": verl, "areal": areal}
+# The few names that verl has too mean the same in both, and are left to the dialect.
 _SHARED_NAMES = ("data.shuffle", "data.prompt_key", "algorithm.gamma", "algorithm.lam")
+_OWN_PREFIXES = tuple(f"{name}." for name in dict(load.keys()) if name not in _SHARED_NAMES)
 _MAX_SCRIPT_BYTES = 1 << 18
 
 
@@ -28,7 +31,8 @@ class Translation:
     verdicts: list[Verdict]
     traps: list[str]
     gpus: Gpus
-    stated: frozenset[str]  # the settings that some key decided; the rest are the peer's defaults
+    # The key behind each setting that one decided. The other settings are the peer's defaults.
+    stated: dict[str, str]
 
     @property
     def refused(self) -> list[Verdict]:
@@ -45,6 +49,12 @@ class Translation:
         counts = Counter[str](verdict.verdict for verdict in self.verdicts)
         cells = ", ".join(f"{counts[name]} {name}" for name in ("mapped", "ignored", "refused"))
         return f"{len(self.verdicts)} {self.dialect} keys: {cells}"
+
+    def refusing(self, setting: str, why: str) -> "Translation":
+        """The same, but with the key behind a setting refused."""
+        refusal = Verdict(self.stated.get(setting, setting), "refused", why)
+        verdicts = {verdict.key: verdict for verdict in (*self.verdicts, refusal)}
+        return replace(self, verdicts=list(verdicts.values()))
 
     def as_yaml(self) -> str:
         return load.dump_values(self.recipe)
@@ -66,8 +76,8 @@ def translate_file(
             data = file.read(_MAX_SCRIPT_BYTES + 1)
         if len(data) > _MAX_SCRIPT_BYTES or b"\0" in data:
             raise InputError(f"it is no text of at most {_MAX_SCRIPT_BYTES >> 10} KiB.")
-        script = read_script(data.decode("utf-8-sig", "replace"), environment)
-        keys = Ledger(script.arguments, extra_args)
+        script = read_script(data.decode("utf-8-sig", "replace"), environment, str(path))
+        keys = Ledger(script.arguments, extra_args, script.entry)
         keys.traps += script.warnings
         return _translate(script.dialect, keys, None)
     except OSError as error:
@@ -88,16 +98,31 @@ def _translate(dialect: str, keys: Ledger, ranks: int | None) -> Translation:
     gpus = _DIALECTS[dialect].translate(keys, ranks)
     _refuse_unknowns(keys)
     recipe = _recipe(keys.settings, own_settings)
-    if "model" not in recipe:
+    if "path" not in recipe.get("model", {}):
         keys.traps.append(f"No model is named. Add {_DIALECTS[dialect].MODEL} or model.path.")
     if not recipe["data"]["train"]:
         keys.traps.append("No prompt file is named. Add data.train=FILE before training.")
     if recipe["run"]["save_every"] == 0:
         keys.traps.append("NO WEIGHTS ARE SAVED, as the command asks. To save, set run.save_every.")
-    stated = frozenset([*keys.sources, *keys.given])
+    stated = keys.sources | {key: key for key in keys.given if _is_own(key)}
     translation = Translation(dialect, recipe, keys.final_verdicts(), keys.traps, gpus, stated)
-    if not translation.refused:
-        load.validate(load.merge({"model": {"path": "unnamed"}}, recipe))
+    return translation if translation.refused else _with_bad_values_refused(translation)
+
+
+def _with_bad_values_refused(translation: Translation) -> Translation:
+    """Checks the recipe, and blames each complaint on the key behind a setting that it names."""
+    try:
+        load.validate(load.merge({"model": {"path": "unnamed"}}, translation.recipe))
+    except InputError as error:
+        for complaint in str(error).splitlines():
+            names = re.findall(r"[a-z_]+(?:\.[a-z]\w*)+", complaint) or ["the recipe"]
+            stated = [
+                setting
+                for name in names
+                for setting in translation.stated
+                if f".{name}." in f".{setting}." or name.startswith(f"{setting}.")
+            ]
+            translation = translation.refusing([*stated, *names][0], complaint.removesuffix("."))
     return translation
 
 
@@ -125,17 +150,21 @@ def _recipe(settings: Mapping[str, Any], overrides: Sequence[dict[str, Any]]) ->
 
 
 def _own_settings(keys: Ledger) -> list[dict[str, Any]]:
-    """megarl's own settings among the keys, as overrides.
-
-    The few names that verl has too mean the same in both, and are left to the dialect.
-    """
-    prefixes = tuple(f"{name}." for name in dict(load.keys()) if name not in _SHARED_NAMES)
+    """megarl's own settings among the keys, as overrides."""
     overrides = []
     for key, text in keys.given.items():
-        if not f"{key}.".startswith(prefixes):
+        if not _is_own(key):
             continue
         keys.record_gaps(text, key)
         keys.mapped(key, "megarl's own setting, which wins")
-        if not gaps(text):
+        if gaps(text):
+            continue
+        try:
             overrides.append(load.parse_override(f"{key}={text}"))
+        except InputError as error:
+            keys.refuse(key, str(error).removesuffix("."))
     return overrides
+
+
+def _is_own(key: str) -> bool:
+    return f"{key}.".startswith(_OWN_PREFIXES)

@@ -7,9 +7,10 @@ A gap is an error only if a setting is made of it.
 import ast
 import operator
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+from megarl.config.dialects.edits import edited
 from megarl.errors import InputError
 
 # The markers are Unicode noncharacters, which no text holds.
@@ -24,6 +25,8 @@ _PIECE = re.compile(r"\\.|\$(?:[A-Za-z_]\w*|[\d@*#?$!])|.", re.S)
 _PARAMETER = re.compile(r"(\w+|[@*#?$!])(?:\[([@*]|\d+)\])?(.*)", re.S)
 _COUNT_FIELDS = re.compile(r"""\$\(echo (\S+) *\| *awk -F *['"]?,['"]? '\{ *print NF *\}' *\)""")
 _MAX_CHARACTERS = 1 << 20
+_MAX_EDITED = 1 << 12  # characters; an edit takes the square of them
+_LOGIC = {"&&": " and ", "||": " or ", "!": " not "}
 _OPERATORS: dict[type, Callable[..., Any]] = {
     ast.Add: operator.add,
     ast.Sub: operator.sub,
@@ -41,6 +44,7 @@ _OPERATORS: dict[type, Callable[..., Any]] = {
     ast.LtE: operator.le,
     ast.Gt: operator.gt,
     ast.GtE: operator.ge,
+    ast.Not: operator.not_,
 }
 
 
@@ -84,6 +88,14 @@ def piece_end(text: str, start: int, quoted: bool = False) -> int:
 class Variables(dict[str, list[str]]):
     """The shell's variables, which expand words. A plain variable is an array of one item."""
 
+    def __init__(
+        self, values: Mapping[str, list[str]], output: Callable[[str], str | None]
+    ) -> None:
+        """`output` gives what some commands print, if that is known."""
+        super().__init__(values)
+        self.arguments: list[str] = []  # of the function that is being read
+        self._output = output
+
     def text(self, word: str) -> str:
         """Expands a word into one string, as on the right of an assignment."""
         return self._expand(word, split=False).replace(_SPLIT, " ")
@@ -101,7 +113,8 @@ class Variables(dict[str, list[str]]):
         if missing:
             return "".join(gap(COMPUTED, name) for name in missing)
         try:
-            expression = ast.parse(" ".join(text.split()), mode="eval").body
+            python = re.sub(r"&&|\|\||!(?!=)", lambda sign: _LOGIC[sign[0]], text)
+            expression = ast.parse(" ".join(python.split()), mode="eval").body
             return str(_calculate(expression))
         except (SyntaxError, ValueError, KeyError, ArithmeticError):
             return gap(COMPUTED, f"$(({source}))")
@@ -135,32 +148,44 @@ class Variables(dict[str, list[str]]):
         """The value of a piece that starts with a dollar sign or a backtick."""
         if piece.startswith("$((") and piece.endswith("))"):
             return self.arithmetic(piece[3:-2])
-        if piece in ("$(pwd)", "`pwd`"):
-            return self.text("$PWD")
         counting = _COUNT_FIELDS.fullmatch(piece)  # the usual way to count CUDA_VISIBLE_DEVICES
         if counting:
             listed = known_text(self.text(counting[1]))
             if listed:
                 return str(listed.count(",") + 1)
+        if piece.startswith(("$(", "`")):
+            printed = self._output(piece.removeprefix("$")[1:-1])
+            return gap(COMPUTED, piece) if printed is None else printed.rstrip("\n")
+        length = re.fullmatch(r"\$\{#(\w+)(\[[@*]\])?\}", piece)
+        if length:
+            return self._length(length[1], of_array=bool(length[2])) or gap(COMPUTED, piece)
         return self._parameter(piece, quoted)
+
+    def _length(self, name: str, of_array: bool) -> str | None:
+        items = [known_text(item) for item in self.get(name, [])]
+        if None in items:
+            return None
+        return str(len(items) if of_array else len(known_text(self._lookup(name, None)) or ""))
 
     def _parameter(self, piece: str, quoted: bool) -> str:
         """The value of `$name`, `${name[index]}`, `${name:-default}` and their like."""
         parameter = _PARAMETER.fullmatch(piece[2:-1] if piece[1] == "{" else piece[1:])
-        if piece[0] == "`" or not parameter:
+        if not parameter:
             return gap(COMPUTED, piece)
         name, index, modifier = parameter.groups()
-        if name in "@*":  # the script is given no arguments
-            return ""
+        if name in "@*":
+            return (
+                gap(COMPUTED, piece) if modifier and self.arguments else _SPLIT.join(self.arguments)
+            )
         value = self._lookup(name, index)
         if not modifier or re.match(r":?\?", modifier):
             return value
 
         conditional = re.fullmatch(r"(:?)([-=+])(.*)", modifier, re.S)
         if not conditional:
-            return gap(COMPUTED, piece)
+            return self._edited(value, modifier, piece)
         colon, sign, alternative = conditional.groups()
-        is_set = known_text(value) != "" if colon else name in self
+        is_set = known_text(value) != "" if colon else value != gap(UNSET, name)
         if sign == "+" and not is_set:
             return ""
         if sign != "+" and is_set:
@@ -170,7 +195,19 @@ class Variables(dict[str, list[str]]):
             self[name] = [value]
         return value
 
+    def _edited(self, value: str, edit: str, piece: str) -> str:
+        if gaps(value):
+            return value if known_text(value) == "" else gap(COMPUTED, piece)
+        if _SPLIT in value or len(value) > _MAX_EDITED:
+            return gap(COMPUTED, piece)
+        result = edited(value, edit, lambda word: known_text(self.text(word)))
+        return gap(COMPUTED, piece) if result is None else result
+
     def _lookup(self, name: str, index: str | None) -> str:
+        if name == "#":
+            return str(len(self.arguments))
+        if name.isdecimal() and 0 < int(name) <= len(self.arguments):
+            return self.arguments[int(name) - 1]
         if name not in self:
             return gap(UNSET, name)
         items = self[name]
@@ -204,4 +241,7 @@ def _calculate(node: ast.expr) -> int:
             return int(_OPERATORS[type(op)](_calculate(operand)))
         case ast.BinOp(left, sign, right) | ast.Compare(left, [sign], [right]):
             return int(_OPERATORS[type(sign)](_calculate(left), _calculate(right)))
+        case ast.BoolOp(sign, operands):
+            combine = all if isinstance(sign, ast.And) else any
+            return int(combine(map(_calculate, operands)))
     raise ValueError

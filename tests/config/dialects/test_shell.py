@@ -48,6 +48,13 @@ def bash(script):
         "M=b; case $M in a|b) A=1;; *) A=2;; esac; show $A",
         'A=(x "y z" # why\n $SET); A+=(w); B=p; B+=q; show "${A[@]}" ${A[1]} $B',
         'export A=1 B="2 3"; main() {\n local C=4\n show $A "$B" $C\n}\nmain "$@"',
+        'if true && { [ "$SET" = x ] || [ -z "$NO" ]; }; then show yes; else show no; fi',
+        'A=ab; [[ $A == a* && $A != "a*" ]] && show 1; [ $A = x -o -n $A ] && show 2',
+        "[[ -n $NO || $SET == x ]] || show 3; (( 1 < 2 && !(2 < 1) )) && show 4",
+        "P=/a/B.c.d; show ${P##*/} ${P#*/} ${P%.*} ${P%%.*} ${P,,} ${P^^} ${P//./_} ${P/\\//x}",
+        'A=(x y); show ${#A[@]} ${#SET} "$(dirname /a/b/)" `basename /a/b.sh .sh` $(echo "$SET")',
+        'show $(cd -- "$(dirname /usr/lib/x)/.." >/dev/null 2>&1 && pwd)',
+        'f() { local N=$1; shift; show $N $# "$@" ${3:-d}; }; f a "b c" e; show ${1:-none}',
         "show a 2>&1 >/dev/null | cat; cat <<EOF\nshow isn't run\nEOF\nshow b",
         """show $(echo "$DEVICES" | awk -F',' '{print NF}')""",
     ],
@@ -80,11 +87,38 @@ def test_any_text_is_read_or_refused_plainly(pieces):
         "N=1; if [ -f somewhere ]; then N=2; fi; show $N",
         "for N in 1 2; do show $N; done",
         "show $N",
+        "N=$(echo 1 | tr 1 2); show $N",
+        "N=$(nvidia-smi -L); show $N",
     ],
 )
 def test_what_only_running_would_tell_is_named_or_comes_from_the_environment(script):
     assert [gaps(word) for word in words(script)] == [["N"]]
     assert words(script, N="3") == ["6" if "* 2" in script else "3"]
+
+
+@pytest.mark.parametrize(
+    "probe",
+    [
+        "D=$(python3 -c 'import torch_npu' 2>/dev/null && echo other || echo nvidia)",
+        "if command -v npu-smi >/dev/null; then D=other; else D=nvidia; fi",
+        "D=other; if nvidia-smi &>/dev/null && [ ! -z x ]; then D=nvidia; fi",
+        "if [ -e /dev/kfd ]; then D=other; else D=nvidia; fi",
+    ],
+)
+def test_a_probe_finds_nvidia_gpus_and_says_so(probe):
+    script = read_script(f"set -e\n{probe}\n{CALL} a.b=$D", {})
+    assert script.arguments == ["a.b=nvidia"]
+    assert [warning[:25] for warning in script.warnings] == ["Line 2 probes the machine"]
+
+
+def test_an_unset_variable_in_a_path_is_empty_as_in_bash(tmp_path):
+    (tmp_path / "run.sh").write_text(
+        f'{CALL} actor_rollout_ref.model.path=$WORK/m data.train_files="$(dirname "$0")/a.jsonl"'
+    )
+    result = translate_file(tmp_path / "run.sh", {})
+    assert result.recipe["model"]["path"] == "/m"
+    assert result.recipe["data"]["train"] == [f"{tmp_path}/a.jsonl"]
+    assert "WORK is not set, so actor_rollout_ref.model.path is /m." in result.traps
 
 
 def test_no_part_of_a_script_runs(tmp_path):
@@ -110,9 +144,9 @@ def test_one_error_names_every_variable_that_matters(tmp_path):
         "  N, for data.train_batch_size",
     ]
     result = translate_file(path, {"N": "3"}, ["actor_rollout_ref.model.path=m"])
-    assert (result.recipe["rollout"]["prompts_per_step"], result.recipe["model"]) == (
+    assert (result.recipe["rollout"]["prompts_per_step"], result.recipe["model"]["path"]) == (
         6,
-        {"path": "m"},
+        "m",
     )
     assert not any("twice" in trap for trap in result.traps)
 

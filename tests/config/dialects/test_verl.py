@@ -8,11 +8,15 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from megarl.config.dialects import translate_arguments
+from megarl.config.dialects import translate_arguments, translate_file
 from megarl.errors import InputError
 
 OLD = "actor.fsdp_config.grad_offload=True"
 GRPO = "algorithm.adv_estimator=grpo rollout.n=4"
+CORRECTION = "algorithm.rollout_correction.rollout_"
+BYPASS = "algorithm.rollout_correction.bypass_mode=True"
+TEACHER = "distillation.enabled=True distillation.teacher_models.teacher_model.model_path=t"
+TEACHER_LOSS = "distillation.distillation_loss."
 
 
 def translate(line, ranks=None):
@@ -52,7 +56,55 @@ def translate(line, ranks=None):
           "algorithm.lam": 0.95}),
         (f"{GRPO} algorithm.norm_adv_by_std_in_grpo=False",
          {"algorithm.advantage_name": "dr_grpo", "algorithm.loss_aggregation": "token_mean"}),
-        (f"{GRPO} actor.policy_loss.loss_mode=gspo actor.loss_agg_mode=token-mean",
+        (f"{GRPO} actor.policy_loss.loss_mode=gspo", {"algorithm.loss_aggregation": "token_mean"}),
+        (f"{GRPO} actor.policy_loss.loss_mode=sapo actor.tau_neg=2 actor.loss_agg_mode=token-mean",
+         {"algorithm.loss_name": "sapo", "algorithm.tau_negative": 2,
+          "algorithm.loss_aggregation": "seq_mean_token_mean"}),
+        ("actor.policy_loss.loss_mode=dppo_kl actor.clip_ratio_c=1e4",
+         {"algorithm.loss_name": "dppo_kl", "algorithm.dual_clip": 1e4}),
+        ("actor.policy_loss.loss_mode=cispo actor.clip_ratio_low=10", {"algorithm.clip_low": 10}),
+        ("actor.use_kl_loss=True actor.kl_loss_type=k3+", {"algorithm.kl.estimator": "k2"}),
+        ("algorithm.adv_estimator=gdpo +algorithm.gdpo_reward_keys=[a,b] "
+         "+algorithm.gdpo_reward_weights=[1,0.5] reward.reward_manager.name=gdpo",
+         {"algorithm.reward_fields": {"a": 1, "b": 0.5},
+          "reward.extra_info": {"experiment_name": "gsm8k"}}),
+        (f"{CORRECTION}is=token {CORRECTION}is_threshold=0.5_5 "
+         f"{CORRECTION}rs='token_k1,seq_max_k2' {CORRECTION}rs_threshold='0.6_1.6,2.5'",
+         {"algorithm.importance.floor": 0.5, "algorithm.importance.above_cap": "drop",
+          "algorithm.rejection": {"token_k1": [0.6, 1.6], "seq_max_k2": 2.5}}),
+        (f"{CORRECTION}is=sequence {CORRECTION}is_batch_normalize=true {BYPASS} "
+         "algorithm.rollout_correction.loss_type=reinforce",
+         {"algorithm.old_logprobs": "engine", "algorithm.loss_name": "reinforce",
+          "algorithm.importance.level": "sequence", "algorithm.importance.normalize": True}),
+        (f"{CORRECTION}is=token {BYPASS}", {"algorithm.importance.level": "none"}),
+        ("", {"model.train_tower": True, "algorithm.routing_replay": "none"}),
+        ("model.lora_rank=8 model.exclude_modules='.*visual.*' data.image_key=pictures",
+         {"model.lora.rank": 8, "model.lora.alpha": 16, "model.lora.targets": "all",
+          "model.train_tower": False, "data.images_key": "pictures"}),
+        ("model.lora.rank=4 model.lora.target_modules=[linear_fc1] model.lora.merge=True",
+         {"model.lora.alpha": 32, "model.lora.targets": ["gate_proj", "up_proj"]}),
+        ("model.lora_rank=8 model.lora_adapter_path=a", {"model.lora.path": "a"}),
+        (f"{TEACHER} {TEACHER_LOSS}use_task_rewards=False {TEACHER_LOSS}loss_mode=k1 "
+         f"{TEACHER_LOSS}use_policy_gradient=True actor.use_kl_loss=True",
+         {"algorithm.name": "distill", "teacher.path": "t", "teacher.placement": "advantage",
+          "algorithm.kl.coef": 0, "algorithm.dual_clip": 3}),
+        (f"{GRPO} {TEACHER} {TEACHER_LOSS}distillation_loss_coef=0.5 "
+         "+distillation.teacher_models.a.key=openai/gsm8k "
+         "+distillation.teacher_models.a.model_path=u",
+         {"teacher.by_source": {"openai/gsm8k": "u"}, "teacher.path": None, "teacher.coef": 0.5,
+          "teacher.loss": "k3", "algorithm.name": "grpo"}),
+        ("reward.reward_model.enable=True reward.reward_model.model_path=r "
+         "reward.reward_model.rollout.name=vllm",
+         {"reward.model.path": "r", "reward.model.label": -1}),
+        ("model_engine=veomni actor.veomni.expert_parallel_size=8 "
+         "actor.veomni.ulysses_parallel_size=2 actor.ulysses_sequence_parallel_size=1",
+         {"parallel.ep": 8, "parallel.cp": 2, "optimizer.schedule": "cosine"}),
+        ("actor.optim.lr=1e-5 actor.optim.min_lr=2.5e-6 actor.optim.lr_decay_style=cosine "
+         "+actor.megatron.override_transformer_config.moe_z_loss_coeff=0.001",
+         {"optimizer.min_lr_ratio": 0.25, "algorithm.router_z_coef": 0.001}),
+        ("trainer.v1.trainer_mode=separate_async rollout.nnodes=1 trainer.n_gpus_per_node=4",
+         {"rollout.gpus": 4, "rollout.max_staleness": 1, "algorithm.old_logprobs": "trainer"}),
+        (f"{GRPO} actor.policy_loss.loss_mode=gspo actor.loss_agg_mode=seq-mean-token-mean",
          {"algorithm.loss_name": "gspo", "algorithm.loss_aggregation": "seq_mean_token_mean",
           "algorithm.clip_low": 0.2, "algorithm.dual_clip": None}),
         ("algorithm.use_kl_in_reward=True algorithm.kl_ctrl.type=adaptive algorithm.kl_penalty=mse",
@@ -101,13 +153,25 @@ def test_settings(line, expected):
 @pytest.mark.parametrize(
     ("key", "others"),
     [
-        ("algorithm.adv_estimator=remax", ""),
+        ("algorithm.adv_estimator=optimal_token_baseline", ""),
         ("actor.policy_loss.loss_mode=kl_cov", ""),
         ("actor.kl_loss_type=abs", "actor.use_kl_loss=True"),
         ("algorithm.use_kl_in_reward=True", "actor.use_kl_loss=True"),
         ("actor.tis_imp_ratio_cap=2", "rollout.top_p=0.9"),
         ("actor.shuffle=True", ""),
-        ("model.lora_rank=8", ""),
+        ("model.lora.dropout=0.1", "model.lora.rank=8"),
+        ("model.exclude_modules=[o_proj]", "model.lora_rank=8"),
+        ("model.mtp.enable_train=True", "model.mtp.enable=True"),
+        ("actor.fsdp_config.qat.enable=True", ""),
+        ("actor.megatron.override_transformer_config.moe_expert_capacity_factor=1", ""),
+        ("rollout.engine_kwargs.vllm.kv_cache_dtype=fp8", ""),
+        ("rollout.engine_kwargs.vllm.hf_overrides.rope_theta=1", ""),
+        ("rollout.max_model_len=600", ""),
+        ("data.train_batch_size=many", ""),
+        ("actor.optim.lr=-1", ""),
+        ("run.steps=0", ""),
+        (f"{CORRECTION}rs_threshold=a_b", f"{CORRECTION}rs=token_k1"),
+        (f"{TEACHER_LOSS}loss_mode=k1", TEACHER),
         ("reward_model.enable=True", ""),
         ("reward_model.reward_manager=mine", ""),
         ("rollout.multi_turn.enable=True", ""),
@@ -143,6 +207,7 @@ def test_a_misspelt_key_is_refused_with_the_right_one():
     assert (
         "Did you mean data.train_batch_size?" in translate("data.train_batchsize=4").refused[0].note
     )
+    assert "Did you mean" not in translate("actor.engine.novelty=4").refused[0].note
 
 
 @pytest.mark.parametrize(
@@ -202,18 +267,48 @@ def test_generation_gpus_come_out_of_the_total_or_on_top_of_it():
 
 
 @pytest.mark.parametrize(
-    ("keys", "level", "warned"),
+    ("line", "old", "level", "warned"),
     [
-        (["rollout.n_gpus_per_node=2"], "none", True),
-        (["rollout.nnodes=1", "algorithm.rollout_correction.rollout_is=token"], "token", False),
-        (["rollout.nnodes=1", "algorithm.importance.level=sequence"], "sequence", False),
-        (["rollout.max_staleness=2"], "token", False),  # megarl's own setting, and its default
+        ("rollout.n_gpus_per_node=2", "engine", "none", False),
+        (f"rollout.nnodes=1 {CORRECTION}is=token", "engine", "none", False),
+        (f"rollout.nnodes=1 {BYPASS[:-4]}False", "trainer", "none", True),
+        (f"rollout.nnodes=1 {BYPASS[:-4]}False {CORRECTION}is=token", "trainer", "token", False),
+        ("actor_rollout_ref.rollout.n_gpus=2", "trainer", "none", True),
+        ("rollout.nnodes=1 algorithm.importance.level=sequence", "trainer", "sequence", False),
+        ("rollout.max_staleness=2", "trainer", "token", False),  # megarl's own, and its default
     ],
 )
-def test_stale_samples_are_corrected_only_if_verl_would(keys, level, warned):
-    result = translate_arguments("verl", ["model.path=m", *keys])
-    assert result.config().algorithm.importance.level == level
+def test_stale_samples_are_corrected_as_verl_would(line, old, level, warned):
+    result = translate_arguments("verl", ["model.path=m", *line.split()])
+    algorithm = result.config().algorithm
+    assert (algorithm.old_logprobs, algorithm.importance.level) == (old, level)
     assert ("as if they were fresh" in "".join(result.traps)) == warned
+
+
+def test_a_fully_asynchronous_step_is_what_trains_between_two_syncs():
+    keys = """model.path=m data.train_batch_size=0 data.gen_batch_size=1 rollout.nnodes=2
+        actor_rollout_ref.actor.ppo_mini_batch_size=32 actor_rollout_ref.rollout.n=16
+        async_training.require_batches=2 async_training.staleness_threshold=0.5
+        rollout.total_rollout_steps=51200 --config-name=fully_async_ppo_trainer.yaml"""
+    config = translate_arguments("verl", keys.split()).config()
+    rollout = config.rollout
+    assert (rollout.prompts_per_step, config.algorithm.prompts_per_update) == (256, 32)
+    assert (rollout.gpus, rollout.max_staleness, rollout.samples_in_flight) == (16, 1, 384 * 16)
+    assert (config.run.steps, config.algorithm.old_logprobs) == (200, "engine")
+
+
+def test_the_sft_trainer_with_torchruns_sizes(tmp_path):
+    (tmp_path / "sft.sh").write_text(
+        "torchrun --nnodes=2 --nproc_per_node 4 -m verl.trainer.sft_trainer model.path=m "
+        "data.train_files=a.parquet data.max_length=2049 data.micro_batch_size_per_gpu=4 "
+        "optim.lr=1e-5 engine=megatron engine.tensor_model_parallel_size=2 model.lora_rank=8 "
+        "checkpoint.save_contents=[model] trainer.test_freq=after_each_epoch"
+    )
+    result = translate_file(tmp_path / "sft.sh", {})
+    config = result.config()
+    assert (config.algorithm.name, config.max_sequence_tokens) == ("sft", 2049)
+    assert (config.optimizer.lr, config.parallel.tp, config.model.lora.rank) == (1e-5, 2, 8)
+    assert (result.gpus.trainers, config.run.epochs, config.run.save_every) == (8, 4, None)
 
 
 @pytest.mark.parametrize(("engines", "trainers", "tp"), [(0, 8, 2), (3, 5, 1)])
@@ -235,11 +330,10 @@ def test_only_the_default_engine_size_gives_way_to_the_ranks():
     st.sampled_from(["", "0", "-1", "1.5", "x", "[", "[[1]]", "{a:1}",
                      "null", "True", "nan", "${a}"]),
 )  # fmt: skip
-def test_any_value_gets_a_verdict_or_an_error_that_names_it(key, value):
-    try:
-        assert translate(f"{key}={value}").verdicts[-1].key.endswith(key)
-    except InputError as error:
-        assert key.rpartition(".")[2][:4] in str(error)
+def test_any_value_gets_a_verdict_and_no_other_key_is_blamed(key, value):
+    result = translate(f"{key}={value}")
+    assert result.verdicts[-1].key.endswith(key)
+    assert result.refused in ([], result.verdicts[-1:])
 
 
 def test_every_key_on_the_page_about_verl_is_verls_or_megarls():

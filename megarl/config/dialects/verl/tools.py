@@ -1,7 +1,7 @@
 """Translates verl's keys for its tool agent."""
 
 from megarl.config.dialects.ledger import Ledger
-from megarl.config.dialects.verl_algorithm import ROLLOUT
+from megarl.config.dialects.verl.names import ROLLOUT
 
 MULTI_TURN = ROLLOUT + "multi_turn."
 _FORMATS = {

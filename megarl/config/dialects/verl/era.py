@@ -3,9 +3,7 @@
 from dataclasses import dataclass
 
 from megarl.config.dialects.ledger import Ledger
-
-BATCH = "data.train_batch_size"
-MINI_BATCH = "actor_rollout_ref.actor.ppo_mini_batch_size"
+from megarl.config.dialects.verl.names import BATCH, MINI_BATCH
 
 # The endings of keys that only one era or fork had.
 _DEEPSCALER_KEYS = (".n_val", ".val_temperature")
@@ -20,6 +18,11 @@ _NEW_KEYS = (
     ".layered_summon",
     ".loss_mode",
     ".rollout_is",
+    ".lora_rank",
+    ".staleness_threshold",
+    ".py_executable",
+    "model_engine",
+    "distillation.enabled",
 )
 # Both eras have these, but old commands use them most. Two of them date a command.
 _OLD_HINTS = (".val_batch_size", "micro_batch_size", ".kl_ctrl.kl_coef")

@@ -3,41 +3,66 @@
 import math
 
 from megarl.config.dialects.ledger import Ledger
-from megarl.config.dialects.verl_era import BATCH, MINI_BATCH, Era
+from megarl.config.dialects.verl.era import Era
+from megarl.config.dialects.verl.names import ACTOR, BATCH, MINI_BATCH, ROLLOUT
+from megarl.config.dialects.verl.optimizer import translate_optimizer
+from megarl.config.dialects.verl.teacher import only_distils
 
-ACTOR = "actor_rollout_ref.actor."
-ROLLOUT = "actor_rollout_ref.rollout."
 _ALGORITHMS = {
     "gae": "ppo",
     "grpo": "grpo",
+    "grpo_vectorized": "grpo",
     "rloo": "rloo",
+    "rloo_vectorized": "rloo",
+    "remax": "remax",
+    "gpg": "gpg",
+    "gdpo": "gdpo",
     "reinforce_plus_plus": "reinforce_pp",
     "reinforce_plus_plus_baseline": "reinforce_pp_baseline",
 }
 _ESTIMATORS = {"kl": "k1", "k1": "k1", "mse": "k2", "k2": "k2", "low_var_kl": "k3", "k3": "k3"}
+_LOSSES = {
+    "vanilla": "ppo",
+    "bypass_mode": "ppo",
+    "gspo": "gspo",
+    "cispo": "cispo",
+    "sapo": "sapo",
+    "geo_mean": "gmpo",
+    "dppo_tv": "dppo_tv",
+    "dppo_kl": "dppo_kl",
+    "gpg": "reinforce",
+}
+# The keys of the task's own loss, which has no part in plain distillation.
+_TASK_KEYS = (
+    rf"algorithm\.(adv_estimator|norm_adv_by_std_in_grpo|gamma|lam|use_kl_in_reward|kl_.*)"
+    rf"|{ACTOR}(use_kl_loss|kl_loss_\w+|entropy_coeff|clip_ratio\w*|policy_loss\..*)"
+)
 _AGGREGATIONS = (
     "token-mean",
     "seq-mean-token-sum",
     "seq-mean-token-mean",
     "seq-mean-token-sum-norm",
 )
-SCHEDULES = {name: name for name in ("constant", "linear", "cosine")}
 
 
-def translate_algorithm(keys: Ledger, era: Era) -> None:
-    batch = keys.put("rollout.prompts_per_step", keys.count(BATCH, 1024), BATCH)
+def translate_algorithm(keys: Ledger, era: Era, batch: int) -> None:
+    """`batch` is the prompts of a step."""
     group_size = keys.put("rollout.samples_per_prompt", keys.count(ROLLOUT + "n", 1), ROLLOUT + "n")
-    name = _advantage(keys, group_size)
     _updates(keys, era, batch)
-    losses = {"vanilla": "ppo", "gspo": "gspo", "cispo": "cispo"}
-    loss = keys.choose(ACTOR + "policy_loss.loss_mode", "algorithm.loss", "vanilla", losses)
-    _clipping(keys, era, loss)
+    if only_distils(keys):
+        name = "distill"
+        loss = keys.put("algorithm.loss", "auto")
+        keys.ignore_all({_TASK_KEYS: "without task rewards, verl drops this loss and its terms"})
+    else:
+        name = _advantage(keys, group_size)
+        loss = keys.choose(ACTOR + "policy_loss.loss_mode", "algorithm.loss", "vanilla", _LOSSES)
+        _clipping(keys, era, loss)
+        _gates(keys, loss)
+        keys.copy(ACTOR + "entropy_coeff", "algorithm.entropy_coef", 0.001 if era.old else 0.0)
+        _kl(keys, era)
     _aggregation(keys, loss)
-    keys.copy(ACTOR + "entropy_coeff", "algorithm.entropy_coef", 0.001 if era.old else 0.0)
-    _kl(keys, era)
-    _importance(keys)
     _dynamic_sampling(keys, batch)
-    _optimizer(keys, ACTOR, "optimizer", default_lr=1e-6)
+    translate_optimizer(keys, ACTOR, "optimizer", default_lr=1e-6)
     if name == "ppo":
         _critic(keys, era, batch, group_size)
         return
@@ -60,6 +85,9 @@ def _advantage(keys: Ledger, group_size: int) -> str:
     if name == "grpo":
         name = "grpo" if keys.get(std_key, True) else "dr_grpo"
         keys.put("algorithm.name", name, std_key)
+    if name == "gdpo":
+        _reward_fields(keys)
+        keys.require(std_key, True, "GDPO without the deviation")
     if group_size == 1 and name in ("grpo", "dr_grpo", "rloo"):
         keys.put("algorithm.advantage", "reward", key, why="groups of one")
         keys.traps.append(
@@ -70,8 +98,21 @@ def _advantage(keys: Ledger, group_size: int) -> str:
         keys.copy("algorithm.gamma", "algorithm.gamma", 1.0)
     if name == "ppo":
         keys.copy("algorithm.lam", "algorithm.lam", 1.0)
-    keys.ignore_all({rf"algorithm\.(gamma|lam)|{std_key}": f"{name} doesn't use it"})
+    keys.ignore_all({rf"algorithm\.(gamma|lam|gdpo_\w+)|{std_key}": f"{name} doesn't use it"})
     return name
+
+
+def _reward_fields(keys: Ledger) -> None:
+    names_key = "algorithm.gdpo_reward_keys"
+    weights_key = "algorithm.gdpo_reward_weights"
+    names = keys.get(names_key, [])
+    weights = keys.get(weights_key, [1.0] * len(names))
+    if not names:
+        keys.refuse(names_key, "gdpo needs it")
+    if len(weights) != len(names):
+        keys.refuse(weights_key, f"it needs a weight for each of {names_key}")
+    fields = {str(name): weight for name, weight in zip(names, weights, strict=False)}
+    keys.put("algorithm.reward_fields", fields, names_key, weights_key)
 
 
 def _updates(keys: Ledger, era: Era, batch: int) -> None:
@@ -103,19 +144,30 @@ def _clipping(keys: Ledger, era: Era, loss: str) -> None:
     if not era.old and keys.get(both_key, 0.2) != 0.2 and f"{both_key}_low" not in keys.given:
         keys.traps.append(f"{both_key} alone does nothing in verl. Set its _low and _high forms.")
     dual_key = ACTOR + "clip_ratio_c"
-    if loss == "ppo":
+    if loss in ("ppo", "dppo_tv", "dppo_kl"):
         keys.copy(dual_key, "algorithm.dual_clip", None if era.old else 3.0, float)
     keys.ignore(dual_key, f"{loss} has no dual clip")
 
 
+def _gates(keys: Ledger, loss: str) -> None:
+    if loss == "sapo":
+        for name, target, usual in (("pos", "positive", 1.0), ("neg", "negative", 1.05)):
+            key = keys.spelling(f"{ACTOR}tau_{name}", f"{ACTOR}policy_loss.tau_{name}")
+            keys.copy(key, f"algorithm.tau_{target}", usual)
+    others = rf"{ACTOR}((policy_loss\.)?tau_\w+|policy_loss\.(\w+_cov_\w+|ppo_kl_coef|dro_beta))"
+    keys.ignore_all({others: f"{loss} doesn't use it"})
+
+
 def _aggregation(keys: Ledger, loss: str) -> None:
     key = ACTOR + "loss_agg_mode"
-    if loss == "gspo":
-        keys.ignore(key, "gspo always takes seq-mean-token-mean")
+    if loss in ("sapo", "gmpo"):
+        keys.ignore(key, f"{loss} always takes seq-mean-token-mean")
         mode = keys.put("algorithm.loss_aggregation", "seq_mean_token_mean")
     else:
         modes = {name: name.replace("-", "_") for name in _AGGREGATIONS}
         mode = keys.choose(key, "algorithm.loss_aggregation", "token-mean", modes)
+    if loss == "gspo" and mode != "seq_mean_token_mean":
+        keys.traps.append(f"GSPO's paper, and verl in 2025, take {key}=seq-mean-token-mean.")
     factor_key = ACTOR + "loss_scale_factor"
     if mode == "seq_mean_token_sum_norm":
         keys.copy(factor_key, "algorithm.loss_norm_tokens", None, int)
@@ -142,7 +194,9 @@ def _kl(keys: Ledger, era: Era) -> None:
         keys.refuse(reward_switch, why)
     if loss_coef:
         keys.put("algorithm.kl.coef", loss_coef, ACTOR + "kl_loss_coef")
-        keys.choose(ACTOR + "kl_loss_type", "algorithm.kl.estimator", "low_var_kl", _ESTIMATORS)
+        # With a plus, an estimator keeps its value and takes the gradient of k2.
+        estimators = _ESTIMATORS | {f"{name}+": "k2" for name in _ESTIMATORS}
+        keys.choose(ACTOR + "kl_loss_type", "algorithm.kl.estimator", "low_var_kl", estimators)
         keys.put("algorithm.kl.placement", "loss", *switches)
     elif reward_coef:
         keys.put("algorithm.kl.coef", reward_coef, "algorithm.kl_ctrl.kl_coef")
@@ -167,28 +221,6 @@ def _kl_controller(keys: Ledger) -> None:
     keys.ignore_all({prefix + "(target_kl|horizon)": "only an adaptive weight uses it"})
 
 
-def _importance(keys: Ledger) -> None:
-    level_key = "algorithm.rollout_correction.rollout_is"
-    old_cap_key = ACTOR + "tis_imp_ratio_cap"
-    if keys.get(level_key, kind=str):
-        levels = {"token": "token", "sequence": "sequence"}
-        keys.choose(level_key, "algorithm.importance.level", "token", levels)
-        keys.copy(level_key + "_threshold", "algorithm.importance.cap", 2.0)
-        refuse_truncated(keys, level_key)
-    elif keys.get(old_cap_key, -1.0) > 0:
-        keys.put("algorithm.importance.level", "token", old_cap_key)
-        keys.copy(old_cap_key, "algorithm.importance.cap", -1.0)
-        refuse_truncated(keys, old_cap_key)
-    else:
-        keys.ignore_all({f"{level_key}(_threshold)?|{old_cap_key}": "importance sampling is off"})
-
-
-def refuse_truncated(keys: Ledger, key: str) -> None:
-    """Refuses `key` under top_p or top_k: its importance weights need the whole distribution."""
-    if keys.settings["rollout.top_p"] < 1 or keys.settings["rollout.top_k"]:
-        keys.refuse(key, "megarl has no importance weights under top_p or top_k")
-
-
 def _dynamic_sampling(keys: Ledger, batch: int) -> None:
     prefix = "algorithm.filter_groups."
     enable_key = prefix + "enable"
@@ -196,7 +228,7 @@ def _dynamic_sampling(keys: Ledger, batch: int) -> None:
     rounds_key = prefix + "max_num_gen_batches"
     size_key = "data.gen_batch_size"
     if not keys.get(enable_key, False):
-        if keys.get(size_key, batch) != batch:
+        if keys.undecided(size_key) and keys.get(size_key, batch) != batch:
             keys.refuse(size_key, f"without {enable_key}, it must equal {BATCH}")
         keys.ignore_all({f"{prefix}.*|{size_key}": "dynamic sampling is off"})
         return
@@ -210,35 +242,7 @@ def _dynamic_sampling(keys: Ledger, batch: int) -> None:
     keys.put("algorithm.dynamic_sampling.metric", metric, enable_key, metric_key)
     keys.copy(size_key, "algorithm.dynamic_sampling.prompts_per_round", batch)
     keys.put("algorithm.dynamic_sampling.max_rounds", keys.limit(rounds_key), rounds_key)
-
-
-def _optimizer(keys: Ledger, owner: str, section: str, default_lr: float) -> None:
-    """Translates the optimizer of `owner`, the actor's or the critic's prefix, into `section`."""
-    prefix = owner + "optim."
-    keys.copy(prefix + "lr", f"{section}.lr", default_lr)
-    keys.copy(prefix + "weight_decay", f"{section}.weight_decay", 0.01)
-    clip_key = keys.spelling(owner + "grad_clip", prefix + "clip_grad")
-    keys.copy(clip_key, f"{section}.grad_clip", 1.0)
-
-    betas = keys.get(prefix + "betas", [0.9, 0.999])
-    if len(betas) != 2:
-        keys.refuse(prefix + "betas", "AdamW takes two")
-    for name, beta in zip(("beta1", "beta2"), betas, strict=False):
-        keys.put(f"{section}.{name}", beta, prefix + "betas")
-
-    schedule_key = keys.spelling(
-        prefix + "warmup_style", prefix + "lr_scheduler_type", prefix + "lr_decay_style"
-    )
-    keys.choose(schedule_key, f"{section}.schedule", "constant", SCHEDULES)
-    keys.copy(prefix + "min_lr_ratio", f"{section}.min_lr_ratio", 0.0)
-    steps_key = prefix + "lr_warmup_steps"
-    ratio_key = prefix + "lr_warmup_steps_ratio"
-    steps = keys.get(steps_key, -1)
-    if steps >= 0:
-        keys.put(f"{section}.warmup_steps", steps, steps_key)
-        keys.ignore(ratio_key, "lr_warmup_steps takes its place")
-    else:
-        keys.put(f"{section}.warmup_ratio", keys.get(ratio_key, 0.0), ratio_key, steps_key)
+    keys.ignore(prefix + "max_inflight_gen_batches", "it only decides when rounds are generated")
 
 
 def _critic(keys: Ledger, era: Era, batch: int, group_size: int) -> None:
@@ -264,8 +268,10 @@ def _critic(keys: Ledger, era: Era, batch: int, group_size: int) -> None:
             f"groups of {group_size}: {prompts * per_prompt} responses."
         )
 
-    _optimizer(keys, "critic.", "critic.optimizer", default_lr=1e-5)
+    translate_optimizer(keys, "critic.", "critic.optimizer", default_lr=1e-5)
     mode = keys.settings["algorithm.loss_aggregation"].replace("_", "-")
     keys.require(r"critic\.loss_agg_mode", mode, "aggregation for the critic alone")
     keys.require(r"critic\.enable", True, "GAE without a critic")
     keys.require(r"critic\.shuffle", False, "shuffling within a step")
+    factor = keys.settings.get("algorithm.loss_norm_tokens")
+    keys.require(r"critic\.loss_scale_factor", factor, "aggregation for the critic alone")
