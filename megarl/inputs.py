@@ -14,8 +14,9 @@ from megarl.config.data import Data
 from megarl.config.reward import Reward
 from megarl.config.schema import Config
 from megarl.data.fields import Keys
+from megarl.data.image_checks import check_images, rows_with_images
 from megarl.data.omissions import Remark, find_omissions
-from megarl.data.prompts import Indices, Prompt, Prompts, find_overlong
+from megarl.data.prompts import Indices, Prompt, Prompts, find_overlong, token_counts
 from megarl.data.rendering import Chat
 from megarl.data.row import Row
 from megarl.data.store import Kind, Rows, keep_rows, made_once, passed_rows, read_rows
@@ -31,12 +32,15 @@ def load_prompts(
     """Those of `data.train` or `data.val`, and what the user should hear about them."""
     data = config.data
     files = open_files(getattr(data, split), data)
+    image_keys = [check_images(rows, data.max_image_pixels) for rows in files]
     scorer.check([rows[kind.first] for rows in files for kind in rows.kinds])
     overlong = np.empty(0, np.int64)  # counted over all the files
     total = 0
     omissions = []
-    for rows in files:
-        long_rows, found = _examine(rows, config, tokenizer, vocab, scorer)
+    for rows, image_key in zip(files, image_keys, strict=True):
+        long_rows, found = _examine(rows, image_key, config, tokenizer, vocab, scorer)
+        if data.overlong != "drop":
+            _refuse_overlong_images(rows, long_rows, tokenizer, data)
         overlong = np.append(overlong, total + long_rows)
         omissions += [remark.note(rows) for remark in found]
         total += len(rows)
@@ -56,9 +60,22 @@ def load_prompts(
     return prompts, notes + omissions + remarks(files, data, tokenizer, config.reward)
 
 
+def _refuse_overlong_images(
+    rows: Rows, overlong: Indices, tokenizer: Tokenizer, data: Data
+) -> None:
+    first = np.intersect1d(overlong, rows_with_images(rows))[:1]
+    for tokens in token_counts(rows, first, tokenizer, data, tokenizer.size):
+        raise InputError(
+            f"{rows[first[0]].where} has {tokens} tokens with its images, over "
+            f"data.max_prompt_tokens={data.max_prompt_tokens}, and such a prompt can't be cut. "
+            "Raise that, set data.overlong=drop, or make images smaller with data.image_kwargs."
+        )
+
+
 def open_files(names: list[str], data: Data, supervised: bool = False) -> list[Rows]:
     """With `supervised`, each row's response is set apart from its prompt."""
     keys = Keys(data.prompt_key, data.answer_key, data.source_key, data.response_key, supervised)
+    keys = keys._replace(images=data.images_key)
     return [_open(name, keys) for name in names]
 
 
@@ -131,7 +148,7 @@ def unseen_fields(files: list[Rows]) -> list[str]:
 
 
 def _examine(
-    rows: Rows, config: Config, tokenizer: Tokenizer, vocab: int, scorer: Scorer
+    rows: Rows, image_key: str, config: Config, tokenizer: Tokenizer, vocab: int, scorer: Scorer
 ) -> tuple[Indices, list[Remark]]:
     """The checks that read many rows, made by one process. Gives overlong rows and remarks."""
 
@@ -145,8 +162,8 @@ def _examine(
         np.save(folder / "overlong.npy", find_overlong(rows, tokenizer, config.data, vocab))
 
     data = config.data
-    rendering = (data.template, data.template_kwargs, data.system_prompt)
+    rendering = (data.template, data.template_kwargs, data.system_prompt, data.image_kwargs)
     settings = (data.max_prompt_tokens, rendering, config.reward.choices)
-    key = (rows.key, tokenizer.fingerprint, vocab, settings, __version__)
+    key = (rows.key, image_key, tokenizer.fingerprint, vocab, settings, __version__)
     folder = made_once("checked", key, write)
     return np.load(folder / "overlong.npy"), pickle.loads((folder / "omissions").read_bytes())

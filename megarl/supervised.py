@@ -10,6 +10,7 @@ import numpy as np
 from megarl import __version__
 from megarl.config.schema import Config
 from megarl.data.demonstrations import Demonstrator, Survey
+from megarl.data.image_checks import check_images
 from megarl.data.omissions import Remark, find_omissions
 from megarl.data.prompts import Prompt, Prompts
 from megarl.data.store import Rows, made_once
@@ -88,7 +89,8 @@ def examine(rows: Rows, demonstrator: Demonstrator, vocab: int) -> tuple[Survey,
         (folder / "found").write_bytes(pickle.dumps((survey, omissions)))
 
     settings = (demonstrator.limit, data.template, data.template_kwargs, data.system_prompt)
-    key = (rows.key, tokenizer.fingerprint, tokenizer.stop_ids, vocab, settings, __version__)
+    content = (rows.key, check_images(rows, data.max_image_pixels), data.image_kwargs)
+    key = (content, tokenizer.fingerprint, tokenizer.stop_ids, vocab, settings, __version__)
     found: tuple[Survey, list[Remark]]
     found = pickle.loads((made_once("chats", key, write) / "found").read_bytes())
     survey, omissions = found

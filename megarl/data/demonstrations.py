@@ -8,6 +8,9 @@ from typing import NamedTuple
 import numpy as np
 
 from megarl.config.data import Data
+from megarl.data.image import Image
+from megarl.data.image_processor import Placed
+from megarl.data.prompts import place_images
 from megarl.data.rendering import Chat, Rendered
 from megarl.data.row import Row
 from megarl.data.sample import Key, Sample, spans_of
@@ -27,6 +30,8 @@ class Line:
 
     prompt: Rendered
     pieces: list[tuple[str, bool]] = field(default_factory=list)  # each with whether it is trained
+    # The images that each piece brings, by its number.
+    images: dict[int, tuple[Image, ...]] = field(default_factory=dict)
 
     @property
     def text(self) -> str:
@@ -54,7 +59,7 @@ class Demonstrator:
         """One for each of the row's lines. No engine drew them, so their log-probs are 0."""
         samples: list[Sample] = []
         for line in self.lines(row):
-            prompt, response, mask = self._encode(line)
+            prompt, response, mask, images = self._encode(row, line)
             room = max(self.limit - len(prompt), 0)
             trained = sum(mask[:room])
             if not trained:
@@ -68,6 +73,8 @@ class Demonstrator:
                 finish="length" if len(response) > room else "stop",
                 spans=spans_of(mask[:room]),
                 data_source=row.data_source,
+                # An image that the limit cuts comes after every trained token.
+                images=tuple(image for image in images if image.places[-1] < self.limit - 1),
             )
             samples.append(sample)
         return samples
@@ -113,9 +120,10 @@ class Demonstrator:
 
     def _is_overlong(self, row: Row, lines: Sequence[Line], vocab: int) -> bool:
         for line in lines:
-            if self.tokenizer.size <= vocab and _most_tokens(line, row.where) <= self.limit:
+            is_bounded = self.tokenizer.size <= vocab and not (line.prompt.images or line.images)
+            if is_bounded and _most_tokens(line, row.where) <= self.limit:
                 continue
-            prompt, response, _ = self._encode(line)
+            prompt, response, *_ = self._encode(row, line)
             largest = max(prompt + response)
             if largest >= vocab:
                 raise InputError(
@@ -126,18 +134,29 @@ class Demonstrator:
                 return True
         return False
 
-    def _encode(self, line: Line) -> tuple[list[int], list[int], list[bool]]:
-        """The prompt's ids, the ids that follow it, and which of those are trained."""
+    def _encode(
+        self, row: Row, line: Line
+    ) -> tuple[list[int], list[int], list[bool], list[Placed]]:
+        """The prompt's ids, the ids that follow it, which of those are trained, and the images."""
+        images: list[Placed] = []
+
+        def with_images(ids: list[int], own: Sequence[Image], start: int) -> list[int]:
+            ids, placed = place_images(row, ids, own, self.tokenizer, self.settings)
+            images.extend(image.shifted(start) for image in placed)
+            return ids
+
         (prompt,) = self.tokenizer.encode_rendered([line.prompt])
+        prompt = with_images(prompt, line.prompt.images, start=0)
         before = line.prompt.text
         response: list[int] = []
         mask: list[bool] = []
-        for text, is_trained in line.pieces:
+        for number, (text, is_trained) in enumerate(line.pieces):
             ids = self._continuation(before[-_CONTEXT_CHARACTERS:], text)
+            ids = with_images(ids, line.images.get(number, ()), len(prompt) + len(response))
             response += ids
             mask += [is_trained] * len(ids)
             before = text
-        return prompt, response, mask
+        return prompt, response, mask, images
 
     def _continuation(self, before: str, text: str) -> list[int]:
         """The ids of a text that follows other text, with which it shares no token.
@@ -155,13 +174,17 @@ class Demonstrator:
 def _lines(turns: Sequence[Turn]) -> list[Line]:
     lines: list[Line] = []
     so_far = None
+    seen = 0  # images
     for turn in turns:
         if so_far is not None and turn.prompt.text.startswith(so_far):
+            if turn.prompt.images[seen:]:
+                lines[-1].images[len(lines[-1].pieces)] = turn.prompt.images[seen:]
             lines[-1].pieces.append((turn.prompt.text.removeprefix(so_far), False))
         else:
             lines.append(Line(turn.prompt))
         lines[-1].pieces.append((turn.text, True))
         so_far = turn.prompt.text + turn.text
+        seen = len(turn.prompt.images)
     return lines
 
 

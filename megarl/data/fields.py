@@ -7,6 +7,7 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from megarl.data.context import add_context, context_name
+from megarl.data.image_rows import with_images
 from megarl.data.messages import read_prompt
 from megarl.data.responses import RESPONSE_FIELDS, with_response
 from megarl.data.row import DEFAULT_SOURCE, Row
@@ -35,6 +36,7 @@ class Keys(NamedTuple):
     source: str = "data_source"
     response: str | None = None
     supervised: bool = False  # whether rows have responses
+    images: str = "images"
 
 
 class _Layout(NamedTuple):
@@ -47,6 +49,7 @@ class _Layout(NamedTuple):
     published: bool  # whether it may be AReaL's, HumanEval's or MBPP's
     context: dict[str, str]  # the other fields that may change the prompt
     responses: list[str]
+    images: list[str]
 
 
 def parse(record: dict[str, Any], keys: Keys, where: str, from_parquet: bool = False) -> Row:
@@ -73,6 +76,8 @@ def parse(record: dict[str, Any], keys: Keys, where: str, from_parquet: bool = F
     row.columns = record
     if layout.context:
         row = add_context(row, record, layout.context, from_parquet)
+    if layout.images:
+        row = with_images(row, _value(record, layout.images, "images"), layout.images[0])
     if keys.supervised:
         response = _value(record, layout.responses, "response")
         field = layout.responses[0] if layout.responses else ""
@@ -139,10 +144,12 @@ def _layout(fields: tuple[str, ...], keys: Keys) -> _Layout:
     responses = _find(list(fields), keys.response, RESPONSE_FIELDS) if keys.supervised else []
     if keys.supervised and not (responses or keys.prompt) and "messages" in names:
         prompts = [names["messages"]]  # a "prompt" beside a whole chat repeats its start
-    used = {field.partition(".")[0] for field in (*prompts, *answers, *sources, *responses)}
+    images = _find(list(fields), keys.images, ())
+    found = (*prompts, *answers, *sources, *responses, *images)
+    used = {field.partition(".")[0] for field in found}
     known = {field: context_name(_plain(field)) for field in fields if field not in used}
     context = {field: name for field, name in known.items() if name}
-    return _Layout(prompts, answers, sources, names, published, context, responses)
+    return _Layout(prompts, answers, sources, names, published, context, responses, images)
 
 
 def _value(record: dict[str, Any], fields: list[str], role: str) -> Any:

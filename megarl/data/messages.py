@@ -3,6 +3,7 @@
 import re
 from typing import Any
 
+from megarl.data.image import IMAGES, MARK, Image, has_source, read_image
 from megarl.data.row import Messages, Tools
 from megarl.data.values import Malformed, decoded, is_empty, without_nulls
 
@@ -14,6 +15,7 @@ MEDIA_FIELDS = frozenset(
 _ROLES = ("system", "developer", "user", "assistant", "tool", "ipython")
 _CHAT_AS_TEXT = re.compile(r"""\[\s*\{\s*["'](role|content)["']\s*:""")
 _TEXT_PARTS = ("text", "input_text", "output_text")
+_IMAGE_PARTS = ("image", "image_url", "input_image")
 _NULLABLE_IN_A_SCHEMA = ("default", "const")
 
 
@@ -33,7 +35,7 @@ def read_prompt(prompt: Any, field: str, from_parquet: bool) -> str | Messages:
 
 
 def read_messages(messages: list[Any], field: str, from_parquet: bool) -> Messages:
-    """Messages whose content is text, and which have no null fields."""
+    """Messages whose content is text, with any images beside it, and no null fields."""
     return [_message(message, field, from_parquet) for message in messages]
 
 
@@ -85,8 +87,8 @@ def _not_a_prompt(field: str, hint: str = "") -> Malformed:
 
 def not_text(what: str) -> Malformed:
     return Malformed(
-        f" has {what}, and the model can't see images, video or audio: it gets only text. "
-        "Remove such rows, or remove the media if the text is enough."
+        f" has {what}, and the model can't see that. It gets text, and images from the field "
+        "data.images_key or from a message's parts. Move images there, and remove video and audio."
     )
 
 
@@ -96,7 +98,8 @@ def _message(given: Any, field: str, from_parquet: bool) -> dict[str, Any]:
     if len(given) == 2 and isinstance(given.get("content"), str) and given.get("role") in _ROLES:
         return given  # nearly every message of a large file
     message = {name: value for name, value in given.items() if value is not None}
-    for name in sorted(MEDIA_FIELDS.intersection(message)):
+    message = _with_marked_images(message)
+    for name in sorted(MEDIA_FIELDS.intersection(message) - {IMAGES}):
         if not is_empty(message.pop(name)):
             raise not_text(f'"{name}" in a message')
     if is_empty(message.get("tool_calls")):
@@ -111,6 +114,36 @@ def _message(given: Any, field: str, from_parquet: bool) -> dict[str, Any]:
     if role not in _ROLES:  # a template may drop it silently
         raise Malformed(f": the role {role!r} must be one of {', '.join(_ROLES)}.")
     return message
+
+
+def _with_marked_images(message: dict[str, Any]) -> dict[str, Any]:
+    """The message with a mark in the place of each image part, and its images in one list."""
+    listed = message.pop(IMAGES, None)
+    images: list[Image] = []
+    if not is_empty(listed):
+        images += map(read_image, listed if isinstance(listed, list) else [listed])
+    content = message.get("content")
+    parts = list(content) if isinstance(content, list) else [content]
+    for place, part in enumerate(parts):
+        if isinstance(part, dict) and part.get("type") in _IMAGE_PARTS:
+            parts[place] = MARK
+            if has_source(part):  # otherwise the row has it in a column
+                images.append(read_image(part))
+    if isinstance(content, list):
+        message["content"] = parts
+    if not images:
+        return message
+    text = read_text(parts, "content") or ""
+    if MARK not in text:
+        text = MARK * len(images) + text
+    if text.count(MARK) != len(images):
+        raise Malformed(
+            f" has a message with {len(images)} image(s) and {text.count(MARK)} places for one. "
+            f"Give each image part its image, and remove any other {MARK} from the text."
+        )
+    if message.get("role") == "assistant":
+        raise Malformed(" has an image in the assistant's message. Move it to the user's.")
+    return message | {"content": text, IMAGES: images}
 
 
 def _part_text(part: dict[str, Any], field: str) -> Any:

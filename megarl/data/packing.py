@@ -2,11 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from megarl.data.image_packing import PackImages, pack_images
 from megarl.data.sample import ROUTES, Floats, Ids, Routes, Sample
 
 
@@ -35,6 +37,7 @@ class Pack:
     places: Ids  # for each row, its place among all the pack's trained tokens
     columns: dict[str, Floats]  # the loss's inputs, one value for each row
     routes: PackRoutes | None = None  # None: no token has any
+    images: PackImages | None = None
 
 
 def build_pack(
@@ -98,6 +101,7 @@ def build_pack(
         places=np.flatnonzero(on_this_rank).astype(np.int32),
         columns={name: values[on_this_rank] for name, values in columns.items()},
         routes=_pack_routes(routes, end + padding, slice(cp_rank, None, cp)),
+        images=pack_images(list(chain(*bundles)), keys, end + padding, cp, cp_rank),
     )
 
 

@@ -11,6 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from megarl.config.data import Data
+from megarl.data.image import Image
+from megarl.data.image_processor import Placed
 from megarl.data.rendering import Chat, Rendered
 from megarl.data.row import Messages, Row
 from megarl.data.sample import Ids
@@ -32,6 +34,7 @@ class Prompt:
 
     row: Row
     ids: Ids
+    images: tuple[Placed, ...] = ()
 
 
 class Prompts(Sequence[Prompt]):
@@ -57,7 +60,10 @@ class Prompts(Sequence[Prompt]):
         row = self._files[file][index - self._starts[file]]
         rendered = render(row, self._tokenizer, self._settings)
         (ids,) = _encode([row], [rendered], self._tokenizer)
+        ids, images = place_images(row, ids, rendered.images, self._tokenizer, self._settings)
         row = replace(row, opening=rendered.opening)
+        if images:  # which are never cut. Overlong rows with them were refused or dropped
+            return Prompt(row, np.array(ids, np.int32), images)
         return Prompt(row, np.array(self._fit(row, ids), np.int32))
 
     @cached_property
@@ -117,6 +123,16 @@ def _encode(rows: list[Row], texts: list[Rendered], tokenizer: Tokenizer) -> lis
     return encoded
 
 
+def place_images(
+    row: Row, ids: list[int], images: Sequence[Image], tokenizer: Tokenizer, settings: Data
+) -> tuple[list[int], tuple[Placed, ...]]:
+    """A row's ids with all its images' tokens."""
+    try:
+        return tokenizer.place_images(ids, images, settings)
+    except InputError as error:
+        raise InputError(f"{row.where}: {error}") from None
+
+
 def find_overlong(rows: "Rows", tokenizer: Tokenizer, settings: Data, vocab: int) -> Indices:
     """The indices of the rows whose prompts are over `data.max_prompt_tokens`.
 
@@ -142,7 +158,8 @@ def token_counts(
     """The tokens in each of these rows' prompts. Refuses a token that the model lacks."""
     for batch in rows.batches(indices):
         texts = [render(row, tokenizer, settings) for row in batch]
-        for row, ids in zip(batch, _encode(batch, texts, tokenizer), strict=True):
+        for row, text, ids in zip(batch, texts, _encode(batch, texts, tokenizer), strict=True):
+            ids, _ = place_images(row, ids, text.images, tokenizer, settings)
             if max(ids) >= vocab:
                 raise InputError(
                     f"{row.where} has token {max(ids)}, and the model has only {vocab}. "
@@ -154,6 +171,8 @@ def token_counts(
 def _template_tokens(row: Row, extras: "Extras", tokenizer: Tokenizer, settings: Data) -> int:
     """The most tokens that the template adds to a prompt with this one's roles and extras."""
     _encode([row], [render(row, tokenizer, settings)], tokenizer)  # it may refuse them
+    if extras.images:
+        return _NO_BOUND
     if extras.tools or extras.tool_calls or any(value is None for _, value in extras.arguments):
         return _NO_BOUND  # a template may write these at any length
     prompt: str | Messages = "\0"

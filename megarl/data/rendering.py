@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from megarl.config.data import Data
+from megarl.data.image import Image, images_in
 from megarl.data.messages import function_of
 from megarl.data.row import SYSTEM_ROLES, Messages, Row, Tools
 from megarl.data.template import ChatTemplate
@@ -52,16 +53,34 @@ class Rendered(NamedTuple):
     text: str
     add_special: bool  # whether the tokenizer is still to add its own BOS
     opening: str = ""  # the end of the text that belongs to the assistant's open turn
+    images: tuple[Image, ...] = ()  # for each of which the text has one image token
 
 
 class Renderer:
     """Writes chats out for one model, with its template or without one."""
 
-    def __init__(self, template: ChatTemplate | None, bos: str) -> None:
+    def __init__(self, template: ChatTemplate | None, bos: str, sees: bool = False) -> None:
         self.template = template
         self._bos = bos
+        self._sees = sees
 
     def render(self, chat: Chat) -> Rendered:
+        images = images_in(chat.prompt)
+        if not images:
+            return self._text(chat)
+        if not self._sees:
+            raise InputError(
+                "it has an image, and this model can't see images. Use one that can "
+                "(docs/images.md), or remove the image if the text is enough."
+            )
+        if not self.uses_template(chat):
+            raise InputError(
+                "it has an image, which only a chat template can place. Write the prompt without "
+                "the template's markers, for a model that has a template."
+            )
+        return self._text(chat)._replace(images=tuple(images))
+
+    def _text(self, chat: Chat) -> Rendered:
         if self.template is None:
             return self._joined(chat)
         marked = self._marked_text(self.template, chat.prompt)

@@ -2,12 +2,15 @@
 
 import hashlib
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from megarl.data.episode import Course, Transcript
+
+if TYPE_CHECKING:
+    from megarl.data.image_processor import Placed
 
 Ids = NDArray[np.int32]
 Floats = NDArray[np.float32]
@@ -58,6 +61,7 @@ class Sample:
     later_lines: list["Sample"] = field(default_factory=list)
     course: Course | None = None  # of an episode
     transcript: Transcript | None = None
+    images: tuple["Placed", ...] = ()  # of the prompt and of inserted tokens, in order
 
     @property
     def lines(self) -> list["Sample"]:
@@ -73,6 +77,7 @@ class Sample:
                 versions=line.versions,
                 spans=line.spans,
                 inputs=line.inputs,
+                images=line.images,
                 later_lines=[],
             )
             for line in (self, *self.later_lines)
@@ -94,12 +99,15 @@ class Sample:
         return mask
 
     def prompt_digest(self) -> bytes:
-        """Equal for samples whose prompts can be computed once: the same ids and inputs."""
+        """Equal for samples whose prompts can be computed once: same ids, inputs and images."""
         digest = hashlib.blake2b(self.prompt_ids.tobytes(), digest_size=16)
         shared = len(self.prompt_ids) - 1  # each response computes the last token for itself
         for name, rows in sorted(self.inputs.items()):
             digest.update(name.encode())
             digest.update(rows[:shared].tobytes())
+        for image in self.images:
+            if image.places[0] < len(self.prompt_ids):
+                digest.update(repr(image.key).encode())
         return digest.digest()
 
 

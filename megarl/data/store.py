@@ -22,6 +22,8 @@ from megarl.config import objects
 from megarl.data.fields import Keys, parse
 from megarl.data.files import MAX_ROW_BYTES, Records, open_bytes, too_large
 from megarl.data.formats import checked_records, is_parquet, read_records
+from megarl.data.image import IMAGES, images_in
+from megarl.data.image_rows import load_images
 from megarl.data.row import Row
 from megarl.data.values import Malformed
 from megarl.errors import InputError
@@ -42,6 +44,7 @@ class Extras(NamedTuple):
     tool_calls: bool = False
     arguments: tuple[tuple[str, bool | None], ...] = ()  # each with its value, if it is a switch
     unused_fields: tuple[str, ...] = ()
+    images: bool = False
 
 
 _NO_EXTRAS = Extras()
@@ -64,12 +67,14 @@ class Rows:
     def __init__(self, name: str, folder: Path) -> None:
         self.name = name
         self.key = folder.name
+        self.home = Path(name).parent  # where the paths of its images start
         self._file = os.open(folder / "rows", os.O_RDONLY)  # mapped, it would count as resident
         weakref.finalize(self, os.close, self._file)
         index = np.asarray(np.load(folder / "index.npy", mmap_mode="r"))
         # `characters` and `bytes` are the prompt's, and `kind` counts into `kinds`.
         self._ends, self.characters, self.bytes, self.kind, self.digests = index
         self.kinds: list[Kind] = pickle.loads((folder / "kinds").read_bytes())
+        self.image_paths: list[str] = pickle.loads((folder / "image_paths").read_bytes())
         # What the file's reader was unsure of.
         self.notes = [f"{name}, {note}" for note in pickle.loads((folder / "notes").read_bytes())]
 
@@ -81,6 +86,8 @@ class Rows:
         blob = os.pread(self._file, size, self._ends[index] - size)
         row = Row(*pickle.loads(blob))
         row.where = f"{self.name}, {row.where}"
+        if self.image_paths:
+            load_images(row, self.home)
         return row
 
     def __iter__(self) -> Iterator[Row]:
@@ -93,6 +100,8 @@ class Rows:
         for index in indices:
             batch.append(self[index])
             size += self._size(index)
+            if self.image_paths:
+                size += sum(len(image.content) for image in images_in(batch[-1].prompt))
             if size > _BATCH_BYTES or len(batch) == _BATCH_ROWS:
                 yield batch
                 batch = []
@@ -183,6 +192,7 @@ def _write(name: str, rows: Iterable[Row], folder: Path) -> None:
     index = array("q")
     end = 0
     kinds: dict[tuple[str, tuple[str, ...], str, Extras], int] = {}
+    image_paths: list[str] = []
     with (folder / "rows").open("wb", buffering=1 << 20) as file:
         for row in rows:
             place = row.where
@@ -198,6 +208,8 @@ def _write(name: str, rows: Iterable[Row], folder: Path) -> None:
             if len(blob) > MAX_ROW_BYTES:
                 raise too_large(f"{name}, {place}")
             end += file.write(blob)
+            if extras.images:
+                image_paths += [image.path for image in images_in(row.prompt) if image.path]
             kind = (row.data_source, roles, _answer_kind(row.ground_truth), extras)
             kind_number = kinds.setdefault(kind, len(kinds))
             index.extend((end, len(text), size, kind_number, row.digest()))
@@ -212,6 +224,7 @@ def _write(name: str, rows: Iterable[Row], folder: Path) -> None:
         for kind, first, count in zip(kinds, firsts, counts, strict=True)
     ]
     (folder / "kinds").write_bytes(pickle.dumps(found))
+    (folder / "image_paths").write_bytes(pickle.dumps(image_paths))
 
 
 def _shape(row: Row) -> tuple[str, tuple[str, ...], Extras]:
@@ -219,6 +232,7 @@ def _shape(row: Row) -> tuple[str, tuple[str, ...], Extras]:
     text = row.system
     roles = []
     has_calls = False
+    has_images = False
     if isinstance(row.prompt, str):
         text += row.prompt
     else:
@@ -226,13 +240,17 @@ def _shape(row: Row) -> tuple[str, tuple[str, ...], Extras]:
             text += message["content"] if len(message) == 2 else str(message)
             roles.append(message["role"])
             has_calls |= "tool_calls" in message
-    if not (row.system or row.tools or has_calls or row.template_kwargs or row.unused_fields):
+            has_images |= IMAGES in message
+    has_context = row.system or row.tools or row.template_kwargs or row.unused_fields
+    if not (has_context or has_calls or has_images):
         return text, tuple(roles), _NO_EXTRAS
     arguments = tuple(
         (name, value if isinstance(value, bool) else None)
         for name, value in row.template_kwargs.items()
     )
-    extras = Extras(bool(row.system), bool(row.tools), has_calls, arguments, row.unused_fields)
+    extras = Extras(
+        bool(row.system), bool(row.tools), has_calls, arguments, row.unused_fields, has_images
+    )
     return text, tuple(roles), extras
 
 

@@ -7,6 +7,7 @@ from datetime import datetime
 from functools import cached_property
 from typing import Any, Literal
 
+from megarl.data.image import IMAGES, as_parts
 from megarl.data.row import Messages, Tools
 from megarl.errors import InputError
 
@@ -27,6 +28,9 @@ class ChatTemplate:
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
         self._now = datetime.now()  # a prompt's text must not change at midnight
+        # Some templates for images take a message's text only as a part.
+        self._needs_parts = False
+        self._needs_parts = "\0" not in self._probe([_USER], "new") and "image" in self.source
         self.preamble = self.apply([_USER]).partition("\0")[0]  # all before the user's text
         self.markers = tuple(_MARKER.findall(self.preamble))  # none, if it uses plain words
         self.user_marker = self.markers[-1] if self.markers else self.preamble.strip()
@@ -48,6 +52,12 @@ class ChatTemplate:
                     f"the template argument {name} follows from the prompt. Remove it."
                 )
         read = {name: value for name, value in kwargs.items() if name in self.names}
+        messages = [
+            as_parts(message, lambda _: {"type": "image"})
+            if self._needs_parts or IMAGES in message
+            else message
+            for message in messages
+        ]
         try:
             return self._tokenizer.apply_chat_template(
                 messages,

@@ -1,18 +1,23 @@
 """Prompts to ids and responses to text. Sampled ids are never tokenised again."""
 
 import hashlib
-from collections.abc import Iterable
+import json
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from megarl.config.data import Data
+from megarl.data.image import Image
+from megarl.data.image_processor import ImageProcessor, Placed, image_processor
 from megarl.data.rendering import Chat, Rendered, Renderer
 from megarl.data.row import Messages
 from megarl.data.template import ChatTemplate
 from megarl.errors import InputError
-from megarl.models.spec import read_json
+from megarl.models.spec import read_json, read_spec
+from megarl.models.towers import Tower
 
-_FILES = ("*token*", "chat_template*")
+_FILES = ("*token*", "chat_template*", "*processor_config.json")
 
 
 class Tokenizer:
@@ -23,8 +28,14 @@ class Tokenizer:
         self._inner = _load(folder)
         self.size = len(self._inner)
         self.stop_ids = _stop_ids(folder, self._inner.eos_token_id)
+        self._tower = _tower(folder)
+        self._image_processors: dict[str, ImageProcessor] = {}  # by `data.image_kwargs`
+        if self._tower and (folder / "chat_template.json").is_file():  # the processor's own
+            self._inner.chat_template = read_json(folder / "chat_template.json")["chat_template"]
         self.template = ChatTemplate(self._inner) if self._inner.chat_template else None
-        self.renderer = Renderer(self.template, self._inner.bos_token or "")
+        self.renderer = Renderer(
+            self.template, self._inner.bos_token or "", self._tower is not None
+        )
 
     @property
     def folder(self) -> Path:
@@ -81,6 +92,27 @@ class Tokenizer:
             encoded[special] = iter(batch["input_ids"])
         return [next(encoded[prompt.add_special]) for prompt in prompts]
 
+    def place_images(
+        self, ids: list[int], images: Sequence[Image], settings: Data
+    ) -> tuple[list[int], tuple[Placed, ...]]:
+        """The ids with all the tokens of each image, for which they have only one so far."""
+        if not images:
+            return ids, ()
+
+        def encode(text: str) -> list[int]:
+            return self.encode_rendered([Rendered(text, False)])[0]
+
+        return self.image_processor(settings).place(ids, images, encode)
+
+    def image_processor(self, settings: Data) -> ImageProcessor:
+        if self._tower is None:
+            raise InputError("this model can't see images. Use one that can (docs/images.md).")
+        key = json.dumps(settings.image_kwargs)
+        if key not in self._image_processors:
+            processor = image_processor(self._folder, self._tower, settings.image_kwargs)
+            self._image_processors[key] = processor
+        return self._image_processors[key]
+
     def decode(self, ids: Iterable[int]) -> str:
         """The text without special tokens, or ids that only the model has."""
         known = [int(i) for i in ids if i < self.size]
@@ -102,6 +134,12 @@ class Tokenizer:
         special = {i for i, token in inner.added_tokens_decoder.items() if token.special}
         named = {inner.bos_token_id, inner.eos_token_id, inner.pad_token_id, inner.unk_token_id}
         return frozenset(special.intersection(self.stop_ids) | (named - {None}))
+
+
+def _tower(folder: Path) -> Tower | None:
+    path = folder / "config.json"
+    has_tower = path.is_file() and "vision_config" in read_json(path)
+    return read_spec(folder, max_tokens=1).tower if has_tower else None
 
 
 def _load(folder: Path) -> Any:

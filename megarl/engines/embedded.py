@@ -2,20 +2,23 @@
 
 import inspect
 import math
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from transformers import AutoConfig, AutoModelForCausalLM, DynamicCache
+from transformers import AutoConfig, DynamicCache
 
+from megarl.data.image_packing import image_positions
+from megarl.data.image_processor import Placed
 from megarl.data.sample import Finish, Key, Routes
 from megarl.engines.engine import Output, Request, Sampling
 from megarl.engines.expert_names import expert_tensor, transformers_name
 from megarl.engines.experts import EngineExperts
 from megarl.engines.transformers_experts import EmbeddedExperts
+from megarl.engines.transformers_images import auto_class, memory_name, with_images
 from megarl.errors import RunError
 from megarl.memory import kv_cache
 from megarl.memory.workload import EMBEDDED_CACHE
@@ -80,10 +83,10 @@ class EmbeddedEngine:
         """Of the experts it holds `shard`, or all. The ranks of `replica` hold the rest."""
         config = AutoConfig.for_model(**spec.engine_config())
         with device:
-            self._model = AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
+            self._model = auto_class(spec).from_config(config, dtype=dtype).eval()
         tensors = self._model.state_dict()
         self._weights = {
-            name: tensors[transformers_name(name)]
+            name: tensors[memory_name(spec, transformers_name(name))]
             for name in tensor_shapes(spec)
             if not expert_tensor(name)
         }
@@ -109,6 +112,8 @@ class EmbeddedEngine:
         self._batch: list[_Running] = []
         self._cache = DynamicCache()
         self._attention_mask = torch.empty(0, 0)
+        self._has_mrope = bool(spec.tower and spec.tower.axes)
+        self._lags = torch.empty(0, 1)  # by which images have put each row's positions behind
 
     def submit(self, request: Request) -> None:
         self._waiting[request.key] = request
@@ -207,12 +212,20 @@ class EmbeddedEngine:
         width = max(len(ids) for ids in prompts)
         padded = [np.pad(ids, (width - len(ids), 0), constant_values=_PADDING) for ids in prompts]
         # The rows of a group share a prompt, which is computed once.
-        unique, inverse = np.unique(padded, axis=0, return_inverse=True)
+        requests = [running.request for running in self._batch]
+        keys = [[image.key for image in request.images] for request in requests]
+        told_apart = np.column_stack([padded, [keys.index(own) for own in keys]])
+        _, firsts, inverse = np.unique(told_apart, axis=0, return_index=True, return_inverse=True)
+        unique = np.array(padded)[firsts]
+        images = [
+            [image.shifted(width - len(prompts[row])) for image in requests[row].images]
+            for row in firsts
+        ]
         unique_prompts = torch.from_numpy(unique).to(self._device).long()
         prompt_of_row = torch.from_numpy(inverse).to(self._device).long().flatten()
         self._cache = DynamicCache(config=self._cache_config)
         self._attention_mask = unique_prompts != _PADDING
-        logits = self._forward(unique_prompts.clamp(min=0))
+        logits = self._forward(unique_prompts.clamp(min=0), images)
         if self._recorder:
             routes = self._recorder.last_routes(len(unique))
             for running, prompt in zip(self._batch, inverse.flatten(), strict=True):
@@ -231,17 +244,31 @@ class EmbeddedEngine:
                 running.routes.append(own)
         return logits
 
-    def _forward(self, ids: Tensor) -> Tensor:
-        positions = (self._attention_mask.cumsum(1) - 1).clamp(min=0)
-        output = self._model(
-            input_ids=ids,
-            attention_mask=self._attention_mask,
-            position_ids=positions[:, -ids.shape[1] :],
-            use_cache=True,
-            logits_to_keep=1,
-            **{self._cache_argument: self._cache},
-        )
+    def _forward(self, ids: Tensor, images: Sequence[Sequence[Placed]] = ()) -> Tensor:
+        """`images` has those of each prompt, and is empty after the prompts."""
+        positions = (self._attention_mask.cumsum(1) - 1).clamp(min=0)[:, -ids.shape[1] :]
+        if self._has_mrope:
+            positions = self._by_axis(positions, images)
+        with with_images(self._model, ids, images) as inputs:
+            output = self._model(
+                **inputs,
+                attention_mask=self._attention_mask,
+                position_ids=positions,
+                use_cache=True,
+                logits_to_keep=1,
+                **{self._cache_argument: self._cache},
+            )
         return output.logits[:, -1]
+
+    def _by_axis(self, positions: Tensor, images: Sequence[Sequence[Placed]]) -> Tensor:
+        """M-RoPE's positions, [3, rows, tokens], from those that text would have."""
+        if not images:
+            return (positions - self._lags).expand(3, -1, -1)
+        width = positions.shape[1] + 1  # with the first token of the response
+        lags = [np.arange(width) - image_positions(width, own).T for own in images]
+        by_axis = torch.from_numpy(np.stack(lags, axis=1)).to(self._device)
+        self._lags = by_axis[0, :, -1:]
+        return positions - by_axis[:, :, :-1]
 
     def _keep_rows(self, rows: list[int]) -> None:
         """Drops all other rows from the batch and from its KV cache."""
@@ -254,6 +281,8 @@ class EmbeddedEngine:
     def _select_cache_rows(self, rows: Tensor) -> None:
         self._cache.reorder_cache(rows)
         self._attention_mask = self._attention_mask[rows]
+        if self._has_mrope:
+            self._lags = self._lags[rows]
 
 
 def _draw_token(running: _Running, logits: Tensor) -> Finish | None:

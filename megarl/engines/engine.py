@@ -1,11 +1,12 @@
 """The interface of a generation engine, and the requests and outputs that pass through it."""
 
 from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol
 
 from torch import Tensor
 
+from megarl.data.image_processor import Placed
 from megarl.data.sample import Finish, Ids, Key, Routes
 from megarl.reshard.expert_weights import ExpertUpdate
 
@@ -30,6 +31,7 @@ class Request:
     sampling: Sampling
     seed: int  # with a token's position, it decides that token's draw
     trains: bool = True  # false in validation, whose samples need no routes
+    images: tuple[Placed, ...] = field(default=(), kw_only=True)  # in `ids`
 
 
 @dataclass(frozen=True)

@@ -31,6 +31,8 @@ def shard(spec: ModelSpec, layout: Layout = Layout(), stage: int = 0) -> Shard: 
             experts += count * block.expert_parameters
             replicated += count * block.replicated_parameters
     dense = (everything - experts - replicated) / layout.tp + replicated
+    if spec.tower and stage == 0:
+        dense += spec.tower.parameters
     return Shard(dense, experts / (layout.ep * layout.etp))
 
 

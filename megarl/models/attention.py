@@ -10,6 +10,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from megarl.kernels.layers import rotate
 from megarl.models.backend import Kernel
 from megarl.models.blocks.attention import Attention
+from megarl.models.builders.tower import ImageRows
 from megarl.models.heads import local_heads
 from megarl.models.recurrence import Recurrence
 from megarl.models.router import Routing
@@ -31,6 +32,7 @@ class Segments:
     routing: Routing | None = None  # for a model with experts
     recurrence: Recurrence | None = None  # for a model with delta nets
     sliding_cos_sin: tuple[Tensor, Tensor] | None = None  # where sliding layers have their own RoPE
+    images: ImageRows | None = None  # in the first chunk
     qkv_format: ClassVar[str] = "thd"
 
 
@@ -44,9 +46,12 @@ class Rotary:
         frequencies = 1.0 / spec.rope.theta**exponents
         self._frequencies = (frequencies * torch.tensor(spec.rope.stretch(size))).to(device)
         self._amplitude = spec.rope.amplitude
+        self._axes = torch.tensor(spec.tower.axes, device=device) if spec.tower else None
 
     def __call__(self, positions: Tensor) -> tuple[Tensor, Tensor]:
-        angles = positions[:, None] * self._frequencies
+        """With images, each token may have three positions, which the frequencies share out."""
+        by_frequency = positions[:, None] if positions.ndim == 1 else positions[:, self._axes]
+        angles = by_frequency * self._frequencies
         return angles.cos() * self._amplitude, angles.sin() * self._amplitude
 
 

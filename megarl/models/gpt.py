@@ -17,6 +17,7 @@ from megarl.models.blocks.gated_attention import GatedAttention
 from megarl.models.blocks.norms import HeadNorms
 from megarl.models.builders.kit import make_kit
 from megarl.models.builders.layer import layer_spec
+from megarl.models.builders.tower import TowerModule, add_deep_outputs, embed_images
 from megarl.models.entry import Entry, shard_length
 from megarl.models.ownership import Place, held, in_shard, in_tensor
 from megarl.models.spec import ModelSpec
@@ -32,6 +33,14 @@ _FUSED_NORMS = {
 
 class Trunk(GPTModel):
     """A GPTModel that stops at the hidden states. The fused head replaces its output layer."""
+
+    tower: TowerModule  # in the first chunk of a model that sees images
+
+    def _preprocess(self, *, packed_seq_params: Any, **kwargs: Any) -> tuple[Any, ...]:
+        stream, *rest = super()._preprocess(packed_seq_params=packed_seq_params, **kwargs)
+        if packed_seq_params.images is not None:
+            stream = embed_images(self.tower, stream, packed_seq_params.images)
+        return stream, *rest
 
     def _postprocess(self, hidden_states: Tensor, **_: Any) -> Tensor:
         return hidden_states
@@ -80,6 +89,10 @@ def build_chunks(spec: ModelSpec, backend: Backend, groups: ProcessGroups) -> li
         if spec.embedding_scale != 1 and chunk.pre_process:
             precision = backend.dtype if spec.rounds_embedding_scale else torch.float64
             chunk.scale_embeddings(torch.tensor(spec.embedding_scale, dtype=precision).item())
+        if spec.tower and chunk.pre_process:
+            chunk.tower = TowerModule(spec, backend.dtype, groups.world.device)
+            chunk.tower.share_over_tp(layout.sequence_parallel)
+            add_deep_outputs(chunk.decoder.layers, spec.tower.deep_layers)
         if spec.values and chunk.post_process:
             device = groups.world.device
             chunk.output_layer = torch.nn.Linear(spec.hidden, 1, device=device, dtype=backend.dtype)

@@ -15,6 +15,7 @@ from megarl.models.blocks.delta_net import DeltaHeads
 from megarl.models.blocks.experts import Router
 from megarl.models.families import family_named, family_of
 from megarl.models.rope import Rope
+from megarl.models.towers import Tower
 
 
 @dataclass(frozen=True)
@@ -57,6 +58,7 @@ class ModelSpec:
     sliding_rope: Rope | None = None  # of the sliding layers. None: they have `rope` too
     layers_without_rope: tuple[int, ...] = ()
     rounds_embedding_scale: bool = False  # to the model's precision, before it multiplies
+    tower: Tower | None = None  # None: the model can't see images
 
     def as_critic(self) -> "ModelSpec":
         return replace(self, tied=False, values=True)

@@ -69,6 +69,11 @@ def _trainer_problem(layout: Layout, spec: ModelSpec) -> str | None:
             f"parallel.pp={layout.pp} with parallel.vpp={layout.vpp} needs "
             f"{layout.pp * layout.vpp} layers, and this model has {spec.layers}."
         )
+    if spec.tower and spec.tower.deep_layers > layout.layers_by_chunk(spec.layers)[0]:
+        return (
+            f"This model's tower feeds its first {spec.tower.deep_layers} layers, which must all "
+            "be in the first pipeline chunk."
+        )
     replica = tp * layout.pp * layout.cp
     if layout.ranks % replica:
         return (

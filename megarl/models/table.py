@@ -32,6 +32,8 @@ def weight_table(spec: ModelSpec, layout: Layout) -> list[Entry]:
         table.append(replicated("output_layer.bias", "score.bias", (1,)))
     elif not spec.tied:
         table.append(split("output_layer.weight", HEAD, vocab_shape, 0, tp))
+    if spec.tower:
+        table += spec.tower.entries()
     return table
 
 

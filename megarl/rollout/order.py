@@ -62,6 +62,7 @@ class Order:
     def requests(self, run_seed: int) -> list[Request]:
         """An engine request for each response."""
         draw = self.draw
+        prompt = draw.prompt
         trains = draw.epoch != VALIDATION_EPOCH
         make = partial(EpisodeRequest, row=draw.prompt.row) if self.has_episodes else Request
         requests: list[Request] = []
@@ -71,5 +72,5 @@ class Order:
             sampling = self.sampling
             if self.has_greedy and member == GREEDY_MEMBER:
                 sampling = replace(sampling, temperature=0.0, top_p=1.0, top_k=None)
-            requests.append(make(key, draw.prompt.ids, sampling, seed, trains))
+            requests.append(make(key, prompt.ids, sampling, seed, trains, images=prompt.images))
         return requests

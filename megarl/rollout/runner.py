@@ -63,6 +63,7 @@ class Runner:
                 response_ids=np.empty(0, np.int32),
                 logprobs=np.empty(0, np.float32),
                 versions=np.empty(0, np.int32),
+                images=request.images,
             )
             stop_strings = self._stops.of(request) if self._stops else ()
             self._unfinished[request.key] = _Unfinished(request, sample, stop_strings)

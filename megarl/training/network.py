@@ -23,7 +23,9 @@ from megarl.models.recurrence import recurrence_of
 from megarl.models.router import TopKRouter
 from megarl.models.spec import ModelSpec
 from megarl.models.stored import StoredWeights
+from megarl.models.towers import TOWER
 from megarl.monitor.progress import Advance, silent
+from megarl.training.images import image_rows
 from megarl.training.routes import Routes
 
 
@@ -68,6 +70,12 @@ class Network:
             for module in chunk.modules():
                 if isinstance(module, TopKRouter):
                     module.requires_grad_(False)
+
+    def freeze_tower(self) -> None:
+        """Call this before a learner takes the network."""
+        for entry, parameter in self.parameters:
+            if entry.parameter.startswith(TOWER):
+                parameter.requires_grad_(False)
 
     def set_recompute(self, mode: str) -> None:
         self.recompute = mode
@@ -142,9 +150,11 @@ class Network:
         On the last stage, `finish` turns a pack's hidden rows into its loss.
         """
 
+        is_first_stage = self.groups.pp.rank() == 0
+
         def forward(queue: Iterator[Pack], module: torch.nn.Module) -> tuple[Tensor, Any]:
             pack = next(queue)
-            segments = self._segments(pack)
+            segments = self._segments(pack, has_tower=module is modules[0] and is_first_stage)
             tokens = self.upload(pack.tokens).long()[None]
             output = module(tokens, None, None, packed_seq_params=segments)
             if self.routes and segments.routing:
@@ -182,20 +192,24 @@ class Network:
             return tensor
         return tensor.pin_memory().to(self.device, non_blocking=True)
 
-    def _segments(self, pack: Pack) -> Segments:
+    def _segments(self, pack: Pack, has_tower: bool = False) -> Segments:
         """What the layers need to know of the pack."""
         heads = self.spec.delta_heads
         sliding = self._sliding_rotary
+        positions = pack.positions
+        if pack.images and pack.images.positions is not None:
+            positions = pack.images.positions
         return Segments(
             self.upload(pack.bounds),
             np.diff(pack.bounds).tolist(),
             self.upload(pack.keys),
             self.upload(pack.key_bounds),
             np.diff(pack.key_bounds).tolist(),
-            *self._rotary(self.upload(pack.positions)),
+            *self._rotary(self.upload(positions)),
             routing=self.routes.routing(pack) if self.routes else None,
             recurrence=recurrence_of(pack, heads.taps, self.upload) if heads else None,
             sliding_cos_sin=sliding(self.upload(pack.positions)) if sliding else None,
+            images=image_rows(pack, self.groups, self.upload) if has_tower else None,
         )
 
     def _rows(self, hidden: Tensor, pack: Pack) -> Tensor:

@@ -69,7 +69,10 @@ class Roles:
             torch._C._accelerator_setAllocatorSettings("expandable_segments:True")
 
         def build(spec: ModelSpec, files: StoredWeights) -> Network:
-            return Network(spec, files, backend, groups, config.rollout.temperature, load=False)
+            network = Network(spec, files, backend, groups, config.rollout.temperature, load=False)
+            if not config.model.train_tower:
+                network.freeze_tower()
+            return network
 
         memory = config.memory
         guards = Guards(before_change, config.run.max_skipped_updates)

@@ -1,0 +1,189 @@
+"""An image as its file's bytes, and messages that hold images.
+
+A message lists its images under "images", and its text has one `<image>` for each. Elsewhere
+`<image>` is ordinary text.
+"""
+
+import base64
+import hashlib
+import io
+import os
+import re
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+from urllib.parse import unquote
+
+from megarl.data.values import Malformed, is_empty
+from megarl.errors import InputError
+
+if TYPE_CHECKING:  # reward workers import this file, and most never open an image
+    import PIL.Image
+
+MARK = "<image>"
+IMAGES = "images"
+_FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP")
+_SOURCES = ("bytes", "image", "image_url", "url", "path")  # in an object, the first that is set
+_DATA_URL = re.compile(r"data:[^,]*;base64,")
+_ORIENTATION = 0x0112  # EXIF's tag. From 5 on, its values swap width and height
+_LONGEST_PATH = 4096
+_FORMS = "Give its file's bytes, a path, or a base64 data: URL."
+
+Message = dict[str, Any]
+
+
+@dataclass(frozen=True, repr=False)
+class Image:
+    """A PNG, JPEG, WebP, GIF or BMP file. A row that names one by `path` gets its content later."""
+
+    content: bytes = b""
+    path: str = ""
+
+    def __repr__(self) -> str:
+        return self.path or f"image {self.digest[:16]}"
+
+    @cached_property
+    def digest(self) -> str:
+        return hashlib.blake2b(self.content, digest_size=16).hexdigest()
+
+    @cached_property
+    def size(self) -> tuple[int, int]:
+        """Its width and height once it is upright. Only the header is read."""
+        file, orientation = self._header()
+        return (file.height, file.width) if orientation >= 5 else file.size
+
+    @property
+    def url(self) -> str:
+        file, _ = self._header()
+        kind = str(file.format).lower()
+        return f"data:image/{kind};base64,{base64.b64encode(self.content).decode()}"
+
+    def open(self) -> "PIL.Image.Image":
+        """The picture in RGB: upright, and on white where it is transparent."""
+        import PIL.Image
+        import PIL.ImageOps
+
+        picture, orientation = self._header()
+        try:
+            if orientation > 1:
+                picture = PIL.ImageOps.exif_transpose(picture)
+            if picture.has_transparency_data:
+                white = PIL.Image.new("RGBA", picture.size, "white")
+                picture = PIL.Image.alpha_composite(white, picture.convert("RGBA"))
+            return picture.convert("RGB")
+        except (OSError, SyntaxError, ValueError) as error:
+            raise InputError(f"{self} is damaged ({error}). Replace it.") from None
+
+    def check(self, max_pixels: int) -> None:
+        """Refuses an image that is too large, or that can't be decoded to its end."""
+        width, height = self.size
+        if width * height > max_pixels:
+            raise InputError(
+                f"{self} has {width} x {height} pixels, over data.max_image_pixels={max_pixels}. "
+                "Scale it down, or raise that."
+            )
+        self.open()
+
+    def loaded(self, folder: Path) -> "Image":
+        """The image with its content."""
+        if self.content:
+            return self
+        try:
+            return Image(locate(self.path, folder).read_bytes(), self.path)
+        except (OSError, ValueError) as error:
+            reason = getattr(error, "strerror", None) or error
+            raise InputError(
+                f"{self} can't be read: {reason}. Give a path from {folder}, or an absolute one."
+            ) from None
+
+    def _header(self) -> tuple["PIL.Image.Image", int]:
+        """The file, not yet decoded, and its EXIF orientation."""
+        import PIL.Image
+
+        try:
+            file = PIL.Image.open(io.BytesIO(self.content), formats=_FORMATS)
+            # A PNG's own method would decode it.
+            orientation = PIL.Image.Image.getexif(file).get(_ORIENTATION)
+        except PIL.Image.DecompressionBombError as error:
+            raise InputError(f"{self} is too large to open. {error} Scale it down.") from None
+        except (OSError, SyntaxError, ValueError):
+            raise InputError(f"{self} is no PNG, JPEG, WebP, GIF or BMP. Replace it.") from None
+        return file, orientation if orientation in range(1, 9) else 1
+
+
+def locate(path: str, folder: Path) -> Path:
+    """A relative path starts from `folder` or, if nothing is there, from the working directory."""
+    given = Path(os.path.expanduser(path))
+    return folder / given if os.path.exists(folder / given) else given
+
+
+def is_picture(value: Any) -> bool:
+    """Whether this is one of Pillow's images."""
+    return hasattr(value, "getbands") and hasattr(value, "save")
+
+
+def read_image(value: Any) -> Image:
+    """An image from any of the forms in which verl, TRL, `datasets` and OpenAI write one."""
+    if isinstance(value, Image):
+        return value
+    if isinstance(value, dict) and has_source(value):
+        return read_image(next(value[name] for name in _SOURCES if not is_empty(value.get(name))))
+    if is_picture(value):
+        file = io.BytesIO()
+        (value.convert("RGB") if value.mode in ("CMYK", "YCbCr") else value).save(file, "PNG")
+        return Image(file.getvalue())
+    if isinstance(value, bytes) and value:
+        return Image(value)
+    if isinstance(value, str | os.PathLike) and value:
+        return _from_text(str(value))
+    raise Malformed(f" has an image that is {value!r:.40}. {_FORMS}")
+
+
+def has_source(part: dict[str, Any]) -> bool:
+    """Whether an object holds or names an image. A bare part only marks a place for one."""
+    return any(not is_empty(part.get(name)) for name in _SOURCES)
+
+
+def _from_text(text: str) -> Image:
+    if text.startswith(("http://", "https://")):
+        raise Malformed(f" has the image {text:.80}, and megarl downloads none. {_FORMS}")
+    if text.startswith("file://"):
+        return Image(path=unquote(text.removeprefix("file://")))
+    if not text.startswith("data:") and len(text) < _LONGEST_PATH:
+        return Image(path=text)
+    try:
+        content = base64.b64decode("".join(_DATA_URL.sub("", text, 1).split()), validate=True)
+    except ValueError:
+        raise Malformed(f" has an image that is no base64 ({text:.40}). {_FORMS}") from None
+    return read_image(content)
+
+
+def images_in(prompt: str | Iterable[Message]) -> list[Image]:
+    """A prompt's images, in order."""
+    if isinstance(prompt, str):
+        return []
+    return [image for message in prompt for image in message.get(IMAGES, ())]
+
+
+def as_parts(message: Message, image_part: Callable[[Image], Message]) -> Message:
+    """The message with a list of parts as its content."""
+    images = message.get(IMAGES, [])
+    first, *rest = message["content"].split(MARK) if images else [message["content"]]
+    parts = [{"type": "text", "text": first}] if first or not images else []
+    for image, text in zip(images, rest, strict=False):
+        parts.append(image_part(image))
+        if text:
+            parts.append({"type": "text", "text": text})
+    others = {name: value for name, value in message.items() if name != IMAGES}
+    return others | {"content": parts}
+
+
+def for_users(messages: Iterable[Message]) -> list[Message]:
+    """Messages as plain JSON. Those with images have OpenAI's parts."""
+
+    def part(image: Image) -> Message:
+        return {"type": "image_url", "image_url": {"url": image.url}}
+
+    return [as_parts(message, part) if IMAGES in message else message for message in messages]

@@ -1,0 +1,107 @@
+"""transformers' vision tower inside the first chunk, and how its outputs reach the stream."""
+
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from megarl.models.spec import ModelSpec
+
+
+@dataclass
+class ImageRows:
+    """A pack's images, and this rank's rows of the stream that they fill."""
+
+    pixels: dict[str, Tensor]
+    outputs: Tensor  # of the tower
+    rows: Tensor  # for each of those
+    # [deep layers, rows, hidden], from when the embedding has run.
+    deep: Tensor | None = None
+
+
+class TowerModule(nn.Module):
+    """The parts of transformers' model that aren't its language model, with no weights set."""
+
+    def __init__(self, spec: ModelSpec, dtype: torch.dtype, device: torch.device) -> None:
+        import transformers
+
+        super().__init__()
+        config = transformers.AutoConfig.for_model(**spec.engine_config())
+        with torch.device("meta"):
+            whole = transformers.AutoModel.from_config(config, dtype=dtype)
+        if hasattr(whole, "visual"):
+            self.visual = _on_device(whole.visual, dtype, device)
+        else:
+            self.vision_model = _on_device(whole.vision_model, dtype, device)
+            self.connector = whole.connector.to_empty(device=device)
+
+    def forward(self, pixel_values: Tensor, image_grid_thw: Tensor | None = None) -> Tensor:
+        """[1 + deep layers, tokens, hidden]: the embeddings, and what follows each deep layer."""
+        if image_grid_thw is None:
+            patches = self.vision_model(pixel_values.to(self.vision_model.dtype)).last_hidden_state
+            return self.connector(patches).flatten(0, 1)[None]
+        output = self.visual(pixel_values, grid_thw=image_grid_thw)
+        return torch.stack([output.pooler_output, *getattr(output, "deepstack_features", ())])
+
+    def share_over_tp(self, sequence_parallel: bool) -> None:
+        """Has Megatron give every TP rank the same gradient.
+
+        With sequence parallelism each has that of its own rows. Without, each has all of it, but
+        attention's backward pass needn't round alike.
+        """
+        mark = "sequence_parallel" if sequence_parallel else "average_gradients_across_tp_domain"
+        for parameter in self.parameters():
+            setattr(parameter, mark, True)
+
+
+def _on_device(meta: Any, dtype: torch.dtype, device: torch.device) -> Any:
+    """The same model built anew, which computes the buffers that no file holds."""
+    with device:
+        model = type(meta)._from_config(meta.config, dtype=dtype)
+    # A token has many patches, whose activations would outweigh the language model's.
+    model.gradient_checkpointing_enable({"use_reentrant": False})
+    return model
+
+
+class _HandBack(torch.autograd.Function):
+    """Passes the stream on. Its backward pass gives `deep` the gradient that `copy` has collected.
+
+    Megatron recomputes a layer in a backward pass of its own, which must not enter the tower. So
+    the layers add a detached copy, and all of them are done when the gradient arrives here.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, stream: Tensor, deep: Tensor, copies: list[Tensor]) -> Tensor:
+        (ctx.copy,) = copies
+        return stream.clone()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
+        return grad, ctx.copy.grad, None
+
+
+def embed_images(tower: TowerModule, stream: Tensor, images: ImageRows) -> Tensor:
+    """The embeddings, [tokens, 1, hidden], with the tower's outputs in the images' rows."""
+    features = tower(**images.pixels).index_select(1, images.outputs)
+    stream = stream.index_copy(0, images.rows, features[0, :, None])
+    deep = features[1:]
+    images.deep = deep.detach().requires_grad_(deep.requires_grad)
+    if len(deep) and deep.requires_grad:
+        return _HandBack.apply(stream, deep, [images.deep])
+    return stream
+
+
+def add_deep_outputs(layers: nn.ModuleList, count: int) -> None:
+    """Makes each of the first `count` layers add one more output of the tower to the images."""
+    for index in range(count):
+        layers[index].register_forward_hook(partial(_add_deep, index), with_kwargs=True)
+
+
+def _add_deep(index: int, _layer: nn.Module, _args: Any, kwargs: Any, output: Any) -> Any:
+    images = kwargs["packed_seq_params"].images
+    if images is None:
+        return output
+    stream, context = output
+    return stream.index_add(0, images.rows, images.deep[index, :, None]), context

@@ -1,0 +1,116 @@
+"""The families that see images, against float64 transformers."""
+
+from dataclasses import replace
+from functools import cache
+
+import numpy as np
+import pytest
+import torch
+
+from megarl.cluster.layout import Layout
+from megarl.data.prompts import Prompt
+from megarl.data.sampler import Draw
+from megarl.engines.embedded import EmbeddedEngine
+from megarl.errors import InputError
+from megarl.memory.parameters import parameters
+from megarl.models.families import family_named
+from megarl.models.spec import read_spec
+from megarl.models.splits import check_layout
+from tests.support.engines import PLAIN, generate
+from tests.support.images import SEEING, seeing_samples, write_seeing
+from tests.support.models import plain_model, plain_scores
+from tests.support.processes import on_ranks
+from tests.support.training import (
+    largest_logprob_error,
+    megarl_update,
+    plain_update,
+    stack,
+)
+
+ALGORITHM = {"entropy_coef": 0.05}
+LAYOUTS = {  # of four ranks
+    "TP2xCP2": {"tp": 2, "cp": 2, "sequence_parallel": True, "recompute": "full"},
+    "TP2xPP2": {"tp": 2, "pp": 2, "recompute": "selective"},
+}
+QUICK = ("qwen3_vl", "idefics3")
+FAMILIES = [
+    name if name in QUICK else pytest.param(name, marks=pytest.mark.slow) for name in SEEING
+]
+
+
+@pytest.fixture(scope="module")
+def folders(tmp_path_factory):
+    return cache(lambda name: write_seeing(tmp_path_factory.mktemp(name), name))
+
+
+def through_megatron(world, folder, recompute, **axes):
+    samples = seeing_samples(folder)
+    error = largest_logprob_error(world, folder, samples, **axes)
+    return error, megarl_update(world, folder, folder, samples, ALGORITHM, 90, recompute, **axes)
+
+
+@cache
+def expected_update(folder):
+    return plain_update(folder, folder, seeing_samples(folder), ALGORITHM, torch.float64)
+
+
+def assert_same_update(folder, update):
+    """A key's bias has no gradient but for rounding, so errors count against the whole norm too."""
+    metrics, gradients = update
+    expected, in_files = expected_update(folder)
+    assert {tag: metrics[tag] for tag in expected} == pytest.approx(expected, rel=1e-4, abs=1e-5)
+    family = family_named(read_spec(folder, 1).family)
+    gradients = {family.file_names(name)[0]: each for name, each in gradients.items()}
+    assert gradients.keys() == in_files.keys()
+    for name, exact in in_files.items():
+        limit = 1e-4 * exact.norm() + 1e-7 * expected["norm"]
+        assert (gradients[name] - exact).norm() <= limit, name
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_one_rank(world, folders, name):
+    error, update = through_megatron(world, folders(name), "none")
+    assert error < 1e-4
+    assert_same_update(folders(name), update)
+    matrices = [p for p in plain_model(folders(name)).parameters() if p.ndim > 1]
+    assert parameters(read_spec(folders(name), 1)) == sum(p.numel() for p in matrices)
+
+
+@pytest.mark.slow
+def test_four_ranks(world, folders, tmp_path, names=("qwen3_vl",)):
+    cases = {
+        (name, layout): (through_megatron, {"folder": folders(name), **axes})
+        for name in names
+        for layout, axes in LAYOUTS.items()
+    }
+    for (name, layout), ranks in on_ranks(4, cases, tmp_path).items():
+        errors, updates = zip(*ranks, strict=True)
+        assert max(errors) < 1e-4, (name, layout)
+        assert_same_update(folders(name), updates[0])
+
+
+def engine_samples(world, folder, change=lambda weights: None):
+    """Responses to the prompts of `seeing_samples`, which all run in one batch."""
+    spec = read_spec(folder, 1)
+    engine = EmbeddedEngine(spec, torch.float32, world.device)
+    with stack(world, folder) as s:
+        engine.load_weights([s.whole(s.load().parameters)])
+    firsts = [sample for sample in seeing_samples(folder) if not sample.key.member]
+    prompts = [Prompt(None, sample.prompt_ids, sample.images) for sample in firsts]
+    draws = [Draw(prompt, group, 0) for group, prompt in enumerate(prompts)]
+    return generate(engine, world, draws, 2, replace(PLAIN, max_tokens=5))
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_the_embedded_engine(world, folders, name):
+    model = plain_model(folders(name), torch.float64)
+    samples = engine_samples(world, folders(name))
+    assert np.array_equal(samples[0].prompt_ids, samples[2].prompt_ids)
+    for sample in samples:
+        logprobs, _ = plain_scores(model, sample, PLAIN.temperature)
+        assert sample.logprobs == pytest.approx(logprobs.detach().numpy(), abs=1e-4)
+
+
+def test_the_first_chunk_must_have_the_layers_that_the_tower_feeds(folders):
+    with pytest.raises(InputError, match="feeds its first 2 layers"):
+        check_layout(Layout(ranks=4, pp=4), read_spec(folders("qwen3_vl"), 1))
