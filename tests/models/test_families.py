@@ -17,6 +17,7 @@ from megarl.models.families import model_types
 from megarl.models.spec import read_spec
 from tests.support.engines import PLAIN, draws, generate, load
 from tests.support.families import FAMILIES, MIXTURES, RELEASED, write_family
+from tests.support.images import SEEING
 from tests.support.models import make_samples, named_as_in_files, plain_model, plain_scores
 from tests.support.processes import on_ranks
 from tests.support.training import (
@@ -127,7 +128,8 @@ def slow_results(world, models, tmp_path_factory):
 
 def test_every_family_has_a_config_here():
     configs = [*FAMILIES.values(), *MIXTURES.values()]
-    assert {fields["model_type"] for fields in configs} | set(RELEASED) == set(model_types())
+    tested = {fields["model_type"] for fields in configs}
+    assert tested.union(RELEASED, SEEING) == set(model_types())
 
 
 def test_one_rank(world, models, expected, name):

@@ -5,13 +5,14 @@ from dataclasses import replace
 
 import numpy as np
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 from transformers.core_model_loading import revert_weight_conversion
 
 from megarl.data.sample import Key, Sample, spans_of
 from megarl.models.rope import Rope
 from megarl.models.spec import ModelSpec
 from tests.support.experts import following
+from tests.support.images import SEEING, image_inputs
 
 VOCAB = 101
 BASE = {
@@ -48,8 +49,10 @@ def write_model(folder, seed=0, **fields):
 
 
 def plain_model(folder, dtype=torch.float32):
+    sees = AutoConfig.from_pretrained(folder).model_type in SEEING
+    kind = AutoModelForImageTextToText if sees else AutoModelForCausalLM
     # Its grouped products take no float64.
-    return AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, experts_implementation="eager")
+    return kind.from_pretrained(folder, dtype=dtype, experts_implementation="eager")
 
 
 def named_as_in_files(model, tensors):
@@ -65,7 +68,8 @@ def plain_distributions(model, sample, temperature):
         return torch.cat([plain_distributions(model, x, temperature) for x in _lines(sample)])
     ids = torch.tensor(np.concatenate([sample.prompt_ids, sample.response_ids]), dtype=torch.long)
     with following(model, sample):
-        logits = model(ids[None]).logits[0, len(sample.prompt_ids) - 1 : -1].double()
+        logits = model(ids[None], **image_inputs(model, sample)).logits
+    logits = logits[0, len(sample.prompt_ids) - 1 : -1].double()
     return (logits[trained_places(sample)] / temperature).log_softmax(-1)
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 from megarl.models.spec import ModelSpec
 
@@ -33,9 +34,14 @@ class TowerModule(nn.Module):
             whole = transformers.AutoModel.from_config(config, dtype=dtype)
         if hasattr(whole, "visual"):
             self.visual = _on_device(whole.visual, dtype, device)
+            blocks = self.visual.blocks
         else:
             self.vision_model = _on_device(whole.vision_model, dtype, device)
             self.connector = whole.connector.to_empty(device=device)
+            blocks = self.vision_model.encoder.layers
+        # A token has many patches, whose activations would outweigh the language model's.
+        for block in blocks:
+            block.forward = partial(checkpoint, block.forward, use_reentrant=False)
 
     def forward(self, pixel_values: Tensor, image_grid_thw: Tensor | None = None) -> Tensor:
         """[1 + deep layers, tokens, hidden]: the embeddings, and what follows each deep layer."""
@@ -59,10 +65,7 @@ class TowerModule(nn.Module):
 def _on_device(meta: Any, dtype: torch.dtype, device: torch.device) -> Any:
     """The same model built anew, which computes the buffers that no file holds."""
     with device:
-        model = type(meta)._from_config(meta.config, dtype=dtype)
-    # A token has many patches, whose activations would outweigh the language model's.
-    model.gradient_checkpointing_enable({"use_reentrant": False})
-    return model
+        return type(meta)._from_config(meta.config, dtype=dtype)
 
 
 class _HandBack(torch.autograd.Function):
