@@ -4,6 +4,8 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from megarl.models.entry import Stack
 from megarl.models.ownership import Piece
 
@@ -34,34 +36,26 @@ def cut(
 ) -> Iterator[Box]:
     """The boxes that cover a flat range of a shard, as far as the range lies in `pieces`.
 
-    The shard has this `shape`, and its pieces lie along `dim`. Any dimensions between the first and
-    the last have size 1. The range has `length` elements from `start`, so it may begin and end in
-    the middle of a row.
+    The shard has this `shape`, and its pieces lie along `dim`, which is 0 unless it is a matrix.
+    The range has `length` elements from `start`, so it may begin and end in the middle of a row.
     """
     width = math.prod(shape[1:])
-    ndim = len(shape)
     for piece in pieces:
-        # The shifts lead from a place in the shard to that in the Hugging Face tensor.
         if dim == 0:
             piece_start = piece.offset * width
             piece_end = (piece.offset + piece.length) * width
-            row_shift = piece.start - piece.offset
-            column_shift = 0
         else:
             assert (piece.offset, piece.length) == (0, width), "columns come from one tensor"
             piece_start = 0
             piece_end = math.prod(shape)
-            row_shift = 0
-            column_shift = piece.start
 
         position = max(piece_start, start)
         end = min(piece_end, start + length)
         while position < end:
-            row, column = divmod(position, width)
-            rows, columns = _next_box_sizes(column, end - position, width, max_elements)
-            offsets = (row + row_shift, *[0] * (ndim - 2), column + column_shift)
-            sizes = (rows, *[1] * (ndim - 2), columns)
-            yield Box(piece.name, offsets[:ndim], sizes[:ndim], position - start)
+            offsets = [int(index) for index in np.unravel_index(position, shape)]
+            sizes = _next_box_sizes(offsets, end - position, shape, max_elements)
+            offsets[dim] += piece.start - piece.offset  # from the shard to the whole tensor
+            yield Box(piece.name, tuple(offsets), sizes, position - start)
             position += math.prod(sizes)
 
 
@@ -80,9 +74,12 @@ def cut_stack(
                 yield box
 
 
-def _next_box_sizes(column: int, remaining: int, width: int, max_elements: int) -> tuple[int, int]:
-    """The rows and columns of a box that begins at `column`: whole rows, or else part of one."""
-    if column or remaining < width:
-        return 1, min(width - column, remaining)
+def _next_box_sizes(
+    offsets: Sequence[int], remaining: int, shape: Sequence[int], max_elements: int
+) -> tuple[int, ...]:
+    """The sizes of a box that begins at `offsets`: whole rows, or else part of one."""
+    width = math.prod(shape[1:])
+    if any(offsets[1:]) or remaining < width:
+        return 1, *_next_box_sizes(offsets[1:], remaining, shape[1:], width)
     rows = min(remaining, max_elements) // width
-    return max(rows, 1), width
+    return min(max(rows, 1), shape[0] - offsets[0]), *shape[1:]

@@ -292,18 +292,20 @@ class Packer:
         return delivered
 
     def _parcels(self, by_owner: list[list[Sample]]) -> list[list[Sample]]:
-        """The samples for each rank of the world, with only the routes that it will follow."""
+        """The samples for each rank of the world, with only the routes and images it needs."""
         groups = self.groups
-        if self.spec.router is None:
+        if self.spec.router is None and self.spec.tower is None:
             return [by_owner[dp] for dp in groups.dp_ranks]
         parcels = {}
         for stage in range(groups.layout.pp):
             columns = []
-            if self.algorithm.replays_engine_routes:
+            if self.spec.router and self.algorithm.replays_engine_routes:
                 layers = self.spec.stage_expert_layers(groups.layout, stage)
                 columns = [self.spec.expert_layers.index(layer) for layer in layers]
             for dp, samples in enumerate(by_owner):
                 parcels[dp, stage] = [_with_route_columns(sample, columns) for sample in samples]
+                if stage:
+                    parcels[dp, stage] = list(map(_without_image_files, parcels[dp, stage]))
         return [parcels[place] for place in zip(groups.dp_ranks, groups.pp_ranks, strict=True)]
 
 
@@ -316,6 +318,11 @@ def _with_route_columns(sample: Sample, columns: list[int]) -> Sample:
     if columns:
         inputs[ROUTES] = routes.take(columns, axis=1)
     return replace(sample, inputs=inputs)
+
+
+def _without_image_files(sample: Sample) -> Sample:
+    """For the stages after the first, which has the tower."""
+    return replace(sample, images=tuple(image.without_content() for image in sample.images))
 
 
 def _owners(plans: Sequence[_Plan], lines: Lines) -> Indices:

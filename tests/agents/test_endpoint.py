@@ -129,7 +129,7 @@ def test_bad_requests_get_clear_errors_and_the_episode_goes_on(model):
     cases = [
         ({"messages": []}, 400, "not empty"),
         ({"messages": [{"role": "robot", "content": "a"}]}, 400, "the role 'robot'"),
-        ({"messages": [user([image])]}, 400, "can't see images"),
+        ({"messages": [user([image])]}, 400, "no base64"),
         ({"messages": [user("a"), broken, user("b")]}, 400, "not a JSON object"),
         ({"messages": [user("a")], "tools": [{}]}, 400, "A tool must be"),
         ({"messages": [user("a")], "max_tokens": 0}, 400, "max_tokens"),

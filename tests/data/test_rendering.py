@@ -15,11 +15,13 @@ from typer.testing import CliRunner
 from megarl.cli import app
 from megarl.config.load import load_config
 from megarl.config.reward import Reward
+from megarl.data.image import Image
 from megarl.data.prompts import rows_digest
 from megarl.data.tokenizer import Tokenizer
 from megarl.errors import InputError
 from megarl.inputs import load_prompts
 from megarl.rewards.scorer import Scorer
+from tests.support.images import picture
 from tests.test_inputs import byte_tokenizer
 
 TURNS = (
@@ -38,6 +40,7 @@ OWN = {
 }
 WITH_TOOLS = ["switch", "GLM-4.5", "Llama-3.1", "Qwen2.5", "Qwen3", "Qwen3.5", "gpt-oss"]
 ALL = [*WITH_TOOLS, "opened", "DeepSeek-R1-Distill", "Qwen2.5-VL", "gemma-3"]
+PICTURE = Image(picture(4, 4)).url
 SYSTEM = {"role": "system", "content": "Be brief."}
 USER = {"role": "user", "content": "5 + 6?"}
 ASKED = "<|user|>5 + 6?<|end|><|assistant|>"
@@ -202,11 +205,11 @@ def test_texts_by_hand(model, name, record, expected):
 @pytest.mark.parametrize(
     ("name", "record", "message"),
     [
-        ("switch", {"images": ["a.png"]}, '"images", and the model can\'t see'),
+        ("switch", {"images": [PICTURE]}, "this model can't see images"),
         ("switch", {"Image 2": {"bytes": None, "path": "a.png"}}, '"Image 2", and the model'),
         ("switch", {"video_url": "a.mp4"}, '"video_url", and the model'),
         ("switch", {"prompt": [USER | {"content": [{"type": "input_audio"}]}]}, "can't see"),
-        ("switch", {"prompt": [USER | {"images": ["a.png"]}]}, '"images" in a message'),
+        ("switch", {"prompt": [USER | {"videos": ["a.mp4"]}]}, '"videos" in a message'),
         ("switch", {"documents": [{"text": "Sums"}]}, 'leaves out its "documents"'),
         ("switch", {"documents": ["Sums"]}, '"documents" must be a list like'),
         ("switch", {"tools": ["python"]}, "must be a list of JSON schemas"),
