@@ -60,7 +60,8 @@ class PortableEngine(VllmBase):
 
     def submit(self, request: Request) -> None:
         name = request_name(request.key)
-        vllm_id = self._llm.add_request(name, self._prompt(request), _sampling_params(request))
+        (prompt,) = self._llm.renderer.render_cmpl([self._prompt(request)])
+        vllm_id = self._llm.add_request(name, prompt, _sampling_params(request))
         self._running[name] = _Running(
             request.key, vllm_id, self._records_routes and request.trains
         )
