@@ -14,8 +14,8 @@ from megarl.errors import InputError
 class CheckpointStore:
     """A run's `checkpoints` folder, which keeps the newest few checkpoints and the best one.
 
-    The methods that read, `verified` and `surplus`, are called by all ranks together. Those that
-    change the folder are called by rank 0 alone.
+    The methods that read, `verified` and `surplus`, are called by all ranks together, and only
+    rank 0 gets their answer. Those that change the folder are called by rank 0 alone.
     """
 
     def __init__(self, root: Path, keep: int, team: Team) -> None:
@@ -58,12 +58,21 @@ class CheckpointStore:
         self._is_whole[self.path(step)] = True
 
     def verified(self, path: Path) -> Checkpoint | None:
-        """The checkpoint at `path`, unless it is absent, damaged or a newer megarl's."""
+        """The checkpoint at `path`, unless it is absent, damaged or a newer megarl's.
+
+        Rank 0 looks alone, since on NFS a name that another node has missed stays missing for up
+        to a minute. The other ranks help with the checksums of an earlier run's checkpoint.
+        """
         checkpoint = None
-        if self._is_whole.get(path, True):
+        if self._team.rank == 0 and self._is_whole.get(path, True):
             with suppress(DamagedError, InputError):
-                checkpoint = verify(path, self._team, checksums=path not in self._is_whole)
-        self._is_whole[path] = checkpoint is not None
+                checkpoint = verify(path, checksums=False)
+        if self._team.from_first(lambda: checkpoint is not None and path not in self._is_whole):
+            try:
+                verify(path, self._team)
+            except DamagedError:
+                checkpoint = None
+            self._is_whole[path] = checkpoint is not None
         return checkpoint
 
     def surplus(self, step: int) -> list[Path]:
