@@ -154,7 +154,11 @@ def _use_batch_scheduling() -> None:
 
 def _start_alone(backend: str, timeout: timedelta) -> dist.ProcessGroup:
     """Makes a world of one rank, and returns its host group."""
-    for name, value in (LOOPBACK | {"RANK": "0", "LOCAL_RANK": "0"}).items():
+    defaults = LOOPBACK | {"RANK": "0", "LOCAL_RANK": "0"}
+    if not os.environ.get("VLLM_HOST_IP", "127.0.0.1").startswith("127."):
+        # A replica on a cluster's node gets its weights from other nodes, over NCCL.
+        del defaults["NCCL_SOCKET_IFNAME"]
+    for name, value in defaults.items():
         os.environ.setdefault(name, value)  # vLLM reads these too
     dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
     return dist.new_group(backend="gloo", timeout=timeout)

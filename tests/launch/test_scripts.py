@@ -65,7 +65,8 @@ def test_two_nodes_agree_restart_after_a_crash_and_stop_on_one_signal(start, tmp
     for rank in ranks:
         assert rank["argv"] == ARGUMENTS
         assert rank.items() >= LOOPBACK.items()
-        for name in ("TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "VLLM_CACHE_ROOT"):
+        caches = ("TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "VLLM_CACHE_ROOT")
+        for name in (*caches, "FLASHINFER_WORKSPACE_BASE"):
             assert Path(rank[name]).parent == tmp_path / "cache"
 
     for twin in two_nodes(start, 2):
