@@ -9,7 +9,7 @@ from megarl.config.dialects.verl.corrections import refuse_truncated
 from megarl.config.dialects.verl.optimizer import SCHEDULES
 
 MODEL = "actor.path"
-_REWARD_LIMIT = 20.0  # AReaL clips a scaled reward to this size
+_HUB_FILE = re.compile(r"hf-dataset://([^/]+/[^/]+)/(.+)")
 _ALL_TOKENS = 10**6  # a top_k this large is AReaL's way to say "all"
 _SAVE_DEFAULTS = {"exp_ctrl.save_freq_epochs": 1, "exp_ctrl.ckpt_freq_secs": 600}
 _OPTIMIZER = {  # AReaL's name: megarl's name, and AReaL's default
@@ -27,6 +27,13 @@ _UNSUPPORTED = {
     r"--config-\w+|-c[npd]": Unsupported("reader for YAML files: give their settings as keys"),
     r"ppo\.disable_value": Unsupported("critic of AReaL's kind, with normalised values", (True,)),
     r"ppo\.early_stop_(imp_ratio|kl)": Unsupported("early stop of an update"),
+    r"ppo\.actor_sample_reuse": Unsupported("second pass over a step's samples", (1,)),
+    r"ppo\.gen\.n": Unsupported("count of responses but group_size", (1,)),
+    r"\w+\.init_from_scratch": Unsupported("start from random weights", (False,)),
+    r"rw_type": Unsupported("reward but one for the whole response", ("sparse",)),
+    r"success_rate_ub": Unsupported("filter by a group's success rate", (1,)),
+    r"success_rate_lb": Unsupported("filter by a group's success rate", (0,)),
+    r"exp_ctrl\.benchmark_n_seqs": Unsupported("limit on the sequences of a run"),
     r"ppo\.(discount|gae_lambda)": Unsupported("discount without a critic", (1,)),
     r"ppo\.use_adaptive_kl_ctl": Unsupported("adaptive weight of AReaL's kind", (False,)),
     r"ppo\.gen\.min_new_tokens": Unsupported("least response length", (0,)),
@@ -43,10 +50,14 @@ _IGNORED = {
     "and it goes on under them",
     r"(mem|cpus)_per_\w+|n_rollout_workers|mode|cluster\.\w+|\w*cache_\w+": "it "
     "only concerns how AReaL schedules its workers",
+    "metric_discovery_port|ray_temp_path": "it only concerns AReaL's own services",
+    r"\w+\.bf16|actor\.optimizer\.(\w*loss_scale\w*|hysteresis)": "megarl trains in bfloat16, "
+    "which needs no loss scaling",
+    r"actor\.megatron\..*": "megarl sets up Megatron itself, and reduces gradients in float32",
     r"ppo\.fuse_rew_ref|\w+\.(gradient_checkpointing|offload)": "it only trades memory for time, "
     "which megarl decides itself",
-    r"critic(_train|_inf)?\..*|ppo\.value_\w+": "there is no critic",
-    r"wandb\.\w+|tensorboard\.\w+": "it only concerns logging",
+    r"critic(_train|_inf)?\..*|ppo\.(value|critic)_\w+": "there is no critic",
+    r"(wandb|swanlab|tensorboard)\.\w+": "it only concerns logging",
     r"exp_ctrl\.eval_freq_\w+": "it only concerns when AReaL evaluates",
     r"recover_(retries|after)": "restarts are the launcher's job",
 }
@@ -57,7 +68,7 @@ def translate(keys: Ledger, ranks: int | None) -> Gpus:
     model = keys.get(MODEL, kind=str)
     if model:
         keys.put("model.path", os.path.expanduser(model), MODEL)
-    keys.put("data.train", keys.get("dataset.path", []), "dataset.path")
+    _dataset(keys)
     keys.copy("dataset.max_prompt_len", "data.max_prompt_tokens", 1024)
     keys.put("data.overlong", "drop")
     keys.put("data.template", "none")
@@ -84,6 +95,15 @@ def translate(keys: Ledger, ranks: int | None) -> Gpus:
     return gpus
 
 
+def _dataset(keys: Ledger) -> None:
+    key = "dataset.path"
+    paths = keys.put("data.train", keys.get(key, []), key)
+    for match in filter(None, map(_HUB_FILE.fullmatch, map(str, paths))):
+        download = f"hf download {match[1]} {match[2]} --repo-type dataset --local-dir ."
+        keys.refuse(key, f"megarl reads local files: run `{download}`, and give {match[2]}")
+    keys.copy("shuffle_dataset", "data.shuffle", True)
+
+
 def _advantage(keys: Ledger) -> None:
     group_size = keys.put("rollout.samples_per_prompt", keys.count("group_size", 16), "group_size")
     norm_key = "ppo.adv_norm"
@@ -108,14 +128,16 @@ def _reward_range(keys: Ledger) -> None:
     """Maps megarl's scores of 0 and 1 to the rewards that AReaL makes of its -1 and 1."""
     scaling_key = "ppo.reward_output_scaling"
     bias_key = "ppo.reward_output_bias"
+    limit_key = "ppo.max_reward_clip"
+    limit = keys.get(limit_key, 20.0)
     scaling = keys.get(scaling_key, 5.0)
     bias = keys.get(bias_key, 0.0)
 
     def reward(score: int) -> float:
         scaled: float = (score - bias) * scaling
-        return max(-_REWARD_LIMIT, min(scaled, _REWARD_LIMIT))
+        return float(max(-limit, min(scaled, limit)))
 
-    keys.put("reward.scale", reward(1) - reward(-1), scaling_key, bias_key)
+    keys.put("reward.scale", reward(1) - reward(-1), scaling_key, bias_key, limit_key)
     keys.put("reward.shift", reward(-1), scaling_key, bias_key)
 
 
@@ -134,7 +156,9 @@ def _clipping(keys: Ledger) -> None:
     keys.copy("ppo.eps_clip", "algorithm.clip_low", 0.2)
     keys.copy("ppo.eps_clip", "algorithm.clip_high", 0.2)
     keys.copy("ppo.c_clip", "algorithm.dual_clip", None, float)
-    if "ppo.early_stop_imp_ratio" not in keys.given:
+    stop_key = "ppo.early_stop_imp_ratio"
+    if stop_key not in keys.given or keys.get(stop_key) == 5:
+        keys.ignore(stop_key, "it is AReaL's default, and megarl only clips")
         keys.traps.append("AReaL skips an update whose mean ratio is over 5. megarl only clips.")
 
 
@@ -222,7 +246,7 @@ def _run(keys: Ledger) -> None:
         keys.put("run.name", keys.label("wandb.name"), "wandb.name")
     keys.copy("exp_ctrl.total_train_epochs", "run.epochs", 5)
     keys.copy("exp_ctrl.benchmark_steps", "run.steps", None, int)
-    keys.copy("seed", "run.seed", 0)
+    keys.copy("seed", "run.seed", 1)
 
 
 def _checkpoints(keys: Ledger) -> None:

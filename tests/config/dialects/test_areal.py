@@ -100,3 +100,52 @@ def test_checkpoints(line, every, minutes, kept):
     ]
     assert ("epoch's end" in traps) == ("save_freq_epochs=null" not in line)
     assert ("ALL ARE KEPT" in traps) == bool(minutes and not kept)
+
+
+# AReaL 0.3's defaults, but for the model, the data, and all but two of SGLang's.
+DEFAULTS = {
+    "": "experiment_name=async-ppo trial_name=my-trial seed=1 mode=ray metric_discovery_port=17997 "
+    "recover_mode=auto recover_retries=10 recover_after=10 torch_cache_mysophobia=true "
+    "cache_clear_freq=1 max_head_offpolicyness=4 n_rollout_workers=null n_nodes=1 "
+    "max_concurrent_rollouts=null flush_request_timeout=300 cpus_per_model_worker=4 "
+    "mem_per_model_worker=90000 n_gpus_per_node=8 ray_temp_path=/tmp/ray shuffle_dataset=true "
+    "group_size=16 mask_too_long=false group_adv_norm=false rw_type=sparse success_rate_ub=1.0 "
+    "success_rate_lb=0.0 tensorboard.path=null ref_inf.mb_spec.max_tokens_per_mb=30720",
+    "wandb.": "mode=disabled entity=null project=null name=null tags=null config=null",
+    "swanlab.": "mode=disabled api_key=null project=null name=null config=null logdir=null",
+    "exp_ctrl.": "total_train_epochs=5 save_freq_epochs=1 save_freq_steps=null ckpt_freq_secs=600 "
+    "eval_freq_steps=null benchmark_steps=null benchmark_n_seqs=null",
+    "cluster.": "fileroot=runs n_nodes=32 n_gpus_per_node=8",
+    "actor.": "type._class=qwen3 init_from_scratch=false gradient_checkpointing=true bf16=false "
+    "sglang.dtype=float16 sglang.chunked_prefill_size=-1",
+    "actor.optimizer.": "type=adam lr=2.0e-05 weight_decay=0.05 beta1=0.9 beta2=0.95 eps=1.0e-05 "
+    "min_lr_ratio=0.0 lr_scheduler_type=constant warmup_steps_proportion=0.001 hysteresis=2 "
+    "initial_loss_scale=4294967296.0 min_loss_scale=1.0 loss_scale_window=5.0 "
+    "gradient_clipping=1.0",
+    "actor.megatron.ddp.": "grad_reduce_in_fp32=true overlap_grad_reduce=true "
+    "use_distributed_optimizer=true",
+    "ref.": "type._class=qwen3 path=m init_from_scratch=false bf16=false",
+    "dataset.": "max_prompt_len=1024 train_bs_n_seqs=512",
+    "ppo.gen.": "n=1 max_new_tokens=27648 min_new_tokens=0 greedy=false top_p=1.0 top_k=1000000 "
+    "temperature=1.0",
+    "ppo.": "ppo_n_minibatches=4 eps_clip=0.2 c_clip=null value_eps_clip=0.2 fuse_rew_ref=true "
+    "early_stop_imp_ratio=5.0 actor_sample_reuse=1 critic_sample_reuse=1 max_reward_clip=20.0 "
+    "reward_output_scaling=5.0 reward_output_bias=0.0 discount=1.0 gae_lambda=1.0 adv_norm=true "
+    "kl_ctl=0.0 use_adaptive_kl_ctl=false disable_value=true recompute_logprob=true "
+    "use_decoupled_loss=true behav_imp_weight_cap=null",
+}
+
+
+def test_a_key_at_its_default_changes_nothing():
+    keys = [prefix + key for prefix, line in DEFAULTS.items() for key in line.split()]
+    spelt, silent = translate(" ".join(keys)), translate("wandb.mode=disabled")
+    assert spelt.refused == []
+    assert spelt.recipe["run"].pop("dir") == "runs/async-ppo/my-trial"
+    assert spelt.recipe == silent.recipe
+    assert spelt.traps == silent.traps
+    assert silent.recipe["run"]["seed"] == 1
+
+
+def test_a_file_on_the_hub_is_refused_with_the_command_that_fetches_it():
+    (refused,) = translate("dataset.path=hf-dataset://owner/name/data/train.jsonl").refused
+    assert "hf download owner/name data/train.jsonl --repo-type dataset" in refused.note
