@@ -18,7 +18,7 @@ from megarl.config.load import dump_config
 from megarl.config.schema import Config
 from megarl.monitor import board
 from megarl.monitor.guard import LogGuard
-from megarl.monitor.wandb_log import start_wandb
+from megarl.monitor.wandb_log import STEP, start_wandb
 
 # Checkpoints first: if a kill interrupts their move, what is left can't be resumed from.
 OUTPUTS = (
@@ -68,7 +68,7 @@ class RunDirectory:
         self._flush()
         if self._wandb:
             with self._guard.writing("the W&B log", step):
-                self._wandb.log(metrics, step=step)
+                self._wandb.log({**metrics, STEP: step})
 
     def histogram(self, step: int, tag: str, values: ArrayLike) -> None:
         self._unwritten[self._events] += board.histogram(step, tag, np.asarray(values, float))

@@ -7,6 +7,9 @@ from typing import Any
 from megarl.config.schema import Config
 from megarl.monitor.console import warn
 
+# The charts' axis. W&B's own step can't go back, as a run's does when it resumes.
+STEP = "step"
+
 
 def start_wandb(config: Config, folder: Path) -> Any:
     """The W&B run, or None. A logger is never a reason to lose a job."""
@@ -18,7 +21,7 @@ def start_wandb(config: Config, folder: Path) -> Any:
         id_file = folder / "wandb_id"  # so that a resume goes on in the same W&B run
         if not id_file.exists():
             id_file.write_text(uuid.uuid4().hex)
-        return wandb.init(
+        run = wandb.init(
             project=config.run.wandb_project,
             dir=folder,
             name=config.run.name or folder.name,
@@ -26,6 +29,8 @@ def start_wandb(config: Config, folder: Path) -> Any:
             id=id_file.read_text(),
             resume="allow",
         )
+        run.define_metric("*", step_metric=STEP)
+        return run
     except ImportError:
         warn("wandb is not installed, so run.wandb_project is skipped. TensorBoard has every tag.")
     except Exception as error:  # no key, no network

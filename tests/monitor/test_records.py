@@ -8,7 +8,9 @@ from types import SimpleNamespace
 
 import pytest
 
+from megarl.config.load import load_config
 from megarl.monitor.guard import LogGuard
+from megarl.monitor.run_dir import RunDirectory
 from tests.support.processes import megarl, read_jsonl
 from tests.support.runs import saved, train, write_inputs, write_reward, write_rows
 
@@ -90,7 +92,7 @@ def _break_wandb():
     def fail(*arguments, **options):
         raise ConnectionError("the service is down")
 
-    run = SimpleNamespace(log=fail, finish=fail)
+    run = SimpleNamespace(log=fail, finish=fail, define_metric=lambda *_, **__: None)
     sys.modules["wandb"] = SimpleNamespace(init=lambda **options: run)
 
 
@@ -109,3 +111,23 @@ def test_what_is_written_late_is_not_missing(capsys):
     assert capsys.readouterr().err.count("warning") == 3
     guard.recovered("b")
     assert guard.losses() == "These were never written: a of steps 1 to 2, 5."
+
+
+def test_wandb_gets_the_steps_that_a_resume_repeats(monkeypatch, tmp_path):
+    rows, axes = [], {}
+
+    def log(row, step=None):
+        if step is None or step >= len(rows):  # W&B drops an earlier step
+            rows.append(row)
+
+    def define_metric(name, step_metric):
+        axes[name] = step_metric
+
+    run = SimpleNamespace(log=log, define_metric=define_metric)
+    monkeypatch.setitem(sys.modules, "wandb", SimpleNamespace(init=lambda **options: run))
+    config = load_config("tiny", ["run.wandb_project=mine"])
+    for attempt, steps in enumerate([(1, 2, 3), (2, 3)]):
+        directory = RunDirectory(tmp_path, config, steps[0] - 1, LogGuard())
+        for step in steps:
+            directory.scalars(step, {"attempt": attempt})
+    assert {row[axes["*"]]: row["attempt"] for row in rows} == {1: 0, 2: 1, 3: 1}
