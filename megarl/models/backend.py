@@ -13,7 +13,8 @@ from megarl.errors import InputError
 
 Kernel = Literal["Transformer Engine", "FlashAttention (torch)", "SDPA (torch)"]
 _AMPERE = 8  # compute capability
-_HOPPER = 9
+# On other cards cuDNN has no packed attention, and Transformer Engine's fallback is quadratic.
+_CUDNN_PACKS = (9, 10)
 
 
 @dataclass(frozen=True)
@@ -43,8 +44,7 @@ def choose_backend(model: Model, device: torch.device) -> Backend:
     dtype = torch.bfloat16 if half else torch.float32
     if obstacle:
         return Backend("torch", obstacle, attention, dtype)
-    # Before Hopper, cuDNN has no packed attention, and Transformer Engine's fallback is quadratic.
-    if torch.cuda.get_device_capability(device)[0] >= _HOPPER:
+    if torch.cuda.get_device_capability(device)[0] in _CUDNN_PACKS:
         attention = "Transformer Engine"
     return Backend("te", "as set" if model.backend == "te" else "installed", attention, dtype)
 

@@ -77,11 +77,17 @@ def _find(path: str, patterns: list[str], revision: str | None) -> Path:
     if folder.exists() or not _HUB_NAME.fullmatch(path):
         raise InputError(f"model.path: {path} is neither a folder nor a name like owner/model.")
     from huggingface_hub import snapshot_download
+    from huggingface_hub.errors import GatedRepoError
     from huggingface_hub.utils import disable_progress_bars
 
     try:
         with nullcontext() if _WEIGHTS in patterns else disable_progress_bars():
             return Path(snapshot_download(path, revision=revision, allow_patterns=patterns))
+    except GatedRepoError:
+        raise InputError(
+            f"model.path: {path} is gated. Accept its licence at https://huggingface.co/{path}, "
+            "and run `hf auth login` or set HF_TOKEN."
+        ) from None
     except Exception as error:  # the hub client raises its HTTP library's errors too
         reason = str(error).strip().partition("\n")[0]
         wanted = f"its revision {revision} " if revision else ""

@@ -6,9 +6,12 @@ from pathlib import Path
 
 import pytest
 import yaml
+from huggingface_hub.errors import GatedRepoError
 from safetensors.numpy import load_file, save_file
 
+from megarl.errors import InputError
 from megarl.locations import model_folder
+from megarl.models.folder import find_model
 from tests.support.runs import train, write_inputs
 
 OLD, NEW = "a" * 40, "b" * 40
@@ -58,3 +61,15 @@ def test_an_unknown_revision_is_named_and_an_unused_one_is_noted():
     refused = train("model={path: someone/tiny, revision: v9}", before=_offline, status=2)
     assert "its revision v9" in refused.stderr
     assert "model.revision is not used" in train("model.revision=v1", "run.steps=1").stderr
+
+
+def test_a_gated_model_is_called_gated(monkeypatch):
+    class Gated(GatedRepoError):
+        __init__ = Exception.__init__
+
+    def download(*arguments, **options):
+        raise Gated("401 Client Error.")
+
+    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
+    with pytest.raises(InputError, match=r"is gated\. Accept its licence.*HF_TOKEN"):
+        find_model("someone/gated")
