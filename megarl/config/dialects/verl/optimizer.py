@@ -12,9 +12,10 @@ def translate_optimizer(keys: Ledger, owner: str, section: str, default_lr: floa
     prefix = owner + "optim."
     lr = keys.copy(prefix + "lr", f"{section}.lr", default_lr)
     keys.copy(prefix + "weight_decay", f"{section}.weight_decay", 0.01)
-    clip_key = keys.spelling(prefix + "clip_grad", owner + "grad_clip")
+    clip_key = keys.spelling(owner + "grad_clip", prefix + "clip_grad", prefix + "grad_clip")
     keys.copy(clip_key, f"{section}.grad_clip", 1.0)
-    eps_key = keys.spelling(prefix + "eps", prefix + "override_optimizer_config.eps")
+    eps_names = ("eps", "override_optimizer_config.eps", "override_optimizer_config.adam_eps")
+    eps_key = keys.spelling(*(prefix + name for name in eps_names))
     if eps_key in keys.given:
         keys.copy(eps_key, f"{section}.eps", 1e-8)
 
@@ -48,6 +49,7 @@ def _decay(keys: Ledger, prefix: str, section: str, lr: float) -> None:
     floor_key = keys.spelling(prefix + "min_lr", prefix + "lr_min")
     if floor_key in keys.given and lr:
         keys.put(f"{section}.min_lr_ratio", keys.get(floor_key, 0.0) / lr, floor_key)
+        keys.ignore(prefix + "min_lr_ratio", f"{floor_key} takes its place")
     else:
         ratio_key = keys.spelling(prefix + "min_lr_ratio", prefix + "min_lr_factor")
         keys.copy(ratio_key, f"{section}.min_lr_ratio", 0.0)

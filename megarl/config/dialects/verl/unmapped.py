@@ -43,6 +43,8 @@ _UNSUPPORTED = {
     _MEGATRON + "normalization": Unsupported("such change to a model", ("RMSNorm",)),
     _MEGATRON + "swiglu": Unsupported("such change to a model", (True,)),
     _MEGATRON + "mtp_num_layers": Unsupported("training of next-token (MTP) layers", (0,)),
+    _MEGATRON + "moe_(expert_capacity_factor|token_dropping)": Unsupported("token dropping", _OFF),
+    _MEGATRON + "moe_router_force_load_balancing": Unsupported("random routing", _OFF),
     _MEGATRON + "moe_router_bias_update_rate": Unsupported("update of a router's bias", (0,)),
     _BACK_END + r"(load_checkpoint_path|router_replay\.\w+_file)": Unsupported("reader for it"),
     ACTOR + "use_token_level_loss": Unsupported("switch of aggregation but loss_agg_mode", (True,)),
@@ -61,6 +63,7 @@ _UNSUPPORTED = {
     ROLLOUT + r"agent\.(agent_loop_config_path|custom_async_server\.\w+)": Unsupported(
         "loop of verl's: write a rollout.agent"
     ),
+    ROLLOUT + "repetition_penalty": Unsupported("repetition penalty", (1,)),
     ROLLOUT + "ignore_eos": Unsupported("generation past EOS", _OFF),
     ROLLOUT + "do_sample": Unsupported("greedy training rollout", (True,)),
     ROLLOUT + "over_sample_rate": Unsupported("dropping of the slowest responses", (0,)),
@@ -86,17 +89,22 @@ _TUNING = (
     "backend|compil|graph|cache_gb|processor_cache|chunk|schedul|max_num|max_running|max_prefill"
     "|max_total|mem_fraction|swap_space|block_size|page_size|parallel|deepep|all_reduce"
     "|dp_attention|dp_lm_head|log_|timeout|radix|prefix_cach|speculative|eplb|cascade|memory_saver"
-    "|overlap|eager|tp_mode|limit_mm|mamba_cache_mode|batch_wait"
+    "|overlap|eager|tp_mode|limit_mm|mamba_cache_mode|batch_wait|dbo|numa|autotune|_parser"
+    "|additional_config|max_model_len|gpu_memory|kv_cache_memory|mm_profiling|load_format|sleep"
+    "|performance_mode|enable_return_routed|language_model_only"
 )
 # Each reason, with the keys that it covers. The first that matches counts.
 _IGNORED = {
     "megarl sizes its own passes, and divides by counts over the whole update": (
-        _WORKER + r"\w*(micro_batch_size|max_token_len|dynamic_bsz)\w*",
+        rf"({_WORKER}|{_BACK_END})\w*(micro_batch_size|max_token_len|dynamic_bsz)\w*",
+        _MEGATRON + "(calculate_per_token_loss|variable_seq_lengths)",
         r".*\.(pad_to_length\w*|pad_bshd\w+|max_seqlen_per\w+|max_seq_len)",
     ),
     "it only trades memory for time, which megarl decides itself": (
         r".*(offload\w*|\.recompute_\w+|overlap_cpu_optimizer_d2h_h2d)",
         r".*\.(enable_gradient_checkpointing|activation_checkpoint|tiled_mlp\.\w+)",
+        _MEGATRON + r"(moe_layer_recompute|distribute_saved_activations|memory_efficient_\w+)",
+        _OPTIM + r"override_optimizer_config\.(pin_cpu_\w+|overlap_\w+|store_param_remainders)",
     ),
     "Megatron trains, and sharding changes no result": (
         r"engine|optim|\w+@[\w.]+",
@@ -115,13 +123,15 @@ _IGNORED = {
         _WORKER + "use_(remove_padding|fused_kernels|liger|torch_compile|shm|prefix_grouper)",
         _WORKER + r"(fused_kernel_options.*|override_config\._?attn_implementation)",
         r".*\.entropy_(checkpointing|from_logits\w+)",
-        _BACK_END + "(use_(mbridge|remove_padding|torch_compile)|vanilla_mbridge)",
+        _BACK_END + "(use_(mbridge|remove_padding|torch_compile|fused_kernels)|vanilla_mbridge)",
         _BACK_END + r"(\w+_implementation|attn_type|attention_backend\w*|force_use_huggingface)",
         _MEGATRON
         + r"\w*(fusion|fused|flash_attn|grouped_gemm|deepep|dispatcher|triton|backend)\w*",
         _MEGATRON
         + r"(moe_shared_expert_overlap|persist_layer_norm|deallocate\w+|\w+_in_fp32|bf16)",
-        _MEGATRON + "use_(distributed_optimizer|naive_l2norm|cpu_initialization)",
+        _MEGATRON + r"use_(distributed_optimizer|naive_l2norm|cpu_initialization|te_\w+)",
+        _MEGATRON + r"(\w*cuda_graph\w*|\w+_num_sms|\w*wgrad_(compute|deferral_limit))",
+        _MEGATRON + "(transformer_impl|deterministic_mode|batch_invariant_mode)",
     ),
     "megarl has one AdamW, with float32 state": (
         _OPTIM + r"(optimizer_impl|muon_\w+|lr_wsd_\w+)",
@@ -135,7 +145,7 @@ _IGNORED = {
         ROLLOUT
         + r"(free_cache_engine|load_format|layered_summon|update_weights_\w+|multi_stage\w+)",
         ROLLOUT + r"(\w+_parallel_size|agent\.num_workers|scheduling_policy|router_config_path)",
-        ROLLOUT + "(disable_log_stats|calculate_log_probs|skip_tokenizer_init)",
+        ROLLOUT + "(disable_log_stats|calculate_log_probs|skip_tokenizer_init|sglang_engine_mode)",
         ROLLOUT + r"(checkpoint_engine|disaggregation|server)\..*",
         _ENGINE_ARGUMENT + rf"\w*({_TUNING}).*",
         _WORKER + r"mtp\.\w+",
