@@ -41,6 +41,7 @@ def train(trainer: Trainer, checkpoints: CheckpointManager, callbacks: Callbacks
         estimate = roles.estimate(batch)  # advantages
         with checkpoints.updating(step):
             roles.update(batch, estimate, step)
+            monitor.kept_samples.wait()  # from here on, a signal may save this step
 
         trainer.sync_engine(step)
         trainer.record_paces()

@@ -6,7 +6,6 @@ import random
 from collections.abc import Callable
 from contextlib import nullcontext
 from math import prod
-from statistics import fmean
 
 import numpy as np
 import torch
@@ -16,6 +15,7 @@ from megarl.checkpoint.state import State, Stateful, collect, restore
 from megarl.cluster.groups import ProcessGroups
 from megarl.config.schema import Config, Stage
 from megarl.data.sample import Sample
+from megarl.data.summaries import summarise
 from megarl.job import Job
 from megarl.memory.footprint import total
 from megarl.memory.hardware import GIB
@@ -27,12 +27,12 @@ from megarl.monitor.metrics import HELD_OUT_KL, HELD_OUT_LOSS, Metrics, peak_tfl
 from megarl.monitor.monitor import Monitor
 from megarl.reshard.expert_source import ExpertSource
 from megarl.reshard.stream import stream_weights
-from megarl.rollout.manager import RolloutManager, Rollouts, summarise
+from megarl.rollout.manager import RolloutManager, Rollouts
 from megarl.rollout.start import start_fleet
 from megarl.training.batch import Batch
 from megarl.training.packer import Lag, Packer
 from megarl.training.roles import Roles
-from megarl.training.selection import trained_keys
+from megarl.training.selection import trained
 
 
 class Trainer:
@@ -221,17 +221,15 @@ class Trainer:
         """Deals the step's samples out to the ranks, in packs."""
         with self.monitor.phase("pack"):
             summaries = summarise(rollouts.held, self.world)
-            keys = trained_keys(summaries, self.config.algorithm)
-            held = [sample for sample in rollouts.held if sample.key in keys]
-            trained = [summary for summary in summaries if summary.key in keys]
-            advantages = self.roles.estimator.early(trained)
-            batch = self.packer(held, trained, advantages, self._lag())
+            chosen = trained(summaries, self.config.algorithm)
+            advantages = self.roles.estimator.early(chosen)
+            batch = self.packer(rollouts.held, chosen, advantages, self._lag())
         with self.monitor.phase("log"):
             self.monitor.add_batch(rollouts.held, summaries)
         if rollouts.unfiltered:  # the filter drops groups that are all cut: the very evidence
             self.stages.clipped.append(rollouts.unfiltered.cut_share)
         else:
-            self.stages.clipped.append(fmean(sample.finish == "length" for sample in summaries))
+            self.stages.clipped.append(float(summaries.is_cut.mean()))
         return batch
 
     def _lag(self) -> Lag | None:

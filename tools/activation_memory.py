@@ -22,6 +22,7 @@ from megarl.cluster.world import join_world
 from megarl.config.algorithm import Algorithm, Optimizer
 from megarl.config.schema import Model
 from megarl.data.sample import Summary
+from megarl.data.summaries import Summaries
 from megarl.models.backend import choose_backend
 from megarl.models.folder import weight_files
 from megarl.models.spec import read_spec
@@ -54,7 +55,8 @@ def main() -> None:
                 actor = Actor(network, Algorithm(), Optimizer())
                 pack = Packer(spec, groups, Algorithm(), budget=1)
                 own_samples = [sample] if world.rank == 0 else []
-                (update,) = pack(own_samples, [Summary.of(sample)], np.ones(1)).updates
+                summaries = Summaries.of([Summary.of(sample)])
+                (update,) = pack(own_samples, summaries, np.ones(1)).updates
                 torch.cuda.empty_cache()
                 world.barrier()
                 torch.cuda.reset_peak_memory_stats()

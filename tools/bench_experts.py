@@ -20,6 +20,7 @@ from megarl.cluster.world import join_world
 from megarl.config.algorithm import Algorithm, Optimizer
 from megarl.config.schema import Model
 from megarl.data.sample import ROUTES, Key, Sample, Summary, route_dtype
+from megarl.data.summaries import Summaries
 from megarl.models.backend import choose_backend
 from megarl.models.families import family_of
 from megarl.models.mixture import router_of
@@ -112,7 +113,7 @@ def run(spec: ModelSpec, args: Any) -> None:
             network = RandomNetwork(spec, {}, backend, groups, 1.0, args.recompute, load=False)
             actor = Actor(network, Algorithm(), Optimizer())
             samples = random_samples(spec, args.samples)
-            summaries = [Summary.of(sample) for sample in samples]
+            summaries = Summaries.of([Summary.of(sample) for sample in samples])
             packer = Packer(spec, groups, Algorithm(), args.pack)
             (update,) = packer(samples, summaries, np.ones(len(samples))).updates
             print(f"back end {backend.name}, {len(update.packs)} packs of up to {args.pack} tokens")

@@ -23,6 +23,7 @@ from megarl.cluster.world import join_world
 from megarl.config.algorithm import Algorithm, Optimizer
 from megarl.config.schema import Model
 from megarl.data.sample import Key, Sample, Summary
+from megarl.data.summaries import Summaries
 from megarl.models.backend import choose_backend
 from megarl.models.folder import weight_files
 from megarl.models.spec import read_spec
@@ -111,7 +112,7 @@ def main() -> None:
                 actor = Actor(network, Algorithm(), Optimizer())
 
                 def learn(sample: Sample) -> object:
-                    packed = pack([sample], [Summary.of(sample)], np.ones(1))
+                    packed = pack([sample], Summaries.of([Summary.of(sample)]), np.ones(1))
                     return actor.update(packed.updates[0], LR)
 
                 return learn

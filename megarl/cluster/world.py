@@ -8,10 +8,13 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from datetime import timedelta
-from typing import TypeVar, cast
+from itertools import pairwise
+from typing import Any, TypeVar, cast
 
+import numpy as np
 import torch
 import torch.distributed as dist
+from numpy.typing import NDArray
 
 from megarl.cluster.local import LOOPBACK, STORE_PREFIX_VARIABLE, local_ranks
 from megarl.cluster.pulse import Pulse
@@ -46,9 +49,35 @@ class World:
         """Every rank's value, on every rank."""
         if self.size == 1:
             return [value]
-        values = [value] * self.size
-        dist.all_gather_object(values, value, group=self.host)
-        return values
+        data = np.frombuffer(pickle.dumps(value), np.uint8)
+        sizes = self.stack(np.array(len(data)))
+        return _unpickled(self.join(data, sizes), sizes)
+
+    def stack(self, array: NDArray[Any]) -> NDArray[Any]:
+        """Every rank's array, on every rank, along a new first axis. All must have one shape."""
+        own = array.flatten().view(np.uint8)
+        whole = own
+        if self.size > 1:
+            whole = np.empty(self.size * len(own), np.uint8)
+            dist.all_gather_into_tensor(torch.from_numpy(whole), torch.from_numpy(own), self.host)
+        return whole.view(array.dtype).reshape(self.size, *array.shape)
+
+    def join(self, rows: NDArray[Any], counts: NDArray[Any] | None = None) -> NDArray[Any]:
+        """Every rank's rows end to end, on every rank. `counts` are their numbers, if known.
+
+        Unlike `gather`, it does no work in Python for each rank.
+        """
+        if counts is None:
+            counts = self.stack(np.array(len(rows)))
+        most = counts.max()
+        if not most:
+            return rows
+        padded = np.zeros(most, rows.dtype)
+        padded[: len(rows)] = rows
+        whole = self.stack(padded).reshape(-1)
+        if counts.min() == most:
+            return whole
+        return whole.compress((np.arange(most) < counts[:, None]).reshape(-1))
 
     def broadcast(self, value: T) -> T:
         """Rank 0's value, on every rank."""
@@ -82,17 +111,35 @@ class World:
         """Sends item r to rank r alone. Returns what each rank sent to this one."""
         if self.size == 1:
             return list(outgoing)
-        pickles = [pickle.dumps(item) for item in outgoing]
-        send_sizes = torch.tensor([len(data) for data in pickles])
-        receive_sizes = torch.empty_like(send_sizes)
-        dist.all_to_all_single(receive_sizes, send_sizes, group=self.host)
+        distinct = {id(item): item for item in outgoing}
+        pickled = {identity: pickle.dumps(item) for identity, item in distinct.items()}
+        pickles = [pickled[id(item)] for item in outgoing]
+        send_sizes = np.array([len(data) for data in pickles])
+        receive_sizes = np.empty_like(send_sizes)
+        ones = np.ones_like(send_sizes)
+        self._all_to_all(receive_sizes, send_sizes, ones, ones)
 
-        sent = torch.frombuffer(bytearray().join(pickles), dtype=torch.uint8)
-        received = sent.new_empty(int(receive_sizes.sum()))
-        dist.all_to_all_single(
-            received, sent, receive_sizes.tolist(), send_sizes.tolist(), group=self.host
-        )
-        return [pickle.loads(part.numpy().data) for part in received.split(receive_sizes.tolist())]
+        sent = np.frombuffer(bytearray().join(pickles), np.uint8)
+        received = np.empty(receive_sizes.sum(), np.uint8)
+        self._all_to_all(received, sent, receive_sizes, send_sizes)
+        return _unpickled(received, receive_sizes)
+
+    def _all_to_all(
+        self,
+        received: NDArray[Any],
+        sent: NDArray[Any],
+        receive_sizes: NDArray[Any],
+        send_sizes: NDArray[Any],
+    ) -> None:
+        tensors = torch.from_numpy(received), torch.from_numpy(sent)
+        dist.all_to_all_single(*tensors, receive_sizes.tolist(), send_sizes.tolist(), self.host)
+
+
+def _unpickled(data: NDArray[np.uint8], sizes: NDArray[Any]) -> list[Any]:
+    """The objects whose pickles lie end to end."""
+    view = data.data
+    bounds = pairwise([0, *sizes.cumsum().tolist()])
+    return [pickle.loads(view[start:end]) for start, end in bounds]
 
 
 def local_device() -> torch.device:

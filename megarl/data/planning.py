@@ -4,14 +4,19 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import chain
+from typing import TypeVar
 
 import numpy as np
+from numpy.typing import NDArray
 
 from megarl.data.sample import Summary
 
 # A shared prompt's keys and values are copied for each response. They are at most about this
 # share of a token's activations.
-_COPIED_SHARE = 1 / 8
+_COPIED_SHARE = 8  # one in so many
+_OPEN_BUNDLES = 16  # of one prompt, that a sample tries. With all, it would take quadratic time
+
+Counts = TypeVar("Counts", int, NDArray[np.intp])
 
 
 @dataclass
@@ -22,14 +27,18 @@ class Bundle:
     length: int  # what it takes of a token budget
 
 
+def added_length(tokens: Counts, prompt_tokens: Counts) -> Counts:
+    """What a sample takes of a token budget, in a bundle that already has its prompt."""
+    return tokens - prompt_tokens + prompt_tokens // _COPIED_SHARE
+
+
 def bundle(batch: Sequence[Summary], limit: int) -> list[Bundle]:
     """Puts samples with the same prompt together. Only a bundle of one is longer than `limit`."""
     by_prompt: dict[bytes, list[Bundle]] = {}
     for i, sample in enumerate(batch):
         bundles = by_prompt.setdefault(sample.prompt_digest, [])
-        copied = int(_COPIED_SHARE * sample.prompt_tokens)
-        added = sample.tokens - sample.prompt_tokens + copied
-        for candidate in bundles:
+        added = added_length(sample.tokens, sample.prompt_tokens)
+        for candidate in bundles[-_OPEN_BUNDLES:]:
             if candidate.length + added <= limit:
                 candidate.members.append(i)
                 candidate.length += added
@@ -39,47 +48,33 @@ def bundle(batch: Sequence[Summary], limit: int) -> list[Bundle]:
     return list(chain.from_iterable(by_prompt.values()))
 
 
+def deal(costs: NDArray[np.float64], ranks: int) -> NDArray[np.intp]:
+    """The rank of each item. Each, costliest first, goes to the rank with the least load."""
+    owners = np.empty(len(costs), np.intp)
+    loads = np.zeros(ranks)
+    waiting = np.argsort(-costs, kind="stable")
+    while len(waiting):
+        items = waiting[:ranks]
+        takers = np.argsort(loads, kind="stable")[: len(items)]
+        # All take one at once, up to the first whose load is above an earlier one's new load.
+        least_after = np.minimum.accumulate(loads[takers] + costs[items])
+        count = 1 + np.count_nonzero(loads[takers[1:]] <= least_after[:-1])
+        owners[items[:count]] = takers[:count]
+        loads[takers[:count]] += costs[items[:count]]
+        waiting = waiting[count:]
+    return owners
+
+
 def plan_packs(
-    lengths: Sequence[int],
-    costs: Sequence[float],
-    ranks: int,
-    budget: int,
-    multiple: int = 1,
-    fewest: int = 1,
-    equally_many: bool = False,
-    ties: Sequence[Sequence[int]] | None = None,
-) -> list[list[list[int]]]:
-    """For each rank, its packs, as indices of `lengths`. Ranks and packs are balanced by cost.
-
-    Only an item longer than `budget` exceeds it, alone. Every rank gets `fewest` packs or
-    more, and a multiple of `multiple`, of which some may be empty. With `equally_many`, all ranks
-    get the same number. `ties` divides all items into sets, each of which stays on one rank.
-    """
-    shares: list[list[int]] = [[] for _ in range(ranks)]
-    load = np.zeros(ranks)
-    if ties is None:
-        ties = [[i] for i in range(len(lengths))]
-    for tied in sorted(ties, key=lambda tied: -sum(costs[i] for i in tied)):
-        rank = int(load.argmin())
-        shares[rank] += tied
-        load[rank] += sum(costs[i] for i in tied)
-    while True:
-        plan = [_fill(share, lengths, costs, budget, multiple, fewest) for share in shares]
-        counts = {len(packs) for packs in plan}
-        if not equally_many or len(counts) == 1:
-            return plan
-        fewest = max(counts)
-
-
-def _fill(
-    share: list[int],
-    lengths: Sequence[int],
-    costs: Sequence[float],
-    budget: int,
-    multiple: int,
-    fewest: int,
+    lengths: Sequence[int], costs: Sequence[float], budget: int, multiple: int = 1, fewest: int = 1
 ) -> list[list[int]]:
-    """One rank's packs. Each item, costliest first, goes to the cheapest pack that has room."""
+    """One rank's packs, as indices of `lengths`.
+
+    Each item, costliest first, goes to the cheapest pack that has room. Only an item longer than
+    `budget` exceeds it, alone. There are `fewest` packs or more, and a multiple of `multiple`, of
+    which some may be empty.
+    """
+    share = sorted(range(len(lengths)), key=lambda i: -costs[i])
     tokens = sum(min(lengths[i], budget) for i in share)
     count = max(fewest, math.ceil(tokens / budget))
     count += -count % multiple

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from megarl.data.tokenizer import Tokenizer
 
 _ADVICE = "Use the fields that run.keep_samples=true writes."
+_STEP_FILE = re.compile(r"step_(\d+)(?:\.part_\d+_of_(\d+))?\.jsonl")
 
 
 def replay_record(sample: Sample) -> dict[str, Any]:
@@ -87,12 +88,24 @@ def write_records(path: Path, records: Iterable[dict[str, Any]]) -> None:
         partial.unlink(missing_ok=True)
 
 
+def part_path(path: Path, part: int, parts: int) -> Path:
+    """One of the files that stand in for a large step's `step_N.jsonl`."""
+    return path.with_suffix(f".part_{part}_of_{parts}.jsonl")
+
+
+def part_files(path: Path) -> list[Path]:
+    return sorted(path.parent.glob(f"{path.stem}.part_*_of_*.jsonl"))
+
+
 def step_files(folder: Path) -> list[Path]:
-    """The steps in a folder of samples, or in a run directory's, in order."""
+    """The steps in a folder of samples, or in a run directory's, in order.
+
+    A step that is in parts has the name of its one file too.
+    """
     if (folder / "samples").is_dir():
         folder /= "samples"
-    named = (re.fullmatch(r"step_(\d+)\.jsonl", path.name) for path in folder.glob("step_*"))
-    steps = {int(match[1]): folder / match[0] for match in named if match}
+    named = (_STEP_FILE.fullmatch(path.name) for path in folder.glob("step_*"))
+    steps = {int(match[1]): folder / f"step_{match[1]}.jsonl" for match in named if match}
     if not steps:
         raise InputError(
             f"rollout.replay: {folder} has no step_N.jsonl. Write some with run.keep_samples=true."
@@ -110,7 +123,7 @@ def read_samples(path: Path, vocab: int, max_tokens: int) -> list[Sample]:
     """
     samples = []
     members = _Members()
-    for where, record in read_jsonl(path):
+    for where, record in _read_records(path):
         try:
             sample = _parse(record, vocab, members)
         except KeyError as error:
@@ -127,6 +140,24 @@ def read_samples(path: Path, vocab: int, max_tokens: int) -> list[Sample]:
     if not samples:
         raise InputError(f"{path} has no samples. Remove it, or write it again.")
     return samples
+
+
+def _read_records(path: Path) -> Iterable[tuple[str, Any]]:
+    """A step's records, each with its place. Those of parts come as one file would have them."""
+    named = [match for part in part_files(path) if (match := _STEP_FILE.fullmatch(part.name))]
+    if path.exists() or not named:
+        return read_jsonl(path)
+    count = int(named[0][2])
+    records = []
+    for part in (part_path(path, number, count) for number in range(count)):
+        if not part.exists():
+            raise InputError(f"rollout.replay: {part} is missing. Restore it.")
+        if part.stat().st_size:  # a rank may have held no sample
+            records += read_jsonl(part)
+    for where, record in records:
+        if not all(isinstance(record.get(name), int) for name in Key._fields):
+            raise InputError(f"{where}: group and member must be integers. {_ADVICE}")
+    return sorted(records, key=lambda found: (found[1]["group"], found[1]["member"]))
 
 
 def join_lines(lines: Iterable[Sample]) -> list[Sample]:
@@ -178,8 +209,8 @@ def _parse(record: dict[str, Any], vocab: int, members: "_Members") -> Sample:
     if record["finish"] not in ("stop", "length"):
         raise ValueError("finish must be stop or length")
     group = record["group"]
-    if not isinstance(group, int):
-        raise ValueError("group must be an integer")
+    if not isinstance(group, int) or group.bit_length() > 63:
+        raise ValueError("group must be an integer of at most 63 bits")
     oldest, newest = record["versions"]
     mask = _mask(record.get("response_mask"), len(response))
     versions = np.full(mask.sum(), newest, np.int32)

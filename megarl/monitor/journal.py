@@ -7,9 +7,11 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from megarl.config.schema import Config
-from megarl.data.sample import Sample, Summary
+from megarl.data.sample import Sample
+from megarl.data.summaries import Summaries
 from megarl.data.tokenizer import Tokenizer
 from megarl.monitor.conversations import passages
 
@@ -52,7 +54,7 @@ class Journal:
         self._texts = [_text(sample, tokenizer) for sample in samples]
 
     def line(
-        self, batch: Sequence[Summary], staleness: Sequence[int], detail: dict[str, Any]
+        self, batch: Summaries, staleness: ArrayLike, detail: dict[str, Any]
     ) -> dict[str, Any]:
         """The line of the step that has just ended. `detail` comes from `Timeline.end`."""
         now = time.time()
@@ -60,10 +62,10 @@ class Journal:
             self._period_start = now
             self._lines_in_period = 0
 
-        lengths = [summary.response_tokens for summary in batch]
+        lengths = batch.column("response_tokens")
         percentiles = np.percentile(lengths, PERCENTILES, method="nearest")
         line = {"ended": round(now, 2), **self._launch, "lengths": percentiles.tolist()}
-        if staleness:
+        if np.size(staleness):
             line["staleness"] = np.bincount(staleness).tolist()
         if self._has_detail():
             line |= detail

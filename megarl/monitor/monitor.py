@@ -1,11 +1,9 @@
 """Times a step's phases, and sends its figures to the console and the run directory."""
 
-import itertools
 import math
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -13,8 +11,9 @@ from numpy.typing import ArrayLike
 
 from megarl.cluster.world import World
 from megarl.config.schema import Config
-from megarl.data.sample import Sample, Summary
-from megarl.data.sample_files import sample_record, validation_record, write_records
+from megarl.data.sample import Sample
+from megarl.data.sample_files import validation_record, write_records
+from megarl.data.summaries import Summaries
 from megarl.errors import RunError
 from megarl.job import Job
 from megarl.monitor import console
@@ -22,7 +21,7 @@ from megarl.monitor.alarm import GapAlarm
 from megarl.monitor.flow import Flow
 from megarl.monitor.guard import LogGuard
 from megarl.monitor.journal import Journal
-from megarl.monitor.kept_routes import keep_routes
+from megarl.monitor.kept_samples import SampleWriter, collect
 from megarl.monitor.metrics import (
     Metrics,
     batch_metrics,
@@ -48,6 +47,7 @@ class Monitor:
         self._world = world
         self.peaks = Peaks(world)
         self.guard = LogGuard()
+        self.kept_samples = SampleWriter(world, job.tokenizer, self.guard)
         self._files = None
         if logged is not None and world.rank == 0:
             self._files = RunDirectory(job.run_dir, config, logged, self.guard)
@@ -78,9 +78,9 @@ class Monitor:
         self._began = time.perf_counter()
         self.metrics: Metrics = {}
         self._seconds: Metrics = {}
-        self._batch: Sequence[Summary] = ()
+        self._batch = Summaries.of([])
+        self._staleness: ArrayLike = []
         self._paces: dict[str, object] = {}
-        self._staleness: list[int] = []
         self._timeline.begin()
 
     @contextmanager
@@ -137,39 +137,30 @@ class Monitor:
         if self._files:
             self._files.histogram(self._step, f"histogram/{name}", values)
 
-    def add_batch(self, held: Sequence[Sample], batch: Sequence[Summary]) -> None:
+    def add_batch(self, held: Sequence[Sample], batch: Summaries) -> None:
         """Records a step's samples: those that this rank holds, and the summaries of all."""
         self._batch = batch
         if self._job.config.algorithm.supervised:
             self.add(length_metrics(batch))
         else:
             self.add(batch_metrics(batch))
-            self.histogram("reward", [s.reward for s in batch if not s.left_out])
+            self.histogram("reward", batch.column("reward")[~batch.column("left_out")])
             if self._files:
                 self._journal.choose_texts(self._step, held, self._job.tokenizer)
         if self._job.mixes_sources and not self._job.config.algorithm.supervised:
             self.add(source_metrics(batch))
         self.add({"training/global_step": self._step})
-        ages = [self._step - 1 - sample.oldest for sample in batch if sample.response_tokens]
-        if ages and self._job.config.generates_samples:  # a replay's versions are another run's
+        lengths = batch.column("response_tokens")
+        ages = self._step - 1 - batch.column("oldest")[lengths > 0]
+        if len(ages) and self._job.config.generates_samples:  # a replay's are another run's
             self._staleness = ages
-            self.add({"staleness/mean": sum(ages) / len(ages), "staleness/max": max(ages)})
+            self.add({"staleness/mean": float(ages.mean()), "staleness/max": int(ages.max())})
         self.show_samples("samples/train", held)
-        self.histogram("response_length", [s.response_tokens for s in batch])
+        self.histogram("response_length", lengths)
         if self._job.config.run.keep_samples:
-            self._keep_samples(held, batch)
-
-    def _keep_samples(self, held: Sequence[Sample], batch: Sequence[Summary]) -> None:
-        job = self._job
-        path = job.run_dir / "samples" / f"step_{self._step}.jsonl"
-        if job.spec.router:
-            kept = held if job.config.run.keep_routes else []
-            keep_routes(path, kept, batch, self._world, self.guard, self._step)
-        samples = self.collect(held)
-        if self._files:
-            with self.guard.writing("the samples", self._step):
-                lines = [line for sample in samples for line in sample.lines]
-                write_records(path, (sample_record(line, job.tokenizer) for line in lines))
+            path = self._job.run_dir / "samples" / f"step_{self._step}.jsonl"
+            with_routes = bool(self._job.spec.router) and self._job.config.run.keep_routes
+            self.kept_samples.start(path, self._step, held, batch, with_routes)
 
     def add_validation(self, held: Sequence[Sample], metrics: Metrics) -> None:
         self.add(metrics)
@@ -193,10 +184,7 @@ class Monitor:
 
     def collect(self, held: Sequence[Sample]) -> list[Sample]:
         """Brings every rank's samples to rank 0, in order. Their routes stay behind."""
-        bare = [_without_inputs(sample) for sample in held]
-        outgoing = [bare if rank == 0 else () for rank in range(self._world.size)]
-        received = itertools.chain.from_iterable(self._world.exchange(outgoing))
-        return sorted(received, key=lambda sample: sample.key)
+        return collect(held, self._world)
 
     def show_samples(self, tag: str, held: Sequence[Sample]) -> None:
         if self._files and held:
@@ -234,6 +222,7 @@ class Monitor:
     def close(self) -> None:
         if self._profile:  # of a step that never ended
             self._profile.stop()
+        self.kept_samples.wait()
         if self._files:
             self._files.close()
         losses = self.guard.losses()
@@ -266,8 +255,3 @@ class Monitor:
                 path.unlink(missing_ok=True)
                 raise
             self.say(f"step {self._step} is traced in {folder}")
-
-
-def _without_inputs(sample: Sample) -> Sample:
-    later_lines = [replace(line, inputs={}) for line in sample.later_lines]
-    return replace(sample, inputs={}, later_lines=later_lines)

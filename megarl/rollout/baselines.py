@@ -5,20 +5,16 @@ from collections.abc import Sequence
 from megarl.algorithms.advantages import GREEDY_REWARD
 from megarl.cluster.world import World
 from megarl.data.sample import Sample
+from megarl.data.summaries import summarise
 from megarl.rollout.order import GREEDY_MEMBER
 
 
 def with_baselines(held: Sequence[Sample], world: World) -> list[Sample]:
     """The sampled responses, each with its group's greedy reward. All ranks call it."""
-    own = {
-        sample.key.group: (sample.reward, sample.left_out)
-        for sample in held
-        if sample.key.member == GREEDY_MEMBER
-    }
-    baselines = {group: found for part in world.gather(own) for group, found in part.items()}
+    baselines = summarise([sample for sample in held if sample.key.member == GREEDY_MEMBER], world)
     sampled = [sample for sample in held if sample.key.member != GREEDY_MEMBER]
     for sample in sampled:
-        reward, is_missing = baselines[sample.key.group]
-        sample.extras[GREEDY_REWARD] = reward
-        sample.left_out |= is_missing
+        baseline = baselines[baselines.column("group").searchsorted(sample.key.group)]
+        sample.extras[GREEDY_REWARD] = baseline.reward
+        sample.left_out |= baseline.left_out
     return sampled

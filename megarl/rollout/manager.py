@@ -14,9 +14,10 @@ from megarl.cluster.world import World
 from megarl.config.schema import Stage
 from megarl.data.episode import Course
 from megarl.data.route_files import attach_routes
-from megarl.data.sample import Sample, Summary
+from megarl.data.sample import Sample
 from megarl.data.sample_files import join_lines, read_samples
 from megarl.data.sampler import Draw, Sampler
+from megarl.data.summaries import summarise
 from megarl.engines.engine import Sampling
 from megarl.job import Job
 from megarl.monitor.metrics import Metrics
@@ -38,13 +39,6 @@ from megarl.rollout.order import VALIDATION_EPOCH, Order
 from megarl.rollout.scheduler import Scheduler
 from megarl.rollout.start import start_rewards
 from megarl.supervised import demonstrator_of
-
-
-def summarise(held: Sequence[Sample], world: World) -> list[Summary]:
-    """The summaries of every rank's samples, in the order of their keys. All ranks call it."""
-    gathered = world.gather([Summary.of(sample) for sample in held])
-    summaries = [summary for part in gathered for summary in part]
-    return sorted(summaries, key=lambda summary: summary.key)
 
 
 class Rollouts(NamedTuple):
@@ -237,7 +231,8 @@ class RolloutManager:
             scored = [(source, summary) for source, summary in scored if source in rewarded]
         metrics = validation_metrics(scored, settings.samples_per_prompt)
         if has_episodes:
-            metrics |= validation_episode_metrics([s.course for _, s in scored if s.course])
+            courses = [course for order in orders for course in order.courses]
+            metrics |= self._world.from_first(lambda: validation_episode_metrics(courses))
         return Validation(held, metrics)
 
     def held_out(self, advance: Advance) -> Iterator[list[Sample]]:

@@ -11,11 +11,13 @@ from numpy.typing import NDArray
 from megarl.algorithms.advantages import Array
 from megarl.cluster.groups import ProcessGroups
 from megarl.data.packing import Pack
-from megarl.data.sample import Sample, Summary
+from megarl.data.sample import Sample
+from megarl.data.summaries import Summaries
 
 Indices = NDArray[np.intp]
 # Where the old policy's log-probs come from: the update's own pass, an earlier one, or the engine.
 Old = Literal["own", "trainer", "engine"]
+_PLACED_NUMBER = np.dtype([("place", np.intp), ("number", np.float64)])
 
 
 @dataclass(frozen=True)
@@ -40,7 +42,7 @@ class Batch:
     """
 
     groups: ProcessGroups
-    summaries: Sequence[Summary]  # of all ranks' samples
+    summaries: Summaries  # of all ranks' samples
     lengths: Indices  # of all responses
     own: Indices  # the samples that this rank's data-parallel replica trains on
     advantages: Array | None  # of all responses, if they were known before packing
@@ -78,9 +80,13 @@ class Batch:
     def each(self, reduce: Callable[[Array], float], arrays: Sequence[Array]) -> Array:
         """One number for every response of the step, whichever rank has it."""
         numbers = np.zeros(len(self.lengths))
-        own_numbers = np.array([reduce(array) for array in arrays])
-        for places, found in self.groups.world.gather((self.own, own_numbers)):
-            numbers[places] = found
+        own = np.empty(len(self.own), _PLACED_NUMBER)
+        own["place"] = self.own
+        own["number"] = [reduce(array) for array in arrays]
+        # The other ranks of a data-parallel replica have the same numbers.
+        speaks = self.groups.reports and self.groups.cp.rank() == 0
+        found = self.groups.world.join(own if speaks else own[:0])
+        numbers[found["place"]] = found["number"]
         return numbers
 
     def moments(self, arrays: Sequence[Array]) -> tuple[float, float]:

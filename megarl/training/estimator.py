@@ -9,7 +9,7 @@ from megarl.algorithms import kl
 from megarl.algorithms.advantages import GREEDY_REWARD, Array, lambda_returns
 from megarl.algorithms.choice import Choice, choose_advantage
 from megarl.config.algorithm import Algorithm
-from megarl.data.sample import Summary
+from megarl.data.summaries import Summaries
 from megarl.errors import RunError
 from megarl.monitor.metrics import Metrics, spread
 from megarl.training.batch import Batch
@@ -30,7 +30,7 @@ class Estimator:
         self._algorithm = algorithm
         self._advantage = choose_advantage(algorithm)
 
-    def early(self, summaries: Sequence[Summary]) -> Array | None:
+    def early(self, summaries: Summaries) -> Array | None:
         """Each response's advantage, if it has one that needs no model's pass."""
         needs_passes = self._algorithm.kl_in_reward or self._algorithm.has_critic
         if not self._advantage or _is_by_token(self._advantage) or needs_passes or not summaries:
@@ -74,14 +74,12 @@ class Estimator:
         metrics |= spread("critic/rewards", rewards) | _over_tokens("advantages", batch, advantages)
         return Estimate(batch.each(np.mean, advantages), metrics, reward_kl)
 
-    def _of_responses(
-        self, advantage: Choice, summaries: Sequence[Summary], rewards: Array
-    ) -> Array:
+    def _of_responses(self, advantage: Choice, summaries: Summaries, rewards: Array) -> Array:
         weights = self._algorithm.reward_fields
         result = advantage(
             rewards=rewards.copy(),
-            groups=np.array([summary.key.group for summary in summaries]),
-            lengths=np.array([summary.response_tokens for summary in summaries]),
+            groups=summaries.column("group").copy(),
+            lengths=summaries.column("response_tokens").astype(np.int64),
             fields={name: _field(summaries, name, "algorithm.reward_fields") for name in weights},
             field_weights=weights,
         )
@@ -92,7 +90,7 @@ class Estimator:
     ) -> list[Array]:
         greedy_rewards = None
         if self._algorithm.has_greedy_baseline:
-            greedy_rewards = _field([batch.summaries[i] for i in batch.own], GREEDY_REWARD, "remax")
+            greedy_rewards = _field(batch.summaries, GREEDY_REWARD, "remax")[batch.own]
         result = advantage(
             token_rewards=token_rewards,
             greedy_rewards=greedy_rewards,
@@ -129,20 +127,19 @@ def _is_by_token(advantage: Choice) -> bool:
     return "token_rewards" in advantage.wants
 
 
-def _rewards(summaries: Sequence[Summary]) -> Array:
-    return np.array([summary.reward for summary in summaries], float)
+def _rewards(summaries: Summaries) -> Array:
+    return summaries.column("reward").copy()
 
 
-def _field(summaries: Sequence[Summary], name: str, setting: str) -> Array:
+def _field(summaries: Summaries, name: str, setting: str) -> Array:
     """A field of each sample's reward. Where the reward failed, or it isn't finite, it is 0."""
-    values = []
-    for summary in summaries:
-        available = {"score": summary.reward, **summary.extras}
-        if name not in available and not summary.failed:
-            raise RunError(
-                f"{setting} needs the field {name}, and a sample has only {', '.join(available)}."
-            )
-        values.append(available.get(name, 0.0))
+    values = summaries.extra(name)
+    if name == "score":
+        values = np.where(np.isnan(values), summaries.column("reward"), values)
+    lacking = np.flatnonzero(np.isnan(values) & ~summaries.column("failed"))
+    if len(lacking):
+        available = ", ".join({"score": 0, **summaries[lacking[0]].extras})
+        raise RunError(f"{setting} needs the field {name}, and a sample has only {available}.")
     return np.nan_to_num(values, posinf=0, neginf=0)
 
 

@@ -16,7 +16,9 @@ from megarl.config.algorithm import Algorithm
 from megarl.data.packing import Pack, build_pack
 from megarl.data.planning import Bundle, bundle, plan_packs
 from megarl.data.sample import ROUTES, Key, Sample, Summary
+from megarl.data.summaries import Summaries
 from megarl.models.spec import ModelSpec
+from megarl.training.balance import Balance
 from megarl.training.batch import Batch, Indices, Old, Update
 from megarl.training.lines import EPISODE, Lines
 
@@ -42,12 +44,12 @@ class Lag(NamedTuple):
 
 
 class _Plan(NamedTuple):
-    """How one update's samples are packed. Samples are named by their place in the step."""
+    """This rank's part in one update. Samples are named by their place in the step."""
 
     members: Indices  # the update's samples
-    computed: Indices  # those of them that are in a pack
-    ranks: list[list[Bundles]]  # each data-parallel rank's packs
-    flops: float
+    computed: Indices  # those of them that are in a pack, on any rank
+    packs: list[Bundles]
+    flops: float  # of these packs
 
 
 class _Item(NamedTuple):
@@ -61,8 +63,9 @@ class _Item(NamedTuple):
 class _Step(NamedTuple):
     """What one rank knows of a step's samples, once its own have arrived."""
 
-    summaries: Sequence[Summary]
+    summaries: Summaries
     lines: Lines
+    owners: Indices  # the data-parallel rank that computes each sample
     lengths: Indices
     advantages: Array | None
     lag: Lag | None
@@ -70,7 +73,7 @@ class _Step(NamedTuple):
 
     def samples(self, lines: Indices) -> list[Sample]:
         numbers = lines - self.lines.firsts[self.lines.sample_of[lines]]  # within their samples
-        keys = [self.lines.summaries[line].key for line in lines]
+        keys = [self.lines.summary(line).key for line in lines]
         return [self.delivered[key][number] for key, number in zip(keys, numbers, strict=True)]
 
 
@@ -89,32 +92,34 @@ class Packer:
     def __call__(
         self,
         held: Sequence[Sample],
-        summaries: Sequence[Summary],
+        summaries: Summaries,
         advantages: Array | None,
         lag: Lag | None = None,
     ) -> Batch:
-        """Makes this rank's batch. Every rank works out the same plan, so only the tokens travel.
+        """Makes this rank's batch. All work out who gets which sample, and each packs its own.
 
-        `held` are the samples on this rank, and `summaries` describe all of them, in order.
+        `held` are the samples on this rank, and `summaries` describe all that are trained on.
         `advantages` are given if they are known already, one for each response.
         """
-        dp_rank = self.groups.dp_rank
         lines = Lines(summaries)
-        plans = []
-        for members in _split(summaries, self.algorithm.prompts_per_update):
-            computed = self._with_gradient(members, advantages)
-            plans.append(self._plan(lines, members, computed, self.groups.layout.dp))
-        owners = _owners(plans, lines)
-        own = np.flatnonzero(owners == dp_rank)
+        in_updates = _split(summaries, self.algorithm.prompts_per_update)
+        computed = [self._with_gradient(members, advantages) for members in in_updates]
+        owners = self._owners(summaries, lines, computed)
+        own = np.flatnonzero(owners == self.groups.dp_rank)
 
-        lengths = np.array([summary.response_tokens for summary in summaries], np.intp)
+        lengths = summaries.column("response_tokens").astype(np.intp)
         delivered = self._deliver(held, summaries, owners)
-        step = _Step(summaries, lines, lengths, advantages, lag, delivered)
-        updates = []
-        for i, plan in enumerate(plans):
-            old = self._old_policy(is_first=i == 0, lag=lag)
-            updates.append(self._update(step, plan, plan.ranks[dp_rank], old))
-        critic_updates = self._critic_updates(step, own, updates)
+        step = _Step(summaries, lines, owners, lengths, advantages, lag, delivered)
+        plans = [
+            self._plan(step, members, samples, self._bundle_limit(summaries, samples))
+            for members, samples in zip(in_updates, computed, strict=True)
+        ]
+        flops = self._total_flops(plans)
+        updates = [
+            self._update(step, plan, flops[i], self._old_policy(is_first=i == 0, lag=lag))
+            for i, plan in enumerate(plans)
+        ]
+        critic_updates = self._critic_updates(step, updates)
         return Batch(
             self.groups,
             summaries,
@@ -138,40 +143,34 @@ class Packer:
             return configured
         return "trainer" if self.algorithm.needs_old_first else "own"
 
-    def _critic_updates(self, step: _Step, own: Indices, updates: list[Update]) -> list[Update]:
+    def _critic_updates(self, step: _Step, updates: list[Update]) -> list[Update]:
         """The actor's updates, unless the critic's have another size. No sample changes rank."""
         if not self.algorithm.has_critic:
             return []
         if self.critic_prompts in (None, self.algorithm.prompts_per_update):
             return updates
-        critic_updates = []
-        for members in _split(step.summaries, self.critic_prompts):
-            local = self._plan(step.lines, members, np.intersect1d(members, own), dp=1)
-            plan = local._replace(computed=members, flops=0)  # the other ranks compute the rest
-            packs = local.ranks[0]
-            if self.groups.layout.exchanges_tokens:
-                most = max(self.groups.world.gather(len(packs)))
-                packs += [[] for _ in range(most - len(packs))]
-            critic_updates.append(self._update(step, plan, packs, "own"))
-        return critic_updates
+        return [
+            self._update(step, self._plan(step, members, members, self.budget), 0, "own")
+            for members in _split(step.summaries, self.critic_prompts)
+        ]
 
-    def _update(self, step: _Step, plan: _Plan, own_packs: list[Bundles], old: Old) -> Update:
+    def _update(self, step: _Step, plan: _Plan, flops: float, old: Old) -> Update:
         lengths = step.lengths[plan.members]
         norm_tokens = self.algorithm.loss_norm_tokens or self.response_limit
         weights = np.zeros(len(step.summaries), np.float32)
         weights[plan.members] = token_weights(self.algorithm.loss_aggregation, lengths, norm_tokens)
 
-        members = [_join(bundles) for bundles in own_packs]
-        skipped = np.setdiff1d(plan.members, plan.computed)
+        members = [_join(bundles) for bundles in plan.packs]
+        skipped = plan.members[step.owners[plan.members] == _NO_OWNER]
         return Update(
-            packs=[self._pack(step, bundles, weights, old) for bundles in own_packs],
+            packs=[self._pack(step, bundles, weights, old) for bundles in plan.packs],
             members=members,
             samples=[step.samples(in_pack) for in_pack in members],
             old=old,
             response_tokens=int(lengths.sum()),
             computed_tokens=int(step.lengths[plan.computed].sum()),
-            flops=plan.flops,
-            skipped_entropy=sum(step.summaries[i].surprisal for i in skipped),
+            flops=flops,
+            skipped_entropy=float(step.summaries.column("surprisal")[skipped].sum()),
         )
 
     def _pack(self, step: _Step, bundles: Bundles, weights: np.ndarray, old: Old) -> Pack:
@@ -209,19 +208,52 @@ class Packer:
         useful = members[advantages[members] != 0]
         return useful if len(useful) else members[:_WITNESSES]
 
-    def _plan(self, lines: Lines, members: Indices, computed: Indices, dp: int) -> _Plan:
-        """Spreads the `computed` samples over `dp` ranks, and their lines over the packs."""
-        has_several = lines.counts[computed] > 1
-        items = self._single_lines(lines, computed[~has_several], dp)
-        ties = [range(i, i + 1) for i in range(len(items))]
+    def _owners(self, summaries: Summaries, lines: Lines, computed: list[Indices]) -> Indices:
+        """The data-parallel rank of each sample. `computed` has the samples of each update."""
+        owners = np.full(len(summaries), _NO_OWNER)
+        dp = self.groups.layout.dp
+        if dp == 1:
+            owners[_join(computed)] = 0
+            return owners
+        balance = Balance(self.spec, summaries, lines)
+        for samples in computed:
+            owners[samples] = balance.owners(samples, dp, self._bundle_limit(summaries, samples))
+        return owners
+
+    def _bundle_limit(self, summaries: Summaries, samples: Indices) -> int:
+        """The most tokens in a bundle, in an update that computes these samples."""
+        dp = self.groups.layout.dp
+        if dp == 1:
+            return self.budget
+        return min(self.budget, int(summaries.tokens[samples].sum()) // (_BUNDLES_PER_RANK * dp))
+
+    def _total_flops(self, plans: Sequence[_Plan]) -> list[float]:
+        """Of each update, over the data-parallel ranks."""
+        if not plans:
+            return []
+        groups = self.groups
+        by_dp_rank = np.zeros((groups.layout.dp, len(plans)))
+        own = np.array([plan.flops for plan in plans], float)
+        by_dp_rank[groups.dp_ranks] = groups.world.stack(own)
+        totals: list[float] = by_dp_rank.sum(0).tolist()
+        return totals
+
+    def _plan(self, step: _Step, members: Indices, computed: Indices, limit: int) -> _Plan:
+        """Spreads the lines of this rank's share of the `computed` samples over its packs."""
+        lines = step.lines
+        own = computed[step.owners[computed] == self.groups.dp_rank]
+        has_several = lines.counts[own] > 1
+        items = self._single_lines(lines, own[~has_several], limit)
         whole = bool(has_several.any()) and self._needs_whole_episodes()
-        for sample in computed[has_several]:
-            start = len(items)
+        for sample in own[has_several]:
             items += self._episode(lines, sample, whole)
-            ties.append(range(start, len(items)))
+        packs = [[each for i in pack for each in items[i].bundles] for pack in self._fill(items)]
+        return _Plan(members, computed, packs, sum(item.flops for item in items))
+
+    def _fill(self, items: Sequence[_Item]) -> list[list[int]]:
+        """This rank's packs, as places among the items."""
         lengths = [item.length for item in items]
         costs = [item.flops for item in items]
-
         layout = self.groups.layout
         multiple = 1
         fewest = 1
@@ -230,23 +262,19 @@ class Packer:
             # its first stage never leaves warm-up, and the exchange of shapes deadlocks.
             multiple = layout.pp
             fewest = 2 * layout.pp
-        # Ranks that exchange tokens meet in every expert layer of every pass.
-        equally_many = layout.exchanges_tokens
-        plan = plan_packs(lengths, costs, dp, self.budget, multiple, fewest, equally_many, ties)
+        packs = plan_packs(lengths, costs, self.budget, multiple, fewest)
+        # Ranks that exchange tokens meet in every expert layer, so they need equally many packs.
+        while layout.exchanges_tokens:
+            counts = self.groups.world.stack(np.array(len(packs)))
+            if counts.min() == counts.max():
+                break
+            packs = plan_packs(lengths, costs, self.budget, multiple, int(counts.max()))
+        return packs
 
-        ranks = []
-        for packs in plan:
-            ranks.append([[each for i in pack for each in items[i].bundles] for pack in packs])
-        return _Plan(members, computed, ranks, sum(costs))
-
-    def _single_lines(self, lines: Lines, samples: Indices, dp: int) -> list[_Item]:
+    def _single_lines(self, lines: Lines, samples: Indices, limit: int) -> list[_Item]:
         """The samples of one line each, bundled by their prompts."""
         places = lines.firsts[samples]
-        chosen = [lines.summaries[i] for i in places]
-        limit = self.budget
-        if dp > 1:
-            tokens = sum(summary.tokens for summary in chosen)
-            limit = min(limit, tokens // (_BUNDLES_PER_RANK * dp))
+        chosen = [lines.summary(place) for place in places]
         return [
             _Item([places[each.members]], each.length, self._flops(each, chosen))
             for each in bundle(chosen, limit)
@@ -256,7 +284,7 @@ class Packer:
         """An item for each line of an episode, or one for the `whole`."""
         items = []
         for place in range(lines.firsts[sample], lines.firsts[sample] + lines.counts[sample]):
-            line = lines.summaries[place]
+            line = lines.summary(place)
             flops = self.spec.flops(line.tokens - 1, line.response_tokens)
             items.append(_Item([np.array([place])], line.tokens - 1, flops))
         if not whole:
@@ -277,14 +305,14 @@ class Packer:
         return apart - (len(members) - 1) * prompt
 
     def _deliver(
-        self, held: Sequence[Sample], summaries: Sequence[Summary], owners: Indices
+        self, held: Sequence[Sample], summaries: Summaries, owners: Indices
     ) -> dict[Key, list[Sample]]:
         """Sends each held sample to the ranks that compute it. Returns the lines that arrive."""
-        owner_of = {summary.key: owner for summary, owner in zip(summaries, owners, strict=True)}
+        places = summaries.places([sample.key for sample in held])
         by_owner: list[list[Sample]] = [[] for _ in range(self.groups.layout.dp)]
-        for sample in held:
-            if owner_of[sample.key] != _NO_OWNER:
-                by_owner[owner_of[sample.key]].extend(sample.lines)
+        for sample, place in zip(held, places, strict=True):
+            if place is not None and owners[place] != _NO_OWNER:
+                by_owner[owners[place]].extend(sample.lines)
         received = self.groups.world.exchange(self._parcels(by_owner))
         delivered = defaultdict(list)
         for line in chain.from_iterable(received):
@@ -325,21 +353,14 @@ def _without_image_files(sample: Sample) -> Sample:
     return replace(sample, images=tuple(image.without_content() for image in sample.images))
 
 
-def _owners(plans: Sequence[_Plan], lines: Lines) -> Indices:
-    """The data-parallel rank that computes each sample."""
-    owners = np.full(len(lines.counts), _NO_OWNER)
-    for plan in plans:
-        for rank, packs in enumerate(plan.ranks):
-            for bundles in packs:
-                owners[lines.sample_of[_join(bundles)]] = rank
-    return owners
-
-
-def _split(summaries: Sequence[Summary], prompts: int | None) -> list[Indices]:
+def _split(summaries: Summaries, prompts: int | None) -> list[Indices]:
     """The samples of each update: whole groups, by prompt position."""
-    _, position = np.unique([summary.key.group for summary in summaries], return_inverse=True)
-    update = position // (prompts or len(summaries))
-    return [np.flatnonzero(update == u) for u in range(update.max(initial=-1) + 1)]
+    if not summaries:
+        return []
+    places = summaries.group_places
+    size = prompts or len(summaries)
+    starts = places.searchsorted(np.arange(size, places[-1] + 1, size))
+    return np.split(np.arange(len(summaries)), starts)
 
 
 def _join(parts: Sequence[Indices]) -> Indices:

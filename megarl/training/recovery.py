@@ -101,8 +101,7 @@ def _pieces(pack: Pack, members: Indices, samples: list[Sample], limit: int) -> 
         return
     bundles = bundle([Summary.of(sample) for sample in samples], limit)
     lengths = [each.length for each in bundles]
-    (plan,) = plan_packs(lengths, costs=lengths, ranks=1, budget=limit)
-    for chosen in plan:
+    for chosen in plan_packs(lengths, costs=lengths, budget=limit):
         bundled = [bundles[b].members for b in chosen]
         order = [i for together in bundled for i in together]
         rows = np.concatenate([np.flatnonzero(pack.responses == i) for i in order])

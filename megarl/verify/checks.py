@@ -18,13 +18,13 @@ from megarl.algorithms.advantages import grpo
 from megarl.data.prompts import Prompt
 from megarl.data.sample import ROUTES, Floats, Sample
 from megarl.data.sampler import Draw
+from megarl.data.summaries import summarise
 from megarl.engines.engine import Sampling
 from megarl.engines.expert_names import expert_tensor
 from megarl.models.entry import Entry
 from megarl.models.ownership import Place, held, in_shard, in_tensor
 from megarl.reshard.stream import stream_weights
 from megarl.rollout.fleet import generate_unscored
-from megarl.rollout.manager import summarise
 from megarl.rollout.order import Order
 from megarl.trainer import Trainer
 from megarl.training.batch import Update
@@ -296,7 +296,7 @@ class Verifier:
         trainer = self._trainer
         own = samples[self._world.rank :: self._world.size]
         batch = summarise(own, self._world)
-        tokens = sum(summary.tokens for summary in batch)
+        tokens = int(batch.tokens.sum())
         budget = tokens // (_PACKS_PER_RANK * trainer.job.layout.dp) + 1
         packer = replace(trainer.packer, budget=min(budget, trainer.packer.budget))
         return packer(own, batch, _advantages(samples)).updates[0]

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from megarl.data.packing import build_pack
-from megarl.data.planning import bundle, plan_packs
+from megarl.data.planning import bundle, deal, plan_packs
 from megarl.data.sample import Summary, spans_of
 from tests.support.models import make_samples, with_inserted_tokens
 
@@ -14,30 +14,25 @@ GROUPS = st.lists(st.tuples(st.integers(1, 9), st.lists(st.integers(1, 9), max_s
 
 
 def test_five_samples_of_600_need_five_packs_of_1000():
-    (packs,) = plan_packs([600] * 5, [1.0] * 5, 1, 1000)
+    packs = plan_packs([600] * 5, [1.0] * 5, 1000)
     assert sorted(packs) == [[0], [1], [2], [3], [4]]
 
 
-@given(st.lists(st.integers(1, 150)), st.integers(1, 5), st.integers(1, 120), st.integers(1, 3))
-def test_a_plan_has_each_sample_once_within_the_budget(lengths, ranks, budget, multiple):
-    costs = [float(n * n) for n in lengths]
-    plan = plan_packs(lengths, costs, ranks, budget, multiple, fewest=2)
-    packs = [pack for share in plan for pack in share]
+@given(st.lists(st.integers(1, 150)), st.integers(1, 120), st.integers(1, 3))
+def test_a_plan_has_each_sample_once_within_the_budget(lengths, budget, multiple):
+    packs = plan_packs(lengths, [float(n * n) for n in lengths], budget, multiple, fewest=2)
     assert sorted(i for pack in packs for i in pack) == list(range(len(lengths)))
     assert all(len(pack) == 1 or sum(lengths[i] for i in pack) <= budget for pack in packs)
-    assert all(len(share) >= 2 and len(share) % multiple == 0 for share in plan)
-    loads = [sum(costs[i] for pack in share for i in pack) for share in plan]
-    assert max(loads) - min(loads) <= max(costs, default=0)
+    assert len(packs) >= 2 and len(packs) % multiple == 0
 
 
-@given(st.lists(st.integers(1, 150)), st.integers(2, 5), st.integers(1, 120), st.integers(1, 3))
-def test_ranks_that_exchange_tokens_get_equally_many_packs(lengths, ranks, budget, multiple):
-    costs = [float(n * n) for n in lengths]
-    plan = plan_packs(lengths, costs, ranks, budget, multiple, equally_many=True)
-    packs = [pack for share in plan for pack in share]
-    assert len({len(share) for share in plan}) == 1
-    assert sorted(i for pack in packs for i in pack) == list(range(len(lengths)))
-    assert all(len(pack) == 1 or sum(lengths[i] for i in pack) <= budget for pack in packs)
+@given(st.lists(st.integers(1, 150)), st.integers(1, 7))
+def test_dealing_many_at_once_gives_the_loads_of_dealing_one_by_one(lengths, ranks):
+    costs = np.array(lengths, float) ** 3
+    loads = np.zeros(ranks)
+    for cost in sorted(costs, reverse=True):
+        loads[loads.argmin()] += cost
+    assert sorted(np.bincount(deal(costs, ranks), costs, ranks)) == sorted(loads)
 
 
 def test_a_pack_by_hand_where_eos_is_also_the_padding():

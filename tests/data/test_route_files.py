@@ -1,16 +1,21 @@
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
 from megarl.data.route_files import RouteFormat, attach_routes
-from megarl.data.sample import ROUTES, Summary
+from megarl.data.sample import ROUTES
+from megarl.data.summaries import summarise
 from megarl.errors import InputError
 from megarl.monitor import kept_routes
 from megarl.monitor.guard import LogGuard
+from megarl.monitor.kept_samples import SampleWriter
 from tests.support.models import make_samples
 
 FORMAT = RouteFormat(layers=3, top_k=2, experts=300)
 GROUPS = [(4, [1, 5]), (1, [2])]
+TOKENIZER = SimpleNamespace(decode_prompt=str, decode_response=str)
 
 
 def routed_samples():
@@ -24,8 +29,9 @@ def routed_samples():
 
 
 def keep(path, held, world):
-    batch = [Summary.of(sample) for sample in make_samples(GROUPS)]
-    kept_routes.keep_routes(path, held, batch, world, LogGuard(), 1)
+    writer = SampleWriter(world, TOKENIZER, LogGuard())
+    writer.start(path, 1, held, summarise(held, world), with_routes=True)
+    writer.wait()
 
 
 def test_routes_come_back_from_one_file_or_from_parts(world, tmp_path, monkeypatch):
@@ -35,14 +41,14 @@ def test_routes_come_back_from_one_file_or_from_parts(world, tmp_path, monkeypat
     for limit, name in [(10**6, "step_1.routes.safetensors"), (10, "step_1.routes.0.safetensors")]:
         monkeypatch.setattr(kept_routes, "ONE_FILE_BYTES", limit)
         keep(path, written[::-1], world)
-        assert [file.name for file in tmp_path.glob("step_1.*")] == [name]
+        assert [file.name for file in tmp_path.glob("step_1.routes*")] == [name]
         assert np.array_equal(load_file(tmp_path / name)["2"], written[2].inputs[ROUTES])
         samples = make_samples(GROUPS)
         attach_routes(path, samples, range(1, 3, 2), FORMAT)
         assert [bool(sample.inputs) for sample in samples] == [False, True, False]
         assert np.array_equal(samples[1].inputs[ROUTES], written[1].inputs[ROUTES])
     keep(path, make_samples(GROUPS), world)
-    assert not list(tmp_path.glob("step_1.*"))
+    assert not list(tmp_path.glob("step_1.routes*"))
 
 
 def test_any_integer_type_is_read(tmp_path):

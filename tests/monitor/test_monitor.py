@@ -11,6 +11,7 @@ from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.plugin_util import markdown_to_safe_html
 
 from megarl.data.sample import Key, Summary
+from megarl.data.summaries import Summaries
 from megarl.monitor import board, console
 from megarl.monitor.alarm import GapAlarm
 from megarl.monitor.board import as_code_block
@@ -40,7 +41,7 @@ def test_the_gap_alarm(truncated, gaps, first_warning):
 
 
 def test_metrics_by_hand():
-    metrics = batch_metrics(BATCH)
+    metrics = batch_metrics(Summaries.of(BATCH))
     assert metrics["critic/score/mean"] == 0.75
     assert metrics["response_length/mean"] == 2
     assert metrics["response_length/clip_ratio"] == metrics["reward/acc/mean"] == 0.5
@@ -92,7 +93,8 @@ def test_any_numbers_make_a_histogram(values, roundings):
 
 def test_throughput_is_for_each_gpu_of_trainer_and_engines():
     world = SimpleNamespace(size=2)
-    assert speed_metrics(BATCH, {"step": 2.0}, None, world, 5)["perf/throughput"] == 14 / 2 / 7
+    batch = Summaries.of(BATCH)
+    assert speed_metrics(batch, {"step": 2.0}, None, world, 5)["perf/throughput"] == 14 / 2 / 7
 
 
 def test_text_cannot_drive_the_terminal(capsys):

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 from megarl.config.load import load_config
 from megarl.data.sample import Key, Summary
+from megarl.data.summaries import Summaries
 from megarl.monitor.flow import Flow
 from megarl.monitor.journal import Journal, digest
 from megarl.monitor.metrics import batch_metrics
@@ -73,7 +74,8 @@ def test_thinning_keeps_the_time_and_the_area(chance):
 
 def test_only_the_first_steps_of_an_hour_have_detail():
     journal = Journal(load_config("tiny"), 1, 100)
-    lines = [journal.line([SAMPLE], [0, 2, 2], {"spans": [["gen", 0, 1]]}) for _ in range(100)]
+    batch = Summaries.of([SAMPLE])
+    lines = [journal.line(batch, [0, 2, 2], {"spans": [["gen", 0, 1]]}) for _ in range(100)]
     assert ["spans" in line for line in lines] == [True] * 64 + [False] * 36
     assert lines[-1]["staleness"] == [1, 0, 2] and len(json.dumps(lines[-1])) < 100
 
@@ -89,5 +91,5 @@ def test_settings_count_as_new_if_they_change_a_steps_time():
 def test_the_share_of_groups_with_equal_rewards_leaves_out_lone_samples():
     rewards = [(0, 1.0), (0, 1.0), (1, 1.0), (1, 0.5), (2, 0.0)]
     batch = [replace(SAMPLE, key=Key(group, 0), reward=x) for group, x in rewards]
-    assert batch_metrics(batch)["training/equal_reward_ratio"] == 0.5
-    assert "training/equal_reward_ratio" not in batch_metrics(batch[3:])
+    assert batch_metrics(Summaries.of(batch))["training/equal_reward_ratio"] == 0.5
+    assert "training/equal_reward_ratio" not in batch_metrics(Summaries.of(batch[3:]))

@@ -7,6 +7,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 
 from megarl.cluster.world import World
@@ -147,6 +148,12 @@ class Pool:
 class _Thread(World):
     def gather(self, value):
         return self.exchange([value] * self.size)
+
+    def stack(self, array):
+        return np.stack(self.gather(array))
+
+    def barrier(self):
+        self.gather(None)
 
     def broadcast(self, value):
         return self.gather(value)[0]

@@ -6,9 +6,9 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from megarl.config.algorithm import Algorithm, Critic, Optimizer
+from megarl.data.summaries import summarise
 from megarl.models.folder import weight_files
 from megarl.models.stored import tensors_in
-from megarl.rollout.manager import summarise
 from tests.support.models import plain_model, plain_scores, trained_places
 from tests.support.training import TEMPERATURE, stack
 

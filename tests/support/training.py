@@ -14,11 +14,11 @@ from megarl.algorithms.advantages import grpo
 from megarl.cluster.layout import Layout
 from megarl.config.algorithm import Algorithm, Optimizer
 from megarl.config.schema import Model
+from megarl.data.summaries import summarise
 from megarl.models.backend import choose_backend
 from megarl.models.folder import weight_files
 from megarl.models.spec import read_spec
 from megarl.models.splits import check_layout
-from megarl.rollout.manager import summarise
 from tests.support.experts import plain_balance_loss, plain_z_loss
 from tests.support.models import (
     named_as_in_files,

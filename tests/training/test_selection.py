@@ -6,9 +6,10 @@ import pytest
 
 from megarl.config.algorithm import Algorithm
 from megarl.data.sample import Key, Summary
+from megarl.data.summaries import Summaries
 from megarl.monitor.validation import validation_metrics
 from megarl.rollout.dynamic import informative_groups
-from megarl.training.selection import trained_keys
+from megarl.training.selection import trained
 
 
 def summaries(*groups):
@@ -25,9 +26,8 @@ BATCH = summaries([1, None, 1], [None, 1, None], [1], [None, 0, 1], [None, None]
 
 @pytest.mark.parametrize(("name", "lone"), [("grpo", set()), ("ppo", {(1, 1)})])
 def test_a_last_member_trains_only_if_its_baseline_is_not_the_groups(name, lone):
-    assert (
-        trained_keys(BATCH, Algorithm(name=name)) == {(0, 0), (0, 2), (2, 0), (3, 1), (3, 2)} | lone
-    )
+    keys = {summary.key for summary in trained(Summaries.of(BATCH), Algorithm(name=name))}
+    assert keys == {(0, 0), (0, 2), (2, 0), (3, 1), (3, 2)} | lone
 
 
 def test_a_missing_reward_makes_no_group_informative():
