@@ -75,7 +75,7 @@ def test_the_best_of_three_is_the_mean_over_all_triples(values):
 def test_a_value_that_is_no_number_is_no_score():
     right, wrong = BATCH
     unknown = replace(right, extras={"acc": math.nan})
-    assert batch_metrics([right, unknown, wrong])["reward/acc/mean"] == 0.5
+    assert batch_metrics(Summaries.of([right, unknown, wrong]))["reward/acc/mean"] == 0.5
     some = validation_metrics([("a", right), ("a", unknown)], 1)
     assert some["val-core/a/acc/mean@1"] == 0.5  # it counts as wrong
     assert math.isnan(validation_metrics([("a", unknown)], 1)["val-core/a/acc/mean@1"])
