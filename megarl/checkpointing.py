@@ -30,7 +30,8 @@ from megarl.trainer import Trainer
 def start_turns(job: Job, world: World, watch: Watch, monitor: Monitor) -> Turns:
     keep = job.config.run.keep_checkpoints or sys.maxsize
     root = job.run_dir / "checkpoints"
-    saver = Saver(root, job.folder, world, keep, world.pulse.tick, job.carried)
+    carried = None if "actor" in job.adapters else job.carried  # then the base has them
+    saver = Saver(root, job.folder, world, keep, world.pulse.tick, carried)
     return Turns(saver, watch, monitor, world.rank)
 
 

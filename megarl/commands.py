@@ -62,8 +62,10 @@ def evaluate(
     with tempfile.TemporaryDirectory(prefix="megarl-eval-") as scratch:
         folder = Path(scratch) / "model"
         export(checkpoint, folder)
-        config = config.replace(model={"path": str(folder)})
-        return _evaluate_model(config, nproc, [*command, f"model.path={folder}"], samples)
+        # The export holds any adapters that the run started from.
+        config = config.replace(model={"path": str(folder), "lora": {"path": None}})
+        command = [*command, f"model.path={folder}", "model.lora.path=null"]
+        return _evaluate_model(config, nproc, command, samples)
 
 
 def samples_file(path: Path, label: str) -> Path:
@@ -100,14 +102,14 @@ def _evaluate_model(
     return metrics
 
 
-def export(run_dir: Path, out_dir: Path, best: bool, dtype: str | None) -> Path:
-    """Writes a checkpoint as a Hugging Face folder, and returns its absolute path."""
+def export(run_dir: Path, out_dir: Path, best: bool, dtype: str | None, adapter: bool) -> Path:
+    """Writes a checkpoint as a Hugging Face or a PEFT folder, and returns its absolute path."""
     target = Path(os.path.realpath(os.path.expanduser(out_dir)))
     _check_export_target(target)
     checkpoint = _choose(Path(os.path.expanduser(run_dir)), best)
-    from megarl.checkpoint.export import export
+    from megarl.checkpoint.export import export, export_adapters
 
-    dtype, size = export(checkpoint, target, dtype)
+    dtype, size = (export_adapters if adapter else export)(checkpoint, target, dtype)
     score = "" if checkpoint.score is None else f" (validation score {checkpoint.score:.4g})"
     say(f"step {checkpoint.step}{score} is in {target}: {size / 2**20:,.1f} MiB of {dtype}")
     return target

@@ -11,6 +11,8 @@ from megarl.cluster.world import World
 from megarl.config.schema import Config
 from megarl.job import Job
 from megarl.models.backend import Backend
+from megarl.models.merged import MergedFiles
+from megarl.models.peft_folder import Start
 from megarl.models.table import buffer_names
 from megarl.monitor.metrics import Metrics
 from megarl.monitor.monitor import Monitor
@@ -38,9 +40,14 @@ def validate(
 
     def weights() -> Iterator[dict[str, Tensor]]:
         buffers = buffer_names(job.spec)
+        adapters, readers, _ = job.adapters.get("actor", Start({}, {}, []))
+        adapters = adapters if readers else {}  # new ones change nothing
+        files = MergedFiles(
+            job.spec, job.weights, adapters, lambda name: readers[name](), backend.dtype
+        )
         for name, stored in job.weights.items():
             dtype = torch.float32 if name in buffers else backend.dtype
-            yield {name: stored.open()[:].to(world.device, dtype)}
+            yield {name: files.rows(name, 0, stored.shape[0]).to(world.device, dtype)}
 
     monitor = Monitor(job, config, world)
     for note in job.notes:

@@ -12,6 +12,7 @@ from megarl.config.schema import Config
 from megarl.data.prompts import Prompt, Prompts
 from megarl.data.route_files import RouteFormat
 from megarl.data.tokenizer import Tokenizer
+from megarl.models.peft_folder import Start
 from megarl.models.spec import ModelSpec
 from megarl.models.stored import StoredWeights
 
@@ -44,6 +45,7 @@ class Job:
     teachers: Sequence[ModelFiles] = ()  # in the order of the config's `teacher.paths`
     callbacks: Sequence[object] = ()
     carried: StoredWeights = field(default_factory=dict)  # not trained, but exported
+    adapters: dict[str, Start] = field(default_factory=dict)  # of the learners that have any
 
     @property
     def needs_engine(self) -> bool:

@@ -2,27 +2,18 @@
 
 import os
 import time
-from pathlib import Path
 
 from megarl.agents.loading import anchored
 from megarl.builtin import tasks, tiny_model
-from megarl.checkpoint.as_model import checkpoint_model, newest_checkpoint
+from megarl.checkpoint.as_model import model_folder, newest_checkpoint
 from megarl.config import objects
 from megarl.config.algorithm import Critic
 from megarl.config.functions import anchor
 from megarl.config.schema import Config, Model
 from megarl.config.teacher import Teacher
-from megarl.models.folder import about, find_model, hub_commit
+from megarl.models.folder import about, hub_commit
 
-
-def model_folder(path: str, weights: bool = False, revision: str | None = None) -> Path:
-    """The Hugging Face folder of a model's path. Only with `weights` must it hold them."""
-    if path in tiny_model.CONFIGS:
-        return tiny_model.tiny_model(path)
-    checkpoint = newest_checkpoint(path)
-    if checkpoint:
-        return checkpoint_model(checkpoint, weights)
-    return find_model(path, weights, revision)
+__all__ = ["anchor_paths", "model_folder", "pin_revisions"]
 
 
 def pin_revisions(config: Config) -> tuple[Config, list[str]]:
@@ -54,8 +45,8 @@ def anchor_paths(config: Config) -> Config:
         resume = _absolute(resume)
     replay = config.rollout.replay
     return config.replace(
-        model={"path": _anchor_model(config.model.path)},
-        critic={"path": _anchor_model(config.critic.path)},
+        model=_anchor_learner(config.model),
+        critic=_anchor_learner(config.critic),
         teacher={
             "path": _anchor_model(config.teacher.path),
             "by_source": {
@@ -84,6 +75,11 @@ def _absolute(path: str) -> str:
     if path.startswith((tasks.PREFIX, objects.PREFIX)):
         return path
     return os.path.abspath(os.path.expanduser(path))
+
+
+def _anchor_learner(model: Model | Critic) -> dict[str, object]:
+    adapters = model.lora.path and _absolute(model.lora.path)
+    return {"path": _anchor_model(model.path), "lora": {"path": adapters}}
 
 
 def _anchor_model(path: str | None) -> str | None:

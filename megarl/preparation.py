@@ -18,6 +18,7 @@ from megarl.inputs import load_prompts
 from megarl.job import Job, ModelFiles
 from megarl.locations import anchor_paths, model_folder, pin_revisions
 from megarl.models.folder import about_the_critic, carried_files, carried_note, weight_files
+from megarl.models.peft_folder import starting_adapters
 from megarl.models.spec import ModelSpec, read_spec
 from megarl.models.splits import check_layout
 from megarl.rewards.scorer import Scorer
@@ -49,12 +50,14 @@ def prepare(config: Config, ranks: int, train: bool = True) -> Job:
         if not replay and not config.data.train:
             raise InputError("data.train is empty. Name a prompt file: data.train=prompts.jsonl")
 
+    adapters = starting_adapters(config, spec, critic_spec)
+
     brings_rewards = config.rollout.environment or config.rollout.agent
     scorer = Scorer(config.reward, is_optional=config.algorithm.distills)
     if brings_rewards:
         scorer = OptionalScorer(config.reward)
     tokenizer = Tokenizer(folder)
-    job = Job(config, layout, folder, spec, {}, tokenizer, [], [], replay, notes=[])
+    job = Job(config, layout, folder, spec, {}, tokenizer, [], [], replay, [], adapters=adapters)
     replay_notes = _check_replayed_samples(job)
     job = _with_rows(job, scorer, train)
     if train:
@@ -63,6 +66,7 @@ def prepare(config: Config, ranks: int, train: bool = True) -> Job:
     if critic_spec:
         _check_same_tokens(config, tokenizer)
     notes = [*job.notes, *revision_notes, *replay_notes, *scorer.notes, *_cautions(job, train)]
+    notes += [note for start in adapters.values() for note in start.notes]
     if train and config.teacher.paths:
         notes += check_teachers(job)
         job = replace(job, teachers=teacher_files(config))

@@ -254,7 +254,7 @@ class Trainer:
             weights.fetch()
             weights.save()
             size = int(self.config.memory.bucket_mib * 2**20)
-            model = (network.parameters, network.spec, self.groups)
+            model = (network.model_shards(), network.spec, self.groups)
             buckets = stream_weights(*model, size, with_experts=False)
             experts = None
             if network.spec.router:

@@ -3,10 +3,22 @@
 import sys
 from pathlib import Path
 
+from megarl.builtin import tiny_model
 from megarl.cache import cached_folder
 from megarl.checkpoint.folder import MODEL, Checkpoint, holds_checkpoints, list_steps, verify
 from megarl.checkpoint.manifest import MANIFEST, DamagedError
 from megarl.errors import InputError
+from megarl.models.folder import find_model
+
+
+def model_folder(path: str, weights: bool = False, revision: str | None = None) -> Path:
+    """The Hugging Face folder of a model's path. Only with `weights` must it hold them."""
+    if path in tiny_model.CONFIGS:
+        return tiny_model.tiny_model(path)
+    checkpoint = newest_checkpoint(path)
+    if checkpoint:
+        return checkpoint_model(checkpoint, weights)
+    return find_model(path, weights, revision)
 
 
 def newest_checkpoint(path: str) -> Path | None:

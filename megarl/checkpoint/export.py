@@ -3,19 +3,26 @@
 import json
 import math
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
+import safetensors.torch
 import torch
 
+from megarl.checkpoint.adapters import merged_actor, read_factor, saved_adapters
 from megarl.checkpoint.boxes import BOX_ELEMENTS
-from megarl.checkpoint.carried import CARRIED
+from megarl.checkpoint.carried import CARRIED, Carried
 from megarl.checkpoint.disk import sync_folder, write_file
 from megarl.checkpoint.folder import MODEL, Checkpoint
 from megarl.checkpoint.safetensors_header import safetensors_header
+from megarl.checkpoint.state import saved_config
 from megarl.checkpoint.tensors import Reader, as_bytes
-from megarl.errors import RunError
+from megarl.errors import InputError, RunError
+from megarl.models import peft_folder
+from megarl.models.entry import Shape
 from megarl.models.families import family_named
 from megarl.models.spec import read_json, read_spec
 from megarl.models.stored import tensors_in
@@ -27,6 +34,13 @@ _COPY_BYTES = 2**24
 _SAFETENSORS_DTYPES = {"float32": "F32", "bfloat16": "BF16", "float16": "F16"}
 
 
+class _Source(NamedTuple):
+    """The tensors to export."""
+
+    shapes: dict[str, Shape]
+    rows: Callable[[str, int, int], torch.Tensor]  # takes a name, the first row and their count
+
+
 def export(
     checkpoint: Checkpoint, out: Path, dtype: str | None = None, shard_bytes: int = SHARD_BYTES
 ) -> tuple[str, int]:
@@ -34,21 +48,62 @@ def export(
 
     `out` must be absent or empty. It appears whole, or not at all.
     """
-    try:
+    with _drafting(checkpoint, out) as draft:
         reader = Reader(checkpoint.path)
         dtype = dtype or reader.roles["actor"].trained_in
+        _copy_model_files(checkpoint.path / MODEL, draft, dtype)
+        source = _Source(reader.roles["actor"].shapes, partial(_saved_rows, reader))
+        if saved_adapters(checkpoint):
+            merged, carried = merged_actor(checkpoint, reader, dtype)
+            source = _Source(merged.shapes, merged.rows)
+            if carried:
+                write_file(draft / CARRIED, Carried(carried).blocks(lambda: None))
+        return dtype, _write_weights(source, draft, dtype, shard_bytes)
+
+
+def export_adapters(checkpoint: Checkpoint, out: Path, dtype: str | None = None) -> tuple[str, int]:
+    """`export` for the actor's adapters alone, as a PEFT folder. By default they are float32."""
+    adapters = saved_adapters(checkpoint)
+    if not adapters:
+        raise InputError(
+            f"{checkpoint.path} has no adapters: the whole model trained. Leave out --adapter."
+        )
+    dtype = dtype or "float32"
+    model = saved_config(checkpoint.state).model
+    spec = read_spec(checkpoint.path / MODEL, max_tokens=1)
+    base = {"base_model_name_or_path": model.path, "revision": model.revision}
+    with _drafting(checkpoint, out) as draft:
+        reader = Reader(checkpoint.path)
+        tensors = peft_folder.peft_tensors(
+            spec, adapters, lambda name: read_factor(reader, name).to(getattr(torch, dtype))
+        )
+        content = safetensors.torch.save(tensors, {"format": "pt"})
+        write_file(draft / peft_folder.WEIGHTS, [content])
+        _write_json(draft / peft_folder.CONFIG, peft_folder.peft_config(spec, adapters) | base)
+        return dtype, len(content)
+
+
+@contextmanager
+def _drafting(checkpoint: Checkpoint, out: Path) -> Iterator[Path]:
+    """Yields an empty folder, which then becomes `out`."""
+    try:
         out.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(".partial", f".{out.name}.", out.parent) as scratch:
             draft = Path(scratch) / "model"
             draft.mkdir()
-            _copy_model_files(checkpoint.path / MODEL, draft, dtype)
-            weight_bytes = _write_weights(reader, draft, dtype, shard_bytes)
+            yield draft
             sync_folder(draft)
             draft.rename(out)
         sync_folder(out.parent)
     except OSError as error:
         raise RunError(f"{checkpoint.path} could not be exported to {out}: {error}") from None
-    return dtype, weight_bytes
+
+
+def _saved_rows(reader: Reader, name: str, first: int, count: int) -> torch.Tensor:
+    _, *row_shape = reader.roles["actor"].shapes[name]
+    rows = torch.empty(count, *row_shape)
+    reader.read("actor", "weight", name, [first] + [0] * len(row_shape), rows)
+    return rows
 
 
 def _copy_model_files(source: Path, folder: Path, dtype: str) -> None:
@@ -65,9 +120,9 @@ def _copy_model_files(source: Path, folder: Path, dtype: str) -> None:
     _write_json(folder / "config.json", config)
 
 
-def _write_weights(reader: Reader, folder: Path, dtype: str, shard_bytes: int) -> int:
+def _write_weights(source: _Source, folder: Path, dtype: str, shard_bytes: int) -> int:
     """Writes the safetensors files and their index. Returns the size of the weights in bytes."""
-    shapes = reader.roles["actor"].shapes
+    shapes = source.shapes
     spec = read_spec(folder, max_tokens=1)
     buffers = buffer_names(spec)
     in_files = {name: family_named(spec.family).file_names(name)[0] for name in shapes}
@@ -82,7 +137,7 @@ def _write_weights(reader: Reader, folder: Path, dtype: str, shard_bytes: int) -
     for number, names in enumerate(shards, 1):
         file_name = f"model-{number:05}-of-{len(shards):05}.safetensors"
         shard = {name: in_files[name] for name in names}
-        write_file(folder / file_name, _safetensors_blocks(reader, shard, dtypes))
+        write_file(folder / file_name, _safetensors_blocks(source, shard, dtypes))
         weight_map |= dict.fromkeys(shard.values(), file_name)
 
     total_size = sum(sizes.values())
@@ -99,10 +154,10 @@ def _write_json(path: Path, value: object) -> None:
 
 
 def _safetensors_blocks(
-    reader: Reader, in_files: dict[str, str], dtypes: dict[str, str]
+    source: _Source, in_files: dict[str, str], dtypes: dict[str, str]
 ) -> Iterator[bytes | memoryview]:
     """The content of a safetensors file with the tensors that `in_files` names, by rows."""
-    shapes = reader.roles["actor"].shapes
+    shapes = source.shapes
     yield safetensors_header(
         {in_files[name]: shapes[name] for name in in_files},
         {in_files[name]: _SAFETENSORS_DTYPES[dtypes[name]] for name in in_files},
@@ -112,7 +167,5 @@ def _safetensors_blocks(
         rows_per_block = max(BOX_ELEMENTS // math.prod(row_shape), 1)
         for first_row in range(0, height, rows_per_block):
             row_count = min(rows_per_block, height - first_row)
-            rows = torch.empty(row_count, *row_shape, dtype=getattr(torch, dtypes[name]))
-            offsets = [first_row] + [0] * len(row_shape)
-            reader.read("actor", "weight", name, offsets, rows)
-            yield as_bytes(rows)
+            rows = source.rows(name, first_row, row_count)
+            yield as_bytes(rows.to(getattr(torch, dtypes[name])).contiguous())

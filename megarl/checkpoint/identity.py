@@ -20,6 +20,7 @@ from megarl.data.prompts import rows_digest
 from megarl.errors import InputError
 from megarl.job import Job
 from megarl.models.spec import ModelSpec, read_spec
+from megarl.models.stored import weights_digest
 
 AFRESH = "name another run.dir, or start afresh with run.resume=false"
 # What may change between attempts without a word, because nothing learned depends on it, or
@@ -43,10 +44,12 @@ def experiment(job: Job) -> State:
     functions += references(config.rollout)
     identity = {
         "code": _code_digests(functions),
-        "model": _fields(job.spec) | {"weights": _weights_digest(job)},
+        "model": _fields(job.spec) | {"weights": weights_digest(job.weights)},
         "prompts": f"{len(job.train)} prompts with digest {_sampled_ids_digest(job)}",
         "rows": rows_digest(job.train),
     }
+    if job.adapters:
+        identity["adapters"] = _adapters(job)
     reward_code = _code_digests([*config.reward.references, *references(config.rollout)])
     validation_rows = rows_digest(job.val) + (rows_digest(job.held_out) if job.held_out else "")
     return {
@@ -65,6 +68,7 @@ def differences(job: Job, now: State, checkpoint: Checkpoint) -> Iterator[str]:
     """Warnings for a resume, given the job's `experiment`. Another model is refused."""
     then = checkpoint.state
     _check_models(job, now, checkpoint)
+    _check_adapters(job, now, checkpoint)
     # The first release has only a sample of the prompts' ids.
     digest = "rows" if "rows" in then["identity"] else "prompts"
     if then["identity"][digest] != now["identity"][digest]:
@@ -139,12 +143,32 @@ def _fields(spec: ModelSpec) -> dict[str, Any]:
     return dict(json.loads(json.dumps(asdict(spec))))
 
 
-def _weights_digest(job: Job) -> str:
-    """Of the first rows of each tensor."""
-    digest = hashlib.blake2b(digest_size=8)
-    for name in sorted(job.weights):
-        digest.update(job.weights[name].open()[:4].float().numpy().tobytes())
-    return digest.hexdigest()
+def _adapters(job: Job) -> State:
+    """Each learner's adapters, with the base that the checkpoint lacks, as JSON holds them."""
+    adapters = {}
+    for role, start in job.adapters.items():
+        base = job.critic.weights if role == "critic" and job.critic else job.weights
+        modules = {module: list(adapter) for module, adapter in start.adapters.items()}
+        adapters[role] = {"base": weights_digest(base), "modules": modules}
+    return adapters
+
+
+def _check_adapters(job: Job, now: State, checkpoint: Checkpoint) -> None:
+    saved = saved_config(checkpoint.state)
+    for role, key, model in (("actor", "model", saved.model), ("critic", "critic", saved.critic)):
+        then = checkpoint.state["identity"].get("adapters", {}).get(role, {})
+        ours = now["identity"].get("adapters", {}).get(role, {})
+        if then.get("modules") != ours.get("modules") and (role == "actor" or job.critic):
+            settings = json.dumps(model.lora.model_dump(mode="json"))
+            raise InputError(
+                f"The {role}'s adapters differ from those of {checkpoint.path}. "
+                f"Set {key}.lora back to {settings}, {AFRESH}."
+            )
+        if then and ours and then["base"] != ours["base"]:
+            raise InputError(
+                f"The {role}'s adapters in {checkpoint.path} were trained on another model "
+                f"({model.path or saved.model.path}). Set {key}.path back, {AFRESH}."
+            )
 
 
 def _sampled_ids_digest(job: Job) -> str:

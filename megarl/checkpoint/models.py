@@ -8,7 +8,7 @@ from torch import Tensor
 from megarl.checkpoint.boxes import Box, cut, cut_stack
 from megarl.checkpoint.tensors import KINDS, StoredRole
 from megarl.models.ownership import Piece, Place, owned
-from megarl.models.table import Entry, buffer_names, tensor_shapes
+from megarl.models.table import Entry, buffer_names
 from megarl.training.host_adam import Shard
 from megarl.training.role import Role
 
@@ -27,13 +27,13 @@ class Part(NamedTuple):
 
 def stored_form(role: Role) -> StoredRole:
     """What a checkpoint's index says of a role. Trained weights are stored as their masters."""
-    shapes = tensor_shapes(role.network.spec)
+    shapes = {name: shape for entry in role.network.table for name, shape in entry.shapes.items()}
     trained_in = str(role.network.dtype).removeprefix("torch.")
     if role.learner:
         return StoredRole(shapes, "float32", trained_in, role.learner.adam_steps)
     # Buffers have another dtype, and stay as the model's own files have them.
     for name in buffer_names(role.network.spec):
-        del shapes[name]
+        shapes.pop(name, None)
     return StoredRole(shapes, trained_in, trained_in, adam_steps=0)
 
 

@@ -16,6 +16,9 @@ def export(
         bool, typer.Option("--best", help="The best by validation, instead of the newest.")
     ] = False,
     dtype: Annotated[Dtype | None, typer.Option(help="By default, what it trained in.")] = None,
+    adapter: Annotated[
+        bool, typer.Option("--adapter", help="Only a LoRA run's adapters, as a PEFT folder.")
+    ] = False,
 ) -> None:
     """Write a run's newest checkpoint as a Hugging Face folder."""
-    commands.export(run_dir, out_dir, best, dtype.value if dtype else None)
+    commands.export(run_dir, out_dir, best, dtype.value if dtype else None, adapter)

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, model_validator
 
 from megarl.config.corrections import Importance, Rejection
+from megarl.config.lora import Lora
 from megarl.config.section import Amount, Beta, Count, Positive, Section
 
 # The advantages whose baseline is the rest of a response's group.
@@ -297,4 +298,5 @@ class Critic(Section):
         None, description="Prompts in one of its optimizer steps. `null`: as the actor."
     )
     epochs: Count | None = Field(None, description="Its passes over a step. `null`: as the actor.")
+    lora: Lora = Field(Lora(), description="Adapters, which train in place of its weights.")
     optimizer: CriticOptimizer = Field(CriticOptimizer(), description="Its own AdamW.")

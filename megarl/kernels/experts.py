@@ -83,6 +83,19 @@ def apply_experts(
     return _Experts.apply(tokens, row_weights, gate_and_up, down, permutation, ends)
 
 
+def _weights(stack: Tensor) -> Tensor:
+    """The stack, merged with its adapter if it has one."""
+    adapted = getattr(stack, "adapted", None)
+    return adapted.detach() if adapted else stack
+
+
+def _add_gradient(stack: Any, by_outputs: Tensor, inputs: Tensor, ends: Tensor) -> None:
+    if adapted := getattr(stack, "adapted", None):
+        adapted.add_grouped_gradients(by_outputs, inputs, ends)
+    elif stack.requires_grad:
+        _ops(inputs).accumulate(stack.main_grad, torch._grouped_mm(by_outputs.T, inputs, ends))
+
+
 class _Experts(torch.autograd.Function):
     @staticmethod
     def forward(
@@ -96,9 +109,9 @@ class _Experts(torch.autograd.Function):
     ) -> Tensor:
         ops = _ops(tokens)
         rows = ops.sum_rows(tokens, permutation.token_of_row)
-        inner = torch._grouped_mm(rows, gate_and_up.mT, ends)
+        inner = torch._grouped_mm(rows, _weights(gate_and_up).mT, ends)
         del rows
-        outputs = torch._grouped_mm(ops.activate(inner, row_weights), down.mT, ends)
+        outputs = torch._grouped_mm(ops.activate(inner, row_weights), _weights(down).mT, ends)
         ctx.save_for_backward(tokens, row_weights, inner, ends, *permutation)
         ctx.stacks = (gate_and_up, down)
         return ops.sum_rows(outputs, permutation.rows_of_token)
@@ -110,14 +123,15 @@ class _Experts(torch.autograd.Function):
         gate_and_up, down = ctx.stacks
 
         by_outputs = ops.sum_rows(grad, token_of_row)
-        activation = torch._grouped_mm(by_outputs, down, ends)  # its gradient, until the next line
+        # This is its gradient, until the next line.
+        activation = torch._grouped_mm(by_outputs, _weights(down), ends)
         by_weights = ops.activate_backward(inner, row_weights, activation)
         by_inner = inner  # which that has overwritten too
-        ops.accumulate(down.main_grad, torch._grouped_mm(by_outputs.T, activation, ends))
+        _add_gradient(down, by_outputs, activation, ends)
         del by_outputs, activation
 
         rows = ops.sum_rows(tokens, token_of_row)
-        ops.accumulate(gate_and_up.main_grad, torch._grouped_mm(by_inner.T, rows, ends))
+        _add_gradient(gate_and_up, by_inner, rows, ends)
         del rows
-        by_rows = torch._grouped_mm(by_inner, gate_and_up, ends)
+        by_rows = torch._grouped_mm(by_inner, _weights(gate_and_up), ends)
         return ops.sum_rows(by_rows, rows_of_token), by_weights, None, None, None, None

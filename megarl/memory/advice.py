@@ -16,6 +16,7 @@ from megarl.memory.workload import Workload
 _GPU_MULTIPLES = (2, 4, 8, 16)
 _CARD_GIB = (24, 40, 48, 80, 96, 141, 180)
 _HOST_GIB = (64, 96, 128, 192, 256, 384, 512, 768, 1024, 2048)
+_LORA_RANK = 32
 _RESPONSE_EIGHTHS = (6, 4, 2, 1)  # of the longest response, to try in its place
 
 
@@ -27,7 +28,11 @@ def refusal(plan: Plan, fixed: dict[str, int]) -> str:
         *_more_gpus(plan, fixed),
         *_more_memory(plan, fixed),
     ]
-    other_maths = [*_simpler_algorithms(plan, fixed), *_shorter_responses(plan, fixed)]
+    other_maths = [
+        *_adapters(plan, fixed),
+        *_simpler_algorithms(plan, fixed),
+        *_shorter_responses(plan, fixed),
+    ]
 
     lines = [_diagnose(plan)]
     if same_maths:
@@ -139,6 +144,18 @@ def _more_memory(plan: Plan, fixed: dict[str, int]) -> Iterator[str]:
         if is_larger and _fits(work, replace(hardware, host_bytes=gib * GIB), fixed):
             yield f"{gib} GiB of host memory"
             break
+
+
+def _adapters(plan: Plan, fixed: dict[str, int]) -> Iterator[str]:
+    work = plan.setup.work
+    learners = {"model": work.config.model.lora}
+    if work.critic:
+        learners["critic"] = work.config.critic.lora
+    whole = [section for section, lora in learners.items() if not lora.is_on]
+    changes = {section: {"lora": {"rank": _LORA_RANK}} for section in whole}
+    if whole and work.train and _fits_with(plan, fixed, **changes):
+        settings = overrides({f"{section}.lora.rank": _LORA_RANK for section in whole})
+        yield f"{settings}, which trains adapters (LoRA). Raise the learning rate tenfold"
 
 
 def _simpler_algorithms(plan: Plan, fixed: dict[str, int]) -> Iterator[str]:

@@ -13,7 +13,7 @@ from megarl.cluster.layout import Layout
 from megarl.config.schema import Stage
 from megarl.memory.footprint import ADAM_BYTES, GRADIENT_BYTES
 from megarl.memory.hardware import Hardware
-from megarl.memory.parameters import optimized_parameters, parameters, shard, used_parameters
+from megarl.memory.parameters import parameters, shard, used_parameters
 from megarl.memory.setup import Packing, Setup
 from megarl.memory.workload import Workload
 from megarl.models.blocks.block import Traffic
@@ -186,8 +186,9 @@ def _sample_flops(work: Workload, share: _Share, recompute: str) -> float:
 
     flops = sum(covered * forward_flops(role) for role, covered in _forward_shares(work).items())
     for training in work.order.trainings:
+        sweeps = 2 if training.role in work.adapters else 3  # frozen weights have no gradient
         recomputed = repeated * work.roles[training.role].flops(length, 0) / trunk
-        flops += training.epochs * (3 * forward_flops(training.role) + recomputed)
+        flops += training.epochs * (sweeps * forward_flops(training.role) + recomputed)
     return flops
 
 
@@ -237,7 +238,7 @@ def _exchanges(
     if layout.pp > 1:
         yield _send(unit * layout.vpp * work.spec.hidden / layout.tp, layout.ranks, hardware)
     for training in work.order.trainings:  # gradients are reduced, and new weights gathered
-        dense, experts = shard(work.roles[training.role], layout)
+        dense, experts = work.learned(training.role, layout)
         count = dense * _ring(layout.dp * layout.cp) + experts * _ring(layout.expert_dp)
         each = (GRADIENT_BYTES + work.size) * count
         yield _send(training.epochs * work.updates * each, layout.ranks // layout.pp, hardware)
@@ -278,13 +279,14 @@ def _weight_sync(setup: Setup) -> Iterator[Cost]:
 def _offload_seconds(setup: Setup) -> float:
     work = setup.work
     layout = setup.layout
-    counts = {name: parameters(model, layout) for name, model in work.roles.items()}
-    learned = sum(counts[name] for name in work.order.learners)
+    counts = {name: work.own_parameters(name, layout) for name in work.roles}
+    learned = sum(sum(work.learned(name, layout)) for name in work.order.learners)
 
     moved = 0.0
     for name, count in counts.items():
         if name in setup.offload:
-            trips = 2 if name in work.order.learners else 1  # frozen weights needn't be copied back
+            changes = name in work.order.learners and name not in work.adapters
+            trips = 2 if changes else 1  # frozen weights needn't be copied back
             moved += trips * count
     seconds = work.size * moved / PCIE
     if "gradients" in setup.offload:
@@ -296,5 +298,5 @@ def _offload_seconds(setup: Setup) -> float:
             per_parameter = ADAM_BYTES / PCIE
         steps = work.updates * work.config.algorithm.epochs
         for name in work.order.learners:
-            seconds += steps * per_parameter * optimized_parameters(work.roles[name], layout)
+            seconds += steps * per_parameter * work.learned(name, layout).optimized(layout)
     return seconds

@@ -10,7 +10,7 @@ from megarl.config.schema import Stage
 from megarl.kernels.chunks import chunk_rows
 from megarl.memory.activations import stage_activations
 from megarl.memory.hardware import GIB
-from megarl.memory.parameters import fullest_stages, optimized_parameters, parameters
+from megarl.memory.parameters import fullest_stages, parameters
 from megarl.memory.setup import Packing, Setup
 from megarl.memory.workload import Workload
 from megarl.models.blocks.block import PassSettings
@@ -66,9 +66,19 @@ def total(parts: Parts) -> float:
 
 @lru_cache(maxsize=4096)
 def _passes(
-    spec: ModelSpec, layout: Layout, stage: int, packing: Packing, size: int, te: bool, longest: int
+    spec: ModelSpec,
+    layout: Layout,
+    stage: int,
+    packing: Packing,
+    size: int,
+    te: bool,
+    longest: int,
+    merged: float,
 ) -> _Peaks:
-    """The peaks of a pipeline stage's passes over full packs. `size` is the bytes in a number."""
+    """The peaks of a pipeline stage's passes over full packs. `size` is the bytes in a number.
+
+    `merged` is the most weights that are merged with their adapters at a moment, or 0 without.
+    """
     pp = layout.pp
     last = stage == pp - 1
     rank_tokens = packing.tokens / layout.cp
@@ -82,7 +92,7 @@ def _passes(
     packs = pp - stage if layout.vpp == 1 else pp + (pp - 1 - 2 * stage) / layout.vpp
     held = unit * layers.kept * packs
     backward = unit * (layers.backward_peak + 2 * stream + gathered)
-    moments = [_Work(held + backward + size * layers.weight_gradient, 0)]
+    moments = [_Work(held + backward + size * (merged or layers.weight_gradient), 0)]
     vocab = math.ceil(spec.vocab / layout.tp)
     chunk = 0.0
     if last and spec.values:
@@ -90,9 +100,11 @@ def _passes(
     elif last:
         chunk = min(chunk_rows(vocab, True, layout.cp), rank_tokens) * vocab * size
         moments.append(_Work(held + unit * 2 * stream, unit * 3 * spec.hidden + 1.07 * chunk))
-    if stage == 0:  # the embedding's gradient is dense, and comes when a pack is gone
+    if stage == 0 and not merged:  # the embedding's dense gradient comes when a pack is gone
         moments.append(_Work(held * (1 - 1 / packs), vocab * spec.hidden * size))
-    forward = _Work(unit * (layers.forward_peak + 5 * stream + gathered), 0.07 * chunk)
+    forward = _Work(
+        unit * (layers.forward_peak + 5 * stream + gathered) + size * merged, 0.07 * chunk
+    )
     return _Peaks(forward, max(moments, key=sum))
 
 
@@ -209,16 +221,22 @@ class _Rank:
         self._longest = longest
 
         self._parameters = {
-            name: parameters(model, layout, pp_stage) if work.train else 0
-            for name, model in work.roles.items()
+            name: work.own_parameters(name, layout, pp_stage) if work.train else 0
+            for name in work.roles
         }
-        self._learned = sum(self._parameters[name] for name in work.order.learners)
+        self._learners = {
+            name: sum(work.learned(name, layout, pp_stage)) if work.train else 0
+            for name in work.order.learners
+        }
+        self._learned = sum(self._learners.values())
+        adapted = work.adapters if work.train else ()
+        self._adapters = sum(sum(work.learned(name, layout, pp_stage)) for name in adapted)
         self._has_masters = work.size < MASTER_BYTES  # float32 weights are their own masters
         self._optimizer = 0.0
         if work.train and "optimizer" not in setup.offload:
             each = ADAM_BYTES if self._has_masters else MOMENT_BYTES
             for name in work.order.learners:
-                self._optimizer += each * optimized_parameters(work.roles[name], layout, pp_stage)
+                self._optimizer += each * work.learned(name, layout, pp_stage).optimized(layout)
 
         self._has_engine = work.generate and not setup.split
         self._overhead = CONTEXT + _communicators(setup)
@@ -271,9 +289,9 @@ class _Rank:
         )
         with_gradients = self._learned
         if "gradients" in setup.offload:
-            with_gradients = self._parameters.get(learner, 0)
+            with_gradients = self._learners.get(learner, 0)
         parts = {
-            "weights": self._work.size * present,
+            "weights": self._work.size * (present + self._adapters),
             "gradients": GRADIENT_BYTES * with_gradients,
             "optimizer": self._optimizer,
             "activations": active.activations,
@@ -296,11 +314,23 @@ class _Rank:
 
     def _peaks(self, role: str) -> _Peaks:
         work = self._work
-        te = work.config.model.backend == "te"
         layout = self._setup.layout
+        merged = self._merged(role)
+        te = work.config.model.backend == "te" and not merged  # adapters need torch's layers
         return _passes(
-            work.roles[role], layout, self._pp_stage, self._packing, work.size, te, self._longest
+            work.roles[role],
+            layout,
+            self._pp_stage,
+            self._packing,
+            work.size,
+            te,
+            self._longest,
+            merged,
         )
+
+    def _merged(self, role: str) -> float:
+        adapters = self._work.adapters.get(role)
+        return adapters.merged(self._setup.layout) if adapters else 0
 
     def _training(self, training: Training) -> Parts:
         layout = self._setup.layout
@@ -320,7 +350,7 @@ class _Rank:
         first = _largest_bucket(work)
         second = work.config.memory.bucket_mib * 2**20 if work.spec.tied else first
         parts = self._parts(POLICY, "engine")
-        parts["buffers"] += first + second
+        parts["buffers"] += first + second + 2 * work.size * self._merged(POLICY)
         return parts
 
     def _loading(self) -> Parts:
@@ -334,8 +364,8 @@ class _Rank:
         resident = [name for name in work.order.frozen if name not in self._setup.offload]
 
         last_learner = self._parts(POLICY, last)
-        last_learner["gradients"] = GRADIENT_BYTES * self._parameters[last]
-        last_learner["optimizer"] = masters * (1 - self._parameters[last] / self._learned)
+        last_learner["gradients"] = GRADIENT_BYTES * self._learners[last]
+        last_learner["optimizer"] = masters * (1 - self._learners[last] / self._learned)
         last_learner["weights"] -= work.size * sum(self._parameters[name] for name in resident)
         # An offloaded one leaves before the next is loaded.
         with_each = [self._parts(POLICY, name) for name in (POLICY, *work.order.frozen)]

@@ -1,14 +1,10 @@
 """The bytes that a run takes in a host's memory, and on disk."""
 
+from megarl.cluster.layout import Layout
 from megarl.config.schema import Stage
 from megarl.memory.footprint import ADAM_BYTES, ADAM_CHUNK, ADAM_SLOTS, Parts
 from megarl.memory.hardware import GIB
-from megarl.memory.parameters import (
-    fullest_stage,
-    most_parameters,
-    optimized_parameters,
-    parameters,
-)
+from megarl.memory.parameters import fullest_stage
 from megarl.memory.setup import Setup
 from megarl.memory.workload import Workload
 
@@ -86,7 +82,10 @@ def _offloaded(setup: Setup) -> Parts:
     work = setup.work
     layout = setup.layout
     ranks = setup.hardware.local
-    counts = {name: most_parameters(model, layout) for name, model in work.roles.items()}
+    counts = {
+        name: work.own_parameters(name, layout, fullest_stage(model, layout))
+        for name, model in work.roles.items()
+    }
     if not work.train:
         counts = dict.fromkeys(counts, 0)
 
@@ -96,7 +95,7 @@ def _offloaded(setup: Setup) -> Parts:
         for name in work.order.learners if work.train else ():
             model = work.roles[name]
             stage = fullest_stage(model, layout)
-            optimizer += ADAM_BYTES * optimized_parameters(model, layout, stage)
+            optimizer += ADAM_BYTES * work.learned(name, layout, stage).optimized(layout)
         if setup.host_step:
             optimizer += _STAGING_BYTES * ADAM_CHUNK * ADAM_SLOTS
     return {"weights": ranks * work.size * parked, "optimizer": ranks * optimizer}
@@ -111,7 +110,7 @@ def engine_host(setup: Setup) -> Parts:
 
 def checkpoint_bytes(work: Workload) -> float:
     """A checkpoint's size: masters and moments, and a reference that a stage has replaced."""
-    counts = {name: parameters(model) for name, model in work.roles.items()}
+    counts = {name: sum(work.learned(name, Layout())) for name in work.roles}
     size = ADAM_BYTES * sum(counts[name] for name in work.order.learners)
     if any(stage.reset_reference for stage in work.stages):
         size += work.size * counts.get("reference", 0)

@@ -14,6 +14,10 @@ class Shard(NamedTuple):
     dense: float
     experts: float
 
+    def optimized(self, layout: Layout) -> float:
+        """Those whose optimizer state the rank keeps. The copies of a shard divide it."""
+        return self.dense / (layout.dp * layout.cp) + self.experts / layout.expert_dp
+
 
 @lru_cache(maxsize=4096)
 def shard(spec: ModelSpec, layout: Layout = Layout(), stage: int = 0) -> Shard:  # noqa: B008
@@ -39,12 +43,6 @@ def shard(spec: ModelSpec, layout: Layout = Layout(), stage: int = 0) -> Shard: 
 def parameters(spec: ModelSpec, layout: Layout = Layout(), stage: int = 0) -> float:  # noqa: B008
     """Both kinds of a shard together."""
     return sum(shard(spec, layout, stage))
-
-
-def optimized_parameters(spec: ModelSpec, layout: Layout, stage: int = 0) -> float:
-    """The parameters whose optimizer state a rank keeps. The copies of a shard divide it."""
-    dense, experts = shard(spec, layout, stage)
-    return dense / (layout.dp * layout.cp) + experts / layout.expert_dp
 
 
 def used_parameters(spec: ModelSpec, tokens: float = 1) -> float:

@@ -7,6 +7,7 @@ from functools import cached_property
 from itertools import chain, combinations, product
 from typing import Any, NamedTuple
 
+from megarl.algorithms.order import POLICY
 from megarl.cluster.layout import Layout
 from megarl.config.memory import OFFLOADABLE
 from megarl.config.schema import Stage
@@ -139,7 +140,8 @@ def leanest(work: Workload, hardware: Hardware, layouts: Sequence[Layout]) -> Pl
 
     def least_bytes(layout: Layout) -> float:
         """Roughly, the parts that no setting removes."""
-        trained = most_parameters(spec, layout) * (GRADIENT_BYTES + work.size)
+        each = work.size if POLICY in work.adapters else GRADIENT_BYTES + work.size
+        trained = most_parameters(spec, layout) * each
         layer_inputs = spec.layers * spec.hidden * longest / layout.cp / layout.tp
         return trained + work.size * (layer_inputs + parameters(spec) / layout.engine_tp)
 
@@ -218,7 +220,8 @@ def _offloads(work: Workload) -> list[frozenset[str]]:
     given = work.config.memory
     forced = given.offloaded
     later_teachers = work.config.teacher.roles[1:]  # which go where the first does
-    parts = ["optimizer", *(role for role in work.roles if role not in later_teachers)]
+    roles = [role for role in work.roles if role not in later_teachers and not work.borrows(role)]
+    parts = ["optimizer", *roles]
     options = [forced]
     if given.offload == "auto" and work.train:
         for count in range(len(parts) + 1):

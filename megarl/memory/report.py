@@ -5,6 +5,8 @@ import shlex
 from collections.abc import Sequence
 from typing import Any
 
+from megarl.algorithms.order import POLICY
+from megarl.cluster.layout import Layout
 from megarl.memory import cost
 from megarl.memory.footprint import PARTS, Parts, total
 from megarl.memory.hardware import GIB
@@ -123,6 +125,8 @@ def _headline(setup: Setup) -> str:
     size = f"{parameters(spec) / 1e9:.2f}B parameters"
     if spec.router:
         size += f", {used_parameters(spec) / 1e9:.2f}B of them active"
+    if POLICY in setup.work.adapters:
+        size += f", with adapters of {sum(setup.work.learned(POLICY, Layout())) / 1e6:,.1f}M"
     text = (
         f"{size} ({models}) on {setup.hardware.gpus} "
         f"GPU(s) with {setup.hardware.gpu_bytes / GIB:.1f} usable GiB, as {setup.layout} "

@@ -7,9 +7,13 @@ from pathlib import Path
 
 from megarl.algorithms.order import POLICY, Order, step_order
 from megarl.builtin import tiny_model
+from megarl.cluster.layout import Layout
 from megarl.config.schema import Config, Stage
 from megarl.memory import kv_cache
+from megarl.memory.adapters import AdapterSizes
+from megarl.memory.parameters import Shard, parameters, shard
 from megarl.models.folder import about, about_the_critic, find_config
+from megarl.models.peft_folder import starting_adapters
 from megarl.models.spec import ModelSpec, read_spec
 
 # vLLM's batch limits, unless rollout.vllm sets them.
@@ -64,6 +68,33 @@ class Workload:
         for name, teacher in zip(self.config.teacher.roles, self.teachers, strict=False):
             specs[name] = replace(teacher, vocab=self.spec.vocab)  # as it is loaded
         return specs
+
+    @cached_property
+    def adapters(self) -> dict[str, AdapterSizes]:
+        """Of the roles that have any."""
+        starts = starting_adapters(self.config, self.spec, self.critic)
+        sizes = {
+            role: AdapterSizes.of(self.roles[role], start.adapters)
+            for role, start in starts.items()
+        }
+        if POLICY in sizes and "reference" in self.roles:
+            sizes["reference"] = sizes[POLICY]
+        return sizes
+
+    def borrows(self, role: str) -> bool:
+        """Whether this role is adapters on the actor's base."""
+        has_own_model = role == POLICY or (role == "critic" and self.config.critic.path)
+        return not has_own_model and {POLICY, role} <= self.adapters.keys()
+
+    def own_parameters(self, role: str, layout: Layout, stage: int = 0) -> float:
+        """A role's weights on one rank, which it can offload. Adapters aren't among them."""
+        return 0 if self.borrows(role) else parameters(self.roles[role], layout, stage)
+
+    def learned(self, role: str, layout: Layout, stage: int = 0) -> Shard:
+        """A role's adapters on one rank, or else all its parameters there."""
+        if role in self.adapters:
+            return self.adapters[role].shard(self.roles[role], layout, stage)
+        return shard(self.roles[role], layout, stage)
 
     @cached_property
     def engine_sequences(self) -> int:

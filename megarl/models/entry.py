@@ -1,9 +1,19 @@
 """How one Megatron parameter is made of Hugging Face tensors, and how TP ranks split it."""
 
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, Protocol
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 Shape = tuple[int, ...]
+PADDING = ""  # the name of a run that belongs to no tensor
+
+
+class Weight(Protocol):
+    """A parameter, or something that computes one whenever it is asked."""
+
+    def detach(self) -> "Tensor": ...
 
 
 class Run(NamedTuple):

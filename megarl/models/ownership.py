@@ -8,7 +8,7 @@ of the experts over ETP x EP x PP ranks (`ProcessGroups.expert_model`).
 
 from typing import TYPE_CHECKING, NamedTuple
 
-from megarl.models.entry import Entry
+from megarl.models.entry import PADDING, Entry
 
 if TYPE_CHECKING:  # it imports Megatron
     from megarl.cluster.groups import ProcessGroups
@@ -88,7 +88,7 @@ def _pieces(entry: Entry, rank: int) -> list[Piece]:
     for run in entry.runs:
         first = max(run_start, shard_start)
         last = min(run_start + run.length, shard_end)
-        if first < last:
+        if first < last and run.name != PADDING:
             start = run.start + first - run_start
             pieces.append(Piece(run.name, start, last - first, first - shard_start))
         run_start += run.length
@@ -97,7 +97,8 @@ def _pieces(entry: Entry, rank: int) -> list[Piece]:
 
 def owned(entry: Entry, place: Place) -> list[Piece]:
     """What this rank supplies of a parameter that it has: in a model copy, each element once."""
-    is_tp_copy = entry.shard_length is None and place.tp_rank > 0
+    rank = place.etp_rank if entry.stack else place.tp_rank
+    is_tp_copy = entry.shard_length is None and rank > 0
     is_tied_copy = entry.tied and place.pp_rank > 0
     if is_tp_copy or is_tied_copy:
         return []

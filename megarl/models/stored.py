@@ -1,5 +1,6 @@
 """A tensor in a model's files, of which any part can be read."""
 
+import hashlib
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
@@ -43,3 +44,11 @@ def tensors_in(path: Path) -> StoredWeights:
             header = file.get_slice(name)
             tensors[name] = Stored(path, name, tuple(header.get_shape()), header.get_dtype())
     return tensors
+
+
+def weights_digest(weights: StoredWeights) -> str:
+    """Of the first rows of each tensor."""
+    digest = hashlib.blake2b(digest_size=8)
+    for name in sorted(weights):
+        digest.update(weights[name].open()[:4].float().numpy().tobytes())
+    return digest.hexdigest()

@@ -1,7 +1,7 @@
 """The trainer's side of a sync of experts."""
 
-from collections.abc import Sequence
-from functools import cached_property
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property, lru_cache
 from typing import TYPE_CHECKING
 
 import torch
@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from megarl.config.schema import Rollout
-from megarl.models.entry import Entry
+from megarl.models.entry import Entry, Weight
 from megarl.models.mixture import router_of
 from megarl.models.spec import ModelSpec
 from megarl.reshard.expert_exchange import ExpertExchange, RoundBuffers
@@ -33,13 +33,13 @@ class ExpertSource:
 
     def __init__(
         self,
-        shards: Sequence[tuple[Entry, Tensor]],
+        shards: Sequence[tuple[Entry, Weight]],
         spec: ModelSpec,
         groups: "ProcessGroups",
         settings: Rollout,
         bucket_bytes: int,
     ) -> None:
-        like = shards[0][1]
+        like = shards[0][1].detach().new_empty(0)
         self._dtype = like.dtype
         self._world = groups.world
         self._hidden = spec.hidden
@@ -80,20 +80,37 @@ class ExpertSource:
         return fingerprints
 
 
+class _Layers(Mapping[int, StackedExperts]):
+    """Each layer's stacks. Those with adapters are merged as they are needed, a layer at a time."""
+
+    def __init__(self, layers: dict[int, tuple[Weight, Weight]]) -> None:
+        self._numbers = list(layers)
+        self._stacks = lru_cache(maxsize=1)(
+            lambda layer: StackedExperts(*(stack.detach() for stack in layers[layer]))
+        )
+
+    def __getitem__(self, layer: int) -> StackedExperts:
+        return self._stacks(layer)
+
+    def __iter__(self) -> Iterator[int]:
+        return iter(self._numbers)
+
+    def __len__(self) -> int:
+        return len(self._numbers)
+
+
 def _trainer_weights(
-    shards: Sequence[tuple[Entry, Tensor]], spec: ModelSpec, groups: "ProcessGroups"
+    shards: Sequence[tuple[Entry, Weight]], spec: ModelSpec, groups: "ProcessGroups"
 ) -> ExpertWeights:
-    stacks = {entry.parameter: shard.detach() for entry, shard in shards if entry.stack}
+    stacks = {entry.parameter: shard for entry, shard in shards if entry.stack}
     layers = {}
     for layer in spec.expert_layers:
         module = f"decoder.layers.{layer}.mlp.experts"
         if f"{module}.down" in stacks:
-            layers[layer] = StackedExperts(
-                stacks[f"{module}.gate_and_up"], stacks[f"{module}.down"]
-            )
+            layers[layer] = (stacks[f"{module}.gate_and_up"], stacks[f"{module}.down"])
     experts = nth_part(router_of(spec).experts, groups.ep.rank(), groups.layout.ep)
     neurons = nth_part(spec.expert_ffn, groups.etp.rank(), groups.layout.etp)
-    return ExpertWeights(ExpertShard(experts, neurons), layers)
+    return ExpertWeights(ExpertShard(experts, neurons), _Layers(layers))
 
 
 def _all_to_all(buffers: RoundBuffers) -> None:

@@ -7,7 +7,8 @@ but needs no memory besides the bucket, and no case for any layout.
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import lru_cache, partial
 from typing import NamedTuple
 
 import torch
@@ -15,7 +16,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from megarl.cluster.groups import ProcessGroups
-from megarl.models.entry import Entry, Shape
+from megarl.models.entry import Entry, Shape, Weight
 from megarl.models.ownership import Index, Place, in_shard, in_tensor, owned
 from megarl.models.spec import ModelSpec
 from megarl.models.table import weight_table
@@ -29,25 +30,26 @@ class _OwnedPiece(NamedTuple):
     """A piece of a whole tensor that this rank supplies."""
 
     index_in_whole: Index
-    values: Tensor
+    values: Callable[[], Tensor]
 
 
 def stream_weights(
-    shards: Sequence[tuple[Entry, Tensor]],
+    shards: Sequence[tuple[Entry, Weight]],
     spec: ModelSpec,
     groups: ProcessGroups,
     bucket_bytes: int,
     with_experts: bool = True,
+    table: Sequence[Entry] | None = None,
 ) -> Iterator[Bucket]:
     """Yields the whole model in buckets, on every rank. Every rank must run this to its end.
 
     A bucket is valid until the next one is asked for. A weight sync leaves the routed experts
-    out, because an engine rank needs only some of them.
+    out, because an engine rank needs only some of them. `table` replaces the weight table.
     """
     dense: dict[str, Shape] = {}
     in_float32: dict[str, Shape] = {}
     experts: dict[str, Shape] = {}
-    for entry in weight_table(spec, groups.layout):
+    for entry in table or weight_table(spec, groups.layout):
         if entry.stack:
             experts |= entry.shapes
         elif entry.buffer:
@@ -55,9 +57,10 @@ def stream_weights(
         else:
             dense |= entry.shapes
 
-    _, like = shards[0]
+    like = shards[0][1].detach().new_empty(0)
     pieces = _owned_pieces(shards, Place.of(groups))
-    yield from _stream(dense, pieces, like, groups.model, bucket_bytes)
+    if dense:
+        yield from _stream(dense, pieces, like, groups.model, bucket_bytes)
     if in_float32:
         float32 = like.new_empty(0, dtype=torch.float32)
         yield from _stream(in_float32, pieces, float32, groups.model, bucket_bytes)
@@ -94,7 +97,7 @@ def _stream(
             shape = shapes[name]
             bucket[name] = slot[: math.prod(shape)].view(shape)
             for piece in pieces[name]:
-                bucket[name][piece.index_in_whole].copy_(piece.values)
+                bucket[name][piece.index_in_whole].copy_(piece.values())
         if not is_sharded:
             return bucket, None
         return bucket, dist.all_reduce(flat.view(torch.int32), group=group, async_op=True)
@@ -114,12 +117,17 @@ def _aligned(elements: int) -> int:
 
 
 def _owned_pieces(
-    shards: Sequence[tuple[Entry, Tensor]], place: Place
+    shards: Sequence[tuple[Entry, Weight]], place: Place
 ) -> dict[str, list[_OwnedPiece]]:
     """This rank's pieces, by the name of the whole tensor."""
+    tensor_of = lru_cache(maxsize=1)(lambda shard: shard.detach())  # which may compute it
+
+    def read(shard: Weight, index: Index) -> Tensor:
+        return tensor_of(shard)[index]
+
     pieces = defaultdict(list)
     for entry, shard in shards:
         for piece in owned(entry, place):
-            values = shard.detach()[in_shard(entry, piece)]
+            values = partial(read, shard, in_shard(entry, piece))
             pieces[piece.name].append(_OwnedPiece(in_tensor(entry, piece), values))
     return pieces

@@ -72,7 +72,7 @@ class Actor(Learner):
         return [self.reference] if self.reference else []
 
     def work_metrics(self, updates: Sequence[Update]) -> dict[str, float]:
-        passes = 4.0 if self.reference else 3.0  # backward counts as two
+        passes = (2.0 if self.reference else 1.0) + self.network.backward_passes
         computed = sum(update.computed_tokens for update in updates)
         tokens = sum(update.response_tokens for update in updates)
         if self._exact_teachers:

@@ -28,7 +28,6 @@ from megarl.monitor.progress import Advance, silent
 from megarl.training.batch import Batch, Update
 from megarl.training.host_adam import HostAdam, Shard
 from megarl.training.network import Network
-from megarl.training.offload import Weights
 from megarl.training.recovery import Recovery
 
 _MOMENTS = ("exp_avg", "exp_avg_sq")  # in the Adams of torch, Apex and Transformer Engine
@@ -74,8 +73,7 @@ class Learner(ABC):
         self._host_adam = None
         if "optimizer" in memory.offloaded:
             self._host_adam = HostAdam(self._shards, settings, memory.optimizer_step == "host")
-        parameters = (parameter for _, parameter in network.parameters)
-        self.weights = Weights(parameters, self.role in memory.offloaded, network.device)
+        self.weights = network.place_weights(self.role in memory.offloaded)
         network.wait()
 
     def describe(self) -> str:
@@ -237,6 +235,7 @@ class Learner(ABC):
         for pack in update.packs:
             attended = np.diff(pack.bounds).astype(np.int64) @ np.diff(pack.key_bounds)
             self.clock.count(1, len(pack.tokens), len(pack.rows), attended)
+        self.network.sum_partial_gradients()
         finalize_model_grads(self.replicas)
         totals = (sums * self.network.groups.reports).cpu()  # each token counts once
         torch.distributed.all_reduce(totals, group=self.network.groups.world.host)

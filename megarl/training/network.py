@@ -17,20 +17,25 @@ from megarl.kernels.head import Head
 from megarl.kernels.head_torch import Factors
 from megarl.models.attention import Rotary, Segments
 from megarl.models.backend import Backend
+from megarl.models.entry import Entry, Weight
 from megarl.models.gpt import build_chunks, load_shards, match_table
 from megarl.models.ownership import Place
 from megarl.models.recurrence import recurrence_of
 from megarl.models.router import TopKRouter
 from megarl.models.spec import ModelSpec
 from megarl.models.stored import StoredWeights
+from megarl.models.table import weight_table
 from megarl.models.towers import TOWER
 from megarl.monitor.progress import Advance, silent
 from megarl.training.images import image_rows
+from megarl.training.offload import Weights
 from megarl.training.routes import Routes
 
 
 class Network:
     """This rank's part of a model, without an optimizer."""
+
+    backward_passes = 2  # what a backward pass counts as, in forward passes
 
     def __init__(
         self,
@@ -51,6 +56,7 @@ class Network:
         self.chunks = build_chunks(spec, backend, groups)
         self.set_recompute(recompute)
         self.parameters = match_table(self.chunks, spec, groups.layout)
+        self.table = weight_table(spec, groups.layout)  # of all ranks' `parameters`
         self._files = files
         self._rotary = Rotary(spec, self.device)
         self._sliding_rotary = None
@@ -63,6 +69,17 @@ class Network:
     def load(self) -> None:
         """Reads this rank's shard of each weight from the model's files."""
         load_shards(self.parameters, self._files, Place.of(self.groups))
+
+    def place_weights(self, offloaded: bool) -> Weights:
+        """Call this once, when the parameters have their final storage."""
+        return Weights((parameter for _, parameter in self.parameters), offloaded, self.device)
+
+    def model_shards(self) -> Sequence[tuple[Entry, Weight]]:
+        """This rank's part of the weights that it computes with, for the engines."""
+        return self.parameters
+
+    def sum_partial_gradients(self) -> None:
+        """Completes the gradients that Megatron doesn't. Its own parameters have none such."""
 
     def freeze_routers(self) -> None:
         """Call this before a learner takes the network."""

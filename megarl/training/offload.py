@@ -62,7 +62,15 @@ class Weights:
     are `offloaded`, they stay where they are.
     """
 
-    def __init__(self, parameters: Iterable[Tensor], offloaded: bool, device: torch.device) -> None:
+    def __init__(
+        self,
+        parameters: Iterable[Tensor],
+        offloaded: bool,
+        device: torch.device,
+        constant: bool = False,
+    ) -> None:
+        """`constant` weights go to the host once, whatever their users mean to change."""
+        self._constant = constant
         by_address = {p.untyped_storage().data_ptr(): p.untyped_storage() for p in parameters}
         self._storages = list(by_address.values()) if offloaded else []
         self._device = device
@@ -89,7 +97,7 @@ class Weights:
         """Brings the weights back and waits. `to_change` marks the host's copy as out of date."""
         self.prefetch()
         self._lane.wait()
-        if to_change:
+        if to_change and not self._constant:
             self._copies_are_current = False
 
     def save(self) -> None:
@@ -141,6 +149,20 @@ class Weights:
         """Each storage as a tensor of bytes, with its copy on the host."""
         for storage, copy in zip(self._storages, self._copies, strict=False):
             yield torch.empty(0, dtype=torch.uint8, device=self._device).set_(storage), copy
+
+
+class BorrowedWeights(Weights):
+    """Another model's weights. The borrower fetches them, but only the lender parks them."""
+
+    def __init__(self, lender: Weights, device: torch.device) -> None:
+        super().__init__([], offloaded=False, device=device)
+        self._lender = lender
+
+    def prefetch(self) -> None:
+        self._lender.prefetch()
+
+    def fetch(self, to_change: bool = False) -> None:
+        self._lender.fetch()
 
 
 def _view_in(copy: Tensor, tensor: Tensor) -> Tensor:

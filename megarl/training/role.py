@@ -25,8 +25,7 @@ class Role:
 
     @classmethod
     def frozen(cls, network: "Network", offloaded: bool) -> "Role":
-        parameters = (parameter for _, parameter in network.parameters)
-        return cls(network, Weights(parameters, offloaded, network.device))
+        return cls(network, network.place_weights(offloaded))
 
     @property
     def is_saved(self) -> bool:

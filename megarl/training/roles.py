@@ -13,13 +13,14 @@ from megarl.algorithms.schedules import learning_rate
 from megarl.cluster.groups import ProcessGroups
 from megarl.config.schema import Config, Stage
 from megarl.config.teacher import TEACHER
-from megarl.job import Job
+from megarl.job import Job, ModelFiles
 from megarl.models.backend import Backend
 from megarl.models.spec import ModelSpec
 from megarl.models.stored import StoredWeights
 from megarl.monitor.metrics import means
 from megarl.monitor.monitor import Monitor
 from megarl.training.actor import Actor
+from megarl.training.adapted_network import AdaptedNetwork, Base
 from megarl.training.batch import Batch
 from megarl.training.critic import Critic
 from megarl.training.estimator import Estimate, Estimator
@@ -74,17 +75,27 @@ class Roles:
                 network.freeze_tower()
             return network
 
+        def adapt(role: str, model: ModelFiles, base: Base | None = None) -> Network:
+            """A model with this learner's adapters if it has any, on `base` or on its own."""
+            if role not in job.adapters:
+                return build(*model)
+            base = base or Base(*model, backend, groups, config.rollout.temperature)
+            return AdaptedNetwork(base, model.spec, job.adapters[role], config.run.seed)
+
         memory = config.memory
         guards = Guards(before_change, config.run.max_skipped_updates)
-        network = build(job.spec, job.weights)
+        policy = ModelFiles(job.spec, job.weights)
+        network = adapt(POLICY, policy)
+        base = network.base if isinstance(network, AdaptedNetwork) else None
         self.actor = Actor(network, config.algorithm, config.optimizer, memory, guards)
         self.by_name["actor"] = Role.trained(self.actor)
         if job.critic:
-            critic = Critic(build(*job.critic), config.critic, memory, guards)
+            network = adapt("critic", job.critic, None if config.critic.path else base)
+            critic = Critic(network, config.critic, memory, guards)
             self.by_name["critic"] = Role.trained(critic)
             critic.weights.park()
         if config.algorithm.kl.coef:
-            reference = build(job.spec, job.weights)
+            reference = adapt(POLICY, policy, base)
             reference.load()
             if reference.routes:  # what the trainer records comes too late for its pass
                 reference.routes.replays = config.algorithm.replays_engine_routes

@@ -18,7 +18,7 @@ from megarl.kernels import experts_torch
 from megarl.memory import cost, report
 from megarl.memory.hardware import GIB, USABLE, Hardware, find_card
 from megarl.memory.layouts import open_layouts
-from megarl.memory.parameters import most_parameters, optimized_parameters, shard, used_parameters
+from megarl.memory.parameters import most_parameters, shard, used_parameters
 from megarl.memory.placement import placements
 from megarl.memory.plan import choose
 from megarl.memory.startup import plan_on_gpus
@@ -126,7 +126,7 @@ def on_a_rank(world, folder, routes=None, **axes):
         optimized = sum(p.numel() for adam in actor._adams for p in adam.param_groups[0]["params"])
         results = {
             "shard": (shard(s.spec, layout, stage), (dense, experts)),
-            "optimized": (optimized_parameters(s.spec, layout, stage), optimized),
+            "optimized": (shard(s.spec, layout, stage).optimized(layout), optimized),
         }
 
         (block,) = [block for block in s.spec.block_counts if block.expert_parameters]

@@ -59,12 +59,18 @@ def stack(world, folder, dtype="float32", backend="torch", temperature=TEMPERATU
                 held, batch, advantages
             ).updates
 
-        def whole(shards):
-            buckets = stream_weights(shards, spec, groups, 20_000)
+        def whole(shards, table=None):
+            buckets = stream_weights(shards, spec, groups, 20_000, table=table)
             return {name: t.to("cpu", copy=True) for b in buckets for name, t in b.items()}
 
         yield SimpleNamespace(
-            spec=spec, groups=groups, network=network, load=load, pack=pack, whole=whole
+            spec=spec,
+            groups=groups,
+            backend=chosen,
+            network=network,
+            load=load,
+            pack=pack,
+            whole=whole,
         )
     # Megatron leaves its groups open, and their threads would slow every later case.
     for group in [group for group in dist.distributed_c10d._world.pg_map if group not in before]:
@@ -105,9 +111,9 @@ def largest_logprob_error(world, folder, samples, **axes):
     return largest
 
 
-def plain_update(actor, older, samples, algorithm, dtype=torch.float32):
-    """GRPO written out from its definition, one sample at a time."""
-    model, frozen = plain_model(actor, dtype), plain_model(older, dtype)
+def plain_update(actor, older, samples, algorithm, dtype=torch.float32, adapted=None):
+    """GRPO written out from its definition, one sample at a time. `adapted` is a peft model."""
+    model, frozen = adapted or plain_model(actor, dtype), plain_model(older, dtype)
     mode, kl = algorithm.get("loss_aggregation", "token_mean"), algorithm.get("kl", {})
     losses, entropies, clipped = [], [], []
     for sample in samples:
@@ -138,7 +144,11 @@ def plain_update(actor, older, samples, algorithm, dtype=torch.float32):
         balance["experts/z_loss"] = plain_z_loss(model, samples)
         loss = loss + algorithm["router_z_coef"] * balance["experts/z_loss"]
     loss.backward()
-    gradients = named_as_in_files(model, {name: p.grad for name, p in model.named_parameters()})
+    gradients = {name: p.grad for name, p in model.named_parameters() if p.requires_grad}
+    if adapted:
+        gradients = {name.replace(".default", ""): each for name, each in gradients.items()}
+    else:
+        gradients = named_as_in_files(model, gradients)
     metrics = {
         "actor/loss": loss.item(),
         "actor/entropy": torch.cat(entropies).mean().item(),

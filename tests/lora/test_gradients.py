@@ -1,0 +1,70 @@
+"""An update with adapters against peft on float64 transformers, in every family and layout."""
+
+import pytest
+import torch
+
+from tests.support.families import FAMILIES, MIXTURES, write_family
+from tests.support.lora import adapted_update, peft_model, peft_update, write_adapters
+from tests.support.models import make_samples, named_as_in_files
+from tests.support.processes import on_ranks
+from tests.support.training import assert_same_update
+
+SAMPLES = make_samples([(19, [1, 23, 4]), (3, [30, 2]), (1, [6]), (2, [6])])
+QUICK = ("granite", "qwen2_moe")
+LAYOUTS = {  # of four ranks
+    "TP2xCP2": {"tp": 2, "cp": 2, "sequence_parallel": True, "recompute": "selective"},
+    "PP2": {"pp": 2, "recompute": "full"},
+}
+SOME = {  # adapters on parts of fused matrices, and none on the first stage
+    "target_modules": ["q_proj", "v_proj", "up_proj", "o_proj"],
+    "layers_to_transform": [2],
+    "rank_pattern": {"o_proj": 2},
+    "alpha_pattern": {"up_proj": 1},
+    "use_rslora": True,
+}
+
+
+def make_case(folder, family, **options):
+    base = write_family(folder / "base", family)
+    return {"base": base, "adapters": write_adapters(base, folder / "adapters", **options)}
+
+
+def assert_like_peft(result, base, adapters):
+    update, merged = result
+    assert_same_update(update, peft_update(base, adapters, SAMPLES))
+    model = peft_model(base, adapters).merge_and_unload()
+    for name, weight in named_as_in_files(model, model.named_parameters()).items():
+        assert torch.allclose(merged[name].double(), weight, atol=1e-6), name
+
+
+@pytest.mark.parametrize(
+    "family",
+    [
+        pytest.param(name, marks=() if name in QUICK else pytest.mark.slow)
+        for name in FAMILIES | MIXTURES
+    ],
+)
+def test_one_rank(world, family, tmp_path):
+    case = make_case(tmp_path, family)
+    assert_like_peft(adapted_update(world, **case, samples=SAMPLES), **case)
+
+
+@pytest.mark.slow
+def test_four_ranks(tmp_path):
+    dense = make_case(tmp_path / "dense", "granite")
+    some = make_case(tmp_path / "some", "llama", **SOME)
+    experts = make_case(tmp_path / "experts", "qwen2_moe")
+    only_experts = make_case(tmp_path / "only", "granitemoe", target_modules=[])
+    runs = {name: (dense, axes) for name, axes in LAYOUTS.items()} | {
+        "TP4": (some, {"tp": 4}),  # which cuts the fused matrix across its heads
+        "a stage without adapters": (some, {"pp": 2}),
+        "EP2": (experts, {"tp": 2, "ep": 2, "sequence_parallel": True}),
+        "EP2xETP2": (only_experts, {"ep": 2, "etp": 2}),
+    }
+    cases = {
+        name: (adapted_update, case | axes | {"samples": SAMPLES})
+        for name, (case, axes) in runs.items()
+    }
+    for name, ranks in on_ranks(4, cases, tmp_path).items():
+        print(name)
+        assert_like_peft(ranks[0], **runs[name][0])
