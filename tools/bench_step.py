@@ -1,12 +1,12 @@
 """A whole step of a tail workload: megarl, verl and vLLM alone, one after another on one GPU.
 
     python tools/tail_workload.py DIR [--shape MoE]
-    python tools/bench_step.py DIR [--run megarl partial vllm verl verl_async] [--chart FILE.png]
+    python tools/bench_step.py DIR [--run megarl portable partial vllm verl ...] [--chart FILE.png]
 
 Each leaves its log and its figures in DIR/bench. The table has whatever is there, as medians
 without the first step. `partial` is megarl with partial rollouts at staleness 2, and `verl_async`
 is verl's colocate_async mode. Their steps vary, so they have means over their steady state, without
-the steps that fill and drain the pipeline.
+the steps that fill and drain the pipeline. `portable` is megarl with rollout.engine=vllm_portable.
 """
 
 import argparse
@@ -30,7 +30,12 @@ PARTIAL = [
 VERL_ASYNC_STEPS = 9
 # The steps in the mean of each asynchronous contender: 4 to 9 of 11, and 4 to 8 of 9.
 STEADY = {"partial": slice(STALENESS + 1, -STALENESS), "verl_async": slice(3, -1)}
-PAIRS = (("megarl", "verl"), ("partial", "verl_async"), ("partial", "megarl"))
+PAIRS = (
+    ("megarl", "verl"),
+    ("partial", "verl_async"),
+    ("partial", "megarl"),
+    ("portable", "megarl"),
+)
 Figures = dict[str, float]
 PHASES = ("gen", "ref", "old_log_prob", "update_actor")
 
@@ -44,6 +49,7 @@ def run(name: str, workload: Path, steps: int, overrides: list[str]) -> None:
     train += [f"run={{steps: {steps}, resume: false}}", f"run.dir={folder / name}"]
     command = {
         "megarl": [*train, *overrides],
+        "portable": [*train, "rollout.engine=vllm_portable", *overrides],
         "partial": [*train, *PARTIAL, *overrides],
         "vllm": [sys.executable, PEERS / "vllm_alone.py", workload, str(steps), out],
         "verl": [PEERS / "verl.sh", workload, str(steps), out],
@@ -52,7 +58,7 @@ def run(name: str, workload: Path, steps: int, overrides: list[str]) -> None:
     with (folder / f"{name}.log").open("w") as log:
         if subprocess.run(command, stdout=log, stderr=log).returncode:
             sys.exit(f"{name} failed: see {log.name}")
-    if name in ("megarl", "partial"):
+    if name in ("megarl", "portable", "partial"):
         shutil.copy(folder / name / "metrics.jsonl", out)
 
 
@@ -101,6 +107,7 @@ def print_table(results: dict[str, Figures]) -> None:
         print(f"{row:20}", *cells)
     comparisons = [(ours, peer, "response tokens/s") for ours, peer in PAIRS]
     comparisons.append(("megarl", "vllm", "generated tokens/s"))
+    comparisons.append(("portable", "megarl", "generated tokens/s"))
     for ours, peer, rate in comparisons:
         if ours in results and peer in results:
             print(f"{ours} has {results[ours][rate] / results[peer][rate]:.2f}x {peer}'s {rate}")
@@ -127,7 +134,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
-    names = ["megarl", "partial", "vllm", "verl", "verl_async"]
+    names = ["megarl", "portable", "partial", "vllm", "verl", "verl_async"]
     parser.add_argument("workload", type=Path)
     parser.add_argument("--run", nargs="*", choices=names, default=names)
     parser.add_argument("--steps", type=int, default=4)

@@ -11,7 +11,6 @@ from megarl.models.spec import ModelSpec
 
 FAST_VLLM = "0.26.0"  # the fast engine drives its scheduler and model runner, which change often
 OLDEST_VLLM = "0.24.0"
-NEWEST_VLLM = "0.36.0"  # the newest whose source the portable engine was checked against
 _FLOAT32_LOGITS = "0.26.0"  # the first vLLM that has them
 _RAN_ON_A_GPU = {"torch": "2.11.0", "vllm": FAST_VLLM}
 _LEAST_TEMPERATURE = 0.01  # vLLM's sampler raises a lower one to this

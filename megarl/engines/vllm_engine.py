@@ -19,12 +19,16 @@ os.environ["VLLM_USE_V2_MODEL_RUNNER"] = "1"
 
 from vllm import SamplingParams
 from vllm.device_allocator import get_mem_allocator_instance
+from vllm.model_executor.warmup import kernel_warmup
 from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.request import Request as VllmRequest
 from vllm.v1.request import RequestStatus
 
 from megarl.engines.vllm_burst import Burst, Decoder
 from megarl.engines.vllm_routes import RouteRecorder
+
+# Where the CUTLASS DSL is installed, each start would compile router kernels for other models.
+kernel_warmup._LL_BF16_WARMUP_MODEL_SHAPES = ()
 
 _FINISHES: dict[Any, Finish] = {
     RequestStatus.FINISHED_STOPPED: "stop",

@@ -178,6 +178,8 @@ def _generating(work: Workload, tp: int) -> _Work:
     sampling = config.eval if config.data.val else config.rollout
     if config.rollout.truncated or sampling.top_p < 1 or sampling.top_k:
         copies = 8  # to sort the logits
+    elif config.rollout.engine == "vllm_portable":
+        copies = 4  # vLLM's sampler adds log-probs, probabilities and noise
     elif tp > 1:
         copies = 2  # to gather them
     else:
