@@ -17,7 +17,7 @@ from megarl.models.table import buffer_names
 from megarl.monitor.metrics import Metrics
 from megarl.monitor.monitor import Monitor
 from megarl.rollout.manager import RolloutManager, Validation
-from megarl.rollout.start import start_fleet
+from megarl.rollout.start import start_fleet, start_reward_model
 
 
 def evaluate(
@@ -53,7 +53,9 @@ def validate(
     for note in job.notes:
         monitor.warn(note)
     fleet, _ = start_fleet(job, config, backend, world)
-    with closing(fleet), closing(RolloutManager(job, fleet, world, monitor)) as rollouts:
-        rollouts.load_weights(weights(), 0)
-        validation = rollouts.validate(config.rollout.stages[-1])
+    with closing(fleet):
+        model = start_reward_model(job, config, backend, world)
+        with closing(RolloutManager(job, fleet, world, monitor, reward_model=model)) as rollouts:
+            rollouts.load_weights(weights(), 0)
+            validation = rollouts.validate(config.rollout.stages[-1])
     return monitor, validation

@@ -12,6 +12,7 @@ from megarl.config.schema import Config
 from megarl.data.prompts import Prompt, Prompts
 from megarl.data.route_files import RouteFormat
 from megarl.data.tokenizer import Tokenizer
+from megarl.models.classifier import Classifier
 from megarl.models.peft_folder import Start
 from megarl.models.spec import ModelSpec
 from megarl.models.stored import StoredWeights
@@ -43,6 +44,7 @@ class Job:
     kept_epoch: int = 0  # an epoch's prompts before a resume, which must not shift the epochs
     held_out: Sequence[Prompt] = ()  # a supervised run's rows of data.val that have responses
     teachers: Sequence[ModelFiles] = ()  # in the order of the config's `teacher.paths`
+    reward_model: Classifier | None = None
     callbacks: Sequence[object] = ()
     carried: StoredWeights = field(default_factory=dict)  # not trained, but exported
     adapters: dict[str, Start] = field(default_factory=dict)  # of the learners that have any

@@ -33,6 +33,11 @@ def pin_revisions(config: Config) -> tuple[Config, list[str]]:
         if model.revision and not commit:
             notes.append(f"{name}.revision is not used, since {name}.path loads no hub model")
         config = config.replace(**{name: {"revision": commit}})
+    classifier = config.reward.model
+    if classifier.path:
+        with about("reward.model.path"):
+            commit = hub_commit(classifier.path, classifier.revision)
+        config = config.replace(reward={"model": {"revision": commit}})
     return config, notes
 
 
@@ -57,7 +62,8 @@ def anchor_paths(config: Config) -> Config:
             "train": [_absolute(path) for path in config.data.train],
             "val": [_absolute(path) for path in config.data.val],
         },
-        reward=config.reward.with_references(anchor),
+        reward=config.reward.with_references(anchor)
+        | {"model": {"path": _anchor_model(config.reward.model.path)}},
         algorithm={
             "advantage": _anchor_function(config.algorithm.advantage),
             "loss": _anchor_function(config.algorithm.loss),

@@ -17,6 +17,7 @@ from megarl.errors import InputError, check_writable
 from megarl.inputs import load_prompts
 from megarl.job import Job, ModelFiles
 from megarl.locations import anchor_paths, model_folder, pin_revisions
+from megarl.models.classifier import find_classifier
 from megarl.models.folder import about_the_critic, carried_files, carried_note, weight_files
 from megarl.models.peft_folder import starting_adapters
 from megarl.models.spec import ModelSpec, read_spec
@@ -67,6 +68,8 @@ def prepare(config: Config, ranks: int, train: bool = True) -> Job:
         _check_same_tokens(config, tokenizer)
     notes = [*job.notes, *revision_notes, *replay_notes, *scorer.notes, *_cautions(job, train)]
     notes += [note for start in adapters.values() for note in start.notes]
+    if config.reward.model.path and job.needs_engine:
+        job = replace(job, reward_model=find_classifier(config.reward.model))
     if train and config.teacher.paths:
         notes += check_teachers(job)
         job = replace(job, teachers=teacher_files(config))

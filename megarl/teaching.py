@@ -22,7 +22,7 @@ def check_teachers(job: Job) -> list[str]:
     notes = _check_sources(job)
     for path in config.teacher.paths:
         with about(config.teacher.key_of(path)):
-            folder = _folder(config, path)
+            folder = teacher_folder(config, path)
             spec = read_spec(folder, config.max_sequence_tokens)
             _check_tokens(job, Tokenizer(folder), spec)
             check_layout(layout_for(spec, job.layout), replace(spec, vocab=job.spec.vocab))
@@ -39,13 +39,13 @@ def teacher_files(config: Config) -> list[ModelFiles]:
     teachers = []
     for path in config.teacher.paths:
         with about(config.teacher.key_of(path)):
-            folder = _folder(config, path, weights=True)
+            folder = teacher_folder(config, path, weights=True)
             spec = read_spec(folder, config.max_sequence_tokens)
             teachers.append(ModelFiles(spec, weight_files(folder, spec)))
     return teachers
 
 
-def _folder(config: Config, path: str, weights: bool = False) -> Path:
+def teacher_folder(config: Config, path: str, weights: bool = False) -> Path:
     return model_folder(path, weights, config.teacher.revision_of(path))
 
 

@@ -28,7 +28,7 @@ from megarl.monitor.monitor import Monitor
 from megarl.reshard.expert_source import ExpertSource
 from megarl.reshard.stream import stream_weights
 from megarl.rollout.manager import RolloutManager, Rollouts
-from megarl.rollout.start import start_fleet
+from megarl.rollout.start import start_fleet, start_reward_model
 from megarl.training.batch import Batch
 from megarl.training.packer import Lag, Packer
 from megarl.training.roles import Roles
@@ -61,13 +61,17 @@ class Trainer:
 
         self.fleet = None
         self.engine = None
+        self.reward_model = None
         if job.needs_engine:
             monitor.say(f"starting the {config.rollout.engine} engine")
             with monitor.phase("load"):
                 self.fleet, self.engine = start_fleet(job, config, backend, self.world)
+                self.reward_model = start_reward_model(job, config, backend, self.world)
         if self.engine:
             monitor.peaks.unmapped = self.engine.unmapped
-        self.rollouts = RolloutManager(job, self.fleet, self.world, monitor, self._sync_again)
+        self.rollouts = RolloutManager(
+            job, self.fleet, self.world, monitor, self._sync_again, self.reward_model
+        )
         self._sleep()
 
         with monitor.phase("load"):
@@ -198,6 +202,8 @@ class Trainer:
     def _rest(self) -> None:
         with self.monitor.phase("sleep") if self.config.rollout.max_staleness else nullcontext():
             self.rollouts.pause()
+        if self.reward_model and not self.config.rollout.gpus:
+            self.reward_model.park()
         self._sleep()
 
     def begin_stage(self, step: int) -> Stage:

@@ -13,7 +13,12 @@ _SETTINGS: dict[str, Any] = {
     "eval": {"samples_per_prompt", "temperature", "top_p", "top_k", "max_response_tokens"},
     "data": {"template", "template_kwargs", "system_prompt"},
     "rollout": {"stop", "max_turns", "environment_kwargs"},
-    "reward": {"format_score": True, "kwargs": True, "judge": {"model", "rubric", "max_score"}},
+    "reward": {
+        "format_score": True,
+        "kwargs": True,
+        "judge": {"model", "rubric", "max_score"},
+        "model": True,
+    },
 }
 
 

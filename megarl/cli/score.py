@@ -12,6 +12,7 @@ import typer
 
 from megarl.cli.output import reserve_stdout
 from megarl.config.load import validate
+from megarl.config.reward_model import RewardModel
 from megarl.data.formats import read_responses
 from megarl.data.row import DEFAULT_SOURCE, Messages, Row
 from megarl.errors import InputError
@@ -20,7 +21,7 @@ from megarl.rewards.response import Response
 from megarl.rewards.score import Score
 
 if TYPE_CHECKING:
-    from megarl.rewards.grader import Grader
+    from megarl.rewards.grader import Grader, Model
 
 _BATCH = 4096  # responses between one output and the next
 _TRAINING_ONLY = ("reward.scale", "reward.shift", "reward.overlong_")
@@ -56,7 +57,8 @@ def score(
     for note in scorer.notes:
         warn(note)
     scores: list[Score] = []
-    with contextlib.closing(Grader(settings, scorer, RewardPool(settings))) as grader:
+    model = _reward_model(settings.model) if settings.model.path else None
+    with contextlib.closing(Grader(settings, scorer, RewardPool(settings), model)) as grader:
         for batch in _scores_in_order(grader, cases):
             scores += batch
             say("\n".join(_output_line(result, details) for result in batch), stdout)
@@ -72,6 +74,19 @@ def score(
     check_failures(failed, len(scores), settings)
     if failed:
         warn(f"{count_failures(failed)} among {len(scores)}. The first:\n{failed[0].detail}")
+
+
+def _reward_model(settings: RewardModel) -> "Model":
+    """On a GPU in bfloat16 if there is one, as in a run."""
+    import torch
+
+    from megarl.models.classifier import find_classifier
+    from megarl.rollout import reward_model
+
+    has_gpu = torch.cuda.is_available()
+    dtype = torch.bfloat16 if has_gpu else torch.float32
+    device = torch.device("cuda" if has_gpu else "cpu")
+    return reward_model.RewardModel(find_classifier(settings), settings.max_tokens, dtype, device)
 
 
 def _scores_in_order(grader: "Grader", responses: list[Response]) -> Iterator[list[Score]]:

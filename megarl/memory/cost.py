@@ -102,6 +102,9 @@ def generation(setup: Setup, stage: Stage, alone: bool = False) -> Cost:
     if lag and not work.config.rollout.keep_kv_cache:  # what was running is read in again
         flops = tokens / steps * spec.flops(int(context), 0) / tp
         seconds += flops / (TRAIN_SHARE * card.tflops * 1e12)
+    if work.reward_model:  # on one rank of each replica, or of a whole split run
+        scored = (work.samples(stage) if setup.split else samples) * (prompt + response)
+        seconds += 2 * work.reward_model.parameters * scored / (TRAIN_SHARE * card.tflops * 1e12)
     sent = _ring(tp) * _traffic(spec, Layout(tp, tp=tp)).tp * tokens * work.size
     return Cost(seconds).plus(_send(sent, tp, setup.hardware))
 
@@ -289,6 +292,8 @@ def _offload_seconds(setup: Setup) -> float:
             trips = 2 if changes else 1  # frozen weights needn't be copied back
             moved += trips * count
     seconds = work.size * moved / PCIE
+    if setup.parks_reward_model:
+        seconds += work.reward_weights / PCIE
     if "gradients" in setup.offload:
         seconds += GRADIENT_BYTES * learned / MAP_RATE
     if "optimizer" in setup.offload:

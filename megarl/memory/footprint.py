@@ -312,6 +312,10 @@ class _Rank:
             parts["buffers"] += ENGINE_BUFFERS
         if self._has_engine and ("cache" in needed or not setup.sleep):
             parts["KV cache"] = setup.kv_bytes
+        if "cache" in needed or not setup.parks_reward_model:
+            parts["weights"] += self._work.reward_weights
+        if "cache" in needed or setup.split:
+            parts["activations"] += self._work.reward_activations
         return parts
 
     def _peaks(self, role: str) -> _Peaks:
@@ -377,6 +381,7 @@ class _Rank:
         if self._has_engine:  # which starts first, and tries its largest batch
             starting = _Work(self._generating.activations, _starting_logits(work))
             engine_alone = self._parts("engine", "cache", active=starting)
-            engine_alone |= {"weights": self._engine_weights, "gradients": 0, "optimizer": 0}
+            weights = self._engine_weights + work.reward_weights
+            engine_alone |= {"weights": weights, "gradients": 0, "optimizer": 0}
             moments.append(engine_alone)
         return max(moments, key=total)

@@ -98,7 +98,8 @@ def _offloaded(setup: Setup) -> Parts:
             optimizer += ADAM_BYTES * work.learned(name, layout, stage).optimized(layout)
         if setup.host_step:
             optimizer += _STAGING_BYTES * ADAM_CHUNK * ADAM_SLOTS
-    return {"weights": ranks * work.size * parked, "optimizer": ranks * optimizer}
+    reward_model = work.reward_weights / layout.engine_tp if setup.parks_reward_model else 0
+    return {"weights": ranks * (work.size * parked + reward_model), "optimizer": ranks * optimizer}
 
 
 def engine_host(setup: Setup) -> Parts:

@@ -222,6 +222,8 @@ def _offloads(work: Workload) -> list[frozenset[str]]:
     later_teachers = work.config.teacher.roles[1:]  # which go where the first does
     roles = [role for role in work.roles if role not in later_teachers and not work.borrows(role)]
     parts = ["optimizer", *roles]
+    if work.reward_model and not work.config.rollout.gpus:
+        parts.append("reward_model")
     options = [forced]
     if given.offload == "auto" and work.train:
         for count in range(len(parts) + 1):

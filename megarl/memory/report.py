@@ -121,6 +121,8 @@ def as_text(plan: Plan) -> str:
 
 def _headline(setup: Setup) -> str:
     models = ", ".join(setup.work.roles)
+    if setup.work.reward_model:
+        models += ", reward model"
     spec = setup.work.spec
     size = f"{parameters(spec) / 1e9:.2f}B parameters"
     if spec.router:

@@ -31,6 +31,11 @@ class Setup(NamedTuple):
         return bool(self.layout.engine_gpus) and self.work.train and self.work.generate
 
     @property
+    def parks_reward_model(self) -> bool:
+        """Whether it leaves the GPU for training. Beside split engines it scores all the time."""
+        return "reward_model" in self.offload and not self.split
+
+    @property
     def engines_beside(self) -> int:
         """The number of the engines' GPUs that are on the first trainer's node."""
         if not self.split:

@@ -12,6 +12,7 @@ from megarl.config.schema import Config, Stage
 from megarl.memory import kv_cache
 from megarl.memory.adapters import AdapterSizes
 from megarl.memory.parameters import Shard, parameters, shard
+from megarl.models.classifier import BATCH_TOKENS, Classifier, classifier_size
 from megarl.models.folder import about, about_the_critic, find_config
 from megarl.models.peft_folder import starting_adapters
 from megarl.models.spec import ModelSpec, read_spec
@@ -36,6 +37,7 @@ class Workload:
     train: bool = True  # False: an engine alone
     generate: bool = True  # False: no engine
     teachers: tuple[ModelSpec, ...] = ()
+    reward_model: Classifier | None = None
 
     @cached_property
     def size(self) -> int:
@@ -68,6 +70,17 @@ class Workload:
         for name, teacher in zip(self.config.teacher.roles, self.teachers, strict=False):
             specs[name] = replace(teacher, vocab=self.spec.vocab)  # as it is loaded
         return specs
+
+    @cached_property
+    def reward_weights(self) -> float:
+        """Bytes of the reward model, which a rank that scores holds whole."""
+        return self.size * self.reward_model.parameters if self.reward_model else 0
+
+    @cached_property
+    def reward_activations(self) -> float:
+        """Bytes of its largest pass."""
+        tokens = max(BATCH_TOKENS, self._sequence_tokens)
+        return self.size * tokens * self.reward_model.widest if self.reward_model else 0
 
     @cached_property
     def adapters(self) -> dict[str, AdapterSizes]:
@@ -219,4 +232,7 @@ def read_workload(config: Config) -> Workload:
         with about(config.teacher.key_of(path)):
             teachers.append(spec(path, config.teacher.revision_of(path)))
     generate = config.generates_samples or bool(config.data.val)
-    return Workload(config, actor, critic, generate=generate, teachers=tuple(teachers))
+    reward_model = None
+    if config.reward.model.path and generate:
+        reward_model = classifier_size(config.reward.model)
+    return Workload(config, actor, critic, True, generate, tuple(teachers), reward_model)

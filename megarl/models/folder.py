@@ -1,7 +1,7 @@
 """Finding a model's files, and checking them without reading a weight."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from pathlib import Path
 
@@ -39,10 +39,15 @@ def about_the_critic() -> AbstractContextManager[None]:
     return about("critic.path")
 
 
-def find_model(path: str, weights: bool = False, revision: str | None = None) -> Path:
-    """The folder that `path` names. From a hub, weights are fetched only when asked for."""
+def find_model(
+    path: str, weights: bool = False, revision: str | None = None, also: Sequence[str] = ()
+) -> Path:
+    """The folder that `path` names. From a hub, weights are fetched only when asked for.
+
+    `also` are patterns of further files to fetch.
+    """
     patterns = [*_SETTINGS, _WEIGHTS] if weights else _SETTINGS
-    return _find(path, patterns, revision)
+    return _find(path, [*patterns, *also], revision)
 
 
 def local_config(path: str) -> Path | None:

@@ -2,9 +2,11 @@
 
 import itertools
 from collections import defaultdict
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from megarl.config.reward import Reward
+from megarl.config.reward_model import REWARD_MODEL
 from megarl.config.reward_terms import Part
 from megarl.data.sample import Key
 from megarl.rewards.pool import Pool
@@ -12,6 +14,8 @@ from megarl.rewards.response import Response, Task
 from megarl.rewards.score import Score
 from megarl.rewards.scorer import Scorer
 from megarl.rewards.weighted import combine
+
+Model = Callable[[Sequence[Response]], list[Score]]  # a reward model, in this process
 
 
 class _Pending(NamedTuple):
@@ -27,8 +31,12 @@ class Grader:
     With `needs_groups`, one grader must get every member of a group, by `submit` or `withdraw`.
     """
 
-    def __init__(self, settings: Reward, scorer: Scorer, pool: Pool) -> None:
+    def __init__(
+        self, settings: Reward, scorer: Scorer, pool: Pool, model: Model | None = None
+    ) -> None:
         """`scorer` tells the functions' forms. It calls none of them."""
+        self._model = model
+        self._for_model: dict[int, Response] = {}  # by the numbers of their tasks
         self.pool = pool
         self._settings = settings
         self._async_references = scorer.async_references
@@ -65,7 +73,9 @@ class Grader:
         """Hands over the scores so far. It waits up to so long for some call to end."""
         finished = self._skipped
         self._skipped = {}
-        for number, scores in self.pool.ready(seconds).items():
+        results = self._run_model()
+        results |= self.pool.ready(0 if results or finished else seconds)
+        for number, scores in results.items():
             part, keys = self._tasks.pop(number)
             for key, score in zip(keys, scores, strict=True):
                 pending = self._pending[key]
@@ -78,6 +88,16 @@ class Grader:
 
     def close(self) -> None:
         self.pool.close()
+
+    def _run_model(self) -> dict[int, list[Score]]:
+        """Scores all that wait for the reward model, together."""
+        waiting = self._for_model
+        if not waiting:
+            return {}
+        assert self._model is not None
+        self._for_model = {}
+        scores = self._model(list(waiting.values()))
+        return {number: [score] for number, score in zip(waiting, scores, strict=True)}
 
     def _join_group(self, key: Key, response: Response | None, group_size: int) -> None:
         """Once the group is whole, starts the functions that take lists, in the members' order."""
@@ -98,5 +118,8 @@ class Grader:
     def _start(self, part: Part, responses: dict[Key, Response]) -> None:
         number = next(self._numbers)
         self._tasks[number] = (part, list(responses))
+        if part.reference == REWARD_MODEL:
+            (self._for_model[number],) = responses.values()
+            return
         is_async = part.reference in self._async_references
         self.pool.submit(number, Task(part.reference, list(responses.values()), is_async))

@@ -25,7 +25,7 @@ from megarl.monitor.monitor import Monitor
 from megarl.monitor.progress import Advance
 from megarl.monitor.validation import validation_metrics
 from megarl.reshard.expert_source import ExpertSource
-from megarl.rewards.grader import Grader
+from megarl.rewards.grader import Grader, Model
 from megarl.rewards.scorer import Scorer
 from megarl.rollout.admission import Admission, StepOrders
 from megarl.rollout.backlog import Backlog
@@ -87,6 +87,7 @@ class RolloutManager:
         world: World,
         monitor: Monitor,
         sync: Callable[[], None] = lambda: None,
+        reward_model: Model | None = None,
     ) -> None:
         """`fleet` is None if the job needs no engine. `sync` is as for `Scheduler`."""
         self._job = job
@@ -114,7 +115,7 @@ class RolloutManager:
         self._episode_failures = EpisodeFailures(settings, monitor)
         if fleet:
             scorer = Scorer(config.reward, is_optional=config.algorithm.distills)
-            self._grader = Grader(config.reward, scorer, start_rewards(config, world))
+            self._grader = Grader(config.reward, scorer, start_rewards(config, world), reward_model)
             self.scheduler = Scheduler(
                 job, fleet, self._grader, world, monitor, self._admission, sync
             )

@@ -2,6 +2,7 @@
 
 import os
 from contextlib import ExitStack
+from typing import TYPE_CHECKING
 
 import torch.distributed as dist
 
@@ -19,6 +20,9 @@ from megarl.rewards.pool import Pool, RewardPool
 from megarl.rollout.calls import StopStrings
 from megarl.rollout.episodes.host import EpisodeHost
 from megarl.rollout.fleet import Colocated, Fleet
+
+if TYPE_CHECKING:
+    from megarl.rollout.reward_model import RewardModel
 
 
 def start_engine(config: Config, spec: ModelSpec, backend: Backend, world: World) -> Engine:
@@ -69,6 +73,22 @@ def start_fleet(
 def _ranks_per_worker(config: Config, world: World) -> int:
     """Rank 0 has the workers of all split replicas, and a colocated one's first rank has its."""
     return world.size if config.rollout.gpus else config.rollout.tp
+
+
+def start_reward_model(
+    job: Job, config: Config, backend: Backend, world: World
+) -> "RewardModel | None":
+    """Loads the job's reward model, if this rank scores. `config` is the job's, resolved."""
+    if job.reward_model is None or world.rank % _ranks_per_worker(config, world):
+        return None
+    from megarl.rollout.reward_model import RewardModel
+
+    # Beside split engines it scores all the time.
+    offloaded = "reward_model" in config.memory.offloaded and not config.rollout.gpus
+    limit = config.reward.model.max_tokens
+    return RewardModel(
+        job.reward_model, limit, backend.dtype, world.device, offloaded, world.pulse.tick
+    )
 
 
 def start_rewards(config: Config, world: World) -> Pool:

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from megarl.algorithms.advantages import grpo
+from megarl.algorithms.objective import TEACHER_KL
 from megarl.data.prompts import Prompt
 from megarl.data.sample import ROUTES, Floats, Sample
 from megarl.data.sampler import Draw
@@ -24,12 +25,14 @@ from megarl.engines.expert_names import expert_tensor
 from megarl.models.entry import Entry
 from megarl.models.ownership import Place, held, in_shard, in_tensor
 from megarl.reshard.stream import stream_weights
+from megarl.rewards.response import Response
 from megarl.rollout.fleet import generate_unscored
 from megarl.rollout.order import Order
+from megarl.teaching import teacher_folder
 from megarl.trainer import Trainer
 from megarl.training.batch import Update
 from megarl.training.network import Network
-from megarl.verify.plain import Expected, PlainModel, perturb
+from megarl.verify.plain import Expected, PlainModel, PlainTeachers, perturb
 from megarl.verify.replay import share_differing
 from megarl.verify.report import Check, first_failure_or_worst
 from megarl.verify.sizing import PROMPT_TOKENS, RESPONSE_TOKENS
@@ -40,6 +43,7 @@ MIN_LIMITS = {torch.float32: 1e-4, torch.bfloat16: 1e-2}
 _MIN_LOSS_SCALE = 1e-2  # an on-policy loss can be near 0, where a relative error means nothing
 _MIN_ROUTES_LIMIT = 1e-2  # near-ties fall either way even in float32
 _PACKS_PER_RANK = 4
+_SCORE_LIMITS = {torch.float32: 1e-4, torch.bfloat16: 5e-2}  # of a reward model, whose logit rounds
 
 Shards = Sequence[tuple[Entry, Tensor]]
 
@@ -75,6 +79,21 @@ class Verifier:
                 trainer.config.rollout.temperature,
                 self._world.device,
             )
+        self._teachers = self._plain_teachers() if self._plain and trainer.job.teachers else None
+
+    def _plain_teachers(self) -> PlainTeachers:
+        job = self._trainer.job
+        config = self._trainer.config
+        by_path = {}
+        for path, teacher in zip(config.teacher.paths, job.teachers, strict=True):
+            by_path[path] = PlainModel(
+                teacher_folder(config, path, weights=True),
+                replace(teacher.spec, vocab=job.spec.vocab),
+                self._network.dtype,
+                config.rollout.temperature,
+                self._world.device,
+            )
+        return PlainTeachers(config.teacher, by_path)
 
     def run(self) -> list[Check]:
         """Returns all the checks, on every rank."""
@@ -96,7 +115,25 @@ class Verifier:
         checks.append(self._check_engine_weights())
         samples = self._generate()
         checks += self._check_engine_logprobs(samples, oracle)
+        checks += self._check_reward_model(samples)
         return self._world.broadcast(checks)
+
+    def _check_reward_model(self, samples: list[Sample]) -> list[Check]:
+        """Checks that padded batches score as each conversation does alone."""
+        job = self._trainer.job
+        model = self._trainer.reward_model
+        if model is None or self._world.rank != 0:
+            return []
+        prompts = job.train or job.val
+        responses = []
+        for sample in samples:
+            row = prompts[sample.key.group % len(prompts)].row
+            responses.append(Response(row, job.tokenizer.decode_response(sample.response_ids)))
+        scores = [*model(responses), *(model([response])[0] for response in responses)]
+        values = [score.value if score.status == "ok" else np.nan for score in scores]
+        together, alone = np.reshape(values, (2, -1))
+        error = np.abs(together - alone).mean() / max(np.abs(alone).mean(), 1)
+        return [Check("reward model", "relative", error, _SCORE_LIMITS[self._network.dtype])]
 
     def _generate(self) -> list[Sample]:
         """Responses of random lengths and rewards to the recipe's prompts. Every rank gets all."""
@@ -122,6 +159,7 @@ class Verifier:
             if ROUTES in sample.inputs:
                 sample.inputs[ROUTES] = sample.inputs[ROUTES][: len(sample.prompt_ids) + length - 1]
             sample.reward = random.normal()
+            sample.data_source = prompts[sample.key.group % len(prompts)].row.data_source
         return samples
 
     def _check_update(self, samples: list[Sample], oracle: _Oracle | None) -> list[Check]:
@@ -135,7 +173,13 @@ class Verifier:
 
         update = self._pack(samples)
         reference.score(update.packs, "reference")
-        loss = actor.compute_gradients(update)["actor/loss"]
+        teachers = self._trainer.roles.teachers
+        if teachers:
+            if not teachers.settings.is_exact:
+                for role, network in zip(teachers.settings.roles, teachers.networks, strict=True):
+                    network.score(update.packs, role)
+            teachers.assign(update)
+        metrics = actor.compute_gradients(update)
         norm = actor.gradient_norm()
         gradients = actor.gradient_shards()
         gradient_checks = self._check_each_gradient(gradients, oracle)
@@ -147,7 +191,8 @@ class Verifier:
         return [
             Check("reference log-probs", "mean gap", reference_gap, gap_limit),
             Check("actor log-probs", "mean gap", actor_gap, gap_limit),
-            self._check_loss(loss, oracle),
+            *self._check_teacher_kl(metrics, oracle),
+            self._check_loss(metrics["actor/loss"], oracle),
             first_failure_or_worst(gradient_checks),
             self._check_gradient_norm(norm, oracle),
             copies_check,
@@ -192,14 +237,24 @@ class Verifier:
             return None
         advantages = _advantages(samples).tolist()
         algorithm = self._trainer.config.algorithm
-        exact = self._plain.expect(samples, advantages, algorithm, torch.float32)
+        exact = self._plain.expect(samples, advantages, algorithm, torch.float32, self._teachers)
         if self._network.dtype == torch.float32:
             return _Oracle(exact, exact)
-        rounded = self._plain.expect(samples, advantages, algorithm, self._network.dtype)
+        rounded = self._plain.expect(
+            samples, advantages, algorithm, self._network.dtype, self._teachers
+        )
         return _Oracle(exact, rounded)
 
     def _gap_limit(self, exact: list[Floats], rounded: list[Floats]) -> float:
         return self._limit(float(np.abs(np.concatenate(exact) - np.concatenate(rounded)).mean()))
+
+    def _check_teacher_kl(self, metrics: dict[str, float], oracle: _Oracle) -> list[Check]:
+        if not self._teachers:
+            return []
+        exact = oracle.exact.teacher_kl
+        scale = max(abs(exact), _MIN_LOSS_SCALE)
+        limit = self._limit(abs(oracle.rounded.teacher_kl - exact) / scale)
+        return [Check("teacher KL", "relative", abs(metrics[TEACHER_KL] - exact) / scale, limit)]
 
     def _check_loss(self, loss: float, oracle: _Oracle) -> Check:
         exact = oracle.exact.loss

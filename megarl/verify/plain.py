@@ -4,7 +4,7 @@ It shares no code with the trainer beyond the definition of a token's loss.
 """
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -16,6 +16,7 @@ import transformers
 from torch import Tensor
 
 from megarl.config.algorithm import Algorithm
+from megarl.config.teacher import Teacher
 from megarl.data.sample import ROUTES, Floats, Sample
 from megarl.engines.expert_names import in_transformers, transformers_name
 from megarl.models.spec import ModelSpec
@@ -43,6 +44,7 @@ class Expected:
     # With experts, both models follow the samples' routes. These two are empty without.
     preferred: list[np.ndarray]  # the routes that the reference would have chosen meanwhile
     unrouted: list[Floats]  # the actor's log-probs where it chooses its own
+    teacher_kl: float = 0.0  # the mean for a token
 
 
 class _Logprobs(NamedTuple):
@@ -74,6 +76,7 @@ class PlainModel:
         self._model = transformers.AutoModelForCausalLM.from_pretrained(
             folder, config=config, dtype=stored_dtype, trust_remote_code=False, **options
         ).to(device)
+        _resize_vocabulary(self._model, spec.vocab)
         # Or the padding token's row would get no gradient, though here it is an ordinary token.
         self._model.get_input_embeddings().padding_idx = None
         self._parameters = {
@@ -102,18 +105,26 @@ class PlainModel:
         advantages: Sequence[float],
         algorithm: Algorithm,
         dtype: torch.dtype,
+        teachers: "PlainTeachers | None" = None,
     ) -> Expected:
         """The results of one on-policy update, computed in `dtype`."""
+        for model in teachers.by_path.values() if teachers else ():
+            model._set_weights(dtype, perturbed=False)
         self._set_weights(dtype, perturbed=False)
         references = [self._reference_logprobs(sample, algorithm) for sample in samples]
 
         self._set_weights(dtype, perturbed=True)
         total_tokens = sum(len(sample.response_ids) for sample in samples)
         total_loss = 0.0
+        teacher_kl = 0.0
         logprobs = []
         for sample, advantage, reference in zip(samples, advantages, references, strict=True):
             actor = self._logprobs(sample)
             losses = _token_losses(actor, reference, advantage, algorithm)
+            if teachers:
+                kl = teachers.kl(sample, actor)
+                losses = losses + _teacher_losses(kl, actor, teachers.settings)
+                teacher_kl += kl.sum().item() / total_tokens
             loss = _share_of_loss(losses, algorithm, len(samples), total_tokens)
             loss.backward()
             total_loss += loss.item()
@@ -129,7 +140,9 @@ class PlainModel:
         reference_logprobs = [_array(reference.tokens) for reference in references]
         preferred = [each.preferred for each in references if each.preferred is not None]
         unrouted = [self._unrouted_logprobs(sample) for sample in samples] if self._router else []
-        return Expected(reference_logprobs, logprobs, total_loss, gradients, preferred, unrouted)
+        return Expected(
+            reference_logprobs, logprobs, total_loss, gradients, preferred, unrouted, teacher_kl
+        )
 
     def _set_weights(self, dtype: torch.dtype, perturbed: bool) -> None:
         # Not Module.to, which would round RoPE's frequencies too.
@@ -159,6 +172,44 @@ class PlainModel:
         vocabulary = (logits.double() / self._temperature).log_softmax(-1)
         tokens = vocabulary.gather(1, ids[-length:, None])[:, 0]
         return _Logprobs(tokens, vocabulary, replay.preferred if replay else None)
+
+
+class PlainTeachers(NamedTuple):
+    """The recipe's teachers, each with the actor's vocabulary."""
+
+    settings: Teacher
+    by_path: Mapping[str, PlainModel]
+
+    def kl(self, sample: Sample, actor: _Logprobs) -> Tensor:
+        """The value of `teacher.loss` at each token of a response."""
+        path = self.settings.by_source.get(sample.data_source) or str(self.settings.path)
+        with torch.no_grad():
+            teacher = self.by_path[path]._logprobs(replace(sample, inputs={}))
+        loss = self.settings.loss
+        if loss == "forward_kl":
+            return _kl(teacher, actor, "exact")
+        if loss == "abs":
+            return _kl(actor, teacher, "k1").abs()
+        return _kl(actor, teacher, "exact" if loss == "reverse_kl" else loss)
+
+
+def _teacher_losses(kl: Tensor, actor: _Logprobs, settings: Teacher) -> Tensor:
+    if settings.max_loss:
+        kl = kl.clamp(-settings.max_loss, settings.max_loss)
+    if settings.placement == "advantage":
+        kl = kl.detach() * (actor.tokens - actor.tokens.detach()).exp()
+    return settings.coef * kl
+
+
+@torch.no_grad()
+def _resize_vocabulary(model: Any, vocab: int) -> None:
+    """Cuts a teacher's padding to the actor's, or fills it up with mean rows."""
+    known = len(model.get_input_embeddings().weight)
+    if known == vocab:
+        return
+    model.resize_token_embeddings(vocab, mean_resizing=False)
+    for table in (model.get_input_embeddings().weight, model.get_output_embeddings().weight):
+        table[known:] = table[:known].mean(0, dtype=torch.float32)
 
 
 def _token_losses(

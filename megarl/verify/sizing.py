@@ -9,13 +9,14 @@ from megarl.cluster.world import World
 from megarl.config.algorithm import KL, Algorithm
 from megarl.config.schema import Config
 from megarl.errors import InputError
-from megarl.job import Job
+from megarl.job import Job, ModelFiles
 from megarl.models.spec import ModelSpec
 from megarl.models.splits import check_layout
 
 # For each parameter: the plain model's weights and gradients, the actor with its optimizer's master
 # weights, the reference and the engine. Rank 0's host holds fewer.
 BYTES_PER_PARAMETER = 24
+_TEACHER_BYTES = 12  # likewise: the trainer's copy, and the plain model's two
 PROMPT_TOKENS = 128
 RESPONSE_TOKENS = 64
 _PARAMETER_SHARE = 0.8  # of a device's memory. The rest is for activations
@@ -25,11 +26,14 @@ def _one_update_config(config: Config, dp: int) -> Config:
     """The config for one small GRPO update, with a KL term so that the reference takes part."""
     given = config.algorithm
     prompts = max(8, 3 * dp)  # with fewer, no rank would share a prompt
+    estimator = given.kl.estimator
+    if config.teacher.is_exact and estimator == "exact":  # the recipe has no such term
+        estimator = "k3"
     algorithm = Algorithm(
         loss_aggregation=given.loss_aggregation,
         loss_norm_tokens=given.loss_norm_tokens or config.rollout.stages[0].tokens,
         entropy_coef=given.entropy_coef,
-        kl=KL(coef=given.kl.coef or 0.1, estimator=given.kl.estimator),
+        kl=KL(coef=given.kl.coef or 0.1, estimator=estimator),
     )
     return config.replace(
         rollout={"sync_weights": True, "prompts_per_step": prompts, "samples_per_prompt": 3},
@@ -43,8 +47,13 @@ def fit(job: Job, world: World, layers: int | None) -> Job:
     spec = job.spec
     with_experts = spec.expert_layers[0] + 1 if spec.router else 1  # so many layers reach them
     with_attention = next(i for i in range(spec.layers) if i not in spec.delta_layers) + 1
+    room = min(world.gather(_device_bytes(world))) * job.config.memory.gpu_fraction
+    if job.reward_model:
+        room -= (2 if world.device.type == "cuda" else 4) * job.reward_model.parameters
+    if job.teachers:
+        room /= 2
+    teachers = [_fit_teacher(job, each, room / len(job.teachers), layers) for each in job.teachers]
     if layers is None:
-        room = min(world.gather(_device_bytes(world))) * job.config.memory.gpu_fraction
         stages = job.layout.pp * job.layout.vpp  # each needs a layer
         fewest = max(stages, with_experts, with_attention)
         layers = min(max(layers_that_fit(spec, room), fewest), spec.layers)
@@ -56,9 +65,17 @@ def fit(job: Job, world: World, layers: int | None) -> Job:
         raise InputError(f"--layers is {layers}, which leaves no attention. Give {with_attention}.")
     spec = _shrink(spec, layers, job.config)
     check_layout(job.layout, spec)
-    return replace(
-        job, spec=spec, critic=None, config=_one_update_config(job.config, job.layout.dp)
-    )
+    config = _one_update_config(job.config, job.layout.dp)
+    return replace(job, spec=spec, critic=None, teachers=teachers, config=config)
+
+
+def _fit_teacher(job: Job, teacher: ModelFiles, room: float, layers: int | None) -> ModelFiles:
+    """The teacher with at most `layers` layers, or with as many as fit in `room` bytes."""
+    spec = teacher.spec
+    wanted = layers or layers_that_fit(spec, room * BYTES_PER_PARAMETER / _TEACHER_BYTES)
+    with_experts = spec.expert_layers[0] + 1 if spec.router else 1
+    layers = min(max(wanted, job.layout.pp * job.layout.vpp, with_experts), spec.layers)
+    return teacher._replace(spec=_shrink(spec, layers, job.config))
 
 
 def _device_bytes(world: World) -> float:

@@ -1,0 +1,156 @@
+"""Teachers and reward models, through the commands."""
+
+import json
+import shutil
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from megarl.builtin.tiny_model import tiny_model
+from megarl.cluster.layout import Layout
+from megarl.config.load import load_config
+from megarl.errors import InputError
+from megarl.memory import footprint
+from megarl.memory.hardware import GIB, Hardware, usual_card
+from megarl.memory.startup import plan_on_gpus
+from megarl.memory.workload import Workload
+from megarl.models.classifier import Classifier
+from megarl.preparation import prepare
+from tests.support.classifiers import plain_logits, write_classifier
+from tests.support.models import QWEN_1_5B, write_model
+from tests.support.processes import ROOT, megarl, read_jsonl
+from tests.support.runs import write_rows
+
+pytestmark = pytest.mark.usefixtures("world")
+DISTILL = ["algorithm.name=distill", "teacher.path=wide"]
+SHORT = ["run={dir: run, steps: 2, keep_samples: true}", "rollout.prompts_per_step=4"]
+
+
+@pytest.fixture(autouse=True)
+def _in_a_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def write_teacher(name="wide", vocab_size=24):
+    """With the tiny model's tokenizer, whose 15 ids it pads."""
+    folder = write_model(Path(name), model_type="qwen2", hidden_size=80, vocab_size=vocab_size)
+    shutil.copy(tiny_model() / "tokenizer.model", folder)
+    return folder
+
+
+def job(*overrides):
+    return prepare(load_config("tiny", list(overrides)), 1)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        (["algorithm.name=distill"], "Set teacher.path"),
+        ([*DISTILL, "algorithm.loss=gspo"], "Set algorithm.loss=auto"),
+        ([*DISTILL, "algorithm.kl={coef: 1, estimator: exact}"], "takes one"),
+        ([*DISTILL, "teacher.loss=k1"], "doesn't depend on the teacher"),
+        (["teacher.path=missing"], "teacher.path: missing is neither"),
+        (["teacher.by_source.pairty=builtin:tiny"], "No teacher .* 'parity'.*pairty"),
+    ],
+)
+def test_settings_that_cannot_work_are_refused(overrides, message):
+    with pytest.raises(InputError, match=message):
+        job(*overrides)
+
+
+def test_only_the_padding_of_a_vocabulary_may_differ():
+    folder = write_teacher()
+    assert any("pads its vocabulary to 24 ids" in note for note in job(*DISTILL).notes)
+    write_teacher("short", vocab_size=14)
+    with pytest.raises(InputError, match=r"by_source.parity: .* id 14 .* unused for the teacher"):
+        job("teacher.by_source.parity=short")
+    shutil.copy(write_classifier(Path("other")) / "tokenizer.json", folder)
+    with pytest.raises(InputError, match=r"teacher.path: its tokenizer differs .* id 0 is '<unk>'"):
+        job(*DISTILL)
+
+
+def test_distillation_needs_no_reward_and_is_replayed_and_reported():
+    write_teacher()
+    write_rows("a.jsonl", range(10, 14), "a")
+    write_rows("b.jsonl", range(20, 24), "b")
+    data = "data={train: [a.jsonl, b.jsonl], val: [a.jsonl, b.jsonl]}"
+    settings = [*DISTILL, *SHORT, data, "teacher.by_source.b=builtin:tiny-moe"]
+    megarl("train", "tiny", *settings, "memory.offload=all")
+    before, *steps = read_jsonl("run/metrics.jsonl")
+    assert steps[-1]["val/teacher_kl"] < before["val/teacher_kl"]
+    assert not [tag for tag in steps[-1] if "score" in tag or "val-core" in tag or "pg_" in tag]
+
+    megarl("train", "tiny", *settings, "rollout.replay=run", "run.dir=again", "data.val=[]")
+    losses = [step["teacher/loss"] for step in read_jsonl("again/metrics.jsonl")[-2:]]
+    assert losses == pytest.approx([step["teacher/loss"] for step in steps], rel=1e-4)
+    megarl("report", "run")
+    assert "Held-out KL to the teacher" in Path("run/report.html").read_text()
+
+
+def test_a_run_trains_on_a_reward_model_weighted_with_a_function():
+    folder = write_classifier(Path("classifier"))
+    Path("length.py").write_text("def length(solution_str): return len(solution_str)")
+    both = "[{function: builtin:reward_model, weight: 2}, length.py:length]"
+    reward = [f"reward.model.path={folder}", f"reward.function={both}"]
+    megarl("train", "tiny", *SHORT, *reward, "memory.offload=all", "data.val=[]")
+    samples = read_jsonl("run/samples/step_2.jsonl")
+    pairs = [(sample["prompt"].removeprefix("<s>"), sample["response"]) for sample in samples]
+    logits = plain_logits(folder, pairs)[:, 0].tolist()
+    expected = [2 * x + len(text) for x, (_, text) in zip(logits, pairs, strict=True)]
+    assert [sample["reward"] for sample in samples] == pytest.approx(expected, abs=1e-4)
+
+
+def forget_the_teachers_temperature():
+    from megarl.kernels.head import Head
+
+    right = Head._forward
+    Head._forward = lambda self, *arguments, **options: right(
+        replace(self, reference_temperature=2.0), *arguments, **options
+    )
+
+
+@pytest.mark.slow
+def test_verify_checks_both():
+    write_teacher()
+    settings = [*DISTILL, f"reward.model.path={write_classifier(Path('classifier'))}", "--json"]
+
+    def verdicts(done):
+        return {check["name"]: check["ok"] for check in json.loads(done.stdout)["checks"]}
+
+    sound = verdicts(megarl("verify", "tiny", *settings))
+    assert sound["teacher KL"] and sound["reward model"]
+    faulty = megarl("verify", "tiny", *settings, status=1, before=forget_the_teachers_temperature)
+    assert not verdicts(faulty)["teacher KL"]
+
+
+@pytest.mark.slow
+def test_the_example_learns_from_its_teacher():
+    shutil.copy(ROOT / "examples/distill/student.yaml", ".")
+    megarl("train", "tiny", "run.dir=runs/teacher")
+    megarl("train", "student.yaml")
+    first, *_, last = read_jsonl("runs/student/metrics.jsonl")
+    assert last["val/teacher_kl"] < first["val/teacher_kl"] / 10
+    assert last["val-core/parity/acc/mean@1"] > 0.9
+
+
+def planned_weights(*overrides, **models):
+    """In each phase, as copies of the actor's."""
+    work = Workload(load_config("tiny", list(overrides)), QWEN_1_5B, **models)
+    plan = plan_on_gpus(work, Hardware(1, 80 * GIB, usual_card(80 * GIB)), Layout())
+    actor = 2 * footprint.parameters(QWEN_1_5B)
+    return {phase: round(parts["weights"] / actor, 2) for phase, parts in plan.gpu[0].items()}
+
+
+def test_the_plan_has_each_model_where_it_is_needed():
+    awake = "memory.engine_sleep=false"  # so the engine's copy is always there
+    taught = [awake, "teacher={path: a, by_source: {x: b}}", "memory.offload=teacher"]
+    exact = planned_weights(*taught, teachers=(QWEN_1_5B, QWEN_1_5B))
+    assert (exact["generate"], exact["update"]) == (2, 4)
+    sampled = planned_weights(*taught, "teacher.loss=k3", teachers=(QWEN_1_5B, QWEN_1_5B))
+    assert (sampled["generate"], sampled["teacher"], sampled["update"]) == (2, 3, 2)
+
+    half = Classifier(Path(), 0, int(footprint.parameters(QWEN_1_5B) / 2), 1000)
+    for offload, in_update in {"reward_model": 2, "none": 2.5}.items():
+        scored = planned_weights(awake, f"memory.offload={offload}", reward_model=half)
+        assert (scored["generate"], scored["update"]) == (2.5, in_update)
