@@ -132,7 +132,7 @@ class Verifier:
         scores = [*model(responses), *(model([response])[0] for response in responses)]
         values = [score.value if score.status == "ok" else np.nan for score in scores]
         together, alone = np.reshape(values, (2, -1))
-        error = np.abs(together - alone).mean() / max(np.abs(alone).mean(), 1)
+        error = float(np.abs(together - alone).mean() / max(np.abs(alone).mean(), 1))
         return [Check("reward model", "relative", error, _SCORE_LIMITS[self._network.dtype])]
 
     def _generate(self) -> list[Sample]:
