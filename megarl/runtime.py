@@ -154,7 +154,9 @@ def resolve(job: Job, world: World, train: bool = True) -> tuple[Config, Backend
     teachers = tuple(teacher.spec for teacher in job.teachers)
     if any(spec and spec.delta_layers for spec in (job.spec, critic, *teachers)):
         check_kernels(world.device, backend.dtype)
-    work = Workload(config, job.spec, critic, train, job.needs_engine, teachers, job.reward_model)
+    work = Workload(
+        config, job.spec, critic, train, job.needs_engine, teachers, job.reward_model, job.adapters
+    )
     make_plan = plan_on_gpus if gpu else plan_on_cpus
     plan = make_plan(work, _hardware(world, config), job.layout)
     return config.replace(memory=plan.memory_settings()), backend, plan

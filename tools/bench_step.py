@@ -1,6 +1,6 @@
 """A whole step of a tail workload: megarl, verl and vLLM alone, one after another on one GPU.
 
-    python tools/tail_workload.py DIR [--shape MoE]
+    python tools/tail_workload.py DIR [--shape MoE | --shape 7B --lora 32]
     python tools/bench_step.py DIR [--run megarl portable partial vllm verl ...] [--chart FILE.png]
 
 Each leaves its log and its figures in DIR/bench. The table has whatever is there, as medians
@@ -95,6 +95,10 @@ def step_figures(record: Figures) -> Figures:
         figures["other %"] = 100 * figures["other"] / figures["step"]
         figures["MFU %"] = 100 * record.get("perf/mfu/actor", float("nan"))
         figures["response tokens/s"] = tokens / figures["step"]
+    planned = [tag for tag in record if tag.endswith("_planned_gib")]
+    if planned:
+        figures["peak GiB"] = max(record[tag.replace("_planned", "")] for tag in planned)
+        figures["planned peak GiB"] = max(record[tag] for tag in planned)
     return figures
 
 

@@ -48,6 +48,12 @@ class Model(Section):
     )
     lora: Lora = Field(Lora(), description="Adapters, which train in place of the weights.")
 
+    @model_validator(mode="after")
+    def _adapters_alone(self) -> Self:
+        if self.lora.is_on and self.train_tower:
+            raise ValueError("With model.lora only adapters train. Set model.train_tower=false.")
+        return self
+
 
 class Stage(Section):
     """A part of a run with its own response limit."""

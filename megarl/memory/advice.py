@@ -153,7 +153,8 @@ def _adapters(plan: Plan, fixed: dict[str, int]) -> Iterator[str]:
         learners["critic"] = work.config.critic.lora
     whole = [section for section, lora in learners.items() if not lora.is_on]
     changes = {section: {"lora": {"rank": _LORA_RANK}} for section in whole}
-    if whole and work.train and _fits_with(plan, fixed, **changes):
+    adapted = replace(_changed(work, **changes), starts=None)
+    if whole and work.train and _fits(adapted, plan.setup.hardware, fixed):
         settings = overrides({f"{section}.lora.rank": _LORA_RANK for section in whole})
         yield f"{settings}, which trains adapters (LoRA). Raise the learning rate tenfold"
 

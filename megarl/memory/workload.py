@@ -1,6 +1,7 @@
 """What a run asks of the machines, before any layout or memory setting is chosen."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -14,7 +15,7 @@ from megarl.memory.adapters import AdapterSizes
 from megarl.memory.parameters import Shard, parameters, shard
 from megarl.models.classifier import BATCH_TOKENS, Classifier, classifier_size
 from megarl.models.folder import about, about_the_critic, find_config
-from megarl.models.peft_folder import starting_adapters
+from megarl.models.peft_folder import Start, starting_adapters
 from megarl.models.spec import ModelSpec, read_spec
 
 # vLLM's batch limits, unless rollout.vllm sets them.
@@ -38,6 +39,7 @@ class Workload:
     generate: bool = True  # False: no engine
     teachers: tuple[ModelSpec, ...] = ()
     reward_model: Classifier | None = None
+    starts: Mapping[str, Start] | None = None  # the learners' adapters. None: as the config says
 
     @cached_property
     def size(self) -> int:
@@ -85,10 +87,15 @@ class Workload:
     @cached_property
     def adapters(self) -> dict[str, AdapterSizes]:
         """Of the roles that have any."""
-        starts = starting_adapters(self.config, self.spec, self.critic)
+        starts = (
+            starting_adapters(self.config, self.spec, self.critic)
+            if self.starts is None
+            else self.starts
+        )
         sizes = {
             role: AdapterSizes.of(self.roles[role], start.adapters)
             for role, start in starts.items()
+            if role in self.roles
         }
         if POLICY in sizes and "reference" in self.roles:
             sizes["reference"] = sizes[POLICY]

@@ -8,6 +8,7 @@ A model with experts follows the engine's routes, whatever the recipe says.
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -22,7 +23,7 @@ from megarl.data.sampler import Draw
 from megarl.data.summaries import summarise
 from megarl.engines.engine import Sampling
 from megarl.engines.expert_names import expert_tensor
-from megarl.models.entry import Entry
+from megarl.models.entry import Entry, Weight
 from megarl.models.ownership import Place, held, in_shard, in_tensor
 from megarl.reshard.stream import stream_weights
 from megarl.rewards.response import Response
@@ -30,8 +31,10 @@ from megarl.rollout.fleet import generate_unscored
 from megarl.rollout.order import Order
 from megarl.teaching import teacher_folder
 from megarl.trainer import Trainer
+from megarl.training.adapted_network import AdaptedNetwork
 from megarl.training.batch import Update
 from megarl.training.network import Network
+from megarl.verify.adapters import PlainAdaptedModel, perturbed_factor
 from megarl.verify.plain import Expected, PlainModel, PlainTeachers, perturb
 from megarl.verify.replay import share_differing
 from megarl.verify.report import Check, first_failure_or_worst
@@ -71,8 +74,10 @@ class Verifier:
         self._world = trainer.world
         self._network = trainer.roles.actor.network
         self._plain: PlainModel | None = None
+        self._adapters = trainer.job.adapters.get("actor")
         if self._world.rank == 0:
-            self._plain = PlainModel(
+            plain = partial(PlainAdaptedModel, self._adapters) if self._adapters else PlainModel
+            self._plain = plain(
                 trainer.job.folder,
                 trainer.job.spec,
                 self._network.dtype,
@@ -101,9 +106,7 @@ class Verifier:
         trainer.sync_engine(0)
         samples = self._generate()
         trainer.rest_engine()
-        for entry, parameter in self._network.parameters:
-            if not entry.buffer:
-                parameter.data.copy_(perturb(parameter))
+        self._perturb()
 
         checks = [self._check_gathered_weights()]
         oracle = self._plain_update(samples)
@@ -134,6 +137,14 @@ class Verifier:
         together, alone = np.reshape(values, (2, -1))
         error = float(np.abs(together - alone).mean() / max(np.abs(alone).mean(), 1))
         return [Check("reward model", "relative", error, _SCORE_LIMITS[self._network.dtype])]
+
+    def _perturb(self) -> None:
+        if isinstance(self._network, AdaptedNetwork) and self._adapters:
+            self._network.fill(partial(perturbed_factor, self._adapters))
+            return
+        for entry, parameter in self._network.parameters:
+            if not entry.buffer:
+                parameter.data.copy_(perturb(parameter))
 
     def _generate(self) -> list[Sample]:
         """Responses of random lengths and rewards to the recipe's prompts. Every rank gets all."""
@@ -322,7 +333,7 @@ class Verifier:
     def _check_engine_weights(self) -> Check:
         engine = self._trainer.engine
         assert engine is not None
-        weights = self._whole_tensors(self._network.parameters)
+        weights = self._whole_tensors(self._network.model_shards(), merged=True)
         unequal = [name for name, weight in weights if not engine.holds(name, weight)]
         return self._count_unequal("engine weights", unequal)
 
@@ -356,11 +367,19 @@ class Verifier:
         packer = replace(trainer.packer, budget=min(budget, trainer.packer.budget))
         return packer(own, batch, _advantages(samples)).updates[0]
 
-    def _whole_tensors(self, shards: Shards) -> Iterator[tuple[str, Tensor]]:
-        """Gathers shards as a weight sync does. Every rank must run it to its end."""
+    def _whole_tensors(
+        self, shards: Sequence[tuple[Entry, Weight]], merged: bool = False
+    ) -> Iterator[tuple[str, Tensor]]:
+        """Gathers shards as a weight sync does. Every rank must run it to its end.
+
+        With adapters, the shards are theirs, unless they are the `merged` weights.
+        """
+        table = None if merged else self._network.table
         trainer = self._trainer
         bucket_bytes = int(trainer.config.memory.bucket_mib * 2**20)
-        for bucket in stream_weights(shards, trainer.job.spec, trainer.groups, bucket_bytes):
+        for bucket in stream_weights(
+            shards, trainer.job.spec, trainer.groups, bucket_bytes, table=table
+        ):
             yield from bucket.items()
 
     def _limit(self, rounding_error: float) -> float:

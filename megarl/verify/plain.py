@@ -135,7 +135,7 @@ class PlainModel:
             for name, weight in self._parameters.items()
             if weight.grad is not None  # a tower has none without images
         }
-        gradients = {name: in_transformers(name, computed) for name in self._trained}
+        gradients = self._trained_gradients(computed)
         self._model.zero_grad()
         reference_logprobs = [_array(reference.tokens) for reference in references]
         preferred = [each.preferred for each in references if each.preferred is not None]
@@ -147,8 +147,14 @@ class PlainModel:
     def _set_weights(self, dtype: torch.dtype, perturbed: bool) -> None:
         # Not Module.to, which would round RoPE's frequencies too.
         for name, parameter in self._parameters.items():
-            weight = perturb(self._checkpoint[name]) if perturbed else self._checkpoint[name]
-            parameter.data = weight.to(self._device, dtype)
+            parameter.data = self._stored_weight(name, perturbed).to(self._device, dtype)
+
+    def _stored_weight(self, name: str, perturbed: bool) -> Tensor:
+        return perturb(self._checkpoint[name]) if perturbed else self._checkpoint[name]
+
+    def _trained_gradients(self, computed: dict[str, Tensor]) -> dict[str, Tensor]:
+        """From the gradients of transformers' parameters."""
+        return {name: in_transformers(name, computed) for name in self._trained}
 
     @torch.no_grad()
     def _reference_logprobs(self, sample: Sample, algorithm: Algorithm) -> _Logprobs:

@@ -10,6 +10,8 @@ from megarl.config.algorithm import KL, Algorithm
 from megarl.config.schema import Config
 from megarl.errors import InputError
 from megarl.job import Job, ModelFiles
+from megarl.models.adapters import matrices
+from megarl.models.peft_folder import Start
 from megarl.models.spec import ModelSpec
 from megarl.models.splits import check_layout
 
@@ -66,7 +68,9 @@ def fit(job: Job, world: World, layers: int | None) -> Job:
     spec = _shrink(spec, layers, job.config)
     check_layout(job.layout, spec)
     config = _one_update_config(job.config, job.layout.dp)
-    return replace(job, spec=spec, critic=None, teachers=teachers, config=config)
+    return replace(
+        job, spec=spec, critic=None, teachers=teachers, config=config, adapters=_adapters(job, spec)
+    )
 
 
 def _fit_teacher(job: Job, teacher: ModelFiles, room: float, layers: int | None) -> ModelFiles:
@@ -76,6 +80,18 @@ def _fit_teacher(job: Job, teacher: ModelFiles, room: float, layers: int | None)
     with_experts = spec.expert_layers[0] + 1 if spec.router else 1
     layers = min(max(wanted, job.layout.pp * job.layout.vpp, with_experts), spec.layers)
     return teacher._replace(spec=_shrink(spec, layers, job.config))
+
+
+def _adapters(job: Job, spec: ModelSpec) -> dict[str, Start]:
+    """The actor's adapters in the layers that are checked."""
+    start = job.adapters.get("actor")
+    if start is None:
+        return {}
+    modules = matrices(spec)
+    kept = {module: adapter for module, adapter in start.adapters.items() if module in modules}
+    if not kept:
+        raise InputError(f"The first {spec.layers} layers have no adapter. Raise --layers.")
+    return {"actor": start._replace(adapters=kept)}
 
 
 def _device_bytes(world: World) -> float:

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from megarl.models.spec import read_spec
 from tests.support.families import FAMILIES, MIXTURES, write_family
 from tests.support.lora import adapted_update, peft_model, peft_update, write_adapters
 from tests.support.models import make_samples, named_as_in_files
@@ -31,7 +32,9 @@ def make_case(folder, family, **options):
 
 def assert_like_peft(result, base, adapters):
     update, merged = result
-    assert_same_update(update, peft_update(base, adapters, SAMPLES))
+    # transformers computes the delta rule in float32, whatever the model's type.
+    tolerance = 5e-4 if read_spec(base, 1).delta_layers else 1e-4
+    assert_same_update(update, peft_update(base, adapters, SAMPLES), tolerance)
     model = peft_model(base, adapters).merge_and_unload()
     for name, weight in named_as_in_files(model, model.named_parameters()).items():
         assert torch.allclose(merged[name].double(), weight, atol=1e-6), name
@@ -66,5 +69,4 @@ def test_four_ranks(tmp_path):
         for name, (case, axes) in runs.items()
     }
     for name, ranks in on_ranks(4, cases, tmp_path).items():
-        print(name)
         assert_like_peft(ranks[0], **runs[name][0])

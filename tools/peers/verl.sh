@@ -8,6 +8,9 @@
 # replays no routes. Its experts are Liger's fused ones, which tune about 180 kernels in the first
 # step. VERL_EXPERTS=grouped_mm takes transformers' own instead. Report the faster of the two.
 #
+# Nor have those for LoRA, which follows the workload's recipe. By default vLLM serves the adapters.
+# VERL_LORA_MERGE=True sends it merged weights instead. Report the faster of the two.
+#
 # verl has pins of its own. If they are in a folder apart, name it in VERL_SITE.
 set -euo pipefail
 if ! [[ $# == 3 || ($# == 4 && $4 == async) ]]; then
@@ -45,6 +48,18 @@ if grep -q num_experts "$work/model/config.json"; then
     pack_tokens=8192  # these experts keep several times as much for the backward pass
   fi
 fi
+lora=()
+rank=$(sed -n 's/^ *rank: //p' "$work/recipe.yaml")
+if [[ $rank ]]; then
+  # For the 7B shape: bfloat16 weights, and packs of one longest sample, so nothing is recomputed.
+  pack_tokens=4608
+  engine_share=0.45
+  lora=(
+    "$a.model.lora_rank=$rank" "$a.model.lora_alpha=$rank" "$a.model.target_modules=all-linear"
+    "$a.model.lora.merge=${VERL_LORA_MERGE:-False}" "$a.actor.fsdp_config.model_dtype=bf16"
+    "$a.rollout.load_format=safetensors"
+  )
+fi
 if [[ $# == 4 ]]; then
   mode=(
     trainer.v1.trainer_mode=colocate_async trainer.v1.colocate_async.num_warmup_batches=2
@@ -81,7 +96,7 @@ python3 -m verl.trainer.main_ppo \
   $a.rollout.tensor_model_parallel_size=1 $a.rollout.max_model_len=4416 \
   $a.rollout.calculate_log_probs=False $a.rollout.agent.num_workers=4 \
   trainer.v1.sampler.custom_sampler.path="$here/verl_plugins.py" \
-  "${mode[@]}" \
+  "${mode[@]}" "${lora[@]}" \
   transfer_queue.backend.SimpleStorage.num_data_storage_units=2 \
   trainer.n_gpus_per_node=1 trainer.total_training_steps="$2" trainer.val_before_train=False \
   trainer.resume_mode=disable 'trainer.logger=[console,file]' hydra.run.dir="$HOME/hydra" \

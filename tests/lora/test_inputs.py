@@ -1,0 +1,109 @@
+"""PEFT folders and settings as users give them, and the plan."""
+
+import json
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from megarl.cluster.layout import Layout
+from megarl.config.load import load_config
+from megarl.config.lora import Lora
+from megarl.errors import InputError
+from megarl.memory.host import checkpoint_bytes
+from megarl.memory.workload import read_workload
+from megarl.models.adapters import Adapter, choose_adapters, sites
+from megarl.models.folder import weight_files
+from megarl.models.merged import MergedFiles
+from megarl.models.peft_folder import CONFIG, WEIGHTS, read_start
+from megarl.models.spec import read_spec
+from tests.support.families import write_family
+from tests.support.lora import write_adapters
+from tests.support.models import make_spec
+from tests.support.processes import megarl
+
+DOWN = "base_model.model.model.layers.0.mlp.down_proj"
+
+
+@pytest.fixture(scope="module")
+def base(tmp_path_factory):
+    return write_family(tmp_path_factory.mktemp("base"), "llama")
+
+
+def read(base, folder):
+    return read_start(Lora(path=str(folder)), read_spec(base, 1))
+
+
+@pytest.mark.parametrize(
+    ("fields", "tensors", "message"),
+    [
+        ({"use_dora": True}, {}, "use_dora=True"),
+        ({"modules_to_save": ["lm_head"]}, {}, "modules_to_save"),
+        ({"bias": "all"}, {}, "bias=all"),
+        ({"init_lora_weights": "pissa"}, {}, "init_lora_weights=pissa"),
+        ({"peft_type": "IA3"}, {}, "peft_type=IA3"),
+        ({"from_the_future": 1}, {}, "from_the_future"),
+        ({"lora_alpha": "8"}, {}, "malformed alpha"),
+        ({"alpha_pattern": {"k_proj": 1}}, {}, "q_proj and .*k_proj differ"),
+        ({}, {"lm_head.lora_A.weight": (3, 48), "lm_head.lora_B.weight": (101, 3)}, "lm_head"),
+        ({}, {"lm_head.weight": (101, 48)}, "no factor"),
+        ({}, {f"{DOWN}.lora_A.weight": (3, 64)}, "Name the model that it was trained on"),
+    ],
+)
+def test_what_a_folder_has_and_megarl_lacks_is_refused(base, tmp_path, fields, tensors, message):
+    write_adapters(base, tmp_path)
+    config = json.loads((tmp_path / CONFIG).read_text())
+    (tmp_path / CONFIG).write_text(json.dumps(config | fields))
+    more = {name: torch.zeros(shape) for name, shape in tensors.items()}
+    save_file(load_file(tmp_path / WEIGHTS) | more, tmp_path / WEIGHTS)
+    with pytest.raises(InputError, match=f"model.lora.path: .*{message}"):
+        read(base, tmp_path)
+
+
+def test_an_older_folder_has_an_adapter_for_each_matrix_of_each_expert(tmp_path):
+    base = write_family(tmp_path / "base", "mixtral")
+    spec = read_spec(base, 1)
+    files = weight_files(base, spec)
+    tensors = {}
+    changes = {}
+    for name in sites(spec):
+        rows, columns = files[name].shape
+        a, b = torch.randn(2, columns), torch.randn(rows, 2)
+        module = f"base_model.model.{name.removesuffix('.weight')}"
+        tensors |= {f"{module}.lora_A.weight": a, f"{module}.lora_B.weight": b}
+        changes[name] = 3 * b @ a
+    save_file(tensors, tmp_path / WEIGHTS)
+    (tmp_path / CONFIG).write_text('{"r": 2, "lora_alpha": 6, "lora_dropout": 0.05}')
+
+    adapters, readers, notes = read(base, tmp_path)
+    assert "lora_dropout" in notes[0]
+    merged = MergedFiles(spec, files, adapters, lambda name: readers[name](), torch.float32)
+    for name, change in changes.items():
+        expected = files[name].open()[1:] + change[1:]
+        assert torch.allclose(merged.rows(name, 1, len(change) - 1), expected, atol=1e-5), name
+
+
+def test_targets_go_by_the_ends_of_names():
+    spec = make_spec(layers=2)
+    chosen = choose_adapters(Lora(rank=4, alpha=8, targets=["v_proj", "1.mlp.up_proj"]), spec)
+    names = ["0.self_attn.v_proj", "1.self_attn.v_proj", "1.mlp.up_proj"]
+    assert chosen == {f"model.layers.{name}": Adapter(4, 2.0) for name in names}
+    with pytest.raises(InputError, match=r"lm_head can't be adapted\. Choose from down_proj, "):
+        choose_adapters(Lora(rank=4, targets=["lm_head"]), spec)
+
+
+def test_the_plan_counts_what_peft_trains(base, tmp_path):
+    count = sum(map(torch.numel, load_file(write_adapters(base, tmp_path) / WEIGHTS).values()))
+    settings = [f"model={{path: {base}, lora: {{rank: 3}}}}", "algorithm.kl.coef=0.1"]
+    work = read_workload(load_config("tiny", settings))
+    assert checkpoint_bytes(work) == 12 * count
+    assert work.own_parameters("reference", Layout()) == 0
+
+
+def test_the_plan_suggests_adapters_that_then_fit(tmp_path):
+    config = {"model_type": "qwen2", "num_hidden_layers": 28, "hidden_size": 3584}
+    config |= {"num_attention_heads": 28, "num_key_value_heads": 4, "intermediate_size": 18944}
+    (tmp_path / "config.json").write_text(json.dumps(config | {"vocab_size": 152_064}))
+    plan = ["plan", "gsm8k_grpo", f"model.path={tmp_path}", "--gpus=1", "--gpu-memory=40"]
+    assert "model.lora.rank=32, which trains adapters" in megarl(*plan, status=1).stdout
+    assert "with adapters of 80.7M" in megarl(*plan, "model.lora.rank=32").stdout  # as peft counts

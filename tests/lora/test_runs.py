@@ -1,0 +1,119 @@
+"""Whole runs with adapters: their exports, checkpoints and resumes."""
+
+import json
+import shutil
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+import megarl as api
+from megarl.checkpoint.tensors import Reader
+from megarl.errors import InputError
+from megarl.locations import model_folder
+from tests.support.lora import peft_model, write_adapters
+from tests.support.models import make_samples, plain_model, plain_scores
+from tests.support.processes import megarl, read_jsonl
+from tests.support.training import nudged
+from tools.check_resume import outcome
+
+SMALL = ["rollout={prompts_per_step: 4, samples_per_prompt: 8}", "reward.workers=1"]
+
+
+def train(run, *settings, **options):
+    return megarl("train", "tiny", f"run.dir={run}", *SMALL, *settings, **options)
+
+
+def copy_of(name, folder):
+    return shutil.copytree(model_folder(name), folder)
+
+
+def largest_gap(model, lines):
+    """Of a model's log-probs from those of kept samples."""
+    (blank,) = make_samples([(1, [1])])
+    gaps = []
+    for line in lines[:6]:
+        ids = {name: np.array(line[name]) for name in ("prompt_ids", "response_ids")}
+        logprobs, _ = plain_scores(model, replace(blank, **ids), temperature=1.0)
+        gaps.append((logprobs - torch.tensor(line["logprobs"])).abs().max().item())
+    return max(gaps)
+
+
+@pytest.mark.parametrize(
+    ("name", "ranks", "layout"),
+    [
+        ("builtin:tiny", 1, []),
+        pytest.param("builtin:tiny-moe", 2, ["parallel.ep=2"], marks=pytest.mark.slow),
+    ],
+)
+def test_both_exports_are_the_policy_that_sampled(name, ranks, layout, tmp_path):
+    base = copy_of(name, tmp_path / "base")
+    start = write_adapters(base, tmp_path / "start", alpha_pattern={"o_proj": 2})
+    run = tmp_path / "run"
+    train(
+        run,
+        f"model={{path: {base}, lora: {{path: {start}}}}}",
+        "algorithm.kl.coef=0.1",
+        "memory={engine_sleep: true, offload: all}",  # a sleeping engine must get the base again
+        "run={steps: 2, save_every: 1, keep_checkpoints: 2, keep_samples: true}",
+        "data.val=[]",
+        *layout,
+        ranks=ranks,
+    )
+    first, second = read_jsonl(run / "metrics.jsonl")[-2:]
+    assert first["actor/kl_loss"] < 1e-9 < second["actor/kl_loss"]  # to where the run began
+    assert second["training/rollout_logprob_gap"] < 1e-5
+    assert largest_gap(peft_model(base, start), read_jsonl(run / "samples/step_1.jsonl")) < 1e-4
+
+    checkpoint = run / "checkpoints/step_1"
+    (actor,) = Reader(checkpoint).roles.values()
+    assert all(".lora_" in tensor for tensor in actor.shapes)
+    lines = read_jsonl(run / "samples/step_2.jsonl")
+    adapters = api.export(checkpoint, tmp_path / "adapters", adapter=True)
+    merged = api.export(checkpoint, tmp_path / "merged")
+    assert largest_gap(peft_model(base, adapters), lines) < 1e-4
+    assert largest_gap(plain_model(merged), lines) < 1e-4
+    assert largest_gap(peft_model(base, start), lines) > 1e-3
+
+    nudged(base, base)
+    with pytest.raises(InputError, match="no longer the model that they were trained on"):
+        api.export(checkpoint, tmp_path / "wrong")
+
+
+@pytest.mark.slow
+def test_a_resume_with_an_adapted_critic_and_a_new_reference(tmp_path):
+    base = copy_of("builtin:tiny", tmp_path / "base")
+    settings = [
+        f"model={{path: {base}, dtype: bfloat16, lora: {{rank: 4, targets: [q_proj, up_proj]}}}}",
+        "algorithm={name: ppo, kl: {coef: 0.1}}",
+        "critic.lora.rank=2",
+        "rollout.max_response_tokens=[{tokens: 4}, {tokens: 4, from_step: 2, "
+        "reset_reference: true}]",
+        "run={steps: 3, save_every: 1, keep_checkpoints: 3}",
+        "data.val=[]",
+    ]
+    whole, resumed = tmp_path / "whole", tmp_path / "resumed"
+    train(whole, *settings)
+    steps = read_jsonl(whole / "metrics.jsonl")[-3:]
+    assert [step["actor/kl_loss"] > 0 for step in steps] == [False, False, True]
+    roles = Reader(whole / "checkpoints/step_2").roles
+    assert roles.keys() == {"actor", "critic", "reference"}
+    others = {name for role in roles.values() for name in role.shapes if ".lora_" not in name}
+    assert others == {"score.weight", "score.bias"}
+
+    shutil.copytree(whole, resumed)
+    shutil.rmtree(resumed / "checkpoints/step_3")
+    done = train(resumed, *settings, "model.lora.alpha=8", status=2)
+    assert "adapters differ" in done.stderr
+    train(resumed, *settings, "memory.offload=[actor,reference,critic,gradients]")
+    assert outcome(resumed) == outcome(whole)
+
+
+@pytest.mark.slow
+def test_verify_passes():
+    settings = ["model.lora.rank=4", "parallel.tp=2", "rollout.max_response_tokens=16"]
+    report = json.loads(megarl("verify", "tiny", "--json", *settings, ranks=2).stdout)
+    (gradients,) = [check for check in report["checks"] if check["name"] == "each gradient"]
+    assert ".lora_" in gradients["tensor"]
+    assert report["ok"]
