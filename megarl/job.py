@@ -9,6 +9,8 @@ from typing import NamedTuple
 
 from megarl.cluster.layout import Layout
 from megarl.config.schema import Config
+from megarl.data.image import Image
+from megarl.data.image_processor import Placed
 from megarl.data.prompts import Prompt, Prompts
 from megarl.data.route_files import RouteFormat
 from megarl.data.tokenizer import Tokenizer
@@ -59,12 +61,26 @@ class Job:
         return isinstance(self.train, Prompts) and len(self.train.sources) > 1
 
     @property
+    def has_images(self) -> bool:
+        """Whether any row has one."""
+        splits = (self.train, self.val, self.held_out)
+        return any(isinstance(prompts, Prompts) and prompts.has_images for prompts in splits)
+
+    @property
     def route_format(self) -> RouteFormat | None:
         """Of the routes that this run's samples bring, if it follows any."""
         router = self.spec.router
         if router is None or not self.config.algorithm.replays_engine_routes:
             return None
         return RouteFormat(len(self.spec.expert_layers), router.top_k, router.experts)
+
+    def place_image(self, image: Image) -> Placed:
+        """An image from a kept sample, checked, in a sequence of its own."""
+        data = self.config.data
+        image.check(data.max_image_pixels)
+        token = self.tokenizer.image_processor(data).token
+        _, (placed,) = self.tokenizer.place_images([token], [image], data)
+        return placed
 
     @property
     def run_dir(self) -> Path:

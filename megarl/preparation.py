@@ -22,6 +22,7 @@ from megarl.models.folder import about_the_critic, carried_files, carried_note, 
 from megarl.models.peft_folder import starting_adapters
 from megarl.models.spec import ModelSpec, read_spec
 from megarl.models.splits import check_layout
+from megarl.models.towers import check_sees_alike
 from megarl.rewards.scorer import Scorer
 from megarl.rollout.episodes.checks import OptionalScorer, check_episodes
 from megarl.supervised import load_demonstrations, validation_files
@@ -45,6 +46,7 @@ def prepare(config: Config, ranks: int, train: bool = True) -> Job:
     critic_spec = None
     if train:
         _check_expert_settings(config, spec)
+        _check_tower_settings(config, spec)
         _check_run_dir(config)
         replay = _replay_files(config)
         critic_spec = _critic_spec(config, spec, layout)
@@ -66,6 +68,9 @@ def prepare(config: Config, ranks: int, train: bool = True) -> Job:
         job = replace(job, callbacks=load_callbacks(config.run.callbacks))
     if critic_spec:
         _check_same_tokens(config, tokenizer)
+    if critic_spec and job.has_images:
+        with about_the_critic():
+            check_sees_alike(critic_spec.tower, spec.tower)
     notes = [*job.notes, *revision_notes, *replay_notes, *scorer.notes, *_cautions(job, train)]
     notes += [note for start in adapters.values() for note in start.notes]
     if config.reward.model.path and job.needs_engine:
@@ -199,6 +204,13 @@ def _check_expert_settings(config: Config, spec: ModelSpec) -> None:
             )
 
 
+def _check_tower_settings(config: Config, spec: ModelSpec) -> None:
+    if config.model.train_tower and spec.tower is None:
+        raise InputError(f"model.train_tower: a {spec.family} model sees no images. Remove it.")
+    if config.model.train_tower and config.model.lora.rank:
+        raise InputError("model.train_tower: with LoRA the tower stays frozen. Remove one of them.")
+
+
 def _critic_spec(config: Config, actor: ModelSpec, layout: Layout) -> ModelSpec | None:
     """The language model under the value head, if the algorithm has a critic."""
     if not config.algorithm.has_critic:
@@ -262,7 +274,9 @@ def _check_replayed_samples(job: Job) -> list[str]:
     form = job.route_format
     unrouted = []
     for path in job.replay:
-        samples = read_samples(path, job.spec.vocab, job.config.max_sequence_tokens)
+        samples = read_samples(
+            path, job.spec.vocab, job.config.max_sequence_tokens, job.place_image
+        )
         if form and route_files(path):
             attach_routes(path, samples, range(len(samples)), form)
         elif form:

@@ -14,6 +14,7 @@ from megarl.locations import model_folder
 from megarl.models.folder import about, weight_files
 from megarl.models.spec import ModelSpec, read_spec
 from megarl.models.splits import check_layout, layout_for
+from megarl.models.towers import check_sees_alike
 
 
 def check_teachers(job: Job) -> list[str]:
@@ -25,6 +26,8 @@ def check_teachers(job: Job) -> list[str]:
             folder = teacher_folder(config, path)
             spec = read_spec(folder, config.max_sequence_tokens)
             _check_tokens(job, Tokenizer(folder), spec)
+            if job.has_images:
+                check_sees_alike(spec.tower, job.spec.tower)
             check_layout(layout_for(spec, job.layout), replace(spec, vocab=job.spec.vocab))
         if spec.vocab != job.spec.vocab:
             notes.append(
@@ -91,5 +94,7 @@ def _sources(job: Job) -> Iterable[str]:
         else:
             yield from (prompt.row.data_source for prompt in rows)
     for path in job.replay:
-        samples = read_samples(path, job.spec.vocab, job.config.max_sequence_tokens)
+        samples = read_samples(
+            path, job.spec.vocab, job.config.max_sequence_tokens, job.place_image
+        )
         yield from (sample.data_source for sample in samples)

@@ -11,6 +11,7 @@ from megarl.agents.generation import Generate, Line, Turn
 from megarl.agents.messages import gist
 from megarl.agents.outcome import Outcome
 from megarl.agents.writer import Message, Writer, Written
+from megarl.data.image_processor import Placed
 from megarl.data.prompts import Prompt
 from megarl.data.rendering import Chat
 from megarl.data.row import Messages, Tools
@@ -108,8 +109,11 @@ class Conversation:
         except LimitReached as reached:
             self.outcome.ending = reached.limit
             raise
-        ids = [*branch.line.prompt_ids, *branch.line.response_ids, *inserted.ids]
-        turn = await self._sample(branch, ids, min(room, ask.max_tokens or room), ask.stop)
+        before = [*branch.line.prompt_ids, *branch.line.response_ids]
+        ids = [*before, *inserted.ids]
+        images = (*branch.line.images, *(image.shifted(len(before)) for image in inserted.images))
+        turn = await self._sample(branch, ids, min(room, ask.max_tokens or room), ask.stop, images)
+        branch.line.images = images
         if branch.line.turns:
             self.outcome.counts["observations"] += 1
         else:
@@ -136,7 +140,7 @@ class Conversation:
         branch = self._extended_by(ask, gists)
         if branch is None:
             prompt = self._new_prompt(ask)
-            branch = _Branch(Line(prompt.ids), ask.tools, len(ask.history))
+            branch = _Branch(Line(prompt.ids, images=prompt.images), ask.tools, len(ask.history))
             inserted = Written([], prompt.opening)
         else:
             history = ask.messages[: len(branch.gists)]
@@ -161,18 +165,23 @@ class Conversation:
 
     def _new_prompt(self, ask: Ask) -> Written:
         if ask.messages == self._row.messages and ask.tools == self._row.tools:
-            return Written(self._prompt.ids.tolist(), self._prompt.row.opening)
+            return Written(self._prompt.ids.tolist(), self._prompt.row.opening, self._prompt.images)
         _refuse_huge(ask.messages, self._limits.line_tokens)
         return self._writer.prompt(self._row, ask.messages, ask.tools)
 
     async def _sample(
-        self, branch: _Branch, ids: list[int], max_tokens: int, stop: Sequence[str]
+        self,
+        branch: _Branch,
+        ids: list[int],
+        max_tokens: int,
+        stop: Sequence[str],
+        images: Sequence[Placed],
     ) -> Turn:
         branch.busy = True
         self._under_way += 1
         start = time.monotonic()
         try:
-            return await self._generate(ids, max_tokens, stop)
+            return await self._generate(ids, max_tokens, stop, images)
         finally:
             self.outcome.generate_seconds += time.monotonic() - start
             self._under_way -= 1

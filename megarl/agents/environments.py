@@ -14,6 +14,7 @@ from megarl.agents.messages import checked
 from megarl.agents.schemas import schema_of
 from megarl.agents.threads import Lane
 from megarl.agents.tools import FunctionTool, Tool
+from megarl.data.image import image_message, is_picture, read_image
 from megarl.data.rendering import Chat
 from megarl.data.row import SYSTEM_ROLES, Messages
 from megarl.errors import InputError
@@ -215,6 +216,8 @@ def numbers_in(values: dict[str, Any]) -> dict[str, float]:
 
 
 def _as_messages(value: Any) -> Messages:
+    if is_picture(value):
+        return [image_message("user", "", [read_image(value)])]
     if isinstance(value, str):
         return [{"role": "user", "content": value}]
     if isinstance(value, dict | list):

@@ -42,7 +42,7 @@ class Context:
     def __init__(self, settings: Agents, data: Data, tokenizer: Tokenizer) -> None:
         self.settings = settings
         self.data = data
-        self.writer = Writer(tokenizer, settings)
+        self.writer = Writer(tokenizer, settings, data)
         self.user_code = UserCode()
         self._endpoint: Endpoint | None = None
         self._starting = threading.Lock()

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
+from megarl.data.image_processor import Placed
 from megarl.data.sample import Finish
 
 
@@ -21,7 +22,9 @@ class Generate(Protocol):
     `stop` holds this call's own stop strings, beside the run's and the model's stop ids.
     """
 
-    async def __call__(self, ids: Sequence[int], max_tokens: int, stop: Sequence[str]) -> Turn: ...
+    async def __call__(
+        self, ids: Sequence[int], max_tokens: int, stop: Sequence[str], images: Sequence[Placed]
+    ) -> Turn: ...
 
 
 @dataclass
@@ -32,6 +35,7 @@ class Line:
     response_ids: list[int] = field(default_factory=list)  # sampled and inserted
     turns: list[Turn] = field(default_factory=list)  # the very objects that `Generate` returned
     spans: list[tuple[int, int]] = field(default_factory=list)  # of each turn, in `response_ids`
+    images: tuple[Placed, ...] = ()  # in the prompt and the inserted tokens
 
     def add(self, inserted: Sequence[int], turn: Turn) -> None:
         """Appends a turn, after the tokens that the template put before it."""

@@ -10,6 +10,7 @@ from megarl.agents.environments import Environment, as_reward, numbers_in
 from megarl.agents.episode import Episode
 from megarl.agents.schemas import name_of
 from megarl.agents.tools import Tool, answer_calls, by_name
+from megarl.data.image import for_users
 from megarl.data.row import Messages, Row, Tools
 from megarl.data.values import decoded, is_empty
 from megarl.errors import InputError, did_you_mean
@@ -34,6 +35,7 @@ class OwnAgent:
         """Any row will do."""
 
     async def __call__(self, episode: Episode) -> None:
+        episode.messages = for_users(episode.messages)
         result = await episode.context.user_code.call(partial(self.function, episode))
         outcome = episode.outcome
         if isinstance(result, dict) and "score" in result:

@@ -4,6 +4,7 @@ import copy
 import json
 from typing import Any
 
+from megarl.data.image import images_in
 from megarl.data.messages import function_of, read_messages
 from megarl.data.row import Messages
 from megarl.data.values import Malformed
@@ -18,6 +19,9 @@ def checked(messages: Any) -> Messages:
         read = read_messages(copy.deepcopy(list(map(_with_content, messages))), "messages", False)
     except Malformed as error:
         raise InputError(f"The chat{error}") from None
+    for image in images_in(read):
+        if not image.content:  # a client of the endpoint has no business with this node's files
+            raise InputError(f"The chat names the image {image}. Give it as a base64 data: URL.")
     for message in read:
         if "tool_calls" in message:
             message["tool_calls"] = [_checked_call(call) for call in message["tool_calls"]]
@@ -30,7 +34,8 @@ def gist(message: dict[str, Any]) -> str:
     Clients send the model's turn back with other call ids, trimmed, or without its thinking.
     """
     if message["role"] != "assistant":
-        return f"{message['role']}:{message['content']}"
+        digests = "".join(image.digest for image in images_in([message]))
+        return f"{message['role']}:{message['content']}{digests}"
     functions = [call["function"] for call in message.get("tool_calls", [])]
     return json.dumps([message["content"].strip(), functions], sort_keys=True)
 

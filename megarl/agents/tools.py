@@ -5,7 +5,8 @@ import copy
 from collections.abc import Callable, Iterable
 from contextlib import AbstractAsyncContextManager, nullcontext
 from functools import partial
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 from megarl.agents.conversation import Reply
 from megarl.agents.episode import Episode
@@ -14,6 +15,7 @@ from megarl.agents.outcome import Event
 from megarl.agents.schemas import bound_arguments, name_of, schema_of
 from megarl.agents.threads import Lane
 from megarl.config import user_code
+from megarl.data.image import Image, has_source, image_message, is_picture, read_image
 from megarl.data.row import Messages
 from megarl.errors import InputError
 
@@ -26,6 +28,13 @@ class ToolFault(Exception):
         self.event = event
 
 
+class Shown(NamedTuple):
+    """A reply with images, which the model sees before its text."""
+
+    text: str
+    images: list[Image]
+
+
 class Tool:
     """Something that the model can call."""
 
@@ -35,7 +44,7 @@ class Tool:
         # What a call waits for before its time starts, if calls can't all run at once.
         self.gate: AbstractAsyncContextManager[Any] = nullcontext()
 
-    async def run(self, arguments: dict[str, Any], episode: Episode) -> str:
+    async def run(self, arguments: dict[str, Any], episode: Episode) -> str | Shown:
         raise NotImplementedError
 
 
@@ -52,7 +61,7 @@ class FunctionTool(Tool):
         self._function = function
         self._lane = lane
 
-    async def run(self, arguments: dict[str, Any], episode: Episode) -> str:
+    async def run(self, arguments: dict[str, Any], episode: Episode) -> str | Shown:
         try:
             arguments = bound_arguments(self._function, arguments)
         except TypeError as error:
@@ -60,10 +69,34 @@ class FunctionTool(Tool):
         call = partial(self._function, **arguments)
         return self.reply(await episode.context.user_code.call(call, self._lane), episode)
 
-    def reply(self, result: Any, episode: Episode) -> str:
+    def reply(self, result: Any, episode: Episode) -> str | Shown:
+        blocks = result if isinstance(result, list | tuple) else [result]
+        if any(map(_is_image_block, blocks)):
+            images = [block for block in blocks if _is_image_block(block)]
+            others = [block for block in blocks if not _is_image_block(block)]
+            text = "".join(
+                block["text"] if _is_text_block(block) else str(block) for block in others
+            )
+            return shown(text, images, episode)
         if result and isinstance(result, list) and all(map(_is_text_block, result)):
             return "".join(block["text"] for block in result)
         return str(result)
+
+
+def shown(text: str, given: Iterable[Any], episode: Episode) -> Shown:
+    """A reply with images. One that the model can't be shown is the tool's error."""
+    context = episode.context
+    tokenizer = context.writer.tokenizer
+    try:
+        token = tokenizer.image_processor(context.data).token
+        images = [read_image(each).loaded(Path()) for each in given]
+        for image in images:
+            image.check(context.data.max_image_pixels)
+            tokenizer.place_images([token], [image], context.data)
+    except InputError as error:
+        reply = f"Error: the tool gave an image that can't be shown: {str(error).strip()}"
+        raise ToolFault("tool_errors", reply) from None
+    return Shown(text, images)
 
 
 def by_name(tools: Iterable[Tool]) -> dict[str, Tool]:
@@ -78,32 +111,33 @@ def by_name(tools: Iterable[Tool]) -> dict[str, Tool]:
 async def answer_calls(episode: Episode, tools: dict[str, Tool], turn: Reply) -> Messages:
     """The replies to a turn's calls, which run side by side, in the order of the calls."""
     with episode.waiting():
-        texts = await asyncio.gather(*(_answer(episode, tools, call) for call in turn.calls))
+        results = await asyncio.gather(*(_answer(episode, tools, call) for call in turn.calls))
     replies = []
-    for entry, text in zip(turn.message["tool_calls"], texts, strict=True):
-        name = entry["function"]["name"]
-        replies.append({"role": "tool", "name": name, "tool_call_id": entry["id"], "content": text})
+    for entry, (text, images) in zip(turn.message["tool_calls"], results, strict=True):
+        names = {"role": "tool", "name": entry["function"]["name"], "tool_call_id": entry["id"]}
+        replies.append(names | image_message("tool", text, images))
     return replies
 
 
-async def _answer(episode: Episode, tools: dict[str, Tool], call: Call) -> str:
+async def _answer(episode: Episode, tools: dict[str, Tool], call: Call) -> Shown:
     counts = episode.outcome.counts
     counts["tool_calls"] += 1
     try:
-        text = await _run(episode, tools, call)
+        result = await _run(episode, tools, call)
     except ToolFault as fault:
         counts[fault.event] += 1
-        text = str(fault)
+        result = str(fault)
+    text, images = result if isinstance(result, Shown) else Shown(result, [])
     limit = episode.context.settings.max_tool_reply_chars
     if len(text) <= limit:
-        return text
+        return Shown(text, images)
     counts["cut_replies"] += 1
     tail = limit // 2
     left_out = f"\n[{len(text) - limit} characters left out]\n"
-    return text[: limit - tail] + left_out + text[len(text) - tail :]
+    return Shown(text[: limit - tail] + left_out + text[len(text) - tail :], images)
 
 
-async def _run(episode: Episode, tools: dict[str, Tool], call: Call) -> str:
+async def _run(episode: Episode, tools: dict[str, Tool], call: Call) -> str | Shown:
     if not call.name:
         raise ToolFault("bad_arguments", "Error: the call can't be read. Check its syntax.")
     if call.name not in tools:
@@ -127,6 +161,12 @@ async def _run(episode: Episode, tools: dict[str, Tool], call: Call) -> str:
                     raise ToolFault("tool_timeouts", reply) from None
                 reply = user_code.readable(f"Error: {type(error).__name__}: {error}")
                 raise ToolFault("tool_errors", reply) from None
+
+
+def _is_image_block(block: Any) -> bool:
+    if isinstance(block, dict):
+        return block.get("type") in ("image", "image_url") and has_source(block)
+    return is_picture(block)
 
 
 def _is_text_block(block: Any) -> bool:

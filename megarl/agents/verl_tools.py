@@ -13,7 +13,7 @@ import yaml
 from megarl.agents import verl_names
 from megarl.agents.episode import Episode
 from megarl.agents.schemas import schema_of
-from megarl.agents.tools import FunctionTool, Tool, ToolFault
+from megarl.agents.tools import FunctionTool, Shown, Tool, ToolFault, shown
 from megarl.config import imports
 from megarl.config.functions import load_name
 from megarl.data.values import without_nulls
@@ -29,7 +29,7 @@ class ClassTool(Tool):
         super().__init__(_as_dict(tool.tool_schema))
         self._tool = tool
 
-    async def run(self, arguments: dict[str, Any], episode: Episode) -> str:
+    async def run(self, arguments: dict[str, Any], episode: Episode) -> str | Shown:
         by_tool = episode.prompt.row.extra_info.get("tools_kwargs") or {}
         create_kwargs = without_nulls(by_tool.get(self.name) or {}).get("create_kwargs", {})
         outcome = episode.outcome
@@ -57,7 +57,7 @@ class DecoratedTool(FunctionTool):
             schema = schema | {"function": schema["function"] | {"name": name}}
         super().__init__(function, schema)
 
-    def reply(self, result: Any, episode: Episode) -> str:
+    def reply(self, result: Any, episode: Episode) -> str | Shown:
         return _reply(result, episode)
 
 
@@ -122,7 +122,7 @@ def _as_dict(schema: Any) -> dict[str, Any]:
     return schema.model_dump(exclude_unset=True, exclude_none=True)
 
 
-def _reply(result: Any, episode: Episode) -> str:
+def _reply(result: Any, episode: Episode) -> str | Shown:
     """The text of a result. Its reward goes to the reward function, and not into the score."""
     if isinstance(result, tuple):
         result, *rest = result
@@ -130,7 +130,8 @@ def _reply(result: Any, episode: Episode) -> str:
             episode.outcome.extra_info["tool_rewards"].append(float(rest[0]))
     if isinstance(result, dict):
         return json.dumps(result, ensure_ascii=False)
-    if getattr(result, "image", None) or getattr(result, "video", None):
-        raise ToolFault("tool_errors", "Error: the tool gave an image, and only text can be shown.")
-    text = getattr(result, "text", result)
-    return "" if text is None else str(text)
+    if getattr(result, "video", None):
+        raise ToolFault("tool_errors", "Error: the tool gave a video, which can't be shown.")
+    given = getattr(result, "text", result)
+    text = "" if given is None else str(given)
+    return shown(text, result.image, episode) if getattr(result, "image", None) else text

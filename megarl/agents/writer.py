@@ -15,6 +15,9 @@ from typing import Any, NamedTuple
 from megarl.agents import formats
 from megarl.agents.markers import Encoder, without_breaks
 from megarl.config.agents import Agents, ToolFormat
+from megarl.config.data import Data
+from megarl.data.image import IMAGES, MARK, images_in, unmarked
+from megarl.data.image_processor import Placed
 from megarl.data.rendering import Chat, Rendered, closed_text
 from megarl.data.row import Messages, Tools
 from megarl.data.tokenizer import Tokenizer
@@ -31,13 +34,15 @@ class Written(NamedTuple):
 
     ids: list[int]
     opening: str  # the text at their end that belongs to the assistant's open turn
+    images: tuple[Placed, ...] = ()
 
 
 class Writer:
     """Writes chats for one model. Only a row's own messages can hold the template's markers."""
 
-    def __init__(self, tokenizer: Tokenizer, settings: Agents) -> None:
+    def __init__(self, tokenizer: Tokenizer, settings: Agents, data: Data | None = None) -> None:
         self.tokenizer = tokenizer
+        self._data = data or Data()
         self._template = tokenizer.template
         self._source = self._template.source if self._template else ""
         self._encoder = Encoder(tokenizer)
@@ -69,10 +74,10 @@ class Writer:
         if messages != own:
             safe = [message if message in own else self._as_text(message) for message in messages]
             chat = replace(chat, prompt=self._writable(safe), system="")
-            if self._is_bare(row):
+            if self._is_bare(row) and not images_in(messages):
                 chat = replace(chat, prompt=_joined(chat.messages))
         rendered = self.tokenizer.renderer.render(chat)
-        return Written(self._encoder.encode(rendered), without_breaks(rendered.opening))
+        return self._written(self._encoder.encode(rendered), rendered)
 
     def between(
         self, row: Chat, history: Messages, last_id: int, new: Messages, tools: Tools | None
@@ -80,6 +85,8 @@ class Writer:
         """What follows `last_id`, with which the model ended `history`, up to its next turn."""
         new = self._writable([self._as_text(message) for message in new])
         if self._template is None or self._is_bare(row):
+            if images_in(new):
+                raise InputError("An image needs a chat template, and this prompt has none.")
             text = "\n" + _joined(new)
             return Written(self._encoder.encode(Rendered(text, False), self.tokenizer.eos), "")
         outline = self._writable([_outline(message) for message in history[:-1]])
@@ -97,8 +104,14 @@ class Writer:
         if end and self._has_ended(last_id, end[0], closing is not None):
             text = text[end.end() :]
             after = end[0]
-        ids = self._encoder.encode(Rendered(text, False), after)
-        return Written(ids, without_breaks(whole.opening))
+        return self._written(self._encoder.encode(Rendered(text, False), after), whole)
+
+    def _written(self, ids: list[int], rendered: Rendered) -> Written:
+        """The ids of all or the end of `rendered`, with the tokens of its images."""
+        for image in rendered.images:
+            image.check(self._data.max_image_pixels)
+        ids, images = self.tokenizer.place_images(ids, rendered.images, self._data)
+        return Written(ids, without_breaks(rendered.opening), images)
 
     def _has_ended(self, last_id: int, end: str, template_closes_turns: bool) -> bool:
         """Whether the model has sampled the marker `end`, or another that the template has for it.
@@ -127,6 +140,8 @@ class Writer:
 
     def _as_text(self, message: Message) -> Message:
         safe = self._encoder.as_text(message)
+        if IMAGES in message:
+            safe["content"] = MARK.join(self._encoder.as_text(message["content"].split(MARK)))
         if message["role"] == "assistant":  # templates find its thinking by the tags
             parts = _THINK_TAGS.split(message["content"])
             parts[::2] = self._encoder.as_text(parts[::2])
@@ -144,8 +159,7 @@ class Writer:
         written = []
         for is_reply, run in groupby(messages, lambda message: message["role"] == "tool"):
             if is_reply and not self._writes_replies:
-                replies = [f"<tool_response>\n{one['content']}\n</tool_response>" for one in run]
-                written.append(_user("\n".join(replies)))
+                written.append(_as_user(list(run)))
             else:
                 written.extend(map(self._with_known_fields, run))
         return written
@@ -175,6 +189,17 @@ def _user(text: str) -> Message:
     return {"role": "user", "content": text}
 
 
+def _as_user(replies: Messages) -> Message:
+    """Tools' replies as one message of the user's."""
+    images = images_in(replies)
+    texts = [
+        one["content"] if IMAGES in one or not images else unmarked(one["content"])
+        for one in replies
+    ]
+    message = _user("\n".join(f"<tool_response>\n{text}\n</tool_response>" for text in texts))
+    return message | {IMAGES: images} if images else message
+
+
 def _names(turn: Message) -> list[str]:
     return [call["function"]["name"] for call in turn["tool_calls"]]
 
@@ -189,7 +214,7 @@ def _outline(message: Message) -> Message:
     """A message without its text, on which no later marker depends."""
     if "tool_calls" in message:
         return _calling("?", _names(message))
-    return message | {"content": "?"}
+    return {name: value for name, value in message.items() if name != IMAGES} | {"content": "?"}
 
 
 def _joined(messages: Messages) -> str:

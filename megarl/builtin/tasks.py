@@ -4,19 +4,25 @@ import itertools
 import random
 import re
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import NamedTuple
 
-from megarl.data.row import Row
+from megarl.builtin import shapes
+from megarl.data.image import Image, image_message
+from megarl.data.row import Messages, Row
 from megarl.errors import InputError
 
 PREFIX = "builtin:"
 _SPLITS = ("train", "val")
+_SHAPES_QUESTION = "How many shapes are there? Answer with a number."
+_WORDS = ("zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine")
 
 
 class _Problem(NamedTuple):
     prompt: str
     answer: str
     held_out: bool
+    picture: Callable[[], Image] | None = None  # drawn only if its row is wanted
 
 
 def _parity() -> Iterator[_Problem]:
@@ -47,10 +53,35 @@ def _score_add(response: str, truth: str) -> float:
     return float(last is not None and last[1] == truth)
 
 
-_TASKS = {"parity": _parity, "add": _add}
+def _shapes(shuffled: bool = False) -> Iterator[_Problem]:
+    """One question about many pictures. `shuffled` gives each row a random other row's picture."""
+    for held_out, size in ((False, 1920), (True, 300)):
+        counts = list(itertools.islice(itertools.cycle(shapes.COUNTS), size))
+        shown = random.Random(0).sample(range(size), size) if shuffled else range(size)
+        for count, other in zip(counts, shown, strict=True):
+            picture = partial(shapes.picture, counts[other], f"{held_out} {other}")
+            yield _Problem(_SHAPES_QUESTION, str(count), held_out, picture)
+
+
+def _score_count(response: str, truth: str) -> float:
+    """1 if the reply's first number, in digits or as a word, is the count."""
+    numbers = (
+        word for word in re.findall(r"\w+", response.lower()) if word.isdigit() or word in _WORDS
+    )
+    return float(next(numbers, None) in (truth, _WORDS[int(truth)]))
+
+
+_TASKS: dict[str, Callable[[], Iterator[_Problem]]] = {
+    "parity": _parity,
+    "add": _add,
+    "shapes": _shapes,
+    "shapes_shuffled": partial(_shapes, shuffled=True),
+}
 REWARDS: dict[str, Callable[[str, str], float | dict[str, float]]] = {
     "parity": _score_parity,
     "add": _score_add,
+    "shapes": _score_count,
+    "shapes_shuffled": _score_count,
 }
 
 
@@ -62,6 +93,12 @@ def task_rows(name: str) -> list[Row]:
         raise InputError(f"{name} is no built-in task. Use one of {', '.join(names)}.")
     problems = [problem for problem in _TASKS[task]() if problem.held_out == (split == "val")]
     return [
-        Row(problem.prompt, task, problem.answer, {}, f"{name}, row {number}")
+        Row(_prompt(problem), task, problem.answer, {}, f"{name}, row {number}")
         for number, problem in enumerate(problems, 1)
     ]
+
+
+def _prompt(problem: _Problem) -> str | Messages:
+    if problem.picture is None:
+        return problem.prompt
+    return [image_message("user", problem.prompt, [problem.picture()])]

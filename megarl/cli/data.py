@@ -35,6 +35,12 @@ def data(
     source_key: Annotated[
         str, typer.Option(help="The field that chooses the reward.")
     ] = "data_source",
+    images_key: Annotated[str, typer.Option(help="The field that lists images.")] = "images",
+    image_kwargs: Annotated[
+        str, typer.Option(metavar="MAP", help="Such as '{max_pixels: 200704}'.")
+    ] = "{}",
+    max_image_pixels: Annotated[int, typer.Option(min=1, help="A larger image is refused.")] = 2
+    ** 25,
     template: Annotated[
         Literal["auto", "none"], typer.Option(help="none: text prompts get no chat template.")
     ] = "auto",
@@ -59,7 +65,10 @@ def data(
         source_key=source_key,
         response_key=response_key,
         template=template,
-        template_kwargs=_parse_template_kwargs(template_kwargs),
+        template_kwargs=_parse_map("template_kwargs", template_kwargs),
+        images_key=images_key,
+        image_kwargs=_parse_map("image_kwargs", image_kwargs),
+        max_image_pixels=max_image_pixels,
         system_prompt=system_prompt,
     )
     if sft or response_key:
@@ -90,6 +99,7 @@ def _report(files: list["Rows"], tokenizer: "Tokenizer | None", settings: "Data"
     from megarl.config.reward import Reward
     from megarl.inputs import remarks
 
+    images = _images(files, tokenizer, settings)
     omissions = _omissions(files, tokenizer, settings) if tokenizer else []
     sources: Counter[str] = Counter()
     for rows in files:
@@ -98,18 +108,19 @@ def _report(files: list["Rows"], tokenizer: "Tokenizer | None", settings: "Data"
     return {
         "rows": sources.total(),
         "lengths": _lengths(files, tokenizer, settings),
+        **({"images": images} if images else {}),
         "sources": dict(sources.most_common()),
         "rendered": _rendered(files[0][0], tokenizer, settings),
         "notes": omissions + remarks(files, settings, tokenizer, Reward()) + _reward_refusal(files),
     }
 
 
-def _parse_template_kwargs(text: str) -> dict[str, Any]:
-    """Reads the flag as a run reads its `data.template_kwargs`."""
+def _parse_map(key: str, text: str) -> dict[str, Any]:
+    """Reads a flag as a run reads this key of `data`."""
     from megarl.config.load import validate
 
-    config = validate({"model": {"path": "unused"}}, [f"data.template_kwargs={text}"])
-    return config.data.template_kwargs
+    config = validate({"model": {"path": "unused"}}, [f"data.{key}={text}"])
+    return getattr(config.data, key)
 
 
 def _omissions(files: list["Rows"], tokenizer: "Tokenizer", settings: "Data") -> list[str]:
@@ -152,9 +163,38 @@ def _lengths(
             chosen = np.union1d(np.arange(0, len(rows), stride), [rows.bytes.argmax()])
             counts += token_counts(rows, chosen, tokenizer, settings, tokenizer.size)
         lengths = np.array(counts)
-    values = np.percentile(lengths, list(_PERCENTILES.values()), method="inverted_cdf")
     facts = {"unit": "tokens" if tokenizer else "characters", "measured": len(lengths)}
-    return facts | dict(zip(_PERCENTILES, map(int, values), strict=True))
+    return facts | _spread(lengths)
+
+
+def _images(files: list["Rows"], tokenizer: "Tokenizer | None", settings: "Data") -> dict[str, Any]:
+    """Checks every image. Gives percentiles of their pixels and, with a model, of their tokens."""
+    from megarl.data.image import images_in
+    from megarl.data.image_checks import check_images, rows_with_images
+    from megarl.data.prompts import place_images, render
+
+    sizes: dict[str, list[int]] = {"pixels": [], "tokens": []}
+    for rows in files:
+        check_images(rows, settings.max_image_pixels)
+        for row in map(rows.__getitem__, rows_with_images(rows)):
+            for image in images_in(row.prompt):
+                sizes["pixels"].append(math.prod(image.size))
+                if tokenizer:
+                    render(row, tokenizer, settings)  # refuses a model that can't see
+                    token = tokenizer.image_processor(settings).token
+                    ids, _ = place_images(row, [token], [image], tokenizer, settings)
+                    sizes["tokens"].append(len(ids))
+    if not sizes["pixels"]:
+        return {}
+    spreads = {unit: _spread(values) for unit, values in sizes.items() if values}
+    return {"count": len(sizes["pixels"]), **spreads}
+
+
+def _spread(lengths: Any) -> dict[str, int]:
+    import numpy as np
+
+    values = np.percentile(lengths, list(_PERCENTILES.values()), method="inverted_cdf")
+    return dict(zip(_PERCENTILES, map(int, values), strict=True))
 
 
 def _rendered(row: "Row", tokenizer: "Tokenizer | None", settings: "Data") -> str:
@@ -187,6 +227,12 @@ def _print(report: dict[str, Any], first: "Row") -> None:
         spread += f"  (of {lengths['measured']:,} evenly spaced rows)"
     say(f"{'rows':<12}{report['rows']:,}")
     say(f"{lengths['unit']:<12}{spread}")
+    images = report.get("images", {})
+    if images:
+        say(f"{'images':<12}{images['count']:,}")
+    for unit in ("pixels", "tokens"):
+        if unit in images:
+            say(f"{'  ' + unit:<12}" + "  ".join(f"{n} {x:,}" for n, x in images[unit].items()))
     say(f"{'sources':<12}{brief(sources, 1000)}")
     say(f"\n{first.where}:\n{brief(report['rendered'], _SHOWN_CHARACTERS)}")
     say(f"\n{'answer':<12}{brief(repr(first.ground_truth), 200)}")

@@ -10,7 +10,7 @@ import io
 import os
 import re
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -39,7 +39,7 @@ class Image:
     """A PNG, JPEG, WebP, GIF or BMP file. A row that names one by `path` gets its content later."""
 
     content: bytes = b""
-    path: str = ""
+    path: str = field(default="", compare=False)
 
     def __repr__(self) -> str:
         return self.path or f"image {self.digest[:16]}"
@@ -54,7 +54,7 @@ class Image:
         file, orientation = self._header()
         return (file.height, file.width) if orientation >= 5 else file.size
 
-    @property
+    @cached_property
     def url(self) -> str:
         file, _ = self._header()
         kind = str(file.format).lower()
@@ -98,6 +98,10 @@ class Image:
                 f"{self} can't be read: {reason}. Give a path from {folder}, or an absolute one."
             ) from None
 
+    def __getstate__(self) -> dict[str, Any]:
+        """Its URL would more than double what travels."""
+        return {name: value for name, value in vars(self).items() if name != "url"}
+
     def _header(self) -> tuple["PIL.Image.Image", int]:
         """The file, not yet decoded, and its EXIF orientation."""
         import PIL.Image
@@ -117,6 +121,17 @@ def locate(path: str, folder: Path) -> Path:
     """A relative path starts from `folder` or, if nothing is there, from the working directory."""
     given = Path(os.path.expanduser(path))
     return folder / given if os.path.exists(folder / given) else given
+
+
+def image_message(role: str, text: str, images: list[Image]) -> Message:
+    """A message with images before its text, in which a mark would be one too many."""
+    if not images:
+        return {"role": role, "content": text}
+    return {"role": role, "content": MARK * len(images) + unmarked(text), IMAGES: images}
+
+
+def unmarked(text: str) -> str:
+    return text.replace(MARK, "[image]")
 
 
 def is_picture(value: Any) -> bool:

@@ -72,6 +72,10 @@ class Prompts(Sequence[Prompt]):
         return {kind.source for rows in self._files for kind in rows.kinds}
 
     @property
+    def has_images(self) -> bool:
+        return any(kind.extras.images for rows in self._files for kind in rows.kinds)
+
+    @property
     def file_sizes(self) -> list[int]:
         """The number of prompts that each file has left."""
         kept_starts = self._starts - np.searchsorted(self._dropped, self._starts)

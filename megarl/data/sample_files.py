@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from megarl.data.files import read_jsonl
+from megarl.data.kept_images import ImageReader, Place, image_fields, without_repeats
 from megarl.data.row import Row
 from megarl.data.sample import Key, Sample, spans_of
 from megarl.errors import InputError
@@ -42,6 +43,7 @@ def replay_record(sample: Sample) -> dict[str, Any]:
         "group": sample.key.group,
         "finish": sample.finish,
         "versions": [min(versions), max(versions)],
+        **image_fields(sample),
     }
 
 
@@ -81,7 +83,7 @@ def write_records(path: Path, records: Iterable[dict[str, Any]]) -> None:
     partial = path.with_suffix(".partial")
     try:
         with partial.open("w", encoding="utf-8") as file:
-            for record in records:
+            for record in without_repeats(records):
                 file.write(json.dumps(record, default=str) + "\n")
         partial.replace(path)
     finally:
@@ -116,19 +118,23 @@ def step_files(folder: Path) -> list[Path]:
     return [steps[step] for step in sorted(steps)]
 
 
-def read_samples(path: Path, vocab: int, max_tokens: int) -> list[Sample]:
+def read_samples(
+    path: Path, vocab: int, max_tokens: int, place: Place | None = None
+) -> list[Sample]:
     """A step's kept samples, checked against the model's vocabulary and the run's limit.
 
     Each line is a sample of its own here. The lines of an episode have one key.
     """
     samples = []
     members = _Members()
+    reader = ImageReader(place)
     for where, record in _read_records(path):
         try:
             sample = _parse(record, vocab, members)
+            sample.images = reader.images(record)
         except KeyError as error:
             raise InputError(f"{where} lacks {error}. {_ADVICE}") from None
-        except (TypeError, ValueError, OverflowError) as error:
+        except (TypeError, ValueError, OverflowError, IndexError, InputError) as error:
             raise InputError(f"{where}: {error}. {_ADVICE}") from None
         tokens = len(sample.prompt_ids) + len(sample.response_ids)
         if tokens > max_tokens:

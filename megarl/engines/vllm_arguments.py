@@ -6,6 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from megarl.cache import cached_folder
+from megarl.checkpoint.as_model import newest_checkpoint
+from megarl.checkpoint.folder import MODEL
 from megarl.config.schema import Config
 from megarl.engines.vllm_experts import expert_arguments
 from megarl.errors import InputError, did_you_mean
@@ -13,8 +15,16 @@ from megarl.memory import kv_cache
 from megarl.memory.hardware import GIB
 from megarl.memory.workload import ENGINE_SEQUENCES, ENGINE_TOKENS, KV_BLOCK
 from megarl.models.families import family_named
+from megarl.models.folder import find_model
 from megarl.models.spec import ModelSpec
 
+_PROCESSOR_FILES = (
+    "*token*",
+    "*processor_config.json",
+    "chat_template*",
+    "vocab.json",
+    "merges.txt",
+)
 _FLASH_HEAD_LIMIT = 256  # and a head's size must be a multiple of 8
 
 
@@ -58,6 +68,8 @@ def _default_arguments(config: Config, spec: ModelSpec) -> dict[str, Any]:
     }
     if spec.delta_layers:
         defaults |= _delta_net_defaults(config, spec)
+    if spec.tower:
+        defaults["mm_encoder_tp_mode"] = "data"  # its widths needn't divide by rollout.tp
     # vLLM refuses a setting that is given both by itself and in its section.
     if "enable_flashinfer_autotune" not in _section(config, "kernel_config"):
         defaults["enable_flashinfer_autotune"] = False  # a long pass, and a barrier over all ranks
@@ -115,9 +127,9 @@ def _section(config: Config, name: str) -> dict[str, Any]:
 def _fixed_arguments(config: Config, spec: ModelSpec) -> dict[str, Any]:
     """The arguments that `rollout.vllm` may not change."""
     fixed = {
-        "model": str(_model_folder(spec)),
+        "model": str(_model_folder(config, spec)),
         "load_format": "dummy",  # the first sync brings the weights
-        "skip_tokenizer_init": True,
+        "skip_tokenizer_init": spec.tower is None,  # vLLM sizes its cache of images by a processor
         "generation_config": "vllm",
         "async_scheduling": False,  # no step may be under way when the weights change
         "speculative_config": None,
@@ -136,15 +148,36 @@ def _fixed_arguments(config: Config, spec: ModelSpec) -> dict[str, Any]:
         fixed["disable_hybrid_kv_cache_manager"] = None
     if family_named(spec.family).vllm_prefix:
         fixed["language_model_only"] = True
+    if spec.tower:
+        fixed |= {
+            "limit_mm_per_prompt": {"video": 0},
+            "mm_processor_kwargs": config.data.image_kwargs or None,
+            "mm_processor_cache_gb": 0,  # megarl processes the images
+            "skip_mm_profiling": True,  # the KV cache's size is fixed
+        }
     if spec.router:
         fixed |= expert_arguments(config)
     return fixed
 
 
-def _model_folder(spec: ModelSpec) -> Path:
-    """A folder that holds the model's config.json, and no weights."""
+def _model_folder(config: Config, spec: ModelSpec) -> Path:
+    """A folder that holds the model's config.json and any processor, and no weights."""
     # fp32 logits: in bf16, rounding alone would move a log-prob by up to 0.1.
     model_config = spec.vllm_config() | {"head_dtype": "float32"}
     text = json.dumps(model_config).encode()
+    files = (_processor_files(config) if spec.tower else {}) | {"config.json": text}
+
+    def write(draft: Path) -> None:
+        for name, content in files.items():
+            (draft / name).write_bytes(content)
+
     # vLLM keys its compiled graphs by the model's path, so the path must not change between runs.
-    return cached_folder("vllm", text, lambda draft: (draft / "config.json").write_bytes(text))
+    return cached_folder("vllm", b"".join(files.values()), write)
+
+
+def _processor_files(config: Config) -> dict[str, bytes]:
+    model = config.model
+    checkpoint = newest_checkpoint(model.path)
+    folder = checkpoint / MODEL if checkpoint else find_model(model.path, revision=model.revision)
+    paths = {path for pattern in _PROCESSOR_FILES for path in folder.glob(pattern)}
+    return {path.name: path.read_bytes() for path in sorted(paths) if path.is_file()}

@@ -56,6 +56,7 @@ class VllmBase(ABC):
             shard = replica_shards(spec, config.rollout)[world.rank % self._tp]
             self._experts = EngineExperts(stacked_weights(self._model, spec, shard))
         self._asleep: set[str] = set()  # vLLM's tags for the memory that is freed
+        self._syncs = 0
         self._cache_salt: str | None = None  # only requests with equal salts share prefixes
 
     def sleep(self) -> None:
@@ -70,6 +71,10 @@ class VllmBase(ABC):
         self, buckets: Iterable[dict[str, Tensor]], experts: ExpertUpdate | None = None
     ) -> None:
         self._wake("weights")
+        # Qwen3-VL adds these to every token. They are no buffers, so a sleep discards them.
+        for deep_outputs in getattr(self._model, "deepstack_input_embeds", ()):
+            deep_outputs.zero_()
+        self._syncs += 1
         missing = {name for name, _ in self._model.named_parameters()}
         if self._experts:
             buckets = self._experts.load(buckets, experts)
@@ -98,7 +103,10 @@ class VllmBase(ABC):
 
     def _load(self, bucket: dict[str, Tensor]) -> set[str]:
         """Gives Hugging Face tensors to vLLM's loader. Returns the parameters that it wrote to."""
-        prefix = family_named(self._spec.family).vllm_prefix
+        family = family_named(self._spec.family)
+        if self._spec.tower:
+            bucket = {family.file_names(name)[0]: tensor for name, tensor in bucket.items()}
+        prefix = family.vllm_prefix
         return self._model.load_weights((prefix + name, tensor) for name, tensor in bucket.items())
 
     def _wake(self, tag: str) -> None:

@@ -57,6 +57,11 @@ class PortableEngine(VllmBase):
         }
         self._running: dict[str, _Running] = {}  # by name
         self._targets: dict[str, set[str]] = {}  # the parameters that each tensor goes to
+        self._images = None
+        if spec.tower:
+            from megarl.engines.vllm_images import ImageInputs  # other models need none of its API
+
+            self._images = ImageInputs(getattr(torch, config.model.dtype))
 
     def submit(self, request: Request) -> None:
         name = request_name(request.key)
@@ -98,7 +103,10 @@ class PortableEngine(VllmBase):
         return sum(self._bytes[tag] for tag in self._asleep)
 
     def _prompt(self, request: Request) -> dict[str, Any]:
-        """The request as vLLM's `TokensPrompt`."""
+        """The request as vLLM's `TokensPrompt`, or with images as its `MultiModalInput`."""
+        if self._images and request.images:
+            ids = request.ids.tolist()
+            return self._images.prompt(ids, request.images, self._syncs, self._cache_salt)
         prompt: dict[str, Any] = {"prompt_token_ids": request.ids.tolist()}
         if self._cache_salt:
             prompt["cache_salt"] = self._cache_salt

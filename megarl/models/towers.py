@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, ClassVar
 
+from megarl.errors import InputError
 from megarl.models.entry import Entry, Shape, replicated
 
 Json = dict[str, Any]
@@ -67,6 +68,11 @@ class Tower:
     def entries(self) -> list[Entry]:
         shapes = self.shapes()
         return [replicated(TOWER + name, f"model.{name}", shapes[name]) for name in shapes]
+
+    @cached_property
+    def tensors(self) -> frozenset[str]:
+        """Their names in the table."""
+        return frozenset(f"model.{name}" for name in self.shapes())
 
     @cached_property
     def parameters(self) -> int:
@@ -181,6 +187,22 @@ class Qwen3Tower(QwenTower):
         return _under("visual.", shapes)
 
 
+class Qwen35Tower(Qwen3Tower):
+    """Qwen3.5's: Qwen3-VL's without the further outputs."""
+
+    outer_defaults: ClassVar[Json] = {
+        "image_token_id": 248056,
+        "video_token_id": 248057,
+        "vision_start_token_id": 248053,
+        "vision_end_token_id": 248054,
+    }
+
+    @classmethod
+    def read(cls, config: Json, outputs: int, axes: tuple[int, ...] = ()) -> Tower:
+        vision = config["vision_config"] | {"deepstack_visual_indexes": []}
+        return super().read(config | {"vision_config": vision}, outputs, axes)
+
+
 class Idefics3Tower(Tower):
     """SigLIP over square tiles, and a projection of each square of patches to one token."""
 
@@ -234,6 +256,19 @@ class SmolVlmTower(Idefics3Tower):
     """SmolVLM2's, which differs only in its classes' names."""
 
     processor = "SmolVLMImageProcessorPil"
+
+
+def check_sees_alike(tower: Tower | None, actor: Tower | None) -> None:
+    """Refuses a critic or a teacher that can't read the tokens and pixels of the actor's images."""
+
+    def reading(each: Tower | None) -> object:
+        return each and (each.image_token, each.processor_settings, each.tile_tokens)
+
+    if reading(tower) != reading(actor):
+        raise InputError(
+            "it doesn't see images as model.path does, and the rows have some. Use a model of the "
+            "same family."
+        )
 
 
 def _biased(module: str, rows: int, *rest: int) -> Shapes:

@@ -60,7 +60,9 @@ class VisionFamily(Family):
                 f"RoPE of type {spec.rope.kind} is not implemented in vLLM for a model that sees "
                 "images. Remove it from config.json, or use rollout.engine=embedded."
             )
-        return self.engine_config(spec)
+        config = self.engine_config(spec)
+        config["text_config"]["head_dtype"] = "float32"  # some classes read only this section
+        return config
 
     def _nested(self, text: Json, spec: ModelSpec) -> Json:
         """The whole config.json around that of the language model."""

@@ -1,7 +1,9 @@
 """The lines of timeline.jsonl. Only some have detail, so that a long run's file stays small."""
 
 import hashlib
+import io
 import json
+import re
 import time
 from collections.abc import Sequence
 from typing import Any
@@ -10,6 +12,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from megarl.config.schema import Config
+from megarl.data.image import Image
 from megarl.data.sample import Sample
 from megarl.data.summaries import Summaries
 from megarl.data.tokenizer import Tokenizer
@@ -21,6 +24,9 @@ TEXTS_EVERY = 8  # one in so many detailed steps has texts
 TEXT_CHARACTERS = 600
 PASSAGE_CHARACTERS = 4000  # of an episode's prompt, turn or reply
 _MIN_CUT_CHARACTERS = 40  # the note on a cut is about as long
+SHOWN_IMAGES = 4  # of one sample
+THUMBNAIL_PIXELS = 256
+_IMAGE_TOKENS = re.compile(r"(<image>|<\|image_pad\|>)\1+")
 PERCENTILES = (0, 10, 50, 90, 100)
 
 
@@ -87,12 +93,28 @@ def _text(sample: Sample, tokenizer: Tokenizer) -> dict[str, Any]:
         "reward": sample.reward,
         "finish": sample.finish,
     }
+    if sample.images:
+        text["images"] = [_thumbnail(image.image) for image in sample.images[:SHOWN_IMAGES]]
     if sample.course:
         text["passages"] = [
-            (passage.kind, _shorten(passage.text, PASSAGE_CHARACTERS))
+            (passage.kind, _shorten(_without_runs(passage.text), PASSAGE_CHARACTERS))
             for passage in passages(sample, tokenizer.decode_prompt)
         ]
     return text
+
+
+def _thumbnail(image: Image) -> str:
+    """A small JPEG of it, as a data: URL."""
+    picture = image.open()
+    picture.thumbnail((THUMBNAIL_PIXELS, THUMBNAIL_PIXELS))
+    file = io.BytesIO()
+    picture.save(file, "JPEG")
+    return Image(file.getvalue()).url
+
+
+def _without_runs(text: str) -> str:
+    """An image is hundreds of one token, which would crowd the words out."""
+    return _IMAGE_TOKENS.sub(lambda run: f"{run[1]} x {len(run[0]) // len(run[1])} ", text)
 
 
 def _shorten(text: str, characters: int = TEXT_CHARACTERS) -> str:

@@ -62,7 +62,7 @@ def page(reports: Sequence[Findings], comparison: Comparison | None) -> str:
 
 
 def _head(reports: Sequence[Findings]) -> Element:
-    policy = "default-src 'none'; style-src 'unsafe-inline'"
+    policy = "default-src 'none'; style-src 'unsafe-inline'; img-src data:"
     paths = " and ".join(str(findings.run.path) for findings in reports)
     return element(
         "head",
@@ -279,6 +279,8 @@ def _texts_section(run: Run) -> Iterator[Element]:
         for text in record.texts:
             caption = f"step {record.step}: reward {text.reward:g}, finish {text.finish}"
             card = element("div", element("p", caption, css="faint"), css="card")
+            for url in text.images:
+                card.append(element("img", src=url, alt="an image that the model saw"))
             plain = [("prompt", text.prompt), ("response", text.response)]
             for kind, passage in text.passages or plain:
                 card.append(element("small", kind))

@@ -42,6 +42,7 @@ class SampleText(BaseModel):
     reward: float
     finish: str | None
     passages: list[tuple[Literal["prompt", "sampled", "inserted"], str]] = []  # of an episode
+    images: list[Annotated[str, Field(pattern=r"^data:image/jpeg;base64,")]] = []
 
 
 class StepRecord(BaseModel):

@@ -14,6 +14,7 @@ p { margin: 6px 0 } .faint, th, small { color: var(--faint); font-weight: 400 }
 code, pre { font: 13px/1.45 ui-monospace, monospace } b code { font-size: 15px; font-weight: 700 }
 pre { white-space: pre-wrap; margin: 4px 0; unicode-bidi: isolate; overflow: hidden }
 pre.sampled { border-left: 3px solid #22a07a; padding-left: 8px }
+img { max-width: 100%; margin: 0 6px 6px 0; border: 1px solid var(--rule) }
 pre.inserted { color: var(--faint) }
 .cards, .grid { display: grid; gap: 14px 20px; margin-top: 14px }
 .cards { grid-template-columns: repeat(auto-fit, minmax(300px, 1fr)) }

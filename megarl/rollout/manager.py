@@ -194,7 +194,9 @@ class RolloutManager:
     def _read_replay(self, path: Path) -> list[Sample]:
         """This rank's share of a file of samples, with their routes if those are followed."""
         job = self._job
-        samples = read_samples(path, job.spec.vocab, job.config.max_sequence_tokens)
+        samples = read_samples(
+            path, job.spec.vocab, job.config.max_sequence_tokens, job.place_image
+        )
         keys = list(dict.fromkeys(sample.key for sample in samples))
         own = set(keys[self._world.rank :: self._world.size])
         lines = [line for line, sample in enumerate(samples) if sample.key in own]

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from megarl.cluster.groups import ProcessGroups
 from megarl.data.packing import Pack
+from megarl.errors import RunError
 from megarl.kernels.chunks import chunk_rows
 from megarl.kernels.head import Head
 from megarl.kernels.head_torch import Factors
@@ -213,6 +214,8 @@ class Network:
         """What the layers need to know of the pack."""
         heads = self.spec.delta_heads
         sliding = self._sliding_rotary
+        if pack.images and self.spec.tower is None:
+            raise RunError(f"A {self.spec.family} critic or teacher can't see an episode's image.")
         positions = pack.positions
         if pack.images and pack.images.positions is not None:
             positions = pack.images.positions

@@ -83,6 +83,7 @@ class Verifier:
                 self._network.dtype,
                 trainer.config.rollout.temperature,
                 self._world.device,
+                trainer.config.model.train_tower,
             )
         self._teachers = self._plain_teachers() if self._plain and trainer.job.teachers else None
 
@@ -157,8 +158,9 @@ class Verifier:
         orders = []
         for group in range(settings.prompts_per_step):
             prompt = prompts[group % len(prompts)]
-            shortened = Prompt(prompt.row, prompt.ids[-PROMPT_TOKENS:])
-            draw = Draw(shortened, group, epoch=0)
+            if not prompt.images:
+                prompt = Prompt(prompt.row, prompt.ids[-PROMPT_TOKENS:])
+            draw = Draw(prompt, group, epoch=0)
             orders.append(Order(draw, settings.samples_per_prompt, sampling))
         samples = generate_unscored(trainer.fleet, orders, self._world, trainer.config.run.seed)
 
@@ -286,6 +288,7 @@ class Verifier:
 
         An expert may have seen a token or two, too few to tell how much rounding should matter.
         """
+        tower = self._trainer.job.spec.tower
         pools: dict[object, dict[str, _GradientError]] = defaultdict(dict)
         for name, gradient in self._whole_tensors(gradients):
             # The other ranks only take part in the stream, and a buffer has no gradient.
@@ -295,6 +298,8 @@ class Verifier:
             rounded = oracle.rounded.gradients[name]
             expert = expert_tensor(name)
             pool = (expert.layer, expert.matrices) if expert else name
+            if tower and name in tower.tensors:  # a key's bias has no gradient of its own
+                pool = name.rpartition(".")[0]
             pools[pool][name] = _GradientError(
                 _square(gradient.to(exact) - exact),
                 _square(rounded.to(exact) - exact),

@@ -19,6 +19,7 @@ from megarl.config.algorithm import Algorithm
 from megarl.config.teacher import Teacher
 from megarl.data.sample import ROUTES, Floats, Sample
 from megarl.engines.expert_names import in_transformers, transformers_name
+from megarl.engines.transformers_images import auto_class, with_images
 from megarl.models.spec import ModelSpec
 from megarl.models.table import buffer_names, tensor_shapes
 from megarl.verify.replay import Replay
@@ -65,6 +66,7 @@ class PlainModel:
         stored_dtype: torch.dtype,
         temperature: float,
         device: torch.device,
+        trains_tower: bool = False,
     ) -> None:
         """It has the layers and the window of `spec`, and weights rounded to `stored_dtype`."""
         transformers.logging.set_verbosity_error()  # it would list the layers left out
@@ -73,7 +75,8 @@ class PlainModel:
         _shrink(config.get_text_config(), spec.layers, spec.window)
         # Its grouped products don't take float32 on every GPU.
         options = {"experts_implementation": "eager"} if spec.router else {}
-        self._model = transformers.AutoModelForCausalLM.from_pretrained(
+        model_class = auto_class(spec)
+        self._model = model_class.from_pretrained(
             folder, config=config, dtype=stored_dtype, trust_remote_code=False, **options
         ).to(device)
         _resize_vocabulary(self._model, spec.vocab)
@@ -86,6 +89,8 @@ class PlainModel:
         self._router = spec.router
         self._buffers = buffer_names(spec)
         self._trained = [name for name in tensor_shapes(spec) if name not in self._buffers]
+        if spec.tower and not trains_tower:
+            self._trained = [name for name in self._trained if name not in spec.tower.tensors]
         self._temperature = temperature
         self._device = device
         self._checkpoint = {
@@ -131,9 +136,9 @@ class PlainModel:
             logprobs.append(_array(actor.tokens))
 
         computed = {
-            name: weight.grad.cpu()
+            # A tower has none without images.
+            name: (torch.zeros_like(weight) if weight.grad is None else weight.grad).cpu()
             for name, weight in self._parameters.items()
-            if weight.grad is not None  # a tower has none without images
         }
         gradients = self._trained_gradients(computed)
         self._model.zero_grad()
@@ -173,8 +178,9 @@ class PlainModel:
         ids = torch.from_numpy(sequence).long().to(self._device)
         length = len(sample.response_ids)
         replay = Replay(self._router.experts, sample.inputs.get(ROUTES)) if self._router else None
-        with replay or nullcontext():
-            logits = self._model(ids[None, :-1], logits_to_keep=length, use_cache=False).logits[0]
+        inputs = with_images(self._model, ids[None, :-1], [sample.images])
+        with replay or nullcontext(), inputs as arguments:
+            logits = self._model(**arguments, logits_to_keep=length, use_cache=False).logits[0]
         vocabulary = (logits.double() / self._temperature).log_softmax(-1)
         tokens = vocabulary.gather(1, ids[-length:, None])[:, 0]
         return _Logprobs(tokens, vocabulary, replay.preferred if replay else None)

@@ -57,6 +57,7 @@ def fit(job: Job, world: World, layers: int | None) -> Job:
     teachers = [_fit_teacher(job, each, room / len(job.teachers), layers) for each in job.teachers]
     if layers is None:
         stages = job.layout.pp * job.layout.vpp  # each needs a layer
+        stages *= max(spec.tower.deep_layers, 1) if spec.tower else 1
         fewest = max(stages, with_experts, with_attention)
         layers = min(max(layers_that_fit(spec, room), fewest), spec.layers)
     if layers > spec.layers:
@@ -121,6 +122,7 @@ def _shrink(spec: ModelSpec, layers: int, config: Config) -> ModelSpec:
 def layers_that_fit(spec: ModelSpec, room: float) -> int:
     """How many of the model's layers the checks can take in `room` bytes."""
     embedding_parameters = spec.vocab * spec.hidden * (1 if spec.tied else 2)
+    embedding_parameters += spec.tower.parameters if spec.tower else 0
     layer_parameters = spec.total(lambda block: block.parameters) / spec.layers
     parameters_that_fit = _PARAMETER_SHARE * room / BYTES_PER_PARAMETER
     return int((parameters_that_fit - embedding_parameters) // layer_parameters)

@@ -165,7 +165,7 @@ def test_a_client_that_leaves_cancels_its_turn(model):
     began = threading.Event()
     cancelled = threading.Event()
 
-    async def generate(ids, max_tokens, stop):
+    async def generate(ids, max_tokens, stop, images):
         if began.is_set():
             return Turn(model.sampled("b" + END), "stop")
         began.set()
@@ -193,7 +193,7 @@ def test_episodes_at_once_get_their_own_replies_and_their_keys_end_with_them(mod
     keys = set()
     shared = []
 
-    async def echo(ids, max_tokens, stop):
+    async def echo(ids, max_tokens, stop, images):
         await all_asked.wait()
         return Turn(model.sampled(model.text(ids).split("#")[1] + END), "stop")
 

@@ -8,6 +8,7 @@ class Qwen35Moe(Qwen35, Qwen35MoeText):
     """The files of dense Qwen3.5, around the language model with experts."""
 
     architecture = "Qwen3_5MoeForConditionalGeneration"
+    text_type = "qwen3_5_moe_text"
 
 
 FAMILY = Qwen35Moe()

@@ -12,6 +12,7 @@ import numpy as np
 from megarl.agents.loading import references
 from megarl.config.functions import source_files
 from megarl.config.schema import Config
+from megarl.data.image import Image
 from megarl.data.prompts import Prompt
 from megarl.data.sample import Key, Sample
 from megarl.engines.engine import Request
@@ -55,6 +56,7 @@ class _Playing:
     expired: bool = False
     calls_made: int = 0
     turns: dict[int, Sample] = field(default_factory=dict)  # by the number of their call
+    images: dict[str, Image] = field(default_factory=dict)  # by digest
 
 
 def call_seed(episode_seed: int, calls_before: int) -> int:
@@ -155,8 +157,11 @@ class EpisodeHost:
             self._start(self._queued.popleft())
 
     def _start(self, request: EpisodeRequest) -> None:
-        self._playing[request.key] = _Playing(request, self._seconds + self._time_limit)
-        prompt = Prompt(request.row, request.ids)
+        images = {each.digest: each.image for each in request.images}
+        self._playing[request.key] = _Playing(
+            request, self._seconds + self._time_limit, images=images
+        )
+        prompt = Prompt(request.row, request.ids, request.images)
         self._worker.send(Start(request.key, prompt, request.sampling.max_tokens))
 
     def _handle(self, report: Report, progress: Progress) -> None:
@@ -184,7 +189,12 @@ class EpisodeHost:
         self._next_call = ask.call + 1
         sampling = replace(request.sampling, max_tokens=ask.max_tokens)
         key = Key(ask.episode.group, ask.call)
-        return Call(key, ask.ids, sampling, seed, request.trains, ask.stop)
+        # Each call brings its own copy of every image so far.
+        images = tuple(
+            replace(each, image=playing.images.setdefault(each.digest, each.image))
+            for each in ask.images
+        )
+        return Call(key, ask.ids, sampling, seed, request.trains, ask.stop, images=images)
 
     def _is_overdue(self) -> bool:
         """Expires the episodes that have had their time. Returns whether the worker is stuck."""

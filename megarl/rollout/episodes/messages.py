@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from megarl.config.schema import Config
 from megarl.data.episode import Course, Transcript
+from megarl.data.image_processor import Placed
 from megarl.data.prompts import Prompt
 from megarl.data.sample import Finish, Ids, Key
 
@@ -60,6 +61,7 @@ class Ask:
     ids: Ids
     max_tokens: int
     stop: tuple[str, ...]
+    images: tuple[Placed, ...] = ()
 
 
 @dataclass(frozen=True)

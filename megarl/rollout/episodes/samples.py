@@ -49,6 +49,7 @@ def _line(key: Key, line: LineRecord, turns: Mapping[int, Sample]) -> Sample:
         logprobs=np.concatenate([turn.logprobs for turn in own]),
         versions=np.concatenate([turn.versions for turn in own]),
         spans=line.spans,
+        images=own[-1].images,
     )
     if ROUTES in own[0].inputs:
         # Each call has routes for all before it too. A token keeps those that it had first.

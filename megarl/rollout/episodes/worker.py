@@ -24,6 +24,7 @@ from megarl.agents.loading import load_agent
 from megarl.agents.outcome import Outcome
 from megarl.config import functions, user_code
 from megarl.data.episode import Course, Transcript
+from megarl.data.image_processor import Placed
 from megarl.data.sample import Key
 from megarl.data.tokenizer import Tokenizer
 from megarl.errors import InputError
@@ -101,12 +102,17 @@ class Worker:
         self._send(report)
 
     async def _generate(
-        self, episode: Key, ids: Sequence[int], max_tokens: int, stop: Sequence[str]
+        self,
+        episode: Key,
+        ids: Sequence[int],
+        max_tokens: int,
+        stop: Sequence[str],
+        images: Sequence[Placed],
     ) -> Turn:
         call = next(self._call_numbers)
         self._answers[call] = asyncio.get_running_loop().create_future()
         strings = tuple(string for string in stop if string)
-        self._send(Ask(episode, call, np.array(ids, np.int32), max_tokens, strings))
+        self._send(Ask(episode, call, np.array(ids, np.int32), max_tokens, strings, tuple(images)))
         try:
             answer = await self._answers[call]
         except asyncio.CancelledError:
