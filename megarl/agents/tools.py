@@ -15,7 +15,14 @@ from megarl.agents.outcome import Event
 from megarl.agents.schemas import bound_arguments, name_of, schema_of
 from megarl.agents.threads import Lane
 from megarl.config import user_code
-from megarl.data.image import Image, has_source, image_message, is_picture, read_image
+from megarl.data.image import (
+    Image,
+    has_source,
+    image_message,
+    is_image_part,
+    is_picture,
+    read_image,
+)
 from megarl.data.row import Messages
 from megarl.errors import InputError
 
@@ -164,9 +171,7 @@ async def _run(episode: Episode, tools: dict[str, Tool], call: Call) -> str | Sh
 
 
 def _is_image_block(block: Any) -> bool:
-    if isinstance(block, dict):
-        return block.get("type") in ("image", "image_url") and has_source(block)
-    return is_picture(block)
+    return is_picture(block) or (is_image_part(block) and has_source(block))
 
 
 def _is_text_block(block: Any) -> bool:

@@ -7,7 +7,7 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from megarl.data.context import add_context, context_name
-from megarl.data.image_rows import with_images
+from megarl.data.image_rows import refuse_bare_parts, with_images
 from megarl.data.messages import read_prompt
 from megarl.data.responses import RESPONSE_FIELDS, with_response
 from megarl.data.row import DEFAULT_SOURCE, Row
@@ -56,7 +56,8 @@ def parse(record: dict[str, Any], keys: Keys, where: str, from_parquet: bool = F
     """A record's row. Parquet pads structs with nulls, which are not the author's."""
     layout = _layout(tuple(record), keys)
     names = layout.names
-    prompt = read_prompt(_value(record, layout.prompts, "prompt"), layout.prompts[0], from_parquet)
+    given = _value(record, layout.prompts, "prompt")
+    prompt = read_prompt(given, layout.prompts[0], from_parquet)
     source, truth = _published(record, names) if layout.published else (None, None)
     if "reward_model" in names and not keys.answer:
         truth = _object(record, names["reward_model"]).get("ground_truth", truth)
@@ -78,6 +79,8 @@ def parse(record: dict[str, Any], keys: Keys, where: str, from_parquet: bool = F
         row = add_context(row, record, layout.context, from_parquet)
     if layout.images:
         row = with_images(row, _value(record, layout.images, "images"), layout.images[0])
+    if prompt != given:
+        refuse_bare_parts(given, row)
     if keys.supervised:
         response = _value(record, layout.responses, "response")
         field = layout.responses[0] if layout.responses else ""

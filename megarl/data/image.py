@@ -156,6 +156,10 @@ def read_image(value: Any) -> Image:
     raise Malformed(f" has an image that is {value!r:.40}. {_FORMS}")
 
 
+def is_image_part(part: Any) -> bool:
+    return isinstance(part, dict) and part.get("type") in ("image", "image_url", "input_image")
+
+
 def has_source(part: dict[str, Any]) -> bool:
     """Whether an object holds or names an image. A bare part only marks a place for one."""
     return any(not is_empty(part.get(name)) for name in _SOURCES)

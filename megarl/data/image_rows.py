@@ -4,7 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from megarl.data.image import IMAGES, MARK, Image, images_in, read_image
+from megarl.data.image import IMAGES, MARK, Image, images_in, is_image_part, read_image
 from megarl.data.row import Messages, Row
 from megarl.data.values import Malformed, decoded, is_empty
 from megarl.errors import InputError
@@ -45,6 +45,17 @@ def _shared_out(messages: Messages, images: list[Image]) -> Messages:
         own = [next(remaining) for _ in range(message["content"].count(MARK))]
         result.append(message | {IMAGES: own} if own else message)
     return result
+
+
+def refuse_bare_parts(given: Any, row: Row) -> None:
+    """Refuses a row whose messages, as `given`, have an image part that nothing has filled."""
+    contents = [message.get("content") for message in decoded(given)]
+    parts = [part for content in contents if isinstance(content, list) for part in content]
+    if sum(map(is_image_part, parts)) > len(images_in(row.prompt)):
+        raise Malformed(
+            " has a place for an image, and no image. Give the part its image, or name their "
+            "field with data.images_key."
+        )
 
 
 def load_images(row: Row, folder: Path) -> None:

@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from megarl.data.image import IMAGES, MARK, Image, has_source, read_image
+from megarl.data.image import IMAGES, MARK, Image, has_source, is_image_part, read_image
 from megarl.data.row import Messages, Tools
 from megarl.data.values import Malformed, decoded, is_empty, without_nulls
 
@@ -15,7 +15,6 @@ MEDIA_FIELDS = frozenset(
 _ROLES = ("system", "developer", "user", "assistant", "tool", "ipython")
 _CHAT_AS_TEXT = re.compile(r"""\[\s*\{\s*["'](role|content)["']\s*:""")
 _TEXT_PARTS = ("text", "input_text", "output_text")
-_IMAGE_PARTS = ("image", "image_url", "input_image")
 _NULLABLE_IN_A_SCHEMA = ("default", "const")
 
 
@@ -125,7 +124,7 @@ def _with_marked_images(message: dict[str, Any]) -> dict[str, Any]:
     content = message.get("content")
     parts = list(content) if isinstance(content, list) else [content]
     for place, part in enumerate(parts):
-        if isinstance(part, dict) and part.get("type") in _IMAGE_PARTS:
+        if is_image_part(part):
             parts[place] = MARK
             if has_source(part):  # otherwise the row has it in a column
                 images.append(read_image(part))

@@ -65,7 +65,11 @@ class PortableEngine(VllmBase):
 
     def submit(self, request: Request) -> None:
         name = request_name(request.key)
-        (prompt,) = self._llm.renderer.render_cmpl([self._prompt(request)])
+        if self._images and request.images:
+            ids = request.ids.tolist()
+            prompt = self._images.prompt(ids, request.images, self._syncs, self._cache_salt)
+        else:
+            (prompt,) = self._llm.renderer.render_cmpl([self._prompt(request)])
         vllm_id = self._llm.add_request(name, prompt, _sampling_params(request))
         self._running[name] = _Running(
             request.key, vllm_id, self._records_routes and request.trains
@@ -103,10 +107,7 @@ class PortableEngine(VllmBase):
         return sum(self._bytes[tag] for tag in self._asleep)
 
     def _prompt(self, request: Request) -> dict[str, Any]:
-        """The request as vLLM's `TokensPrompt`, or with images as its `MultiModalInput`."""
-        if self._images and request.images:
-            ids = request.ids.tolist()
-            return self._images.prompt(ids, request.images, self._syncs, self._cache_salt)
+        """The request as vLLM's `TokensPrompt`."""
         prompt: dict[str, Any] = {"prompt_token_ids": request.ids.tolist()}
         if self._cache_salt:
             prompt["cache_salt"] = self._cache_salt

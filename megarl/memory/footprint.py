@@ -105,6 +105,10 @@ def _passes(
     forward = _Work(
         unit * (layers.forward_peak + 5 * stream + gathered) + size * merged, 0.07 * chunk
     )
+    if stage == 0 and spec.tower:  # each rank sees all of a pack's images, which may fill it
+        seeing = size * packing.tokens * spec.tower.block_peak
+        moments.append(_Work(held * (1 - 1 / packs) + seeing, 0))
+        forward = max(forward, _Work(seeing, 0), key=sum)
     return _Peaks(forward, max(moments, key=sum))
 
 
@@ -344,6 +348,9 @@ class _Rank:
         beside = [self._peaks(name).forward for name in training.beside]  # a teacher may be wide
         active = max([self._peaks(role).training, *beside], key=sum)
         parts = self._parts(POLICY, role, *training.beside, learner=role, active=active)
+        tower = self._work.roles[role].tower
+        if tower and self._work.config.model.train_tower and self._pp_stage == 0:
+            parts["activations"] += layout.pp * self._packing.tokens * tower.kept * self._work.size
         window = 1 if layout.pp == 1 else 8 * layout.pp  # the packs that a reference runs ahead
         rows = window * self._packing.tokens / layout.cp
         for name in training.beside:

@@ -47,7 +47,7 @@ def parameters(spec: ModelSpec, layout: Layout = Layout(), stage: int = 0) -> fl
 
 def used_parameters(spec: ModelSpec, tokens: float = 1) -> float:
     """The parameters that so many tokens are expected to use. One token uses the active ones."""
-    dense, experts = shard(spec)
+    dense, experts = shard(spec.blind)
     if spec.router is None:
         return dense
     unused_share = (1 - spec.router.top_k / spec.router.experts) ** tokens

@@ -111,10 +111,11 @@ class Workload:
         return 0 if self.borrows(role) else parameters(self.roles[role], layout, stage)
 
     def learned(self, role: str, layout: Layout, stage: int = 0) -> Shard:
-        """A role's adapters on one rank, or else all its parameters there."""
+        """A role's adapters on one rank, or else its parameters there but a frozen tower's."""
         if role in self.adapters:
             return self.adapters[role].shard(self.roles[role], layout, stage)
-        return shard(self.roles[role], layout, stage)
+        spec = self.roles[role]
+        return shard(spec if self.config.model.train_tower else spec.blind, layout, stage)
 
     @cached_property
     def engine_sequences(self) -> int:

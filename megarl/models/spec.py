@@ -63,6 +63,11 @@ class ModelSpec:
     def as_critic(self) -> "ModelSpec":
         return replace(self, tied=False, values=True)
 
+    @cached_property
+    def blind(self) -> "ModelSpec":
+        """The language model alone, for counting."""
+        return replace(self, tower=None) if self.tower else self
+
     def up_to(self, tokens: int) -> "ModelSpec":
         """The same model for sequences of at most `tokens`: a window that holds them is dropped."""
         if self.window is not None and self.window >= tokens and self.sliding_rope is None:

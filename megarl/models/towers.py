@@ -61,6 +61,18 @@ class Tower:
         """The tokens of one tile, if it cuts images into tiles."""
         return 0
 
+    @property
+    def block_peak(self) -> int:
+        """An estimate of the numbers that one of its blocks needs, for each token of an image."""
+        widths = 8 * self.vision["hidden_size"] + 3 * self.vision["intermediate_size"]
+        return int(self.patches_per_token * widths)
+
+    @property
+    def kept(self) -> int:
+        """The numbers that it keeps for each such token, if it is trained: each block's input."""
+        depth = self.vision.get("depth") or self.vision["num_hidden_layers"]
+        return int(self.patches_per_token * depth * self.vision["hidden_size"])
+
     def shapes(self) -> Shapes:
         """Of its tensors, named from below `model.`."""
         raise NotImplementedError

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -56,8 +57,7 @@ def test_a_release_is_read_as_its_language_model(model_type, tmp_path):
     folders = write_released(tmp_path, model_type)
     specs = [read_spec(folder, 1) for folder in folders]
     assert specs[0].layer_blocks == specs[1].layer_blocks
-    assert specs[0].engine_config() == specs[1].engine_config()
-    assert specs[0].vllm_config() == specs[1].vllm_config()
+    assert replace(specs[0].blind, family=specs[1].family) == specs[1]
     released, text = map(weight_files, folders, specs)
     for name, stored in text.items():
         part = (slice(1, None), slice(2, 9))[: len(stored.shape)]

@@ -1,26 +1,30 @@
 """The families that see images, against float64 transformers."""
 
+import shutil
 from dataclasses import replace
 from functools import cache
 
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 from megarl.cluster.layout import Layout
 from megarl.data.prompts import Prompt
 from megarl.data.sampler import Draw
 from megarl.engines.embedded import EmbeddedEngine
+from megarl.engines.engine import Sampling
 from megarl.errors import InputError
 from megarl.memory.parameters import parameters
 from megarl.models.families import family_named
 from megarl.models.spec import read_spec
 from megarl.models.splits import check_layout
-from tests.support.engines import PLAIN, generate
-from tests.support.images import SEEING, seeing_samples, write_seeing
-from tests.support.models import plain_model, plain_scores
+from tests.support.engines import generate
+from tests.support.images import IMAGE_TOKEN, SEEING, seeing_samples, write_seeing
+from tests.support.models import plain_distributions, plain_model, plain_scores
 from tests.support.processes import on_ranks
 from tests.support.training import (
+    TEMPERATURE,
     largest_logprob_error,
     megarl_update,
     plain_update,
@@ -32,7 +36,8 @@ LAYOUTS = {  # of four ranks
     "TP2xCP2": {"tp": 2, "cp": 2, "sequence_parallel": True, "recompute": "full"},
     "TP2xPP2": {"tp": 2, "pp": 2, "recompute": "selective"},
 }
-QUICK = ("qwen3_vl", "idefics3")
+TWIN = 0
+QUICK = ("qwen3_vl",)
 FAMILIES = [
     name if name in QUICK else pytest.param(name, marks=pytest.mark.slow) for name in SEEING
 ]
@@ -89,7 +94,7 @@ def test_four_ranks(world, folders, tmp_path, names=("qwen3_vl",)):
         assert_same_update(folders(name), updates[0])
 
 
-def engine_samples(world, folder, change=lambda weights: None):
+def engine_samples(world, folder):
     """Responses to the prompts of `seeing_samples`, which all run in one batch."""
     spec = read_spec(folder, 1)
     engine = EmbeddedEngine(spec, torch.float32, world.device)
@@ -98,7 +103,7 @@ def engine_samples(world, folder, change=lambda weights: None):
     firsts = [sample for sample in seeing_samples(folder) if not sample.key.member]
     prompts = [Prompt(None, sample.prompt_ids, sample.images) for sample in firsts]
     draws = [Draw(prompt, group, 0) for group, prompt in enumerate(prompts)]
-    return generate(engine, world, draws, 2, replace(PLAIN, max_tokens=5))
+    return generate(engine, world, draws, 2, Sampling(5, (), TEMPERATURE))
 
 
 @pytest.mark.parametrize("name", FAMILIES)
@@ -106,9 +111,36 @@ def test_the_embedded_engine(world, folders, name):
     model = plain_model(folders(name), torch.float64)
     samples = engine_samples(world, folders(name))
     assert np.array_equal(samples[0].prompt_ids, samples[2].prompt_ids)
-    for sample in samples:
-        logprobs, _ = plain_scores(model, sample, PLAIN.temperature)
+    readable = [sample for sample in samples if IMAGE_TOKEN not in sample.response_ids]
+    assert len(readable) > 5
+    for sample in readable:
+        logprobs, _ = plain_scores(model, sample, TEMPERATURE)
         assert sample.logprobs == pytest.approx(logprobs.detach().numpy(), abs=1e-4)
+
+
+def test_a_sampled_image_token_is_not_an_image(world, folders, tmp_path):
+    """transformers can't read such a response, so it gets a twin of the token in its place."""
+    folder = shutil.copytree(folders("qwen2_5_vl"), tmp_path / "model")
+    weights = load_file(folder / "model.safetensors")
+    embedding = weights["model.embed_tokens.weight"]
+    embedding[:, 0] = 40  # every stream then points this way, and the head rewards that
+    embedding[TWIN] = embedding[IMAGE_TOKEN]
+    weights["lm_head.weight"][IMAGE_TOKEN, 0] = 2
+    save_file(weights, folder / "model.safetensors", {"format": "pt"})
+
+    samples = engine_samples(world, folder)
+    assert all(IMAGE_TOKEN in sample.response_ids[:-1] for sample in samples)
+    model = plain_model(folder, torch.float64)
+    for sample in samples:
+        twins = np.where(sample.response_ids == IMAGE_TOKEN, TWIN, sample.response_ids)
+        everything = plain_distributions(model, replace(sample, response_ids=twins), TEMPERATURE)
+        exact = everything[range(len(twins)), sample.response_ids].tolist()
+        assert sample.logprobs == pytest.approx(exact, abs=1e-4)
+    with stack(world, folder) as s:
+        (update,) = s.pack(samples)
+        s.load().score(update.packs, "ours")
+    for pack in update.packs:
+        assert pack.columns["ours"] == pytest.approx(pack.columns["engine"], abs=1e-4)
 
 
 def test_the_first_chunk_must_have_the_layers_that_the_tower_feeds(folders):

@@ -63,6 +63,17 @@ _QWEN3_TEXT = _TEXT | {
         "mrope_interleaved": True,
     },
 }
+_QWEN35_TOWER = _QWEN_TOWER | {"num_position_embeddings": 16}
+_QWEN35_TEXT = _QWEN3_TEXT | {
+    "head_dim": 32,
+    "partial_rotary_factor": 0.5,
+    "layer_types": ["linear_attention", "full_attention"] * 2,
+    "linear_num_key_heads": 4,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 8,
+}
+_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
 _SMOL = {
     "image_token_id": IMAGE_TOKEN,
     "scale_factor": 2,
@@ -87,28 +98,38 @@ SEEING = {
     },
     "qwen3_vl": _QWEN
     | {"tie_word_embeddings": True, "text_config": _QWEN3_TEXT, "vision_config": _QWEN3_TOWER},
+    "qwen3_5": _QWEN | {"text_config": _QWEN35_TEXT, "vision_config": _QWEN35_TOWER},
+    "qwen3_5_moe": _QWEN
+    | {
+        "text_config": _QWEN35_TEXT | _EXPERTS | {"shared_expert_intermediate_size": 16},
+        "vision_config": _QWEN35_TOWER,
+    },
     "idefics3": _SMOL,
     "smolvlm": _SMOL,
 }
 
 
+def write_folder(folder, model_type):
+    """All of a model's folder but its weights."""
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "config.json").write_text(json.dumps(SEEING[model_type] | {"model_type": model_type}))
+    _write_processor(folder, is_qwen=model_type.startswith("qwen"))
+    return folder
+
+
 def write_seeing(folder, model_type, seed=0):
     """A model's whole folder. Every tensor is random."""
-    folder.mkdir(parents=True, exist_ok=True)
-    text = json.dumps(SEEING[model_type] | {"model_type": model_type})
-    (folder / "config.json").write_text(text)
+    write_folder(folder, model_type)
     config = transformers.AutoConfig.from_pretrained(folder)
     model = transformers.AutoModelForImageTextToText.from_config(config)
     random = torch.Generator().manual_seed(seed)
     with torch.no_grad():
         for name, p in model.named_parameters():
             spread = 0.2 if p.ndim == 1 else (p.shape[-1] if p.ndim == 3 else p[0].numel()) ** -0.5
-            is_scale = name.endswith("weight") and p.ndim == 1
-            p.copy_(torch.randn(p.shape, generator=random) * spread + is_scale)
+            usual = p.clone() if p.ndim == 1 and name.endswith("weight") else 0  # a norm's 1, or 0
+            p.copy_(torch.randn(p.shape, generator=random) * spread + usual)
     model.save_pretrained(folder)
-    (folder / "config.json").write_text(text)
-    _write_processor(folder, is_qwen=model_type.startswith("qwen"))
-    return folder
+    return write_folder(folder, model_type)  # with config.json as it is spelt here
 
 
 def _write_processor(folder, is_qwen):
