@@ -59,7 +59,7 @@ def engine_notes(engine: str, spec: ModelSpec) -> list[str]:
     if untried:
         notes.append(
             f"megarl has never run on a GPU with {' or '.join(untried)}. Check your recipe with "
-            "`megarl verify`, or install the versions in constraints/gpu.txt."
+            f"`megarl verify`, or install vllm=={FAST_VLLM}, which brings its own torch."
         )
     return notes
 
@@ -76,9 +76,8 @@ def _check_installed() -> None:
     found = _installed("vllm")
     if not found or Version(found) < Version(OLDEST_VLLM):
         raise InputError(
-            f"megarl needs vLLM {OLDEST_VLLM} or newer, and found {found or 'none'}. Install the "
-            "extra `gpu` with constraints/gpu.txt, or accept far slower generation with "
-            "rollout.engine=embedded."
+            f"megarl needs vLLM {OLDEST_VLLM} or newer, and found {found or 'none'}. Install "
+            f"vllm=={FAST_VLLM}, or accept far slower generation with rollout.engine=embedded."
         )
 
 

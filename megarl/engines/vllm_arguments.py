@@ -9,6 +9,7 @@ from megarl.cache import cached_folder
 from megarl.checkpoint.as_model import newest_checkpoint
 from megarl.checkpoint.folder import MODEL
 from megarl.config.schema import Config
+from megarl.engines.choice import FAST_VLLM
 from megarl.engines.vllm_experts import expert_arguments
 from megarl.errors import InputError, did_you_mean
 from megarl.memory import kv_cache
@@ -50,8 +51,7 @@ def engine_arguments(
     for name in arguments:
         if name not in known:
             raise InputError(
-                f"This vLLM has no argument {name}, which megarl needs. Install the vLLM of "
-                "constraints/gpu.txt."
+                f"This vLLM has no argument {name}, which megarl needs. Install vllm=={FAST_VLLM}."
             )
     return arguments
 
