@@ -85,6 +85,10 @@ def differences(job: Job, now: State, checkpoint: Checkpoint) -> Iterator[str]:
     earlier = saved_config(then)
     if job.config.model.dtype == then["dtype"]:  # config.yaml spells `auto` out
         earlier = earlier.replace(model={"dtype": then["dtype"]})
+    if not job.spec.router:
+        earlier = earlier.replace(algorithm={"routing_replay": job.config.algorithm.routing_replay})
+    if not job.spec.tower:
+        earlier = earlier.replace(model={"train_tower": job.config.model.train_tower})
     changes = list(changed_settings(earlier, job.config))
     if changes:
         yield f"this resume changes the experiment: {'; '.join(changes)}"

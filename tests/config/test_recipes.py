@@ -33,7 +33,7 @@ def test_a_recipe_has_the_maths_of_the_command_behind_it(file, extra, shared_dat
     if not (path := shared_data.parent / "commands" / file).exists():
         pytest.skip("needs the users' commands")
     theirs = translate_file(path, {"GPUS_PER_NODE": "8", "MODEL_PATH": "m"}, extra).config()
-    ours = load_config(path.stem, ["algorithm.loss=ppo"])
+    ours = load_config(path.stem, ["algorithm.loss=ppo", "algorithm.routing_replay=none"])
     assert (ours.algorithm, ours.optimizer) == (theirs.algorithm, theirs.optimizer)
     assert ours.critic.optimizer == theirs.critic.optimizer
     assert ours.rollout.stages[0] == theirs.rollout.stages[0]
