@@ -16,7 +16,7 @@ from safetensors.torch import load_file, save_file
 from megarl.kernels.experts import apply_experts
 from megarl.models.blocks.experts import Router
 from megarl.models.router import Routing, TopKRouter
-from tests.support.families import MIXTURES, write_family
+from tests.support.families import MIXTURES, gpu_sizes, write_family
 from tests.support.mixtures import Case, Oracle, through_megatron
 from tests.support.processes import ROOT, environment, on_ranks, run_cases
 
@@ -44,7 +44,7 @@ def round_to_bfloat16(folder):
 
 
 def make_oracle(root, family):
-    folder = round_to_bfloat16(write_family(root / family, family, **WIDE))
+    folder = round_to_bfloat16(write_family(root / family, family, **WIDE | gpu_sizes(family)))
     # As its own old policy it clips no token, which rounding could otherwise decide.
     return Oracle(folder, GROUPS, budget=300, older=folder)
 

@@ -9,9 +9,10 @@ import torch
 
 from megarl.builtin.tiny_model import tiny_model
 from megarl.config.load import load_config
+from megarl.models.families import family_named
 from megarl.models.spec import read_spec
 from tests.support.engines import check_engine
-from tests.support.families import FAMILIES, write_family
+from tests.support.families import FAMILIES, gpu_sizes, write_family
 from tests.support.models import make_samples, plain_model
 from tests.support.processes import on_ranks, python, read_jsonl
 from tests.support.training import (
@@ -31,7 +32,7 @@ RUN = [
     "data.val=[]",
     "optimizer.lr=1e-4",
     "model.backend=torch",
-    "rollout.engine=vllm",
+    "rollout.engine=auto",
     "rollout.prompts_per_step=4",
     "rollout.max_response_tokens=300",
     "rollout.vllm.max_num_seqs=32",
@@ -41,7 +42,7 @@ RUN = [
 
 
 def write_wide(folder, name, seed=0, **changes):
-    fields = WIDE | changes
+    fields = WIDE | gpu_sizes(name) | changes
     if "sliding_window" in FAMILIES[name]:
         fields["sliding_window"] = WINDOW
     write_family(folder, name, seed, **fields)
@@ -89,7 +90,9 @@ def logprob_gap(folder):
     paths = [f"model.path={folder}", f"run.dir={run}"]
     done = python("-m", "megarl", "train", "tiny", *paths, *RUN, OMP_NUM_THREADS="2")
     assert done.returncode == 0, done.stdout + done.stderr
-    assert "can't run in bursts" not in done.stdout + done.stderr
+    output = done.stdout + done.stderr
+    assert "can't run in bursts" not in output
+    assert ("bursts are off" not in output) == family_named(read_spec(folder, 1).family).bursts
     steps = read_jsonl(run / "metrics.jsonl")
     assert [step["response_length/mean"] > 5 * WINDOW for step in steps] == [True, True]
     return sum(step["training/rollout_logprob_gap"] for step in steps) / len(steps)

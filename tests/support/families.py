@@ -16,6 +16,13 @@ HYBRID = {
     "linear_value_head_dim": 4,
     "linear_conv_kernel_dim": 5,
 }
+# For a GPU, whose kernels are tuned for the releases' sizes.
+REAL_DELTA_HEADS = {
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+    "linear_conv_kernel_dim": 4,
+    "head_dim": 256,
+}
 HYBRID_MOE = HYBRID | {
     "num_experts": 4,
     "num_experts_per_tok": 2,
@@ -188,6 +195,11 @@ MIXTURES = {
 # The model types whose language model is that of the family above with `_text` after its name.
 # tests/models/test_hybrids.py runs them.
 RELEASED = ("qwen3_5", "qwen3_5_moe")
+
+
+def gpu_sizes(name):
+    """What a family's config needs changed to run on a GPU."""
+    return REAL_DELTA_HEADS if "linear_key_head_dim" in (FAMILIES | MIXTURES)[name] else {}
 
 
 def write_family(folder, name, seed=0, **changes):
