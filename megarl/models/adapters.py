@@ -41,7 +41,7 @@ class Site(NamedTuple):
 
 def _run_sites(entry: Entry) -> dict[str, Site]:
     """The site of each of an entry's runs, by name. Empty if it can have no adapter."""
-    names = dict.fromkeys(run.name for run in entry.runs)
+    names = dict.fromkeys(run.name for run in entry.runs if run.name != PADDING)
     if not entry.parameter.startswith("decoder.layers."):
         return {}
     if entry.stack is None:

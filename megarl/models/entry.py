@@ -55,7 +55,10 @@ class Entry:
             self,
             parameter=megatron + self.parameter,
             shapes={hugging_face + name: shape for name, shape in self.shapes.items()},
-            runs=[run._replace(name=hugging_face + run.name) for run in self.runs],
+            runs=[
+                run if run.name == PADDING else run._replace(name=hugging_face + run.name)
+                for run in self.runs
+            ],
         )
 
     def joined(self, name: str) -> "Entry":

@@ -54,6 +54,11 @@ def write_wide(folder, name, seed=0, **changes):
     return rounded
 
 
+def slack(name):
+    """A random delta net magnifies bfloat16's rounding, on a CPU too."""
+    return 3 if gpu_sizes(name) else 1
+
+
 @pytest.fixture(scope="module")
 def folders(tmp_path_factory):
     if not torch.cuda.is_available():
@@ -76,11 +81,11 @@ def test_logprobs_and_gradients(folders, backend, tmp_path):
     results = on_ranks(1, cases, tmp_path)
     errors = {name: results[name, "logprobs"][0] for name in folders}
     print("largest errors in a log-prob:", errors)
-    assert max(errors.values()) < 0.2
     for name, folder in folders.items():
         print("gradients of", name)
+        assert errors[name] < 0.2 * slack(name)
         expected = plain_update(folder, folder, SAMPLES, ALGORITHM, torch.float64)
-        assert_same_update(results[name, "update"][0], expected, 0.06)
+        assert_same_update(results[name, "update"][0], expected, 0.06 * slack(name))
 
 
 def logprob_gap(folder):
@@ -105,7 +110,8 @@ def test_a_run_through_vllm_has_a_plain_models_gap(folders):
         gaps = dict(zip(folders, pool.map(logprob_gap, folders.values()), strict=True))
     print("log-prob gaps:", gaps)
     assert gaps["llama"] < 0.03
-    assert max(gaps.values()) < 1.3 * gaps["llama"]  # the models' weights round differently
+    for name, gap in gaps.items():  # the models' weights round differently
+        assert gap < 1.3 * slack(name) * gaps["llama"], name
 
 
 def contract(world, folders):

@@ -6,9 +6,10 @@ from functools import cached_property
 
 from megarl.cluster.layout import Layout
 from megarl.models.blocks.block import Activations, Block, Cache, PassSettings, Traffic
-from megarl.models.entry import Entry, Run, Shape, replicated, split
+from megarl.models.entry import PADDING, Entry, Run, Shape, replicated, split
 
 CHUNK = 64  # tokens between two states that the delta rule writes down
+_ALIGNMENT = 16  # numbers. The fastest matrix products need widths that are a multiple of this
 
 
 @dataclass(frozen=True)
@@ -50,11 +51,9 @@ class DeltaNet(Block):
         tp = layout.tp
         heads = self.heads
         output_shape = (self.hidden, heads.value_heads * heads.value_dim)
-        projections = ("qkvz", "ba") if self.interleaved else ("qkv", "z", "b", "a")
-        inputs = {f"in_proj_{parts}.weight": parts for parts in projections}
         entries = [
-            self._by_key_head("linear_qkv.weight", inputs, (self.hidden,), self.interleaved, tp),
-            self._by_key_head("convolution", {"conv1d.weight": "qkv"}, (1, heads.taps), False, tp),
+            self._projection(tp),
+            self._convolution(tp),
             split("a_log", "A_log", (heads.value_heads,), 0, tp),
             split("dt_bias", "dt_bias", (heads.value_heads,), 0, tp),
             replicated("norm", "norm.weight", (heads.value_dim,)),
@@ -62,26 +61,52 @@ class DeltaNet(Block):
         ]
         return [entry.prefixed("self_attention.", "linear_attn.") for entry in entries]
 
-    def _by_key_head(
-        self, parameter: str, tensors: dict[str, str], row: Shape, interleaved: bool, tp: int
-    ) -> Entry:
-        """A parameter with each key head's rows together. `tensors` gives each one's parts."""
+    def projection_rows(self, tp: int) -> int:
+        """Of one TP rank's input projection, which may end with padding."""
+        rows = self.heads.key_heads // tp * self.heads.width("qkvbaz")
+        return rows + -rows % _ALIGNMENT
+
+    def _projection(self, tp: int) -> Entry:
+        """The files' input projections as one matrix, with each key head's rows together."""
         heads = self.heads
+        joined = ("qkvz", "ba") if self.interleaved else ("qkv", "z", "b", "a")
+        tensors = {f"in_proj_{parts}.weight": parts for parts in joined}
+        local = heads.key_heads // tp
+        rows = self.projection_rows(tp)
+        padding = rows - local * heads.width("qkvbaz")
         runs = []
         for head in range(heads.key_heads):
-            for part, width in heads.widths.items():
-                for name, parts in tensors.items():
-                    if part not in parts:
-                        continue
-                    before = heads.width(parts[: parts.index(part)])
-                    if interleaved:
-                        start = head * heads.width(parts) + before
-                    else:
-                        start = heads.key_heads * before + head * width
-                    runs.append(Run(name, start, width))
-        rows = {name: heads.key_heads * heads.width(parts) for name, parts in tensors.items()}
-        shapes = {name: (count, *row) for name, count in rows.items()}
-        return Entry(parameter, shapes, runs, 0, sum(rows.values()) // tp)
+            runs += self._runs(head, tensors, self.interleaved)
+            if padding and (head + 1) % local == 0:
+                runs.append(Run(PADDING, 0, padding))
+        shapes: dict[str, Shape] = {
+            name: (heads.key_heads * heads.width(parts), self.hidden)
+            for name, parts in tensors.items()
+        }
+        return Entry("linear_qkv.weight", shapes, runs, 0, rows)
+
+    def _convolution(self, tp: int) -> Entry:
+        heads = self.heads
+        name = "conv1d.weight"
+        rows = heads.key_heads * heads.width("qkv")
+        runs = []
+        for head in range(heads.key_heads):
+            runs += self._runs(head, {name: "qkv"}, interleaved=False)
+        return Entry("convolution", {name: (rows, 1, heads.taps)}, runs, 0, rows // tp)
+
+    def _runs(self, head: int, tensors: dict[str, str], interleaved: bool) -> list[Run]:
+        """A key head's rows, in the trainer's order. `tensors` gives the parts that each holds."""
+        heads = self.heads
+        runs = {}
+        for name, parts in tensors.items():
+            for index, part in enumerate(parts):
+                before = heads.width(parts[:index])
+                if interleaved:
+                    start = head * heads.width(parts) + before
+                else:
+                    start = heads.key_heads * before + head * heads.width(part)
+                runs[part] = Run(name, start, heads.width(part))
+        return [runs[part] for part in heads.widths if part in runs]
 
     def flops(self, tokens: int) -> float:
         return super().flops(tokens) + self._state_flops(tokens)

@@ -35,7 +35,7 @@ class PackedDeltaNet(torch.nn.Module):
         options = {"config": config, "bias": False, "is_expert": False, "tp_group": kit.tp_group}
         self.linear_qkv = linear_qkv(
             block.hidden,
-            heads.key_heads * heads.width("qkvbaz"),
+            block.projection_rows(kit.tp_group.size()) * kit.tp_group.size(),
             init_method=config.init_method,
             gather_output=False,
             skip_bias_add=False,
@@ -63,7 +63,8 @@ class PackedDeltaNet(torch.nn.Module):
         """`hidden` is [tokens, 1, hidden]."""
         heads = self._heads
         projected, _bias = self.linear_qkv(hidden)
-        by_head = projected.view(len(projected), self._key_heads, -1)
+        unpadded = projected[:, 0, : self._key_heads * heads.width("qkvbaz")]
+        by_head = unpadded.unflatten(1, (self._key_heads, -1))
         x, z = by_head.split([heads.width("qkvba"), heads.width("z")], 2)
         # Copies, because a view would keep the whole projection until the backward pass.
         x = self._ulysses.share_of_heads(x).contiguous()
