@@ -49,7 +49,7 @@ class Hybrid(Family):
         for kind in config.get("layer_types") or ():
             if kind not in (FULL, LINEAR):
                 raise InputError(f"layer_types with {kind} is not implemented.")
-        implemented = {"attn_output_gate": [True], "output_gate_type": ["silu", "swish"]}
+        implemented: Json = {"attn_output_gate": [True], "output_gate_type": ["silu", "swish"]}
         for name, values in implemented.items():
             if config.get(name) not in (None, *values):
                 raise not_implemented(name, config[name])

@@ -5,16 +5,23 @@ its last inputs to the convolution.
 """
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from megarl.data.packing import Pack
 from megarl.kernels.delta_rule import Bounds
 
 Upload = Callable[[np.ndarray], Tensor]
+
+
+class Segmented(Protocol):
+    """What is needed of a `Pack`, which explains these."""
+
+    bounds: np.ndarray
+    keys: np.ndarray
+    key_bounds: np.ndarray
 
 
 class SharedPrompts(NamedTuple):
@@ -34,7 +41,7 @@ class Recurrence(NamedTuple):
     shared: SharedPrompts | None
 
 
-def recurrence_of(pack: Pack, taps: int, upload: Upload) -> Recurrence:
+def recurrence_of(pack: Segmented, taps: int, upload: Upload) -> Recurrence:
     """It covers the whole pack, and not only this CP rank's tokens."""
     lengths = np.diff(pack.bounds)
     borrowed = np.diff(pack.key_bounds) - lengths  # the tokens that an earlier segment holds
