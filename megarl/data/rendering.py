@@ -70,8 +70,8 @@ class Renderer:
             return self._text(chat)
         if not self._sees:
             raise InputError(
-                "it has an image, and this model can't see images. Use one that can "
-                "(docs/images.md), or remove the image if the text is enough."
+                "it has an image, and this model can't see images. Use one that can, such as "
+                "Qwen3-VL or SmolVLM, or remove the image if the text is enough."
             )
         if not self.uses_template(chat):
             raise InputError(

@@ -106,7 +106,7 @@ class Tokenizer:
 
     def image_processor(self, settings: Data) -> ImageProcessor:
         if self._tower is None:
-            raise InputError("this model can't see images. Use one that can (docs/images.md).")
+            raise InputError("this model can't see images. Use one that can, such as Qwen3-VL.")
         key = json.dumps(settings.image_kwargs)
         if key not in self._image_processors:
             processor = image_processor(self._folder, self._tower, settings.image_kwargs)
