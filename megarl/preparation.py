@@ -18,7 +18,13 @@ from megarl.inputs import load_prompts
 from megarl.job import Job, ModelFiles
 from megarl.locations import anchor_paths, model_folder, pin_revisions
 from megarl.models.classifier import find_classifier
-from megarl.models.folder import about_the_critic, carried_files, carried_note, weight_files
+from megarl.models.folder import (
+    about_the_critic,
+    carried_files,
+    carried_note,
+    quantization_notes,
+    weight_files,
+)
 from megarl.models.peft_folder import starting_adapters
 from megarl.models.spec import ModelSpec, read_spec
 from megarl.models.splits import check_layout
@@ -120,6 +126,7 @@ def _with_weights(job: Job, critic_spec: ModelSpec | None) -> Job:
     config = job.config
     folder = model_folder(config.model.path, weights=True, revision=config.model.revision)
     job = replace(job, folder=folder, weights=weight_files(folder, job.spec))
+    job = replace(job, notes=[*job.notes, *quantization_notes(folder)])
     carried = carried_files(folder, job.spec)
     if carried:
         job = replace(job, carried=carried, notes=[*job.notes, carried_note(carried)])

@@ -6,6 +6,7 @@ import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
@@ -27,6 +28,7 @@ from megarl.models.families import family_named
 from megarl.models.spec import read_json, read_spec
 from megarl.models.stored import tensors_in
 from megarl.models.table import buffer_names
+from megarl.models.transposed_stacks import stacks_of
 from megarl.reshard.buckets import plan_buckets
 
 SHARD_BYTES = 5 * 10**9
@@ -111,6 +113,7 @@ def _copy_model_files(source: Path, folder: Path, dtype: str) -> None:
     config = read_json(source / "config.json")
     for section in filter(None, [config, config.get("text_config")]):
         section["dtype"] = dtype
+        section.pop("quantization_config", None)  # the weights were widened as they loaded
         if "torch_dtype" in section:  # what transformers 4 reads
             section["torch_dtype"] = dtype
     for path in source.iterdir():
@@ -122,8 +125,10 @@ def _copy_model_files(source: Path, folder: Path, dtype: str) -> None:
 
 def _write_weights(source: _Source, folder: Path, dtype: str, shard_bytes: int) -> int:
     """Writes the safetensors files and their index. Returns the size of the weights in bytes."""
-    shapes = source.shapes
     spec = read_spec(folder, max_tokens=1)
+    if family_named(spec.family).transposed_stacks:
+        source = _with_transposed_stacks(source)
+    shapes = source.shapes
     buffers = buffer_names(spec)
     in_files = {name: family_named(spec.family).file_names(name)[0] for name in shapes}
     dtypes = {name: "float32" if name in buffers else dtype for name in shapes}
@@ -147,6 +152,28 @@ def _write_weights(source: _Source, folder: Path, dtype: str, shard_bytes: int) 
     index = {"metadata": {"total_size": total_size}, "weight_map": weight_map}
     _write_json(folder / "model.safetensors.index.json", index)
     return total_size
+
+
+def _with_transposed_stacks(source: _Source) -> _Source:
+    """The same tensors, with the experts' matrices stacked as in gpt-oss's files."""
+    stacks = stacks_of(source.shapes)
+    shapes = dict(source.shapes)
+    for name, experts in stacks.items():
+        outputs, inputs = shapes[experts[0][0]]
+        shapes[name] = (len(experts), inputs, outputs * len(experts[0]))
+        for matrix in chain.from_iterable(experts):
+            del shapes[matrix]
+
+    def one_expert(names: list[str]) -> torch.Tensor:
+        matrices = [source.rows(name, 0, source.shapes[name][0]).T for name in names]
+        return torch.stack(matrices, dim=2).flatten(1)
+
+    def rows(name: str, first: int, count: int) -> torch.Tensor:
+        if name not in stacks:
+            return source.rows(name, first, count)
+        return torch.stack([one_expert(names) for names in stacks[name][first : first + count]])
+
+    return _Source(shapes, rows)
 
 
 def _write_json(path: Path, value: object) -> None:

@@ -70,6 +70,9 @@ def in_transformers(name: str, tensors: Mapping[str, Tensor]) -> Tensor:
     stacked = tensors[f"model.layers.{found.layer}.{block}.experts.{stack}"]
     if found.expert is None:
         return stacked
+    if f"model.layers.{found.layer}.mlp.experts.{stack}_bias" in tensors:  # gpt-oss's
+        rows = stacked[found.expert].T
+        return {"gate": rows[0::2], "up": rows[1::2], "down": rows}[found.matrices[0]]
     if stack == "down_proj":
         return stacked[found.expert]
     gate, up = stacked[found.expert].chunk(2)

@@ -1,5 +1,7 @@
 """Experts for the embedded engine, which a replica's ranks split as they do in vLLM."""
 
+from typing import Any
+
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
@@ -14,14 +16,13 @@ class ShardedExperts(nn.Module):
     """Takes the place of transformers' experts in one layer, and notes which were chosen."""
 
     def __init__(
-        self, whole: nn.Module, shard: ExpertShard, group: dist.ProcessGroup | None
+        self, whole: nn.Module, hidden: int, shard: ExpertShard, group: dist.ProcessGroup | None
     ) -> None:
         """`group` has the ranks with the other shards, if there are any."""
         super().__init__()
         like = whole.get_parameter("down_proj")
         experts = len(shard.experts)
         neurons = len(shard.neurons)
-        hidden = like.shape[1]
         self.stacked = StackedExperts(
             like.new_zeros(experts, 2 * neurons, hidden), like.new_zeros(experts, hidden, neurons)
         )
@@ -35,12 +36,39 @@ class ShardedExperts(nn.Module):
         for index, expert in enumerate(self._shard.experts):
             tokens, places = (chosen == expert).nonzero(as_tuple=True)
             if len(tokens):
-                gate, up = (hidden[tokens] @ self.stacked.gate_up[index].T).chunk(2, dim=1)
-                result = (nn.functional.silu(gate) * up) @ self.stacked.down[index].T
+                result = self._expert(index, hidden[tokens])
                 output[tokens] += result * weights[tokens, places, None]
         if self._group is not None:
             dist.all_reduce(output, group=self._group)
         return output.to(hidden.dtype)
+
+    def _expert(self, index: int, tokens: Tensor) -> Tensor:
+        """This rank's share of the output of one of its experts."""
+        gate, up = (tokens @ self.stacked.gate_up[index].T).chunk(2, dim=1)
+        return (nn.functional.silu(gate) * up) @ self.stacked.down[index].T
+
+
+class ShardedClampedExperts(ShardedExperts):
+    """gpt-oss's. Every rank keeps all of transformers' biases."""
+
+    def __init__(
+        self, whole: Any, hidden: int, shard: ExpertShard, group: dist.ProcessGroup | None
+    ) -> None:
+        super().__init__(whole, hidden, shard, group)
+        self.gate_up_proj_bias = whole.gate_up_proj_bias
+        self.down_proj_bias = whole.down_proj_bias
+        self._limit = whole.limit
+        self._alpha = whole.alpha
+
+    def _expert(self, index: int, tokens: Tensor) -> Tensor:
+        expert = self._shard.experts[index]
+        neurons = self._shard.neurons
+        bias = self.gate_up_proj_bias[expert, 2 * neurons.start : 2 * neurons.stop]
+        gate, up = (tokens @ self.stacked.gate_up[index].T).chunk(2, dim=1)
+        gate = (gate + bias[0::2]).clamp(max=self._limit)
+        up = (up + bias[1::2]).clamp(-self._limit, self._limit)
+        output = (gate * torch.sigmoid(self._alpha * gate) * (up + 1)) @ self.stacked.down[index].T
+        return output + self.down_proj_bias[expert] if neurons.start == 0 else output
 
 
 class EmbeddedExperts:
@@ -50,9 +78,10 @@ class EmbeddedExperts:
         self, model: nn.Module, spec: ModelSpec, shard: ExpertShard, group: dist.ProcessGroup | None
     ) -> None:
         blocks = [module for module in model.modules() if hasattr(module, "experts")]
+        module = ShardedExperts if spec.swiglu_limit is None else ShardedClampedExperts
         self._layers = []
         for block in blocks:
-            self._layers.append(ShardedExperts(block.get_submodule("experts"), shard, group))
+            self._layers.append(module(block.get_submodule("experts"), spec.hidden, shard, group))
             block.experts = self._layers[-1]
         stacks = [layer.stacked for layer in self._layers]
         self.weights = ExpertWeights(shard, dict(zip(spec.expert_layers, stacks, strict=True)))

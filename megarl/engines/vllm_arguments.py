@@ -99,6 +99,7 @@ def _can_flash(config: Config, spec: ModelSpec) -> bool:
     """Whether FlashAttention can run this model, on any card that has bfloat16."""
     return (
         family_named(spec.family).bursts
+        and not spec.sinks  # only on Hopper, where vLLM chooses it unasked
         and config.model.dtype == "bfloat16"
         and config.rollout.vllm.get("kv_cache_dtype", "auto") == "auto"
         and spec.head_dim % 8 == 0

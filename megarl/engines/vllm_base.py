@@ -17,7 +17,7 @@ from megarl.engines import vllm_process
 from megarl.engines.expert_names import expert_tensor
 from megarl.engines.experts import EngineExperts
 from megarl.engines.vllm_arguments import engine_arguments
-from megarl.engines.vllm_experts import DOWN, GATE_UP, stacked_weights
+from megarl.engines.vllm_experts import DOWN, GATE_UP, check_ranks, stacked_weights
 from megarl.errors import RunError
 from megarl.models.families import family_named
 from megarl.models.spec import ModelSpec
@@ -44,6 +44,7 @@ class VllmBase(ABC):
         self._spec = spec
         self._world = world
         self._tp = config.rollout.tp
+        check_ranks(spec, world.size)
         known = [argument.name for argument in fields(EngineArgs)]
         arguments = engine_arguments(config, spec, own_arguments, known)
         vllm_process.use_cache_of(world.device)
@@ -53,8 +54,8 @@ class VllmBase(ABC):
         (self._model,) = self._llm.apply_model(lambda model: model)
         self._experts = None
         if spec.router:
-            shard = replica_shards(spec, config.rollout)[world.rank % self._tp]
-            self._experts = EngineExperts(stacked_weights(self._model, spec, shard))
+            self._shard = replica_shards(spec, config.rollout)[world.rank % self._tp]
+            self._experts = EngineExperts(stacked_weights(self._model, spec, self._shard))
         self._asleep: set[str] = set()  # vLLM's tags for the memory that is freed
         self._syncs = 0
         self._cache_salt: str | None = None  # only requests with equal salts share prefixes
@@ -81,6 +82,8 @@ class VllmBase(ABC):
             missing = {name for name in missing if not name.endswith((GATE_UP, DOWN))}
         for bucket in buckets:
             missing -= self._load(bucket)
+        if self._spec.latent:
+            missing -= self._derive_latent_weights()
         if missing:
             raise RunError(f"The weight sync left out {min(missing)}.")
         if self._running:  # their blocks must stay, and no later request may find them
@@ -108,6 +111,15 @@ class VllmBase(ABC):
             bucket = {family.file_names(name)[0]: tensor for name, tensor in bucket.items()}
         prefix = family.vllm_prefix
         return self._model.load_weights((prefix + name, tensor) for name, tensor in bucket.items())
+
+    def _derive_latent_weights(self) -> set[str]:
+        """Has vLLM make its two matrices of each kv_b_proj again, in place. Returns their names."""
+        names = set()
+        for name, module in self._model.named_modules():
+            if hasattr(module, "W_UK_T"):
+                module.process_weights_after_loading(module.W_UK_T.dtype)
+                names |= {f"{name}.W_UK_T", f"{name}.W_UV"}
+        return names
 
     def _wake(self, tag: str) -> None:
         if tag in self._asleep:

@@ -25,6 +25,7 @@ from vllm.v1.request import Request as VllmRequest
 from vllm.v1.request import RequestStatus
 
 from megarl.engines.vllm_burst import Burst, Decoder
+from megarl.engines.vllm_experts import holds_bias
 from megarl.engines.vllm_routes import RouteRecorder
 
 # Where the CUTLASS DSL is installed, each start would compile router kernels for other models.
@@ -149,7 +150,11 @@ class VllmEngine(VllmBase):
     def _holds_dense(self, name: str, tensor: Tensor) -> bool:
         """Compares with a shard that is worked out here, so as to check vLLM's loader too."""
         name = name.replace(".router.layer.", ".gate.")  # vLLM renames Granite's router
+        if self._spec.family == "gpt_oss":
+            name = name.replace(".self_attn.", ".attn.").replace(".embed_tokens.", ".embedding.")
         tp_rank = self._world.rank % self._tp
+        if name.endswith("_proj_bias"):
+            return holds_bias(self._model, self._shard, name, tensor)
         module = name.split(".")[-2]
         if module in _FUSED:  # as in Phi's files
             parts = _FUSED[module]
@@ -166,7 +171,7 @@ class VllmEngine(VllmBase):
                 return shard.equal(tensor.split(len(shard))[index])
 
         shard = self._model.get_parameter(name)
-        if module in ("embed_tokens", "lm_head"):
+        if module in ("embed_tokens", "embedding", "lm_head") or name.endswith(".sinks"):
             expected = tensor[tp_rank * len(shard) : (tp_rank + 1) * len(shard)]
             return shard[: len(expected)].equal(expected)  # vLLM pads the vocabulary
         if module in ("o_proj", "down_proj") and tensor.ndim == 2:

@@ -2,12 +2,18 @@
 
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from megarl.config.schema import Config
 from megarl.errors import InputError
+from megarl.models.families import family_named
 from megarl.models.spec import ModelSpec
-from megarl.reshard.expert_weights import ExpertShard, ExpertWeights, StackedExperts
+from megarl.reshard.expert_weights import (
+    AlternatingExperts,
+    ExpertShard,
+    ExpertWeights,
+    StackedExperts,
+)
 
 GATE_UP = ".w13_weight"
 DOWN = ".w2_weight"
@@ -29,6 +35,7 @@ def stacked_weights(model: nn.Module, spec: ModelSpec, shard: ExpertShard) -> Ex
     """The experts of vLLM's model. Its own loader takes whole experts, and tells of no gap."""
     parameters = dict(model.named_parameters())
     modules = [name.removesuffix(DOWN) for name in parameters if name.endswith(DOWN)]
+    form = AlternatingExperts if family_named(spec.family).transposed_stacks else StackedExperts
     layers = {}
     for layer, module in zip(spec.expert_layers, modules, strict=True):
         gate_up = parameters[module + GATE_UP].detach()
@@ -39,5 +46,25 @@ def stacked_weights(model: nn.Module, spec: ModelSpec, shard: ExpertShard) -> Ex
                 f"vLLM's {module} has the shape {tuple(down.shape)}, and not {expected}. "
                 "Remove what rollout.vllm says about experts, and install vllm==0.26.0."
             )
-        layers[layer] = StackedExperts(gate_up, down)
+        layers[layer] = form(gate_up, down)
     return ExpertWeights(shard, layers)
+
+
+def check_ranks(spec: ModelSpec, ranks: int) -> None:
+    """vLLM's gpt-oss asserts this of all ranks in its process group, though a replica has fewer."""
+    if spec.family == "gpt_oss" and spec.expert_ffn % ranks:
+        raise InputError(
+            f"vLLM runs gpt-oss only where the number of ranks, {ranks}, divides the experts' "
+            f"width of {spec.expert_ffn}. Change that number, or set rollout.gpus."
+        )
+
+
+def holds_bias(model: nn.Module, shard: ExpertShard, name: str, tensor: Tensor) -> bool:
+    """Whether vLLM has this rank's share of one of the biases of gpt-oss's experts."""
+    experts, _, bias = name.rpartition(".")
+    own = tensor[shard.experts.start : shard.experts.stop]
+    if bias == "gate_up_proj_bias":
+        expected = own[:, 2 * shard.neurons.start : 2 * shard.neurons.stop]
+        return model.get_parameter(f"{experts}.routed_experts.w13_bias").equal(expected)
+    expected = own * (shard.neurons.start == 0)  # one rank of those that slice an expert adds it
+    return model.get_parameter(f"{experts}.routed_experts.w2_bias").equal(expected)

@@ -62,8 +62,21 @@ class _SumRows(torch.autograd.Function):
         return _ops(grad).sum_rows(grad, inverse), None, None
 
 
+class Clamp(NamedTuple):
+    """What gpt-oss's experts have besides their matrices."""
+
+    bias: Tensor  # of the first product: [experts, 2 x neurons]
+    limit: float
+
+
 def apply_experts(
-    tokens: Tensor, experts: Tensor, weights: Tensor, gate_and_up: Tensor, down: Tensor, rows: int
+    tokens: Tensor,
+    experts: Tensor,
+    weights: Tensor,
+    gate_and_up: Tensor,
+    down: Tensor,
+    rows: int,
+    clamp: Clamp | None = None,
 ) -> Tensor:
     """For each token, the weighted sum of its experts' outputs.
 
@@ -80,7 +93,10 @@ def apply_experts(
     order = order[: rows + count]
     permutation = Permutation.of(order, len(experts), experts.shape[1], spare=count)
     row_weights = torch.cat([weights.flatten(), weights.new_zeros(count)]).gather(0, order)
-    return _Experts.apply(tokens, row_weights, gate_and_up, down, permutation, ends)
+    arguments = (tokens, row_weights, gate_and_up, down, permutation, ends)
+    if clamp is None:
+        return _Experts.apply(*arguments, None, None, None)
+    return _Experts.apply(*arguments, *clamp, by_expert[: len(order), None] == each_once)
 
 
 def _weights(stack: Tensor) -> Tensor:
@@ -106,13 +122,22 @@ class _Experts(torch.autograd.Function):
         down: Tensor,
         permutation: Permutation,
         ends: Tensor,
+        bias: Tensor | None,
+        limit: float | None,
+        is_of_expert: Tensor | None,  # [rows, experts], if there is a bias
     ) -> Tensor:
         ops = _ops(tokens)
         rows = ops.sum_rows(tokens, permutation.token_of_row)
         inner = torch._grouped_mm(rows, _weights(gate_and_up).mT, ends)
         del rows
-        outputs = torch._grouped_mm(ops.activate(inner, row_weights), _weights(down).mT, ends)
+        if bias is not None and is_of_expert is not None:
+            inner.addmm_(is_of_expert.to(bias.dtype), bias)
+        outputs = torch._grouped_mm(
+            ops.activate(inner, row_weights, limit), _weights(down).mT, ends
+        )
         ctx.save_for_backward(tokens, row_weights, inner, ends, *permutation)
+        ctx.limit = limit
+        ctx.is_of_expert = is_of_expert
         ctx.stacks = (gate_and_up, down)
         return ops.sum_rows(outputs, permutation.rows_of_token)
 
@@ -125,7 +150,7 @@ class _Experts(torch.autograd.Function):
         by_outputs = ops.sum_rows(grad, token_of_row)
         # This is its gradient, until the next line.
         activation = torch._grouped_mm(by_outputs, _weights(down), ends)
-        by_weights = ops.activate_backward(inner, row_weights, activation)
+        by_weights = ops.activate_backward(inner, row_weights, activation, ctx.limit)
         by_inner = inner  # which that has overwritten too
         _add_gradient(down, by_outputs, activation, ends)
         del by_outputs, activation
@@ -134,4 +159,8 @@ class _Experts(torch.autograd.Function):
         _add_gradient(gate_and_up, by_inner, rows, ends)
         del rows
         by_rows = torch._grouped_mm(by_inner, _weights(gate_and_up), ends)
-        return ops.sum_rows(by_rows, rows_of_token), by_weights, None, None, None, None
+        by_bias = None
+        if ctx.is_of_expert is not None:
+            by_bias = ctx.is_of_expert.T.to(by_inner.dtype) @ by_inner
+        by_tokens = ops.sum_rows(by_rows, rows_of_token)
+        return by_tokens, by_weights, None, None, None, None, by_bias, None, None

@@ -1,7 +1,11 @@
 """The steps around the experts' products, in plain torch. `experts_triton` has the same."""
 
+from functools import partial
+
 import torch
 from torch import Tensor
+
+CLAMPED_SLOPE = 1.702  # of the sigmoid, with which the gate comes close to a GELU
 
 
 def sum_rows(x: Tensor, index: Tensor) -> Tensor:
@@ -13,17 +17,35 @@ def sum_rows(x: Tensor, index: Tensor) -> Tensor:
     return total.to(x.dtype)
 
 
-def activate(gate_and_up: Tensor, weights: Tensor) -> Tensor:
-    """silu(gate) * up, times each row's weight."""
+def activate(gate_and_up: Tensor, weights: Tensor, limit: float | None = None) -> Tensor:
+    """silu(gate) * up, or with a limit gpt-oss's activation, times each row's weight."""
+    if limit is not None:
+        return (_clamped(gate_and_up.float(), limit) * weights[:, None]).to(gate_and_up.dtype)
     gate, up = gate_and_up.float().chunk(2, 1)
     return (torch.nn.functional.silu(gate) * up * weights[:, None]).to(gate_and_up.dtype)
 
 
-def activate_backward(gate_and_up: Tensor, weights: Tensor, grad: Tensor) -> Tensor:
+def _clamped(gate_and_up: Tensor, limit: float) -> Tensor:
+    gate, up = gate_and_up.chunk(2, 1)
+    gate = gate.clamp(max=limit)
+    return gate * torch.sigmoid(CLAMPED_SLOPE * gate) * (up.clamp(-limit, limit) + 1)
+
+
+def activate_backward(
+    gate_and_up: Tensor, weights: Tensor, grad: Tensor, limit: float | None = None
+) -> Tensor:
     """Returns the weights' gradient, and overwrites two arguments to save memory.
 
     `gate_and_up` becomes its own gradient, and `grad` becomes the result of `activate`.
     """
+    if limit is not None:
+        product, by_inputs = torch.autograd.functional.vjp(
+            partial(_clamped, limit=limit), gate_and_up.float(), grad * weights[:, None]
+        )
+        by_weight = (grad * product).sum(1)
+        gate_and_up.copy_(by_inputs)
+        grad.copy_(product * weights[:, None])
+        return by_weight
     gate, up = gate_and_up.float().chunk(2, 1)
     sigmoid = gate.sigmoid()
     product = gate * sigmoid * up

@@ -5,6 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from megarl.kernels.experts_torch import CLAMPED_SLOPE
+
 _WIDEST_BLOCK = 2048
 _TILE_ROWS = 4
 _TILE_COLUMNS = 256
@@ -43,7 +45,7 @@ def sum_rows(x: Tensor, index: Tensor) -> Tensor:
 def _activate_kernel(
     gate_and_up: tl.tensor, weights: tl.tensor, activation: tl.tensor, by_weights: tl.tensor,
     rows: tl.tensor, WIDTH: tl.constexpr, BACKWARD: tl.constexpr, ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
+    COLUMNS: tl.constexpr, LIMIT: tl.constexpr, SLOPE: tl.constexpr,
 ) -> None:  # fmt: skip
     """In the backward pass, `activation` holds its own gradient to begin with."""
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
@@ -56,13 +58,23 @@ def _activate_kernel(
         results = activation + row[:, None] * WIDTH + column
         gate = tl.load(gates, live, 0.0).to(tl.float32)
         up = tl.load(gates + WIDTH, live, 0.0).to(tl.float32)
-        sigmoid = tl.sigmoid(gate)
+        steep_gate = gate
+        if LIMIT is not None:
+            is_gate_free = gate <= LIMIT
+            is_up_free = tl.abs(up) <= LIMIT
+            gate = tl.minimum(gate, LIMIT)
+            up = tl.minimum(tl.maximum(up, -LIMIT), LIMIT) + 1
+            steep_gate = SLOPE * gate
+        sigmoid = tl.sigmoid(steep_gate)
         product = gate * sigmoid * up
         if BACKWARD:
             grad = tl.load(results, live, 0.0).to(tl.float32)
             by_weight += grad * product
-            by_gate = grad * weight * up * sigmoid * (1 + gate * (1 - sigmoid))
+            by_gate = grad * weight * up * sigmoid * (1 + steep_gate * (1 - sigmoid))
             by_up = grad * weight * gate * sigmoid
+            if LIMIT is not None:
+                by_gate = tl.where(is_gate_free, by_gate, 0.0)
+                by_up = tl.where(is_up_free, by_up, 0.0)
             tl.debug_barrier()  # all threads have read what is overwritten next
             tl.store(gates, by_gate.to(gate_and_up.dtype.element_ty), live)
             tl.store(gates + WIDTH, by_up.to(gate_and_up.dtype.element_ty), live)
@@ -72,24 +84,31 @@ def _activate_kernel(
 
 
 def _activate(
-    gate_and_up: Tensor, weights: Tensor, activation: Tensor, by_weights: Tensor, backward: bool
+    gate_and_up: Tensor,
+    weights: Tensor,
+    activation: Tensor,
+    by_weights: Tensor,
+    backward: bool,
+    limit: float | None,
 ) -> None:
     rows, width = activation.shape
     _activate_kernel[(triton.cdiv(rows, _TILE_ROWS),)](
         gate_and_up, weights, activation, by_weights, rows, width, backward, _TILE_ROWS,
-        _TILE_COLUMNS,
+        _TILE_COLUMNS, limit, CLAMPED_SLOPE,
     )  # fmt: skip
 
 
-def activate(gate_and_up: Tensor, weights: Tensor) -> Tensor:
+def activate(gate_and_up: Tensor, weights: Tensor, limit: float | None = None) -> Tensor:
     activation = gate_and_up.new_empty(len(gate_and_up), gate_and_up.shape[1] // 2)
-    _activate(gate_and_up, weights, activation, weights, backward=False)
+    _activate(gate_and_up, weights, activation, weights, backward=False, limit=limit)
     return activation
 
 
-def activate_backward(gate_and_up: Tensor, weights: Tensor, grad: Tensor) -> Tensor:
+def activate_backward(
+    gate_and_up: Tensor, weights: Tensor, grad: Tensor, limit: float | None = None
+) -> Tensor:
     by_weights = torch.empty_like(weights)
-    _activate(gate_and_up, weights, grad, by_weights, backward=True)
+    _activate(gate_and_up, weights, grad, by_weights, backward=True, limit=limit)
     return by_weights
 
 

@@ -49,7 +49,9 @@ def _run_sites(entry: Entry) -> dict[str, Site]:
         return {
             name: Site(module)
             for name, module in modules.items()
-            if len(entry.shapes[name]) == 2 and "proj" in module.rpartition(".")[2]
+            if len(entry.shapes[name]) == 2
+            and "proj" in module.rpartition(".")[2]
+            and module != name
         }
     matrix = _EXPERT_MODULES.get(entry.parameter.rpartition(".")[2])
     if matrix is None:

@@ -12,6 +12,7 @@ from megarl.models.blocks.mlp import MLP
 from megarl.models.blocks.norms import HeadNorms, InputNorm
 from megarl.models.blocks.residual import Residual
 from megarl.models.families import UNIMPLEMENTED, not_implemented, refuse_fields
+from megarl.models.fp8_files import block_shape
 from megarl.models.rope import Rope, rotary_share, yarn_amplitude
 from megarl.models.spec import ModelSpec
 from megarl.models.stored import StoredWeights
@@ -41,12 +42,16 @@ class Family:
     vllm_prefix: ClassVar[str] = ""
     # What the files have for the `model.` of the language model's tensors. Exports use the first.
     text_prefixes: ClassVar[tuple[str, ...]] = ("model.",)
+    # Whether its files, transformers and vLLM keep experts as `transposed_stacks.py` describes.
+    transposed_stacks: ClassVar[bool] = False
     # How the names begin of the tensors that aren't trained, and that an export must still hold.
     carried_prefixes: ClassVar[tuple[str, ...]] = ()
 
     def read(self, config: Json, max_tokens: int) -> ModelSpec:
         """The spec of a config.json. Refuses what we can't compute exactly up to `max_tokens`."""
         config = self.defaults | _with_text_config(config)
+        if self.widens(config):
+            del config["quantization_config"]
         self.check(config)
         spec = self.parse(config)
         _check_factors(spec)
@@ -57,6 +62,10 @@ class Family:
                     "Lower data.max_prompt_tokens or rollout.max_response_tokens."
                 )
         return spec
+
+    def widens(self, config: Json) -> bool:
+        """Whether the files are quantised in a way that loading undoes."""
+        return block_shape(config) is not None
 
     def check(self, config: Json) -> None:
         """Refuses the fields that would change the maths and that `parse` doesn't read."""

@@ -9,6 +9,7 @@ from safetensors import SafetensorError
 
 from megarl.errors import InputError
 from megarl.models.families import family_named
+from megarl.models.fp8_files import block_shape, is_fp8, widened
 from megarl.models.spec import ModelSpec, read_json
 from megarl.models.stored import Stored, StoredWeights, tensors_in
 from megarl.models.table import EMBEDDING, HEAD, tensor_shapes
@@ -123,6 +124,17 @@ def carried_note(carried: StoredWeights) -> str:
     )
 
 
+def quantization_notes(folder: Path) -> list[str]:
+    """What the user of a quantised model should know."""
+    settings = read_json(folder / "config.json").get("quantization_config")
+    if not settings:
+        return []
+    return [
+        f"the model's {settings['quant_method']} weights are widened to bfloat16 as they load, "
+        "and are trained and exported unquantised"
+    ]
+
+
 def _sort_tensors(folder: Path, spec: ModelSpec) -> tuple[StoredWeights, StoredWeights]:
     """The tensors of the table, and those that are carried. It reads only headers."""
     family = family_named(spec.family)
@@ -173,6 +185,8 @@ def _read_headers(folder: Path) -> StoredWeights:
                 f"{path} can't be read ({error}). megarl needs the weights as safetensors: "
                 "download them again, or convert them with transformers' save_pretrained."
             ) from None
+    if any(map(is_fp8, tensors.values())):
+        return widened(tensors, block_shape(read_json(folder / "config.json")))
     return tensors
 
 

@@ -187,7 +187,7 @@ def _match(
             rank = _rank(pair, shape[1:]) // shape[0]
             owner = pair.module.removesuffix(".base_layer")
             adapter = Adapter(rank, scale(f"{owner}.{module.rpartition('.')[2]}", rank))
-            yield module, adapter, partial(_read_stacked, pair, shape[0])
+            yield module, adapter, partial(_read_stacked, pair, shape[0], _turns(spec, module))
         elif singles := _take_singles(pairs, tensors.get(module, [])):
             parts = len(singles[0])
             each = [pair for expert in singles for pair in expert]
@@ -239,10 +239,17 @@ def _read_dense(pair: _Pair, factor: str) -> "Tensor":
     return (pair.a if factor == A else pair.b).open()[:]
 
 
-def _read_stacked(pair: _Pair, experts: int, factor: str) -> "Tensor":
+def _turns(spec: ModelSpec, module: str) -> int:
+    """How many matrices' outputs alternate in transformers' stack. Here they follow each other."""
+    alternates = family_named(spec.family).transposed_stacks and module.endswith("gate_up_proj")
+    return 2 if alternates else 1
+
+
+def _read_stacked(pair: _Pair, experts: int, turns: int, factor: str) -> "Tensor":
     values = _read_dense(pair, factor)
     if factor == A:
         return values.unflatten(0, (experts, -1))
+    values = values.unflatten(0, (-1, turns)).transpose(0, 1).flatten(0, 1)
     return values.unflatten(1, (-1, experts)).permute(2, 0, 1)
 
 
@@ -308,6 +315,7 @@ def peft_tensors(
                 name += ".base_layer"
             a = a.flatten(0, 1)
             b = b.permute(1, 2, 0).flatten(1)
+            b = b.unflatten(0, (_turns(spec, module), -1)).transpose(0, 1).flatten(0, 1)
         tensors[f"{_PREFIX}{name}{A}.weight"] = a.contiguous()
         tensors[f"{_PREFIX}{name}{B}.weight"] = b.contiguous()
     return tensors

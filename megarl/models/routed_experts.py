@@ -12,8 +12,8 @@ from megatron.core import tensor_parallel
 from torch import Tensor
 
 from megarl.cluster.groups import ProcessGroups
-from megarl.kernels.experts import Permutation, apply_experts
-from megarl.models.blocks.experts import MAX_LOAD, Experts
+from megarl.kernels.experts import Clamp, Permutation, apply_experts
+from megarl.models.blocks.experts import MAX_LOAD, ClampedExperts, Experts
 
 
 class _Traffic(NamedTuple):
@@ -46,26 +46,51 @@ class RoutedExperts(torch.nn.Module):
 
         self.gate_and_up = stack(2 * width, block.hidden)
         self.down = stack(block.hidden, width)
+        self.inner_bias = None
+        if isinstance(block, ClampedExperts):
+            self._limit = block.limit
+            bias = self.down.new_empty(block.router.experts, 2 * block.width)
+            self.inner_bias = torch.nn.Parameter(bias)
 
     def forward(self, tokens: Tensor, experts: Tensor, weights: Tensor) -> Tensor:
         """For each token, the weighted sum of its experts' outputs."""
+        bias = self._own_bias()
         if not self._groups.layout.exchanges_tokens:
-            rows = experts.numel()
-            return apply_experts(tokens, experts, weights, self.gate_and_up, self.down, rows)
+            return self._apply_own(tokens, experts, weights, bias, experts.numel())
         traffic = self._traffic(experts)
         rounds = self._rounds(traffic, top_k=experts.shape[1])
         if rounds == 1:
-            return self._exchange(tokens, experts, weights, traffic)
+            return self._exchange(tokens, experts, weights, bias, traffic)
         # A round keeps nothing for the backward pass, which runs it again.
         shares = [values.tensor_split(rounds) for values in (tokens, experts, weights)]
         outputs = [
-            tensor_parallel.checkpoint(self._round, False, *share)
+            tensor_parallel.checkpoint(self._round, False, *share, bias)
             for share in zip(*shares, strict=True)
         ]
         return torch.cat(outputs)
 
-    def _round(self, tokens: Tensor, experts: Tensor, weights: Tensor) -> Tensor:
-        return self._exchange(tokens, experts, weights, self._traffic(experts))
+    def _own_bias(self) -> Tensor | None:
+        """This rank's part of the inner bias, in the order of the rows of `gate_and_up`."""
+        if self.inner_bias is None:
+            return None
+        groups = self._groups
+        # TP ranks see different rows, so the backward pass sums their gradients.
+        bias = tensor_parallel.copy_to_tensor_model_parallel_region(self.inner_bias, groups.tp)
+        parts = bias.view(groups.layout.ep, self._count, groups.layout.etp, -1, 2)
+        return parts[groups.ep.rank(), :, groups.etp.rank()].mT.flatten(1)
+
+    def _apply_own(
+        self, tokens: Tensor, experts: Tensor, weights: Tensor, bias: Tensor | None, rows: int
+    ) -> Tensor:
+        clamp = None if bias is None else Clamp(bias, self._limit)
+        return apply_experts(
+            tokens, experts, weights, self.gate_and_up, self.down, rows, clamp=clamp
+        )
+
+    def _round(
+        self, tokens: Tensor, experts: Tensor, weights: Tensor, bias: Tensor | None
+    ) -> Tensor:
+        return self._exchange(tokens, experts, weights, bias, self._traffic(experts))
 
     def _traffic(self, experts: Tensor) -> _Traffic:
         """Tells all ranks what each will send. This is the layer's one wait for the device."""
@@ -92,7 +117,12 @@ class RoutedExperts(torch.nn.Module):
         return math.ceil(worst_rows / most_rows)
 
     def _exchange(
-        self, tokens: Tensor, experts: Tensor, weights: Tensor, traffic: _Traffic
+        self,
+        tokens: Tensor,
+        experts: Tensor,
+        weights: Tensor,
+        bias: Tensor | None,
+        traffic: _Traffic,
     ) -> Tensor:
         group = self._groups.experts
         sent = traffic.tokens[group.rank()].tolist()
@@ -110,7 +140,7 @@ class RoutedExperts(torch.nn.Module):
         local = torch.where((local >= 0) & (local < self._count), local, self._count)
 
         rows = int(traffic.rows[:, group.rank()].sum())
-        outputs = apply_experts(arrived, local, arrived_weights, self.gate_and_up, self.down, rows)
+        outputs = self._apply_own(arrived, local, arrived_weights, bias, rows)
         return by_rank.collect(tensor_parallel.all_to_all(group, outputs, sent, received))
 
 

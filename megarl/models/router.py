@@ -45,6 +45,8 @@ class TopKRouter(torch.nn.Module):
         self.weight = torch.nn.Parameter(
             torch.empty(rule.experts, hidden, dtype=dtype, device=device)
         )
+        if rule.biased:
+            self.bias = torch.nn.Parameter(torch.empty(rule.experts, dtype=dtype, device=device))
         if rule.scores == "sigmoid":
             bias = torch.empty(rule.experts, dtype=torch.float32, device=device)
             self.choice_bias = torch.nn.Parameter(bias, requires_grad=False)
@@ -52,6 +54,8 @@ class TopKRouter(torch.nn.Module):
     def forward(self, tokens: Tensor, routing: Routing, layer: int) -> tuple[Tensor, Tensor]:
         """Each token's experts and their weights, both [tokens, k]."""
         logits = _Logits.apply(tokens, self.weight)
+        if self.rule.biased:
+            logits = logits + self.bias
         if layer not in routing.chosen:
             routing.chosen[layer] = self._choose(logits.detach(), routing, layer).short()
         experts = routing.chosen[layer].long()

@@ -13,6 +13,7 @@ from megarl.errors import InputError
 from megarl.models.blocks.block import Block, Cache, Layer
 from megarl.models.blocks.delta_net import DeltaHeads
 from megarl.models.blocks.experts import Router
+from megarl.models.blocks.latent_attention import Latent
 from megarl.models.families import family_named, family_of
 from megarl.models.rope import Rope
 from megarl.models.towers import Tower
@@ -59,6 +60,9 @@ class ModelSpec:
     layers_without_rope: tuple[int, ...] = ()
     rounds_embedding_scale: bool = False  # to the model's precision, before it multiplies
     tower: Tower | None = None  # None: the model can't see images
+    latent: Latent | None = None  # with latent attention, `head_dim` is what RoPE turns of a head
+    sinks: bool = False  # each head's softmax has one more logit, which has no value
+    swiglu_limit: float | None = None  # of the experts' gates and up projections
 
     def as_critic(self) -> "ModelSpec":
         return replace(self, tied=False, values=True)

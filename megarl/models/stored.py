@@ -36,6 +36,12 @@ class Stored:
 StoredWeights = dict[str, Stored]
 
 
+def rows_and_columns(index: Any, shape: Shape) -> tuple[range, range]:
+    """What one or two slices select of a matrix."""
+    rows, columns, *_ = (*(index if isinstance(index, tuple) else [index]), slice(None))
+    return range(shape[0])[rows], range(shape[1])[columns]
+
+
 def tensors_in(path: Path) -> StoredWeights:
     """The tensors of one safetensors file, from its header."""
     tensors = {}

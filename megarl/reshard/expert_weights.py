@@ -71,6 +71,16 @@ class StackedExperts(NamedTuple):
     gate_up: Tensor  # [experts, 2 x neurons, hidden], the gate first
     down: Tensor  # [experts, hidden, neurons]
 
+    def gate_and_up(self) -> tuple[Tensor, ...]:
+        return self.gate_up.chunk(2, dim=1)
+
+
+class AlternatingExperts(StackedExperts):
+    """Weights in which each neuron's gate row is followed by its up row."""
+
+    def gate_and_up(self) -> tuple[Tensor, ...]:
+        return self.gate_up[:, 0::2], self.gate_up[:, 1::2]
+
 
 class ExpertWeights(NamedTuple):
     """The same shard of each of a rank's expert layers, which go by their number in the model."""
@@ -86,15 +96,15 @@ class ExpertWeights(NamedTuple):
         stacked = self.layers[part.layer]
         if part.matrix == "down":
             return stacked.down[experts, hidden, neurons]
-        gate, up = stacked.gate_up.chunk(2, dim=1)
+        gate, up = stacked.gate_and_up()
         matrix = gate if part.matrix == "gate" else up
         return matrix[experts, neurons, hidden]
 
     def fingerprint(self, layer: int) -> Tensor:
         """One weight of each neuron in each matrix: [experts, 3, neurons]."""
         stacked = self.layers[layer]
-        gate, up = stacked.gate_up[:, :, 0].chunk(2, dim=1)
-        return torch.stack([gate, up, stacked.down[:, 0]], dim=1)
+        gate, up = stacked.gate_and_up()
+        return torch.stack([gate[:, :, 0], up[:, :, 0], stacked.down[:, 0]], dim=1)
 
     def own_fingerprints(self, fingerprints: Tensor) -> Tensor:
         """This shard's place among a model's fingerprints: [layers, experts, 3, neurons]."""

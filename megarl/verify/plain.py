@@ -20,7 +20,8 @@ from megarl.config.teacher import Teacher
 from megarl.data.sample import ROUTES, Floats, Sample
 from megarl.engines.expert_names import in_transformers, transformers_name
 from megarl.engines.transformers_images import auto_class, with_images
-from megarl.models.spec import ModelSpec
+from megarl.models.folder import weight_files
+from megarl.models.spec import ModelSpec, read_spec
 from megarl.models.table import buffer_names, tensor_shapes
 from megarl.verify.replay import Replay
 
@@ -74,11 +75,13 @@ class PlainModel:
         config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
         _shrink(config.get_text_config(), spec.layers, spec.window)
         # Its grouped products don't take float32 on every GPU.
-        options = {"experts_implementation": "eager"} if spec.router else {}
-        model_class = auto_class(spec)
-        self._model = model_class.from_pretrained(
-            folder, config=config, dtype=stored_dtype, trust_remote_code=False, **options
-        ).to(device)
+        options: dict[str, Any] = {"experts_implementation": "eager"} if spec.router else {}
+        options |= {"dtype": stored_dtype, "trust_remote_code": False}
+        if getattr(config, "quantization_config", None):
+            self._model = _widened_model(folder, config, spec, options)
+        else:
+            self._model = auto_class(spec).from_pretrained(folder, config=config, **options)
+        self._model.to(device)
         _resize_vocabulary(self._model, spec.vocab)
         # Or the padding token's row would get no gradient, though here it is an ordinary token.
         self._model.get_input_embeddings().padding_idx = None
@@ -222,6 +225,20 @@ def _resize_vocabulary(model: Any, vocab: int) -> None:
     model.resize_token_embeddings(vocab, mean_resizing=False)
     for table in (model.get_input_embeddings().weight, model.get_output_embeddings().weight):
         table[known:] = table[:known].mean(0, dtype=torch.float32)
+
+
+@torch.no_grad()
+def _widened_model(
+    folder: Path, config: Any, spec: ModelSpec, options: dict[str, Any]
+) -> transformers.PreTrainedModel:
+    """A quantised model, through megarl's reader. transformers' refuses DeepSeek's edge blocks."""
+    del config.quantization_config
+    model = auto_class(spec).from_config(config, **options).eval()
+    tensors = {_TEXT_MODEL.sub("model.", name): t for name, t in model.state_dict().items()}
+    files = weight_files(folder, read_spec(folder, max_tokens=1))
+    for name in tensor_shapes(spec):
+        in_transformers(name, tensors).copy_(files[name].open()[:])
+    return model
 
 
 def _token_losses(

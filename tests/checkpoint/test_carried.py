@@ -4,17 +4,14 @@ import json
 
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import save_file
 
 from megarl.checkpoint.export import export
 from megarl.checkpoint.folder import Team, newest_whole
 from tests.support.checkpoints import assert_equal, save, training, without
 from tests.support.families import write_family
 from tests.support.models import plain_model
-
-
-def all_tensors(folder):
-    return {k: t for path in folder.glob("*.safetensors") for k, t in load_file(path).items()}
+from tests.support.quantized import FP8, all_tensors, in_fp8, write_copy
 
 
 def exported(world, folder, root):
@@ -29,7 +26,7 @@ def exported(world, folder, root):
     return root / "export"
 
 
-@pytest.mark.parametrize("name", ["gemma3", "phi3"])
+@pytest.mark.parametrize("name", ["gemma3", "phi3", "gpt_oss"])
 def test_transformers_loads_the_same_model_from_an_export(world, name, tmp_path):
     folder = write_family(tmp_path / "model", name)
     expected = plain_model(folder).state_dict()
@@ -48,3 +45,16 @@ def test_an_export_keeps_the_released_names_and_the_tower(world, tmp_path):
     assert_equal(all_tensors(out), tensors)
     index = json.loads((out / "model.safetensors.index.json").read_text())
     assert index["weight_map"].keys() == tensors.keys()
+
+
+def test_an_fp8_model_is_exported_widened_with_its_next_token_layer(world, tmp_path):
+    source = write_family(tmp_path / "source", "deepseek_v3")
+    tensors = all_tensors(source) | {"model.layers.2.eh_proj.weight": torch.randn(48, 96)}
+    files, values = in_fp8(tensors)
+    folder = write_copy(source, tmp_path / "model", files, quantization_config=FP8)
+
+    out = exported(world, folder, tmp_path)
+    carried = {"model.layers.2.eh_proj.weight": values["model.layers.2.eh_proj.weight"]}
+    assert_equal(all_tensors(out), {name: t.float() for name, t in values.items()} | carried)
+    name = "model.layers.0.self_attn.kv_b_proj.weight"
+    assert plain_model(out).get_parameter(name).equal(values[name].float())

@@ -43,6 +43,8 @@ def main(arch):
         experts_triton.sum_rows(hidden, torch.zeros(16, 8, dtype=torch.int64))
         activation = experts_triton.activate(hidden, reference)
         experts_triton.activate_backward(hidden, reference, activation)
+        experts_triton.activate(hidden, reference, 7.0)
+        experts_triton.activate_backward(hidden, reference, activation, 7.0)
         experts_triton.accumulate(weight.float(), weight)
     ids = torch.zeros(16, dtype=torch.int64)
     sampling_triton.draw(torch.zeros(16, 151_936), reference, ids, ids, ids, reference)

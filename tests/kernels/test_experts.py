@@ -20,8 +20,8 @@ def stack(*shape):
     return weight
 
 
-@pytest.mark.parametrize(("count", "width"), [(7, 264), (0, 8)])
-def test_experts_against_a_loop_in_float64(ops, count, width):
+@pytest.mark.parametrize(("count", "width", "limit"), [(7, 264, None), (0, 8, None), (7, 8, 0.8)])
+def test_experts_against_a_loop_in_float64(ops, count, width, limit):
     """Expert 1 gets no token, and 3 stands for those of other ranks."""
     torch.manual_seed(0)
     choices = torch.tensor([[0, 2], [2, 3], [3, 3], [2, 0], [3, 0], [0, 2], [2, 3]])[:count]
@@ -29,20 +29,32 @@ def test_experts_against_a_loop_in_float64(ops, count, width):
     weights = torch.rand(count, 2, device=DEVICE, requires_grad=True)
     stacks = stack(3, 2 * width, 24), stack(3, 24, width)
     rows = int((choices < 3).sum())
-    output = experts.apply_experts(tokens, choices.to(DEVICE), weights, *stacks, rows)
+    bias = torch.randn(3, 2 * width, device=DEVICE, requires_grad=True)
+    bias.grad = torch.zeros_like(bias)
+    clamp = experts.Clamp(bias, limit) if limit else None
+    output = experts.apply_experts(tokens, choices.to(DEVICE), weights, *stacks, rows, clamp)
     upstream = torch.randn_like(output)
     output.backward(upstream)
 
-    wide = [x.detach().double().requires_grad_() for x in (tokens, weights, *stacks)]
-    x, w, gate_and_up, down = wide
+    wide = [x.detach().double().requires_grad_() for x in (tokens, weights, bias, *stacks)]
+    x, w, b, gate_and_up, down = wide
     expected = 0 * x
     for token, slot in (choices < 3).nonzero().tolist():
-        gate, up = (gate_and_up[choices[token, slot]] @ x[token]).chunk(2)
-        expected[token] += (
-            w[token, slot] * down[choices[token, slot]] @ (gate * gate.sigmoid() * up)
-        )
+        expert = choices[token, slot]
+        gate, up = (gate_and_up[expert] @ x[token] + (b[expert] if limit else 0)).chunk(2)
+        inner = gate * gate.sigmoid() * up
+        if limit:
+            gate = gate.clamp(max=limit)
+            inner = gate * (1.702 * gate).sigmoid() * (up.clamp(-limit, limit) + 1)
+        expected[token] += w[token, slot] * down[expert] @ inner
     gradients = torch.autograd.grad(expected, wide, upstream.double(), materialize_grads=True)
-    ours = [output, tokens.grad, weights.grad, *(weight.main_grad - 1 for weight in stacks)]
+    ours = [
+        output,
+        tokens.grad,
+        weights.grad,
+        bias.grad,
+        *(weight.main_grad - 1 for weight in stacks),
+    ]
     for found, exact in zip(ours, [expected, *gradients], strict=True):
         torch.testing.assert_close(found, exact.float(), atol=2e-5, rtol=1e-5)
 

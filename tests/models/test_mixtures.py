@@ -15,7 +15,7 @@ from megarl.models.spec import read_spec
 from megarl.models.splits import check_layout
 from megarl.models.table import weight_table
 from tests.support.families import MIXTURES, write_family
-from tests.support.models import BASE, make_spec, plain_model
+from tests.support.models import BASE, make_spec, plain_model, stacks_in
 
 
 def spec_of(folder, name, **changes):
@@ -36,11 +36,12 @@ def test_shards_are_slices_of_the_stacks_that_transformers_loads(folder):
     layer = spec.expert_layers[-1]
     modules = plain_model(folder).model.layers[layer].modules()
     (experts,) = (module for module in modules if hasattr(module, "gate_up_proj"))
+    gate_up, down = stacks_in(experts)
     for ep_rank, etp_rank in product(range(2), range(2)):
-        gate, up = experts.gate_up_proj.chunk(2)[ep_rank].chunk(2, 1)
+        gate, up = gate_up.chunk(2)[ep_rank].chunk(2, 1)
         expected = {
             "gate_and_up": torch.cat([gate.chunk(2, 1)[etp_rank], up.chunk(2, 1)[etp_rank]], 1),
-            "down": experts.down_proj.chunk(2)[ep_rank].chunk(2, 2)[etp_rank],
+            "down": down.chunk(2)[ep_rank].chunk(2, 2)[etp_rank],
         }
         for name, stack in expected.items():
             entry = table[f"decoder.layers.{layer}.mlp.experts.{name}"]
@@ -77,6 +78,10 @@ def test_glm_files_may_hold_a_layer_for_multi_token_prediction(tmp_path):
         ("qwen3_moe", {"moe_intermediate_size": 20}, "moe_intermediate_size=20"),
         ("qwen3_moe", {"mlp_only_layers": [0, 1, 2, 3]}, "no layer has experts"),
         ("qwen2_moe", {"use_sliding_window": True}, "use_sliding_window"),
+        ("deepseek_v3", {"scoring_func": "softmax"}, "scoring_func=softmax"),
+        ("deepseek_v3", {"rope_interleave": False}, "rope_interleave=False"),
+        ("deepseek_v3", {"v_head_dim": 32}, "v_head_dim=32"),
+        ("gpt_oss", {"swiglu_limit": 5}, "swiglu_limit=5"),
         ("mixtral", {"router_jitter_noise": 0.1}, "router_jitter_noise"),
         ("olmoe", {"clip_qkv": 8}, "clip_qkv"),
         ("glm4_moe", {"n_group": 5}, "n_group=5"),

@@ -88,11 +88,6 @@ def test_real_configs_give_the_published_sizes(shared_data, name, billions, head
     assert spec.head_dim == head_dim
 
 
-def test_a_quantised_mixture_of_experts_is_refused(shared_data):
-    with pytest.raises(InputError, match="quantization_config"):
-        read_spec(shared_data / "model_configs/Qwen3-30B-A3B-FP8", 1)
-
-
 @pytest.mark.parametrize(
     ("fields", "message"),
     [

@@ -25,7 +25,7 @@ from megarl.reshard.expert_weights import (
 from megarl.rollout.fleet import Colocated, generate_unscored
 from megarl.rollout.order import Order
 from megarl.rollout.runner import Runner
-from tests.support.models import named_as_in_files, plain_model, plain_scores
+from tests.support.models import named_as_in_files, plain_model, plain_scores, stacks_in
 
 PLAIN = Sampling(max_tokens=32, stop_ids=(), temperature=0.6)
 
@@ -43,7 +43,7 @@ def expert_update(engine, model, device, dtype):
     for index, layer in enumerate(model.get_decoder().layers):
         for module in layer.modules():
             if isinstance(getattr(module, "gate_up_proj", None), torch.Tensor):
-                stacks = (module.gate_up_proj, module.down_proj)
+                stacks = stacks_in(module)
                 layers[index] = StackedExperts(*(s.detach().to(device, dtype) for s in stacks))
     if not layers:
         return None

@@ -37,6 +37,20 @@ YARN = {
     "original_max_position_embeddings": 64,
     "beta_fast": 8.0,
 }
+LATENT = {
+    "model_type": "deepseek_v3",
+    "num_hidden_layers": 2,
+    "num_key_value_heads": 4,
+    "rms_norm_eps": 1e-2,  # which the latents' norms don't take
+    "kv_lora_rank": 20,
+    "qk_nope_head_dim": 16,
+    "qk_rope_head_dim": 8,
+    "v_head_dim": 12,
+    "n_routed_experts": 12,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 32,
+    "first_k_dense_replace": 1,
+}
 GEMMA = {
     "num_hidden_layers": 3,
     "head_dim": 32,
@@ -190,6 +204,25 @@ MIXTURES = {
         "num_hidden_layers": 4,
         "first_k_dense_replace": 2,
     },
+    "deepseek_v3": {
+        **LATENT,
+        "q_lora_rank": 24,
+        "n_group": 4,
+        "topk_group": 2,
+        "rope_scaling": YARN | {"mscale": 0.7, "mscale_all_dim": 1.4},
+    },
+    "gpt_oss": {
+        "model_type": "gpt_oss",
+        "num_hidden_layers": 2,
+        "hidden_size": 64,
+        "head_dim": 16,
+        "intermediate_size": 32,
+        "num_local_experts": 8,
+        "num_experts_per_tok": 3,
+        "sliding_window": WINDOW,
+        "rope_scaling": YARN | {"truncate": False},
+    },
+    "moonlight": {**LATENT, "q_lora_rank": None, "n_group": 1, "topk_group": 1},
 }
 
 # The model types whose language model is that of the family above with `_text` after its name.

@@ -92,7 +92,9 @@ def through_megatron(world, folder, older, samples, budget, balance, recompute, 
         rows = [0]
         apply_experts = routed_experts.apply_experts
         patch.setattr(
-            routed_experts, "apply_experts", lambda *a: rows.append(a[-1]) or apply_experts(*a)
+            routed_experts,
+            "apply_experts",
+            lambda *a, **k: rows.append(a[-1]) or apply_experts(*a, **k),
         )
         algorithm = Algorithm(**PLAIN, balance_coef=balance, router_z_coef=balance / 50)
         actor = Actor(s.load(recompute=recompute), algorithm, Optimizer())

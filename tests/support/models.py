@@ -39,6 +39,8 @@ def write_model(folder, seed=0, **fields):
     with torch.no_grad():
         for name, p in model.named_parameters():
             spread = 0.2 if p.ndim == 1 else p.shape[-1] ** -0.5
+            if name.endswith("gate_up_proj_bias"):  # so that gpt-oss's clamps take effect
+                spread = 4.0
             p.copy_(torch.randn(p.shape, generator=random) * spread + ("norm" in name))
         for name, buffer in model.named_buffers():
             if name.endswith("e_score_correction_bias"):  # as in GLM: large, and close together
@@ -60,7 +62,32 @@ def named_as_in_files(model, tensors):
     if model.config.model_type == "gemma3":  # as a text model
         text = {name: t for name, t in dict(tensors).items() if ".language_model." in name}
         return {name.replace(".language_model.", "."): t for name, t in text.items()}
+    if model.config.model_type == "gpt_oss":
+        return _with_single_experts(dict(tensors))
     return revert_weight_conversion(model, dict(tensors))
+
+
+def _with_single_experts(tensors):
+    """gpt-oss's tensors, with a matrix for each expert as in the weight table."""
+    for name in [name for name in tensors if name.endswith("experts.down_proj")]:
+        experts = name.removesuffix(".down_proj")
+        stacks = zip(tensors.pop(f"{experts}.gate_up_proj"), tensors.pop(name), strict=True)
+        for index, (gate_up, down) in enumerate(stacks):
+            for matrix, t in {
+                "gate": gate_up[:, ::2],
+                "up": gate_up[:, 1::2],
+                "down": down,
+            }.items():
+                tensors[f"{experts}.{index}.{matrix}_proj.weight"] = t.T
+    return tensors
+
+
+def stacks_in(experts):
+    """The weights of transformers' module of experts, as [experts, outputs, inputs], gate first."""
+    if not hasattr(experts, "gate_up_proj_bias"):
+        return experts.gate_up_proj, experts.down_proj
+    rows = experts.gate_up_proj.mT
+    return torch.cat([rows[:, ::2], rows[:, 1::2]], 1), experts.down_proj.mT
 
 
 def plain_distributions(model, sample, temperature):

@@ -49,6 +49,9 @@ CASES = {
     "granite ETP2, idle ranks": Case("granitemoe", "two", {"ep": 2, "etp": 2}),
     "qwen2 TP2 without SP": Case("qwen2_moe", "mixed", {"ep": 4, "tp": 2}, balance=1),
     "qwen3_next TP2 and CP2": Case("qwen3_next", "own", {"ep": 2, "tp": 2, "cp": 2, **SP}),
+    "deepseek TP2xCP2": Case("deepseek_v3", "own", {"ep": 4, "tp": 2, "cp": 2, **SP}, "full"),
+    "moonlight TP2xPP2": Case("moonlight", "own", {"ep": 2, "tp": 2, "pp": 2}),
+    "gpt-oss TP2xCP2": Case("gpt_oss", "mixed", {"ep": 2, "etp": 2, "tp": 2, "cp": 2, **SP}),
     "olmoe TP2": Case("olmoe", "replayed", {"ep": 2, "tp": 2, **SP}, balance=1),
 }
 WIDE_CASES = {
@@ -64,6 +67,7 @@ WIDE_CASES = {
     "qwen3_next PP2": Case("qwen3_next", "own", {"ep": 2, "pp": 2}),
     "qwen3_5 PP2": Case("qwen3_5_moe_text", "own", {"ep": 2, "pp": 2}),
     "qwen3_5 TP2 and CP2": Case("qwen3_5_moe_text", "own", {"ep": 4, "tp": 2, "cp": 2, **SP}),
+    "biases in rounds": Case("gpt_oss", "crowded", {"ep": 4, "tp": 4}),
     "rounds inside recomputation": Case("glm4_moe", "crowded", {"ep": 4, "tp": 2}, "full"),
 }
 

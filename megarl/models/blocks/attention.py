@@ -102,3 +102,14 @@ class Attention(Block):
                 f"and at parallel.tp={tp} there are {self.heads // tp}."
             )
         return None
+
+
+@dataclass(frozen=True)
+class Sinks(Block):
+    """A learned logit in each head's softmax, which has no value. It follows its Attention."""
+
+    heads: int
+
+    def entries(self, layout: Layout) -> list[Entry]:
+        parameter = "self_attention.core_attention.sinks"
+        return [split(parameter, "self_attn.sinks", (self.heads,), 0, layout.tp)]

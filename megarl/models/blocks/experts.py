@@ -31,6 +31,7 @@ class Router:
     scale: float = 1.0  # of the weights
     groups: int = 1  # of consecutive experts. A group scores the sum of its best two
     top_groups: int = 1  # the groups from which a token's experts come
+    biased: bool = False  # whether its logits have a trained bias
 
 
 @dataclass(frozen=True)
@@ -76,6 +77,9 @@ class Experts(Block):
             self._stacked(self._gate_and_up(layout.etp), layout),
             self._stacked(self._down(layout.etp), layout),
         ]
+        if self.router.biased:
+            name = self.names.router.removesuffix("weight") + "bias"
+            entries.append(replicated("mlp.router.bias", name, (experts,)))
         if self.router.scores == "sigmoid":
             bias = replicated("mlp.router.choice_bias", self.names.choice_bias, (experts,))
             entries.append(replace(bias, buffer=True))
@@ -205,3 +209,35 @@ class Experts(Block):
                 f"{self.width}, into multiples of {ROW_ALIGNMENT}. It must divide {most}."
             )
         return None
+
+
+@dataclass(frozen=True)
+class ClampedExperts(Experts):
+    """gpt-oss's experts, with biases and another activation: `kernels.experts_torch` has it.
+
+    The biases are small, so every rank holds all of them. In the first, an expert's gate and up
+    neurons alternate.
+    """
+
+    limit: float
+
+    def entries(self, layout: Layout) -> list[Entry]:
+        experts = self.router.experts
+        return [
+            *super().entries(layout),
+            replicated(
+                "mlp.experts.inner_bias", "mlp.experts.gate_up_proj_bias", (experts, 2 * self.width)
+            ),
+            replicated("mlp.output_bias", "mlp.experts.down_proj_bias", (experts, self.hidden)),
+        ]
+
+    @property
+    def _biases(self) -> int:
+        return self.router.experts * (2 * self.width + self.hidden)
+
+    @cached_property
+    def replicated_parameters(self) -> int:
+        return self.router.experts * self.hidden + self._biases
+
+    def flops(self, tokens: int) -> float:
+        return super().flops(tokens) - 2 * self._biases * tokens

@@ -8,8 +8,9 @@ from megatron.core.transformer.spec_utils import ModuleSpec
 from megatron.core.transformer.transformer_layer import TransformerLayerSubmodules
 
 from megarl.models.attention import PackedAttention
-from megarl.models.blocks.attention import Attention
+from megarl.models.blocks.attention import Attention, Sinks
 from megarl.models.builders.kit import Kit, bound
+from megarl.models.sinks import SinkAttention
 
 
 def build_attention(block: Attention, slots: TransformerLayerSubmodules, kit: Kit) -> None:
@@ -25,3 +26,8 @@ def build_attention(block: Attention, slots: TransformerLayerSubmodules, kit: Ki
             linear_qkv=linear_qkv, core_attention=core, linear_proj=linear_proj
         ),
     )
+
+
+def build_sinks(block: Sinks, slots: TransformerLayerSubmodules, kit: Kit) -> None:
+    attention = slots.self_attention.submodules
+    attention.core_attention = partial(SinkAttention, **attention.core_attention.keywords)

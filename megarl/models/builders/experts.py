@@ -13,7 +13,7 @@ from megatron.core.transformer.transformer_layer import (
 from torch import Tensor
 
 from megarl.models.attention import Segments
-from megarl.models.blocks.experts import Experts
+from megarl.models.blocks.experts import ClampedExperts, Experts
 from megarl.models.builders.kit import Kit, bound
 from megarl.models.builders.mlp import SwiGLUMLP
 from megarl.models.routed_experts import RoutedExperts
@@ -44,7 +44,11 @@ class MixtureOfExperts(torch.nn.Module):
         if block.names.shared_gate:
             gate = torch.empty(1, block.hidden, dtype=dtype, device=device)
             self.shared_gate = torch.nn.Parameter(gate)
-        for weight in (self.router.weight, self.shared_gate):
+        self.output_bias = None
+        if isinstance(block, ClampedExperts):
+            bias = torch.empty(block.router.experts, block.hidden, dtype=dtype, device=device)
+            self.output_bias = torch.nn.Parameter(bias)
+        for weight in (*self.router.parameters(), self.shared_gate, self.output_bias):
             if weight is not None:  # Megatron sums the gradients with this mark over the TP ranks
                 weight.sequence_parallel = config.sequence_parallel  # type: ignore[attr-defined]
 
@@ -61,6 +65,10 @@ class MixtureOfExperts(torch.nn.Module):
             output = self._share_among_tp_ranks(tokens, experts, weights)[:, None]
         else:
             output = self.experts(tokens, experts, weights)[:, None]
+        if self.output_bias is not None:  # here, so that it is added once however experts are cut
+            by_expert = weights.new_zeros(len(tokens), len(self.output_bias))
+            by_expert = by_expert.scatter(1, experts, weights).to(output.dtype)
+            output = output + (by_expert @ self.output_bias)[:, None]
         if self.shared is not None:
             shared, _bias = self.shared(hidden)
             if self.shared_gate is not None:
