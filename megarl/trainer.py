@@ -3,7 +3,7 @@
 import atexit
 import gc
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import nullcontext
 from math import prod
 
@@ -25,8 +25,9 @@ from megarl.models.backend import Backend
 from megarl.models.table import tensor_shapes
 from megarl.monitor.metrics import HELD_OUT_KL, HELD_OUT_LOSS, Metrics, peak_tflops
 from megarl.monitor.monitor import Monitor
+from megarl.reshard.changes import Bucket, SentWeights, Shards
+from megarl.reshard.dense_exchange import dense_buckets
 from megarl.reshard.expert_source import ExpertSource
-from megarl.reshard.stream import stream_weights
 from megarl.rollout.manager import RolloutManager, Rollouts
 from megarl.rollout.start import start_fleet, start_reward_model
 from megarl.training.batch import Batch
@@ -57,6 +58,7 @@ class Trainer:
         self.stages = Stages(config.rollout.stages)
         self._plan = plan
         self._engine_version = -1  # the step whose weights the engines have
+        self._sent = SentWeights(self._dense_buckets) if config.rollout.sync_changes else None
         self._show_planned_peaks()
 
         self.fleet = None
@@ -259,12 +261,15 @@ class Trainer:
         with self.monitor.phase("sync_weights"):
             weights.fetch()
             weights.save()
-            size = int(self.config.memory.bucket_mib * 2**20)
-            model = (network.model_shards(), network.spec, self.groups)
-            buckets = stream_weights(*model, size, with_experts=False)
+            shards = network.model_shards()
+            buckets = (
+                self._sent.offer(shards, version) if self._sent else self._dense_buckets(shards)
+            )
             experts = None
             if network.spec.router:
-                experts = ExpertSource(*model, self.config.rollout, size)
+                experts = ExpertSource(
+                    shards, network.spec, self.groups, self.config.rollout, self._bucket_bytes
+                )
             self.rollouts.load_weights(buckets, version, experts)
         with self.monitor.phase("wake"):
             weights.park()
@@ -272,6 +277,14 @@ class Trainer:
             if self.engine:
                 self.engine.wake()
         self.monitor.add({"perf/sync_bytes": self._model_bytes})
+
+    @property
+    def _bucket_bytes(self) -> int:
+        return int(self.config.memory.bucket_mib * 2**20)
+
+    def _dense_buckets(self, shards: Shards) -> Iterable[Bucket]:
+        spec = self.roles.actor.network.spec
+        return dense_buckets(shards, spec, self.groups, self.config.rollout, self._bucket_bytes)
 
     def record_paces(self) -> None:
         """Notes how long each replica computed since the last call, for finding stragglers."""

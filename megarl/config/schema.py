@@ -133,6 +133,13 @@ class Rollout(Agents):
         True,
         description="`false` leaves the engine on its first weights, to test the gap alarm.",
     )
+    sync_changes: bool = Field(
+        False,
+        description="A split run sends only the dense values that changed. For slow networks.",
+    )
+    sync_whole: bool = Field(
+        False, description="Sends each engine rank whole dense tensors, and not only its shard."
+    )
     vllm: dict[str, Any] = Field(
         {}, description="Extra vLLM engine arguments, such as `enforce_eager: true`."
     )
@@ -174,6 +181,8 @@ class Rollout(Agents):
     def _whole_replicas(self) -> Self:
         if self.gpus % self.tp:
             raise ValueError(f"rollout.gpus is {self.gpus}, but must be a multiple of rollout.tp.")
+        if self.sync_changes and not self.gpus:
+            raise ValueError("rollout.sync_changes=true is for split runs. Set rollout.gpus.")
         if self.gpus and not self.sync_weights:
             raise ValueError("rollout.sync_weights=false needs rollout.gpus=0.")
         return self
@@ -264,6 +273,7 @@ class Config(Section):
         """To check or evaluate a recipe: synchronous, with engines in the ranks."""
         tp = math.gcd(self.rollout.tp, ranks) if self.rollout.gpus else self.rollout.tp
         rollout = {"gpus": 0, "tp": tp, "max_staleness": 0, "keep_kv_cache": False}
+        rollout["sync_changes"] = False
         level = self.algorithm.importance.level
         if level == "none":
             return self.replace(rollout=rollout)

@@ -82,7 +82,8 @@ class Engine(Protocol):
         """Replaces every weight, asleep or awake, and forgets what the old ones computed.
 
         Routed experts come in `experts`, which is read first, or else whole in `buckets`. Only
-        requests that were flushed just before keep their KV cache.
+        requests that were flushed just before keep their KV cache. A tensor that `engine_cuts`
+        names for this engine may be NaN outside this rank's part.
         """
 
     def wake(self) -> None:

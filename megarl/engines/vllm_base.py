@@ -21,6 +21,8 @@ from megarl.engines.vllm_experts import DOWN, GATE_UP, check_ranks, stacked_weig
 from megarl.errors import RunError
 from megarl.models.families import family_named
 from megarl.models.spec import ModelSpec
+from megarl.reshard.canvas import check_loaded
+from megarl.reshard.engine_cuts import engine_cuts
 from megarl.reshard.expert_weights import ExpertUpdate, replica_shards
 
 vllm_process.set_import_variables()
@@ -56,6 +58,7 @@ class VllmBase(ABC):
         if spec.router:
             self._shard = replica_shards(spec, config.rollout)[world.rank % self._tp]
             self._experts = EngineExperts(stacked_weights(self._model, spec, self._shard))
+        self._must_check_cuts = bool(engine_cuts(spec, config.rollout))
         self._asleep: set[str] = set()  # vLLM's tags for the memory that is freed
         self._syncs = 0
         self._cache_salt: str | None = None  # only requests with equal salts share prefixes
@@ -86,6 +89,9 @@ class VllmBase(ABC):
             missing -= self._derive_latent_weights()
         if missing:
             raise RunError(f"The weight sync left out {min(missing)}.")
+        if self._must_check_cuts:
+            check_loaded(self._model.named_parameters())
+            self._must_check_cuts = False
         if self._running:  # their blocks must stay, and no later request may find them
             self._cache_salt = str(int(self._cache_salt or 0) + 1)
         elif not self._llm.reset_prefix_cache():

@@ -106,7 +106,8 @@ def _other_layouts(plan: Plan, fixed: dict[str, int]) -> Iterator[str]:
         yield overrides(layout_settings(best.setup))
     engines = work.config.rollout.gpus
     everything = replace(hardware, gpus=hardware.gpus + engines)
-    if engines and _fits(_changed(work, rollout={"gpus": 0}), everything, fixed):
+    colocated = {"gpus": 0, "sync_changes": False}
+    if engines and _fits(_changed(work, rollout=colocated), everything, fixed):
         yield f"rollout.gpus=0, with all {everything.gpus} GPUs as trainer ranks"
 
 

@@ -4,9 +4,10 @@ from megarl.cluster.layout import Layout
 from megarl.config.schema import Stage
 from megarl.memory.footprint import ADAM_BYTES, ADAM_CHUNK, ADAM_SLOTS, Parts
 from megarl.memory.hardware import GIB
-from megarl.memory.parameters import fullest_stage
+from megarl.memory.parameters import fullest_stage, shard
 from megarl.memory.setup import Setup
 from megarl.memory.workload import Workload
+from megarl.reshard.engine_cuts import engine_cuts
 
 # Fitted on a host with an H100. All the rest is counted.
 RANK_HOST = 2.2 * GIB  # a process with torch and CUDA
@@ -42,6 +43,9 @@ def host_parts(setup: Setup, stage: Stage) -> Parts:
         "save buffers": ranks * SAVE_HOST if saves else 0,
         "samples": tokens * (ranks * TOKEN_HOST / layout.dp + waiting_steps * WAITING_HOST),
     }
+    if setup.split and work.config.rollout.sync_changes:
+        own = shard(work.spec, layout, fullest_stage(work.spec, layout)).dense * work.size
+        parts["last sync"] = ranks * own + setup.engines_beside * _last_sync(setup)
     if work.spec.router:
         parts["routes"] = _routes(setup, tokens, waiting_steps)
     return parts
@@ -105,8 +109,20 @@ def _offloaded(setup: Setup) -> Parts:
 def engine_host(setup: Setup) -> Parts:
     """The parts on a node that has only engines, if there is one."""
     others = setup.layout.engine_gpus - setup.engines_beside if setup.split else 0
-    each = RANK_HOST + ENGINE_HOST + _cached_routes(setup)
+    each = RANK_HOST + ENGINE_HOST + _cached_routes(setup) + _last_sync(setup)
     return {"engines": min(others, setup.hardware.per_node) * each}
+
+
+def _last_sync(setup: Setup) -> float:
+    """The dense weights that an engine rank keeps, so that it can be sent only their changes."""
+    work = setup.work
+    settings = work.config.rollout
+    if not settings.sync_changes:
+        return 0
+    tp = setup.layout.engine_tp
+    engine = "vllm" if settings.engine == "auto" else settings.engine
+    is_cut = engine_cuts(work.spec, settings.model_copy(update={"tp": tp, "engine": engine}))
+    return shard(work.spec).dense * work.size / (tp if is_cut else 1)
 
 
 def checkpoint_bytes(work: Workload) -> float:

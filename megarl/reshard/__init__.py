@@ -1,1 +1,1 @@
-"""From the training layout to a stream of whole tensors."""
+"""From the training layout to the engines' shards, or to a stream of whole tensors."""

@@ -7,6 +7,7 @@ import torch
 
 from megarl.cluster.world import join_world
 from megarl.config.load import load_config
+from megarl.config.schema import Rollout
 from tests.support.training import stack
 
 NUMBERS = {"q_proj": [10, 11, 12, 13], "k_proj": [20, 21], "v_proj": [30, 31]}
@@ -21,6 +22,7 @@ def number_the_heads(model):
 def main(folder, *settings):
     with join_world() as world, stack(world, Path(folder), "bfloat16", tp=2, pp=2) as s:
         from megarl.engines.vllm_engine import VllmEngine
+        from megarl.reshard.dense_exchange import dense_buckets
         from megarl.reshard.stream import stream_weights
 
         fixed = ["rollout.tp=4", "model.dtype=bfloat16", "memory.engine_sleep=false"]
@@ -30,6 +32,12 @@ def main(folder, *settings):
         heads = [head.unique().tolist() for head in held.chunk(3)]
         assert heads == [[10 + r], [20 + r // 2], [30 + r // 2]], heads
         whole = s.whole(s.load().parameters)
+        assert all(engine.holds(name, tensor.to(world.device)) for name, tensor in whole.items())
+
+        for parameter in engine._model.parameters():
+            parameter.data.zero_()
+        cut = Rollout(engine="vllm", tp=4)
+        engine.load_weights(dense_buckets(s.load().parameters, s.spec, s.groups, cut, 20_000))
         assert all(engine.holds(name, tensor.to(world.device)) for name, tensor in whole.items())
         print(f"rank {r} holds its heads", flush=True)
 

@@ -1,10 +1,5 @@
 """Each expert goes from its owner to the engine ranks that hold it, and no further."""
 
-import os
-import socket
-import stat
-import struct
-from contextlib import contextmanager, suppress
 from itertools import product
 
 import numpy as np
@@ -31,6 +26,7 @@ from megarl.reshard.expert_weights import (
 from megarl.rollout.remote.link import Address, Link
 from tests.support.families import write_family
 from tests.support.processes import on_ranks
+from tests.support.traffic import counting
 from tests.support.training import stack
 
 EXPERTS, HIDDEN, WIDTH = 8, 512, 64
@@ -68,30 +64,6 @@ def holds(weights, offset):
 
 def held_bytes(weights):
     return sum(matrix.nbytes for stacked in weights.layers.values() for matrix in stacked)
-
-
-def socket_bytes():
-    """What the kernel has received for this process's TCP connections."""
-    total = 0
-    for descriptor in map(int, os.listdir("/proc/self/fd")):
-        with suppress(OSError):  # no TCP socket, or the listing's own descriptor
-            if stat.S_ISSOCK(os.fstat(descriptor).st_mode):
-                own = socket.socket(fileno=descriptor)
-                try:
-                    info = own.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, 136)
-                finally:
-                    own.detach()
-                total += struct.unpack_from("Q", info, 128)[0]  # tcpi_bytes_received
-    return total
-
-
-@contextmanager
-def counting(world, into):
-    before = socket_bytes()
-    world.barrier()
-    yield
-    world.barrier()
-    into.append(socket_bytes() - before)
 
 
 def colocated(world, folder, axes, tp, by_experts):

@@ -13,6 +13,8 @@ from megarl.data.sample import Sample
 from megarl.models.backend import Backend
 from megarl.models.spec import ModelSpec
 from megarl.monitor.pace import Pace
+from megarl.reshard.changes import SentWeights, encode
+from megarl.reshard.engine_cuts import engine_cuts
 from megarl.reshard.expert_source import ExpertSource
 from megarl.rollout.calls import StopStrings
 from megarl.rollout.episodes.host import EpisodeHost
@@ -43,6 +45,8 @@ class Split:
         """Returns while the replicas are still starting. With episodes, rank 0 has their host."""
         self._episodes = episodes
         self._world = world
+        self._cuts = engine_cuts(spec, config.rollout)
+        self._versions: dict[str, int] = {}  # sent to each replica, which a restart renames
         self._timeout_seconds = stall_seconds(config)
         self.replicas = config.rollout.gpus // config.rollout.tp
         self.restarts = 0  # counted on rank 0 alone
@@ -105,8 +109,8 @@ class Split:
             self._call_all(senders, Link.send, {"fingerprints": experts.fingerprints})
             self._call_all(senders, Link.send, {})
             self._send_experts(expert_senders, experts)
-        for bucket in buckets:
-            self._call_all(senders, Link.send, bucket)
+        self._send_dense(senders, buckets, [address.name for address in addresses.values()])
+        self._versions |= {address.name: version for address in addresses.values()}
         self._call_all(senders, Link.send, {})  # the end of the stream
         self._call_all(senders, Link.barrier)  # the replicas have resumed
 
@@ -128,6 +132,19 @@ class Split:
             _, sender = self._senders.popitem()
             sender.close()
         self._cleanup.close()
+
+    def _send_dense(
+        self, senders: Sequence[Sender], buckets: Iterable[Bucket], replicas: Sequence[str]
+    ) -> None:
+        """Changes will do only if all the `replicas` have the version before."""
+        held = {self._versions.get(name, -1) for name in replicas}
+        if isinstance(buckets, SentWeights) and held == {buckets.version}:
+            for bucket in buckets.changes():
+                if senders:
+                    self._call_all(senders, Link.send, *encode(bucket, self._cuts))
+        else:
+            for bucket in buckets:
+                self._call_all(senders, Link.send, bucket, self._cuts)
 
     def _send_experts(self, senders: Sequence[Sender], experts: ExpertSource) -> None:
         """Every replica gets the same bytes, so each round is packed once."""

@@ -9,7 +9,7 @@ Experts take a second link, which joins all the ranks of one copy of them to the
 
 import json
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -19,6 +19,8 @@ from torch import Tensor
 from megarl.cluster.clock import awake_time
 from megarl.cluster.ray_connect import variables
 from megarl.cluster.world import WATCHED
+from megarl.reshard.canvas import Canvas
+from megarl.reshard.engine_cuts import Cut
 from megarl.reshard.expert_exchange import RoundBuffers
 from megarl.reshard.expert_plan import ExpertPlan
 
@@ -39,6 +41,21 @@ class Address(NamedTuple):
     def for_experts(self, plan: ExpertPlan) -> "Address":
         """The address of the same replica's second link."""
         return self._replace(size=plan.members, carries="experts")
+
+
+class _Label(NamedTuple):
+    """A tensor's line in a bucket's header."""
+
+    name: str
+    shape: Sequence[int]  # of the whole
+    dtype: str
+    part: tuple[int, int, int] | None  # that this rank gets: its dimension, start and length
+
+
+class _Arrival(NamedTuple):
+    label: _Label
+    values: Tensor
+    work: dist.Work
 
 
 class Link:
@@ -64,32 +81,39 @@ class Link:
             self._group = dist.ProcessGroupGloo(self._store, self._rank, self._size, WATCHED)
         self.barrier()  # NCCL connects on its first use
 
-    def send(self, bucket: Bucket) -> None:
-        """Sends a bucket to the replica's ranks. An empty one ends the stream."""
-        header = [
-            (name, tensor.shape, str(tensor.dtype).removeprefix("torch."))
-            for name, tensor in bucket.items()
-        ]
+    def send(self, bucket: Bucket, cuts: Mapping[str, Cut] | None = None) -> None:
+        """Sends a bucket to the replica's ranks. An empty one ends the stream.
+
+        Of a tensor in `cuts`, each rank gets only its part.
+        """
+        cuts = cuts or {}
         self._bucket_count += 1
         for rank in range(1, self._size):
+            header = [_label(name, bucket[name], cuts.get(name), rank - 1) for name in bucket]
             self._store.set(self._header_key(rank), json.dumps(header))
-        self._broadcast(bucket)
+        works = []
+        for name, tensor in bucket.items():
+            if name in cuts:
+                self._scatter(tensor, cuts[name])
+            else:
+                works.append(self._group.broadcast([tensor]))
+        for work in works:
+            work.wait()
 
     def receive(self) -> Iterator[Bucket]:
-        """Yields the buckets of one stream."""
-        while True:
-            self._bucket_count += 1
-            key = self._header_key(self._rank)
-            header = json.loads(self._store.get(key))
-            self._store.delete_key(key)
-            if not header:
-                return
-            bucket = {
-                name: torch.empty(shape, dtype=getattr(torch, dtype), device=self._device)
-                for name, shape, dtype in header
-            }
-            self._broadcast(bucket)
+        """Yields the buckets of one stream, with NaN around the part of a tensor that was cut."""
+        canvas = Canvas(self._device)
+        arrivals = self._begin_bucket()
+        while arrivals:
+            bucket = _assemble(arrivals, canvas)
+            # Parts leave room for the next bucket to arrive while this one is loaded.
+            overlaps = any(arrival.label.part for arrival in arrivals)
+            arrivals.clear()
+            if overlaps:
+                arrivals = self._begin_bucket()
             yield bucket
+            if not overlaps:
+                arrivals = self._begin_bucket()
 
     def all_to_all(self, buffers: RoundBuffers) -> None:
         outgoing, incoming = buffers
@@ -110,10 +134,58 @@ class Link:
     def _header_key(self, rank: int) -> str:
         return f"bucket/{self._bucket_count}/{rank}"
 
-    def _broadcast(self, bucket: Bucket) -> None:
-        works = [self._group.broadcast([tensor]) for tensor in bucket.values()]
-        for work in works:
-            work.wait()
+    def _scatter(self, tensor: Tensor, cut: Cut) -> None:
+        parts = [tensor.narrow(cut.dim, part.start, len(part)) for part in cut.parts]
+        sizes = [part.numel() for part in parts]
+        if cut.dim == 0 and sum(sizes) == tensor.numel():  # they lie end to end already
+            flat = tensor.reshape(-1)
+        else:
+            flat = torch.stack(parts).view(-1)
+        nothing = [0] * self._size
+        self._group.alltoall_base(flat.new_empty(0), flat, nothing, [0, *sizes]).wait()
+
+    def _begin_bucket(self) -> list[_Arrival]:
+        """Waits for the next header, and starts to receive what it announces."""
+        self._bucket_count += 1
+        key = self._header_key(self._rank)
+        labels = [_Label(*fields) for fields in json.loads(self._store.get(key))]
+        self._store.delete_key(key)
+        return [self._begin_tensor(label) for label in labels]
+
+    def _begin_tensor(self, label: _Label) -> _Arrival:
+        shape = list(label.shape)
+        if label.part:
+            dim, _, length = label.part
+            shape[dim] = length
+        values = torch.empty(shape, dtype=getattr(torch, label.dtype), device=self._device)
+        if not label.part:
+            return _Arrival(label, values, self._group.broadcast([values]))
+        nothing = [0] * self._size
+        sizes = [values.numel(), *nothing[1:]]
+        work = self._group.alltoall_base(values.view(-1), values.new_empty(0), sizes, nothing)
+        return _Arrival(label, values, work)
+
+
+def _label(name: str, tensor: Tensor, cut: Cut | None, engine_rank: int) -> _Label:
+    dtype = str(tensor.dtype).removeprefix("torch.")
+    if cut is None:
+        return _Label(name, tensor.shape, dtype, None)
+    part = cut.parts[engine_rank]
+    return _Label(name, tensor.shape, dtype, (cut.dim, part.start, len(part)))
+
+
+def _assemble(arrivals: list[_Arrival], canvas: Canvas) -> Bucket:
+    """Waits for a bucket, and puts each part in its place."""
+    for arrival in arrivals:
+        arrival.work.wait()
+    bucket = {label.name: values for label, values, _ in arrivals}
+    shapes = {label.name: tuple(label.shape) for label, _, _ in arrivals if label.part}
+    if shapes:
+        bucket |= canvas.blank(shapes, bucket[next(iter(shapes))].dtype)
+    for label, values, _ in arrivals:
+        if label.part:
+            bucket[label.name].narrow(*label.part).copy_(values)
+    return bucket
 
 
 class Sender:

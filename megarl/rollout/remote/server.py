@@ -13,6 +13,8 @@ from typing import NoReturn
 from megarl.cluster.signals import JOB_SIGNALS
 from megarl.cluster.world import World, join_world, lost_a_rank
 from megarl.errors import InputError, RunError
+from megarl.reshard.changes import ReceivedWeights
+from megarl.reshard.engine_cuts import engine_cuts
 from megarl.reshard.expert_exchange import ExpertExchange
 from megarl.reshard.expert_plan import ExpertPlan
 from megarl.reshard.expert_weights import ExpertUpdate
@@ -42,6 +44,10 @@ class Server:
         self._runner = Runner(self._engine, setup.config.rollout.keep_kv_cache, setup.stops)
         self._inbox = queue.SimpleQueue[Command]()
         self._links: dict[Address, Link] = {}
+        self._received = None
+        if setup.config.rollout.sync_changes:
+            cuts = engine_cuts(setup.spec, setup.config.rollout)
+            self._received = ReceivedWeights(cuts, world.rank)
 
     def serve(self) -> NoReturn:
         """Follows commands and generates, for ever. Requests come only once it has weights."""
@@ -89,7 +95,8 @@ class Server:
         link = self._link(load.address)
         experts = self._receive_experts(load.address, load.experts) if load.experts else None
         check = WeightCheck(self._engine, load.version)
-        self._engine.load_weights(check.watch(link.receive()), experts)
+        buckets = self._received.decode(link.receive()) if self._received else link.receive()
+        self._engine.load_weights(check.watch(buckets), experts)
         self._runner.resume(load.version)
         link.barrier()
         warning = check.warning(self._world)
