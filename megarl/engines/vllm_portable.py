@@ -50,6 +50,10 @@ class PortableEngine(VllmBase):
         if self._records_routes:
             own["enable_return_routed_experts"] = True
         super().__init__(config, spec, world, own)
+        # vLLM 0.36 would destroy all process groups as it is collected, the trainer's among them.
+        shutdown = getattr(self._llm.engine_core, "_finalizer", None)
+        if shutdown:
+            shutdown.detach()
         tensors = chain(self._model.parameters(), self._model.buffers())
         self._bytes = {
             "weights": sum(tensor.nbytes for tensor in tensors),
