@@ -99,6 +99,11 @@ class Rollout(Agents):
         description="With staleness, new groups start while fewer samples are unfinished. "
         "`null`: those of two steps.",
     )
+    samples_per_replica: Count | None = Field(
+        None,
+        description="Groups wait in a queue until a replica has fewer unfinished samples. `null`: "
+        "1.25 x `max_num_seqs`, and no queue for episodes or synchronous split runs.",
+    )
     keep_kv_cache: bool = Field(
         False,
         description="Unfinished responses keep the KV cache of the old weights, which saves "

@@ -58,18 +58,22 @@ class Sampler:
 
     def take(self, count: int) -> list[Draw]:
         """The next `count` prompts, or fewer at the end of the stream."""
+        return [self.draw(group) for group in self.take_groups(count)]
+
+    def take_groups(self, count: int) -> list[int]:
+        """As `take`, but only their numbers. It reads and tokenises nothing."""
         count = max(count, 0)
         repeated = self.again[:count]
         self.again = self.again[count:]
         new = range(self.position, min(self.position + count - len(repeated), self._total))
         self.position += len(new)
+        return [*repeated, *new]
 
-        draws = []
-        for group in (*repeated, *new):
-            epoch, index = divmod(group, self._per_epoch)
-            if self._mixture:
-                index = self._mixture.row_at(group)
-            elif self._shuffle:
-                index = int(_order(self._seed, epoch, len(self._prompts))[index])
-            draws.append(Draw(self._prompts[index], group, epoch))
-        return draws
+    def draw(self, group: int) -> Draw:
+        """The prompt at this place of the stream."""
+        epoch, index = divmod(group, self._per_epoch)
+        if self._mixture:
+            index = self._mixture.row_at(group)
+        elif self._shuffle:
+            index = int(_order(self._seed, epoch, len(self._prompts))[index])
+        return Draw(self._prompts[index], group, epoch)

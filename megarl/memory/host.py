@@ -27,8 +27,8 @@ def host_parts(setup: Setup, stage: Stage) -> Parts:
     with_engine = RANK_HOST + ENGINE_HOST if work.generate else RANK_HOST
     if setup.split:
         parts = {"processes": ranks * RANK_HOST, "engines": setup.engines_beside * with_engine}
-        ranks_per_pool = ranks  # of reward workers
-        waiting_steps: float = work.staleness + 1  # rank 0 holds all the samples
+        ranks_per_pool = 1  # of reward workers
+        waiting_steps = (work.staleness + 1) * ranks / layout.ranks  # each rank holds its share
     else:
         parts = {"processes": ranks * with_engine}
         ranks_per_pool = layout.engine_tp

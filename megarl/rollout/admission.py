@@ -1,22 +1,30 @@
 """Starts groups ahead of their step, in runs whose samples may be stale."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from megarl.config.schema import Config, Stage
-from megarl.data.sampler import Draw
+from megarl.data.summaries import Rows
 from megarl.rewards.pool import check_failures
 from megarl.rollout.backlog import Backlog
 from megarl.rollout.dynamic import GroupFilter
-from megarl.rollout.order import Order
+from megarl.rollout.ledger import GROUP, Ledger, new_groups
 
 
-class StepOrders(NamedTuple):
+class StepGroups(NamedTuple):
     """The groups that one step used up."""
 
-    taken: list[Order]  # to train on
-    dropped: list[Order]  # by dynamic sampling, since the step before
+    taken: list[int]  # to train on
+    dropped: list[int]  # by dynamic sampling, since the step before
+
+
+def training_groups(ids: Sequence[int], stage: Stage, config: Config) -> Rows:
+    """The ledger's rows for groups that start in this stage."""
+    size = (stage.samples_per_prompt or 1) + config.algorithm.has_greedy_baseline
+    return new_groups(ids, size, stage.tokens)
 
 
 class Admission:
@@ -30,66 +38,62 @@ class Admission:
         config: Config,
         backlog: Backlog,
         group_filter: GroupFilter,
-        make_orders: Callable[[Sequence[Draw], Stage], list[Order]],
+        ledger: Ledger,
     ) -> None:
         self._config = config
         self._backlog = backlog
         self._filter = group_filter
-        self._make_orders = make_orders
+        self._ledger = ledger
         self.stage: Stage | None = None  # of the groups that start now. With None, none does
-        self._orders: dict[int, Order] = {}
-        self._dropped: list[Order] = []
+        self._dropped: list[int] = []
 
     @property
     def ready(self) -> int:
         """The number of scored groups that wait for the trainer."""
         return len(self._backlog.ready)
 
-    @property
-    def under_way(self) -> list[Order]:
-        """The groups that no step has taken yet, and those dropped since the last one."""
-        return [*self._orders.values(), *self._dropped]
-
-    def admit(self, running: int) -> list[Order]:
-        """The groups that start now, given the number of samples that the engines have."""
+    def admit(self, running: int) -> Rows:
+        """The groups that start now, given the number of samples yet to be generated."""
         if not self.stage:
-            return []
+            return np.empty(0, GROUP)
         group_size = self.stage.samples_per_prompt or 1
         samples_wanted = self._config.rollout.wanted_in_flight(self.stage) - running
-        draws = self._backlog.admit(math.ceil(samples_wanted / group_size))
-        orders = self._make_orders(draws, self.stage)
-        self._orders |= {order.id: order for order in orders}
-        return orders
+        ids = self._backlog.admit(math.ceil(samples_wanted / group_size))
+        return training_groups(ids, self.stage, self._config)
 
-    def finish(self, order: Order) -> None:
-        """Marks a scored group as ready, or drops it if it is uninformative."""
-        if order.id not in self._orders:  # of a validation, or of a synchronous step
-            return
-        wanted = True
+    def finish(self, groups: Rows) -> list[int]:
+        """Marks scored groups as ready. Drops the uninformative ones, and returns those."""
+        if not self.stage:  # a synchronous run
+            return []
+        groups = groups.compress(groups["id"] >= 0)  # the others are a validation's
+        are_wanted = np.ones(len(groups), bool)
         if self._config.algorithm.dynamic_sampling.metric:
-            wanted = bool(self._filter.select(order.scored))
-        stays = self._backlog.finish(order.id, wanted)
-        if not stays:
-            self._dropped.append(self._orders.pop(order.id))
-            order.held = []
+            are_wanted = self._filter.select(groups)
+        dropped = [
+            group
+            for group, wanted in zip(groups["id"].tolist(), are_wanted.tolist(), strict=True)
+            if not self._backlog.finish(group, wanted)
+        ]
+        self._dropped += dropped
+        return dropped
 
-    def take(self) -> StepOrders | None:
+    def take(self) -> StepGroups | None:
         """The next step's groups, or None while it must wait."""
-        groups = self._backlog.take()
-        if not groups:
+        taken = self._backlog.take()
+        if not taken:
             self._check_progress()
             return None
-        taken = [self._orders.pop(group) for group in groups]
         dropped = self._dropped
         self._dropped = []
-        return StepOrders(taken, dropped)
+        return StepGroups(taken, dropped)
 
     def _check_progress(self) -> None:
         """Stops a run in which dynamic sampling drops too much for the step ever to fill."""
         # Failed rewards make groups uninformative, so they are the first cause to name.
-        if len(self._dropped) >= self._filter.prompts_per_round:
-            done = self._dropped + [order for order in self._orders.values() if order.done]
-            failures = [score for order in done for score in order.failures]
-            check_failures(failures, sum(order.size for order in done), self._config.reward)
+        has_dropped_many = len(self._dropped) >= self._filter.prompts_per_round
+        if has_dropped_many and self._ledger.problems(of_validation=False):
+            done = self._ledger.finished()
+            failures = [problem.score for problem in done.problems if problem.score]
+            check_failures(failures, done.samples, self._config.reward)
         if self._backlog.left and self.ready < self._config.rollout.prompts_per_step:
             self._filter.check_round_limit()

@@ -5,9 +5,9 @@ and no step taken, that would leave more groups due by some step than the steps 
 So the bound never costs a sample.
 """
 
-from collections.abc import Iterable
+from collections import Counter, defaultdict
 
-from megarl.data.sampler import Draw, Sampler
+from megarl.data.sampler import Sampler
 
 
 class Backlog:
@@ -24,6 +24,8 @@ class Backlog:
         self._steps_taken = 0  # the last step that has its groups
         self._deadlines: dict[int, int] = {}  # for each group, the last step that may train on it
         self.ready: set[int] = set()  # the groups that have finished
+        self._ready_by_deadline = defaultdict[int, list[int]](list)
+        self._unfinished = Counter[int]()  # the number of the others, for each deadline
 
     @property
     def pending(self) -> list[int]:
@@ -40,23 +42,26 @@ class Backlog:
         self.version = version
         self._steps_taken = max(self._steps_taken, version)
 
-    def admit(self, wanted: int) -> list[Draw]:
+    def admit(self, wanted: int) -> list[int]:
         """Starts `wanted` groups, or more if the next step needs them, within the bound."""
         deadline = min(self.version + 1 + self._staleness, self._last_step)
         room = (deadline - self._steps_taken) * self._groups_per_step - len(self._deadlines)
         needed = self._groups_per_step - len(self._deadlines)
-        draws = self._sampler.take(min(room, max(wanted, needed)))
-        self._deadlines |= {draw.group: deadline for draw in draws}
-        return draws
+        groups = self._sampler.take_groups(min(room, max(wanted, needed)))
+        self._deadlines |= dict.fromkeys(groups, deadline)
+        self._unfinished[deadline] += len(groups)
+        return groups
 
     def finish(self, group: int, wanted: bool = True) -> bool:
         """Marks a group as ready, or drops it. Returns whether it stays.
 
         The run's very last group always stays, or the last step would have nothing.
         """
-        is_last = len(self._deadlines) == 1 and not self.left
-        if wanted or is_last:
+        deadline = self._deadlines[group]
+        self._unfinished[deadline] -= 1
+        if wanted or (len(self._deadlines) == 1 and not self.left):
             self.ready.add(group)
+            self._ready_by_deadline[deadline].append(group)
         else:
             del self._deadlines[group]
         return group in self.ready
@@ -65,19 +70,30 @@ class Backlog:
         """Removes and returns the next step's groups. Returns None while that step must wait."""
         step = self._steps_taken + 1
         size = min(self._groups_per_step, len(self._deadlines) + self.left)
-        by_urgency = sorted(self.ready, key=lambda group: (self._deadlines[group], group))
-        chosen = set(by_urgency[:size])
-        rest = {group: last for group, last in self._deadlines.items() if group not in chosen}
-        if len(chosen) < size or not self._fit_after(step, rest.values()):
+        if len(self.ready) < size or not self._rest_fits_after(step, size):
             return None
-        self._deadlines = rest
-        self.ready = self.ready - chosen
+        chosen: list[int] = []
+        for _, groups in sorted(self._ready_by_deadline.items()):
+            groups.sort()
+            wanted = size - len(chosen)
+            chosen += groups[:wanted]
+            del groups[:wanted]
+        for group in chosen:
+            del self._deadlines[group]
+        self.ready.difference_update(chosen)
         self._steps_taken = step
+        self._ready_by_deadline.pop(step, None)  # no group is left with that deadline
+        self._unfinished.pop(step, None)
         return sorted(chosen)
 
-    def _fit_after(self, step: int, deadlines: Iterable[int]) -> bool:
-        """Whether the steps after `step` have room for groups with these deadlines."""
-        return all(
-            groups_due <= (deadline - step) * self._groups_per_step
-            for groups_due, deadline in enumerate(sorted(deadlines), 1)
-        )
+    def _rest_fits_after(self, step: int, size: int) -> bool:
+        """Whether the later steps have room for all but the `size` most urgent ready groups."""
+        ready = 0
+        unfinished = 0
+        for deadline in sorted({*self._unfinished, *self._ready_by_deadline}):
+            ready += len(self._ready_by_deadline[deadline])
+            unfinished += self._unfinished[deadline]
+            due = unfinished + max(ready - size, 0)
+            if due > max(deadline - step, 0) * self._groups_per_step:
+                return False
+        return True

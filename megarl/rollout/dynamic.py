@@ -1,33 +1,18 @@
 """DAPO's dynamic sampling: a step trains only on groups whose responses score differently."""
 
 import math
-from collections import Counter, defaultdict
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from megarl.config.algorithm import DynamicSampling
-from megarl.data.sample import Summary
+from megarl.data.sample import Sample
+from megarl.data.summaries import Mask, Rows
 from megarl.errors import RunError
 from megarl.monitor.metrics import Metrics
 
 
-def informative_groups(batch: Sequence[Summary], metric: str) -> list[int]:
-    """The groups in which `metric` differs between samples, and the groups of one sample."""
-    values_by_group = defaultdict(list)
-    for sample in batch:
-        if not sample.left_out:
-            values_by_group[sample.key.group].append(_metric_value(sample, metric))
-    sizes = Counter(sample.key.group for sample in batch)
-    return [
-        group
-        for group, values in values_by_group.items()
-        if sizes[group] == 1 or len(set(values)) > 1
-    ]
-
-
-def _metric_value(sample: Summary, metric: str) -> float:
+def metric_value(sample: Sample, metric: str) -> float:
     """A sample's value of `metric`. One that a failure left out, or that isn't finite, is 0."""
     available = {"score": sample.reward, **sample.extras, "reward": sample.reward}
     if metric not in available and not sample.failed:
@@ -37,11 +22,6 @@ def _metric_value(sample: Summary, metric: str) -> float:
         )
     value = available.get(metric, 0.0)
     return value if math.isfinite(value) else 0.0
-
-
-def _mean_reward(batch: Sequence[Summary]) -> float:
-    rewards = [sample.reward for sample in batch if not sample.left_out]
-    return np.mean(rewards).item() if rewards else math.nan
 
 
 class Unfiltered(NamedTuple):
@@ -69,17 +49,16 @@ class GroupFilter:
         self._settings = settings
         self._groups_per_step = groups_per_step
         self.prompts_per_round = settings.prompts_per_round or groups_per_step
-        self._samples_seen: list[Summary] = []
-        self._groups_seen = 0
-        self._groups_kept = 0
+        self._reset()
 
-    def select(self, batch: Sequence[Summary]) -> list[int]:
-        """Returns the batch's informative groups."""
-        groups = informative_groups(batch, str(self._settings.metric))
-        self._samples_seen += batch
-        self._groups_seen += len({sample.key.group for sample in batch})
-        self._groups_kept += len(groups)
-        return groups
+    def select(self, groups: Rows) -> Mask:
+        """For each of the ledger's groups, whether its metric varies, or it has one sample."""
+        is_single = (groups["size"] == 1) & (groups["rewarded"] == 1)
+        is_informative: Mask = is_single | (groups["lowest"] < groups["highest"])
+        self._seen.append(groups)
+        self._groups_seen += len(groups)
+        self._groups_kept += int(is_informative.sum())
+        return is_informative
 
     def check_round_limit(self) -> None:
         """Stops the run if the step has had all its rounds, and still lacks groups."""
@@ -87,7 +66,7 @@ class GroupFilter:
         if not max_rounds or self._groups_kept >= self._groups_per_step:
             return
         if self._groups_seen >= max_rounds * self.prompts_per_round:
-            mean_reward = _mean_reward(self._samples_seen)
+            mean_reward = _mean_reward(np.concatenate(self._seen))
             raise RunError(
                 f"After {max_rounds} rounds only {self._groups_kept} of {self._groups_per_step} "
                 f"groups differ in {self._settings.metric}: the prompts are too easy or too hard "
@@ -97,16 +76,24 @@ class GroupFilter:
 
     def end_step(self) -> Unfiltered | None:
         """Returns what the step has seen, and resets the counts for the next."""
-        if not self._samples_seen:
+        if not self._groups_seen:
             return None
-        clipped = [sample.finish == "length" for sample in self._samples_seen]
+        seen = np.concatenate(self._seen)
         unfiltered = Unfiltered(
             rounds=math.ceil(self._groups_seen / self.prompts_per_round),
             informative_share=self._groups_kept / self._groups_seen,
-            cut_share=np.mean(clipped).item(),
-            mean_reward=_mean_reward(self._samples_seen),
+            cut_share=float(seen["cut"].sum() / seen["size"].sum()),
+            mean_reward=_mean_reward(seen),
         )
-        self._samples_seen = []
+        self._reset()
+        return unfiltered
+
+    def _reset(self) -> None:
+        self._seen: list[Rows] = []
         self._groups_seen = 0
         self._groups_kept = 0
-        return unfiltered
+
+
+def _mean_reward(groups: Rows) -> float:
+    rewarded = groups["rewarded"].sum()
+    return float(groups["reward"].sum() / rewarded) if rewarded else math.nan

@@ -1,11 +1,12 @@
 """All of a run's engines, as the scheduler sees them."""
 
 from collections.abc import Iterable, Sequence
-from itertools import chain
+from itertools import chain, pairwise
 from typing import Protocol
 
 from torch import Tensor
 
+from megarl.cluster.mailbox import Address
 from megarl.cluster.world import World
 from megarl.config.schema import Rollout
 from megarl.data.sample import Sample
@@ -21,7 +22,7 @@ from megarl.rollout.order import Order
 from megarl.rollout.runner import Runner
 from megarl.rollout.weight_check import WeightCheck
 
-Group = Sequence[Request]  # of one prompt
+Roster = list[Address | None]  # of each remote replica. None: it takes no requests now
 
 
 class Fleet(Protocol):
@@ -29,14 +30,15 @@ class Fleet(Protocol):
 
     replicas: int
     restarts: int  # of replicas, so far
-    # Remote engines run by themselves. Rank 0 alone submits and polls, from a thread of its own.
-    # Otherwise every rank makes the same calls, and `poll` does the generating.
+    # Remote engines run by themselves, and each rank submits and polls from a thread of its own.
+    # Otherwise the ranks of a replica make the same calls, and `poll` does the generating.
     remote: bool
 
-    def submit(self, groups: Sequence[Group], whole: bool = False) -> None:
-        """Divides the groups' requests among the replicas.
+    def submit(self, requests: Sequence[Request], replica: int, together: int = 0) -> None:
+        """Gives requests to a replica. A rank's call for another's colocated one does nothing.
 
-        With `whole`, all the samples of a group reach one rank's `poll`.
+        With `together`, a remote replica waits until it has so many from all ranks, and starts
+        them in the order of their keys, so that its batches don't depend on timing.
         """
 
     def poll(self) -> list[Sample]:
@@ -56,14 +58,24 @@ class Fleet(Protocol):
     ) -> None:
         """Replaces the engines' weights, so that later tokens have `version`. All ranks call it."""
 
-    def wants_weights(self) -> bool:
-        """Whether a replica has restarted and waits for `load_weights`. Only rank 0 may ask."""
-
     def take_paces(self) -> list[Pace]:
         """The replicas' work since the last call, as far as this rank knows of it."""
 
     def close(self) -> None:
         """Stops the replicas."""
+
+
+class RemoteFleet(Fleet, Protocol):
+    """A `Fleet` whose replicas come and go. A rank gets back the samples that it asked for."""
+
+    def wants_weights(self) -> bool:
+        """Whether a replica has restarted and waits for `load_weights`. Only rank 0 may ask."""
+
+    def roster(self) -> Roster:
+        """The replicas as they are now. Only rank 0 may ask."""
+
+    def follow(self, roster: Roster) -> None:
+        """Uses these replicas from now on, for this rank's unfinished requests too."""
 
 
 class Colocated:
@@ -94,12 +106,9 @@ class Colocated:
         self._replica = world.rank // settings.tp  # the one that this rank is part of
         self._is_first_of_replica = world.rank % settings.tp == 0
 
-    def submit(self, groups: Sequence[Group], whole: bool = False) -> None:
-        loads = self._world.gather(len(self._runner))[:: self._settings.tp]
-        if whole or any(loads):
-            self._submit_to_least_loaded(groups, loads)
-        else:
-            self._submit_evenly(groups)
+    def submit(self, requests: Sequence[Request], replica: int, together: int = 0) -> None:
+        if replica == self._replica:
+            self._runner.add(requests)
 
     def poll(self) -> list[Sample]:
         if self._runner:
@@ -128,9 +137,6 @@ class Colocated:
             self._load(buckets, update)
         self._runner.resume(version)
 
-    def wants_weights(self) -> bool:
-        return False
-
     def take_paces(self) -> list[Pace]:
         return [self._clock.take("engine", self._replica, self._world.rank)]
 
@@ -138,21 +144,6 @@ class Colocated:
         """The engine itself ends with the process."""
         if self._episodes is not None:
             self._episodes.close()
-
-    def _submit_evenly(self, groups: Sequence[Group]) -> None:
-        """Gives each replica an equal run of requests, even if that splits a group."""
-        requests = [request for group in groups for request in group]
-        start = len(requests) * self._replica // self.replicas
-        end = len(requests) * (self._replica + 1) // self.replicas
-        self._runner.add(requests[start:end])
-
-    def _submit_to_least_loaded(self, groups: Sequence[Group], loads: list[int]) -> None:
-        """Gives each whole group to the replica that has the fewest samples."""
-        for group in groups:
-            replica = loads.index(min(loads))
-            loads[replica] += len(group)
-            if replica == self._replica:
-                self._runner.add(group)
 
     def _load(self, buckets: Iterable[dict[str, Tensor]], experts: ExpertUpdate | None) -> None:
         if self._settings.sync_weights or not self._has_weights:
@@ -168,8 +159,11 @@ def generate_unscored(
     fleet: Fleet, orders: Sequence[Order], world: World, seed: int
 ) -> list[Sample]:
     """Runs orders on a colocated fleet, with no reward. Every rank gets every sample, by key."""
-    fleet.submit([order.requests(seed) for order in orders])
-    total = sum(order.size for order in orders)
+    requests = [request for order in orders for request in order.requests(seed)]
+    total = len(requests)
+    bounds = [total * replica // fleet.replicas for replica in range(fleet.replicas + 1)]
+    for replica, (start, end) in enumerate(pairwise(bounds)):
+        fleet.submit(requests[start:end], replica)
     samples: list[Sample] = []
     while len(samples) < total:
         for finished in world.gather(fleet.poll()):

@@ -5,7 +5,7 @@ from contextlib import nullcontext
 from enum import Enum, auto
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from torch import Tensor
 
@@ -17,7 +17,7 @@ from megarl.data.route_files import attach_routes
 from megarl.data.sample import Sample
 from megarl.data.sample_files import join_lines, read_samples
 from megarl.data.sampler import Draw, Sampler
-from megarl.data.summaries import summarise
+from megarl.data.summaries import Rows, Summaries, summarise
 from megarl.engines.engine import Sampling
 from megarl.job import Job
 from megarl.monitor.metrics import Metrics
@@ -27,16 +27,19 @@ from megarl.monitor.validation import validation_metrics
 from megarl.reshard.expert_source import ExpertSource
 from megarl.rewards.grader import Grader, Model
 from megarl.rewards.scorer import Scorer
-from megarl.rollout.admission import Admission, StepOrders
+from megarl.rollout.admission import Admission, StepGroups, training_groups
 from megarl.rollout.backlog import Backlog
 from megarl.rollout.baselines import with_baselines
 from megarl.rollout.dynamic import GroupFilter, Unfiltered
 from megarl.rollout.episodes.failures import EpisodeFailures
 from megarl.rollout.episodes.metrics import episode_metrics, validation_episode_metrics
 from megarl.rollout.failures import RewardFailures
-from megarl.rollout.fleet import Fleet
+from megarl.rollout.fleet import Fleet, RemoteFleet
+from megarl.rollout.ledger import Ledger, Problem, Tally, new_groups
 from megarl.rollout.order import VALIDATION_EPOCH, Order
-from megarl.rollout.scheduler import Scheduler
+from megarl.rollout.own_groups import OwnGroups
+from megarl.rollout.remote.scheduler import ThreadScheduler
+from megarl.rollout.scheduler import LockstepScheduler, Parts, Scheduler
 from megarl.rollout.start import start_rewards
 from megarl.supervised import demonstrator_of
 
@@ -89,7 +92,7 @@ class RolloutManager:
         sync: Callable[[], None] = lambda: None,
         reward_model: Model | None = None,
     ) -> None:
-        """`fleet` is None if the job needs no engine. `sync` is as for `Scheduler`."""
+        """`fleet` is None if the job needs no engine. `sync` is as for `ThreadScheduler`."""
         self._job = job
         self._fleet = fleet
         self._world = world
@@ -104,21 +107,26 @@ class RolloutManager:
             job.epoch_prompts,
             config.data.weights,
         )
-        self._courses: list[Course] = []  # of the step's episodes, with those that it drops
+        self._courses: list[Course] = []  # of the step's episodes here, with those that it drops
         self.trained = 0  # prompts that steps have used up
         self._backlog = Backlog(
             self._sampler, settings.prompts_per_step, settings.max_staleness, job.steps
         )
         self._filter = GroupFilter(config.algorithm.dynamic_sampling, settings.prompts_per_step)
-        self._admission = Admission(config, self._backlog, self._filter, self._make_orders)
+        self._ledger = Ledger()
+        self._admission = Admission(config, self._backlog, self._filter, self._ledger)
         self._failures = RewardFailures(config.reward, world, monitor)
         self._episode_failures = EpisodeFailures(settings, monitor)
         if fleet:
             scorer = Scorer(config.reward, is_optional=config.algorithm.distills)
             self._grader = Grader(config.reward, scorer, start_rewards(config, world), reward_model)
-            self.scheduler = Scheduler(
-                job, fleet, self._grader, world, monitor, self._admission, sync
-            )
+            self._own = OwnGroups(job, fleet, self._grader, world.pulse, self._make_order)
+            parts = Parts(settings, world, monitor, self._own, self._ledger, self._admission)
+            self.scheduler: Scheduler
+            if fleet.remote:
+                self.scheduler = ThreadScheduler(parts, cast(RemoteFleet, fleet), sync)
+            else:
+                self.scheduler = LockstepScheduler(parts, fleet)
 
     def close(self) -> None:
         if self._fleet:
@@ -167,22 +175,22 @@ class RolloutManager:
         self._monitor.add({"training/epoch": self.trained // job.epoch_prompts})
         if config.algorithm.supervised:
             with self._monitor.phase("gen"):
-                draws = self._sampler.take(config.rollout.prompts_per_step)
-                self.trained += len(draws)
-                return Rollouts(self._demonstrations(draws, version=step - 1))
+                groups = self._sampler.take_groups(config.rollout.prompts_per_step)
+                self.trained += len(groups)
+                return Rollouts(self._demonstrations(self._sampler, groups, version=step - 1))
         if config.rollout.max_staleness:
             orders = self._take_ready_groups(stage)
         elif config.algorithm.dynamic_sampling.metric:
             orders = self._generate_informative_groups(stage)
         else:
-            orders = self._generate_groups(stage, config.rollout.prompts_per_step)
-        with self.scheduler.lock:
-            own = self.state()["prompts"]["trained"], self._filter.end_step()
-        self.trained, unfiltered = self._world.broadcast(own)  # with remote engines, rank 0 knows
+            orders, _ = self._generate_groups(stage, config.rollout.prompts_per_step)
+        self.trained, unfiltered = self.scheduler.ask(
+            lambda: (self.state()["prompts"]["trained"], self._filter.end_step())
+        )
         if unfiltered:
             self._monitor.add(unfiltered.metrics)
         if config.rollout.has_episodes:
-            self._monitor.add(self._world.from_first(lambda: episode_metrics(self._courses)))
+            self._monitor.add(episode_metrics(self._courses, self._world))
             self._courses = []
         if self._fleet and self._fleet.remote:
             self._monitor.add({"rollout/replica_restarts": self._fleet.restarts})
@@ -208,70 +216,65 @@ class RolloutManager:
         """Generates and scores responses to `data.val`, all with one version of the weights."""
         job = self._job
         settings = job.config.eval
-        sampling = Sampling(
-            max_tokens=settings.max_response_tokens or stage.tokens,
-            stop_ids=job.tokenizer.stop_ids,
-            temperature=settings.temperature,
-            top_p=settings.top_p,
-            top_k=settings.top_k,
-        )
-        has_episodes = job.config.rollout.has_episodes
-        draws = [Draw(prompt, group, VALIDATION_EPOCH) for group, prompt in enumerate(job.val)]
-        orders = [
-            Order(draw, settings.samples_per_prompt, sampling, has_episodes=has_episodes)
-            for draw in draws
-        ]
-        self._complete(orders, _VALIDATION_PHASES)
-        self._failures.record(orders, "val-aux")
-        self._episode_failures.warn(orders)
+        ids = [-1 - group for group in range(len(job.val))]
+        max_tokens = settings.max_response_tokens or stage.tokens
+        self._complete(new_groups(ids, settings.samples_per_prompt, max_tokens), of_validation=True)
+        orders, _ = self._collect(ids, "val-aux")
         held = _held(orders)
-        scored = [
-            (job.val[summary.key.group].row.data_source, summary)
-            for summary in summarise(held, self._world)
-        ]
-        if job.config.algorithm.distills:  # a source may have no reward at all
+        summaries = summarise(held, self._world)
+        metrics = self._world.from_first(lambda: self._validation_metrics(summaries))
+        if job.config.rollout.has_episodes:
+            courses = [course for order in orders for course in order.courses]
+            metrics |= validation_episode_metrics(courses, self._world)
+        return Validation(held, metrics)
+
+    def _validation_metrics(self, summaries: Summaries) -> Metrics:
+        config = self._job.config
+        scored = [(summary.data_source, summary) for summary in summaries]
+        if config.algorithm.distills:  # a source may have no reward at all
             rewarded = {source for source, summary in scored if not summary.left_out}
             scored = [(source, summary) for source, summary in scored if source in rewarded]
-        metrics = validation_metrics(scored, settings.samples_per_prompt)
-        if has_episodes:
-            courses = [course for order in orders for course in order.courses]
-            metrics |= self._world.from_first(lambda: validation_episode_metrics(courses))
-        return Validation(held, metrics)
+        return validation_metrics(scored, config.eval.samples_per_prompt)
 
     def held_out(self, advance: Advance) -> Iterator[list[Sample]]:
         """This rank's part of the held-out chats, as many at a time as a step takes."""
         rows = self._job.held_out
         sampler = Sampler(rows, seed=0, shuffle=False, total=len(rows))
         while sampler.left:
-            draws = sampler.take(self._job.config.rollout.prompts_per_step)
-            yield self._demonstrations(draws, version=0)
-            advance(len(draws))
+            groups = sampler.take_groups(self._job.config.rollout.prompts_per_step)
+            yield self._demonstrations(sampler, groups, version=0)
+            advance(len(groups))
 
-    def _demonstrations(self, draws: Sequence[Draw], version: int) -> list[Sample]:
+    def _demonstrations(self, sampler: Sampler, groups: list[int], version: int) -> list[Sample]:
         """The samples of this rank's share of the rows."""
         demonstrator = demonstrator_of(self._job.config, self._job.tokenizer)
         return [
             sample
-            for draw in draws[self._world.rank :: self._world.size]
+            for draw in map(sampler.draw, groups[self._world.rank :: self._world.size])
             for sample in demonstrator.samples(draw.prompt.row, draw.group, version)
         ]
 
-    def _make_orders(self, draws: Sequence[Draw], stage: Stage) -> list[Order]:
-        settings = self._job.config.rollout
+    def _make_order(self, order_id: int, size: int, max_tokens: int) -> Order:
+        """Reads and tokenises a group's prompt."""
+        job = self._job
+        config = job.config
+        settings = config.eval if order_id < 0 else config.rollout
         sampling = Sampling(
-            max_tokens=stage.tokens,
-            stop_ids=self._job.tokenizer.stop_ids,
+            max_tokens=max_tokens,
+            stop_ids=job.tokenizer.stop_ids,
             temperature=settings.temperature,
             top_p=settings.top_p,
             top_k=settings.top_k,
         )
-        has_greedy = self._job.config.algorithm.has_greedy_baseline
-        group_size = (stage.samples_per_prompt or 1) + has_greedy
-        shape_reward = partial(self._shape_reward, stage.tokens)
-        return [
-            Order(draw, group_size, sampling, shape_reward, settings.has_episodes, has_greedy)
-            for draw in draws
-        ]
+        has_episodes = config.rollout.has_episodes
+        if order_id < 0:
+            group = -1 - order_id
+            draw = Draw(job.val[group], group, VALIDATION_EPOCH)
+            return Order(draw, size, sampling, has_episodes=has_episodes)
+        draw = self._sampler.draw(order_id)
+        shape_reward = partial(self._shape_reward, max_tokens)
+        has_greedy = config.algorithm.has_greedy_baseline
+        return Order(draw, size, sampling, shape_reward, has_episodes, has_greedy)
 
     def _shape_reward(self, max_tokens: int, sample: Sample) -> None:
         """Applies the configured shaping, and keeps the plain reward as the extra `score`."""
@@ -281,73 +284,83 @@ class RolloutManager:
             tokens = max(len(line.response_ids) for line in sample.lines)  # as the limit counts
             sample.reward = shaped(sample.reward, tokens, max_tokens, settings)
 
-    def _record(self, orders: Sequence[Order]) -> None:
-        """Counts the failures and the episodes of groups that a step has used up."""
-        self._failures.record(orders, "reward")
-        self._episode_failures.warn(orders)
+    def _collect(self, ids: list[int], prefix: str) -> tuple[list[Order], Tally]:
+        """Counts the failures of scored groups. Returns this rank's of them, and all in numbers."""
+        tally = self.scheduler.ask(lambda: self._ledger.take(ids))
+        self._failures.record(tally, prefix)
+        self._episode_failures.warn(tally.problems)
+        return self._own.release(ids), tally
+
+    def _use_up(self, ids: list[int]) -> tuple[list[Order], Tally]:
+        """Collects groups for the step, whether it trains on them or not."""
+        orders, tally = self._collect(ids, "reward")
         self._courses += [course for order in orders for course in order.courses]
+        return orders, tally
 
-    def _check_failures(self, orders: Sequence[Order], total: int) -> None:
-        self._failures.check(orders, total)
+    def _check_failures(self, problems: Sequence[Problem], total: int) -> None:
+        self._failures.check(problems, total)
         if self._world.rank == 0:
-            self._episode_failures.check(orders, total)
+            self._episode_failures.check(problems, total)
 
-    def _generate_groups(self, stage: Stage, prompts: int) -> list[Order]:
+    def _generate_groups(self, stage: Stage, prompts: int) -> tuple[list[Order], Tally]:
         """Generates and scores a group for each of the next `prompts` prompts."""
-        orders = self._make_orders(self._sampler.take(prompts), stage)
-        self._complete(orders, _TRAINING_PHASES)
-        self._record(orders)
-        return orders
+        ids = self._sampler.take_groups(prompts)
+        self._complete(training_groups(ids, stage, self._job.config), of_validation=False)
+        return self._use_up(ids)
 
     def _generate_informative_groups(self, stage: Stage) -> list[Order]:
         """Generates rounds of new groups, until enough of them pass dynamic sampling's filter."""
-        wanted = self._job.config.rollout.prompts_per_step
+        missing = wanted = self._job.config.rollout.prompts_per_step
         kept: list[Order] = []
         last_round: list[Order] = []
-        while len(kept) < wanted and self._sampler.left:
+        while missing and self._sampler.left:
             self._filter.check_round_limit()
-            last_round = self._generate_groups(stage, self._filter.prompts_per_round)
-            informative = set(self._filter.select(summarise(_held(last_round), self._world)))
-            kept += [order for order in last_round if order.draw.group in informative]
-        if not kept:  # the prompts have ended, and the last step trains on what it has
+            last_round, tally = self._generate_groups(stage, self._filter.prompts_per_round)
+            informative = tally.groups["id"][self._filter.select(tally.groups)][:missing]
+            missing -= len(informative)
+            kept += _among(last_round, informative.tolist())
+        if missing == wanted:  # the prompts have ended, and the last step trains on what it has
             return last_round
-        return kept[:wanted]
+        return kept
 
-    def _complete(self, orders: list[Order], phases: _Phases) -> None:
-        """Starts the orders, and waits until all their responses are scored."""
-        total = sum(order.size for order in orders)
+    def _complete(self, groups: Rows, of_validation: bool) -> None:
+        """Starts the groups, and waits until all their responses are scored."""
+        total = int(groups["size"].sum())
+        before = self.scheduler.generated(of_validation)
 
         def is_done() -> bool:
-            self._check_failures(orders, total)  # a judge that hangs needn't time out for all
-            return all(order.done for order in orders)
+            # A judge that hangs needn't time out for all.
+            self._check_failures(self._ledger.problems(of_validation), total)
+            return self.scheduler.is_done(of_validation)
 
         def progress() -> int:
-            return sum(order.generated for order in orders)
+            return self.scheduler.generated(of_validation) - before
 
-        self.scheduler.add(orders)
+        self.scheduler.add(groups)
+        phases = _VALIDATION_PHASES if of_validation else _TRAINING_PHASES
         self._wait(is_done, progress, total, phases)
 
     def _take_ready_groups(self, stage: Stage) -> list[Order]:
         """Waits for a step's groups: the first to be ready, unless an older one would expire."""
         wanted = self._job.config.rollout.prompts_per_step
         samples_per_step = wanted * (stage.samples_per_prompt or 1)
-        orders = StepOrders([], [])  # stays empty on ranks that a remote fleet doesn't report to
+        groups = StepGroups([], [])
 
         def is_done() -> bool:
-            nonlocal orders
+            nonlocal groups
             self._admission.stage = stage
-            under_way = self._admission.under_way
-            samples_under_way = sum(order.size for order in under_way)
-            self._check_failures(under_way, max(samples_under_way, samples_per_step))
-            orders = self._admission.take() or orders
-            return bool(orders.taken)
+            problems = self._ledger.problems(of_validation=False)
+            self._check_failures(problems, max(self._ledger.samples, samples_per_step))
+            groups = self._admission.take() or groups
+            return bool(groups.taken)
 
         def progress() -> int:
             return min(self._admission.ready, wanted)
 
         self._wait(is_done, progress, wanted, _TRAINING_PHASES)
-        self._record(orders.taken + orders.dropped)
-        return orders.taken
+        taken, dropped = self.scheduler.ask(lambda: groups)
+        orders, _ = self._use_up(taken + dropped)
+        return _among(orders, taken)
 
     def _wait(
         self, is_done: Callable[[], bool], progress: Callable[[], int], total: int, phases: _Phases
@@ -376,6 +389,11 @@ class RolloutManager:
                 activity = self.scheduler.wait_for(partial(changed_activity, advance))
         with self._monitor.timed(phases.scoring):  # so that the tag is there at every step
             pass
+
+
+def _among(orders: Sequence[Order], ids: list[int]) -> list[Order]:
+    chosen = set(ids)
+    return [order for order in orders if order.id in chosen]
 
 
 def _held(orders: Sequence[Order]) -> list[Sample]:

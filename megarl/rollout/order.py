@@ -7,10 +7,9 @@ from functools import partial
 import numpy as np
 
 from megarl.data.episode import Course
-from megarl.data.sample import Key, Sample, Summary
+from megarl.data.sample import Key, Sample
 from megarl.data.sampler import Draw
 from megarl.engines.engine import Request, Sampling
-from megarl.rewards.score import Score
 from megarl.rollout.calls import EpisodeRequest
 
 VALIDATION_EPOCH = -1  # the `Draw.epoch` of a validation prompt
@@ -26,7 +25,7 @@ def request_seed(run_seed: int, epoch: int, key: Key) -> int:
 
 @dataclass
 class Order:
-    """A group and its progress, from its admission until a step or a validation collects it."""
+    """A group on a rank that looks after it, until a step or a validation collects it."""
 
     draw: Draw
     size: int  # responses
@@ -34,10 +33,8 @@ class Order:
     shape_reward: Callable[[Sample], None] | None = None  # called on each scored sample
     has_episodes: bool = False  # in place of plain responses
     has_greedy: bool = False  # one of the responses, for ReMax's baseline
-    generated: int = 0  # responses that have their last token
-    scored: list[Summary] = field(default_factory=list)
-    failures: list[Score] = field(default_factory=list)
     held: list[Sample] = field(default_factory=list)  # the scored samples that are on this rank
+    courses: list[Course] = field(default_factory=list)  # of their episodes
 
     @property
     def id(self) -> int:
@@ -49,24 +46,14 @@ class Order:
             return -1 - self.draw.group
         return self.draw.group
 
-    @property
-    def done(self) -> bool:
-        """Whether all its responses are scored."""
-        return len(self.scored) == self.size
-
-    @property
-    def courses(self) -> list[Course]:
-        """Of all its episodes that have ended."""
-        return [summary.course for summary in self.scored if summary.course]
-
-    def requests(self, run_seed: int) -> list[Request]:
-        """An engine request for each response."""
+    def requests(self, run_seed: int, members: range | None = None) -> list[Request]:
+        """An engine request for each response, or for some."""
         draw = self.draw
         prompt = draw.prompt
         trains = draw.epoch != VALIDATION_EPOCH
         make = partial(EpisodeRequest, row=draw.prompt.row) if self.has_episodes else Request
         requests: list[Request] = []
-        for member in range(self.size):
+        for member in members or range(self.size):
             seed = request_seed(run_seed, draw.epoch, Key(draw.group, member))
             key = Key(self.id, member)
             sampling = self.sampling

@@ -60,7 +60,7 @@ def start_fleet(
     if settings.stop or settings.has_episodes:
         stops = StopStrings(job.tokenizer.decode_prompt, settings.stop)
     episodes = None
-    if settings.has_episodes and world.rank % _ranks_per_worker(config, world) == 0:
+    if settings.has_episodes and world.rank % _ranks_per_worker(config) == 0:
         episodes = EpisodeHost(config, job.tokenizer.folder)
     if settings.gpus:
         from megarl.rollout.remote.fleet import Split
@@ -70,16 +70,16 @@ def start_fleet(
     return Colocated(engine, world, settings, stops, episodes), engine
 
 
-def _ranks_per_worker(config: Config, world: World) -> int:
-    """Rank 0 has the workers of all split replicas, and a colocated one's first rank has its."""
-    return world.size if config.rollout.gpus else config.rollout.tp
+def _ranks_per_worker(config: Config) -> int:
+    """In a split run every rank has workers, and in a colocated one each replica's first rank."""
+    return 1 if config.rollout.gpus else config.rollout.tp
 
 
 def start_reward_model(
     job: Job, config: Config, backend: Backend, world: World
 ) -> "RewardModel | None":
     """Loads the job's reward model, if this rank scores. `config` is the job's, resolved."""
-    if job.reward_model is None or world.rank % _ranks_per_worker(config, world):
+    if job.reward_model is None or world.rank % _ranks_per_worker(config):
         return None
     from megarl.rollout.reward_model import RewardModel
 
@@ -92,11 +92,8 @@ def start_reward_model(
 
 
 def start_rewards(config: Config, world: World) -> Pool:
-    """Starts this rank's reward pool.
-
-    Rank 0 scores for all split replicas, and each colocated replica's first rank scores for it.
-    """
-    ranks_per_pool = _ranks_per_worker(config, world)
+    """Starts this rank's reward pool, which has work only if the rank scores."""
+    ranks_per_pool = _ranks_per_worker(config)
     index = world.rank // ranks_per_pool
     pools = world.size // ranks_per_pool
     settings = config.reward.divided(index, pools)

@@ -17,14 +17,14 @@ def backlog(per_step, staleness, total, prompts=1000):
 
 def test_short_groups_go_first_until_a_long_one_would_expire():
     _, b = backlog(2, 1, 20)
-    assert [d.group for d in b.admit(99)] == [0, 1, 2, 3]
+    assert b.admit(99) == [0, 1, 2, 3]
     b.finish(2)
     assert b.take() is None
     b.finish(3)
     assert b.take() == [2, 3]
     assert not b.admit(99)  # these would be two steps old
     b.set_version(1)
-    assert [d.group for d in b.admit(99)] == [4, 5]
+    assert b.admit(99) == [4, 5]
     for group in (4, 5, 1):
         b.finish(group)
     assert b.take() is None
@@ -52,7 +52,7 @@ def test_the_bound_holds_and_each_prompt_is_used_once_an_epoch(
     for _ in range(200_000):
         if len(used) == total:
             break
-        for draw in b.admit(chance.randrange(-2, 4)):
+        for draw in map(sampler.draw, b.admit(chance.randrange(-2, 4))):
             draws[draw.group], began[draw.group] = draw, b.version
             running[draw.group] = int(chance.paretovariate(0.8)) % 40
         for group in list(running):

@@ -18,9 +18,10 @@ from megarl.data.sample import Key
 from megarl.errors import RunError
 from megarl.job import Job
 from megarl.monitor.monitor import Monitor
-from megarl.rollout import manager, scheduler
+from megarl.rollout import manager
 from megarl.rollout.fleet import Colocated
 from megarl.rollout.order import request_seed
+from megarl.rollout.remote import scheduler
 from tests.support import scripted
 
 STAGES = [{"tokens": 6}, {"tokens": 12, "from_step": 3, "samples_per_prompt": 3}]
@@ -60,7 +61,7 @@ def attempt(job, world, remote, steps, state, most):
 
     fleet = Colocated(scripted.Engine(slots, on_token), world, settings)
     if remote:
-        fleet = scripted.Remote(slots, keeps, world.rank, random.Random(chance.random()))
+        fleet = scripted.Remote(slots, keeps, world, random.Random(chance.random()))
     monitor, step, saves = Monitor(job, job.config, world), len(steps), []
 
     def sync():
@@ -116,6 +117,7 @@ def check_run(seed, remote):
             "samples_in_flight": chance.choice([None, 1, 99]),
             "keep_kv_cache": chance.random() < 0.5,
             "tp": tp,
+            "samples_per_replica": (None, 1, 3)[seed % 3],
         }
         discards |= dynamic and not rollout["max_staleness"]  # a round's surplus, as in DAPO
         if state and rollout["prompts_per_step"] != size:

@@ -69,12 +69,12 @@ class Engine:
 
 
 class Remote:
-    """One replica that runs by itself, and dies up to three times."""
+    """One replica that runs by itself, and dies up to three times. Each rank has a copy."""
 
     remote, replicas = True, 1
 
-    def __init__(self, slots, keep_kv_cache, rank, chance):
-        self._slots, self._keeps, self._rank, self._chance = slots, keep_kv_cache, rank, chance
+    def __init__(self, slots, keep_kv_cache, world, chance):
+        self._slots, self._keeps, self._world, self._chance = slots, keep_kv_cache, world, chance
         self._lock, self._requests, self.restarts = threading.Lock(), {}, 0
         self._start()
 
@@ -83,16 +83,20 @@ class Remote:
         self._runner = Runner(self._engine, self._keeps)
         self._runner.add(self._requests.values())
 
-    def submit(self, groups, whole):
-        assert self._rank == 0
+    def submit(self, requests, replica, together):
         with self._lock:
-            for group in groups:
-                self._requests |= {request.key: request for request in group}
-                self._runner.add(group)
+            self._requests |= {request.key: request for request in requests}
+            self._runner.add(requests)
+
+    def roster(self):
+        return ["its address"]
+
+    def follow(self, roster):
+        pass
 
     def poll(self):
         with self._lock:
-            if self.restarts < 3 and self._chance.random() < 0.02:
+            if self._world.rank == 0 and self.restarts < 3 and self._chance.random() < 0.02:
                 self.restarts += 1
                 self._start()
             for sample in (finished := self._runner.step()):
@@ -106,6 +110,7 @@ class Remote:
             self._engine.load_weights(buckets)
             self._runner.resume(version)
             self._empty = False
+        self._world.barrier()
 
     def wants_weights(self):
         return self._empty

@@ -8,7 +8,6 @@ from megarl.config.algorithm import Algorithm
 from megarl.data.sample import Key, Summary
 from megarl.data.summaries import Summaries
 from megarl.monitor.validation import validation_metrics
-from megarl.rollout.dynamic import informative_groups
 from megarl.training.selection import trained
 
 
@@ -28,10 +27,6 @@ BATCH = summaries([1, None, 1], [None, 1, None], [1], [None, 0, 1], [None, None]
 def test_a_last_member_trains_only_if_its_baseline_is_not_the_groups(name, lone):
     keys = {summary.key for summary in trained(Summaries.of(BATCH), Algorithm(name=name))}
     assert keys == {(0, 0), (0, 2), (2, 0), (3, 1), (3, 2)} | lone
-
-
-def test_a_missing_reward_makes_no_group_informative():
-    assert informative_groups(BATCH, "score") == [2, 3]
 
 
 def test_validation_goes_by_the_responses_that_have_a_reward():

@@ -6,7 +6,7 @@ from megarl.config.schema import Rollout
 from megarl.data.episode import Course
 from megarl.errors import RunError
 from megarl.monitor.monitor import Monitor
-from megarl.rollout.order import Order
+from megarl.rollout.ledger import Problem
 
 
 class EpisodeFailures:
@@ -17,11 +17,9 @@ class EpisodeFailures:
         self._monitor = monitor
         self._warned_endings: set[str] = set()
 
-    def check(self, orders: Sequence[Order], total: int) -> None:
+    def check(self, problems: Sequence[Problem], total: int) -> None:
         """Raises if the failures so far are too many for `total` episodes."""
-        if not self._settings.has_episodes:
-            return
-        failed = [(order, course) for order in orders for course in order.courses if course.failed]
+        failed = [(problem.where, problem.course) for problem in problems if problem.course]
         most = self._settings.max_failed_share
         if len(failed) > most * total:
             raise RunError(
@@ -29,18 +27,18 @@ class EpisodeFailures:
                 f"rollout.max_failed_share={most:g}. The first:\n{self._describe(*failed[0])}"
             )
 
-    def warn(self, orders: Sequence[Order]) -> None:
-        for order in orders:
-            for course in order.courses:
-                if course.failed and course.ending not in self._warned_endings:
-                    self._warned_endings.add(course.ending)
-                    self._monitor.warn(
-                        f"{self._describe(order, course)}\nTraining leaves such an episode out, "
-                        f"validation scores it 0, and episodes/ended/{course.ending} counts it."
-                    )
+    def warn(self, problems: Sequence[Problem]) -> None:
+        for problem in problems:
+            course = problem.course
+            if course and course.ending not in self._warned_endings:
+                self._warned_endings.add(course.ending)
+                self._monitor.warn(
+                    f"{self._describe(problem.where, course)}\nTraining leaves such an episode "
+                    f"out, validation scores it 0, and episodes/ended/{course.ending} counts it."
+                )
 
-    def _describe(self, order: Order, course: Course) -> str:
+    def _describe(self, where: str, course: Course) -> str:
         fact = "failed"
         if course.ending == "time":
             fact = f"passed rollout.episode_timeout_s={self._settings.episode_timeout_s:g}"
-        return f"An episode of {order.draw.prompt.row.where} {fact}.\n{course.error}".rstrip()
+        return f"An episode of {where} {fact}.\n{course.error}".rstrip()

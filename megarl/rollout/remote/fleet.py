@@ -1,15 +1,20 @@
 """Split placement: engines that generate on GPUs of their own while the trainer trains."""
 
 import atexit
+import os
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack, closing
 
 import torch.distributed as dist
 
+from megarl.cluster.mailbox import open_mailbox
+from megarl.cluster.ray_connect import QUIET, variables
 from megarl.cluster.store import serve_store
 from megarl.cluster.world import World
 from megarl.config.schema import Config
 from megarl.data.sample import Sample
+from megarl.engines.engine import Request
 from megarl.models.backend import Backend
 from megarl.models.spec import ModelSpec
 from megarl.monitor.pace import Pace
@@ -18,14 +23,17 @@ from megarl.reshard.engine_cuts import engine_cuts
 from megarl.reshard.expert_source import ExpertSource
 from megarl.rollout.calls import StopStrings
 from megarl.rollout.episodes.host import EpisodeHost
-from megarl.rollout.fleet import Group
+from megarl.rollout.fleet import Roster
+from megarl.rollout.remote.courier import Courier
 from megarl.rollout.remote.link import Address, Bucket, Link, Sender
 from megarl.rollout.remote.messages import Setup, stall_seconds
 from megarl.rollout.remote.site import card_name, open_site, shares_gpu, trainer_host
 
+_RAY_VARIABLES = ("RAY_ADDRESS", "RAY_AUTH_MODE", "RAY_AUTH_TOKEN", *QUIET)
+
 
 class Split:
-    """A `Fleet` whose replicas run on Ray.
+    """A `RemoteFleet` whose replicas run on Ray.
 
     Rank 0 supervises the replicas. Replica i gets its weights from rank i % size, and its
     experts from all the ranks of copy i % copies.
@@ -42,7 +50,7 @@ class Split:
         stops: StopStrings | None = None,
         episodes: EpisodeHost | None = None,
     ) -> None:
-        """Returns while the replicas are still starting. With episodes, rank 0 has their host."""
+        """Returns while the replicas are still starting. With episodes, each rank has a host."""
         self._episodes = episodes
         self._world = world
         self._cuts = engine_cuts(spec, config.rollout)
@@ -56,25 +64,41 @@ class Split:
         if episodes is not None:
             self._cleanup.callback(episodes.close)
 
+        mailbox = self._cleanup.enter_context(closing(open_mailbox(world, trainer_host())))
+        self._courier = Courier(mailbox)
+        self._replica_of: dict[int, int] = {}  # for each group with episodes under way
+        self._playing = Counter[int]()  # and their number
+
         cards = world.gather("" if shares_gpu() else card_name(world.device))
-        setup = Setup(config, spec, backend, [card for card in cards if card], stops)
+        cards = [card for card in cards if card]
+        setup = Setup(config, spec, backend, cards, mailbox.network, stops)
         self._store_address = world.from_first(lambda: self._start_replicas(setup))
         self._store = dist.TCPStore(*self._store_address)
+        if config.reward.nodes != "local":  # then every rank joins Ray, which may be a private one
+            own = {name: os.environ[name] for name in _RAY_VARIABLES if name in os.environ}
+            self._cleanup.enter_context(variables(world.broadcast(own)))
 
-    def submit(self, groups: Sequence[Group], whole: bool = False) -> None:
+    def submit(self, requests: Sequence[Request], replica: int, together: int = 0) -> None:
         if self._episodes is None:
-            self._replicas.submit(groups)
-        else:
-            self._episodes.add(request for group in groups for request in group)
+            self._courier.submit(((request, replica) for request in requests), together)
+            return
+        # All the turns of a group's episodes go to one replica, for its prefix cache.
+        self._replica_of |= {request.key.group: replica for request in requests}
+        self._playing.update(request.key.group for request in requests)
+        self._episodes.add(requests)
 
     def poll(self) -> list[Sample]:
-        finished = self._replicas.poll()
+        finished = self._courier.poll()
         if self._episodes is None:
             return finished
         self._episodes.answer(finished)
         progress = self._episodes.poll(0)
-        self._replicas.submit([[call] for call in progress.calls])
-        self._replicas.cancel(progress.withdrawn)
+        self._courier.submit((call, self._replica_of[call.key.group]) for call in progress.calls)
+        self._courier.cancel(progress.withdrawn)
+        for group, _ in (episode.key for episode in progress.finished):
+            self._playing[group] -= 1
+            if not self._playing[group]:
+                del self._playing[group], self._replica_of[group]
         if self._episodes.are_playing:
             self._world.pulse.tick()  # no stall: each episode has a time limit of its own
         return progress.finished
@@ -84,6 +108,12 @@ class Split:
 
     def wants_weights(self) -> bool:
         return self._replicas.wants_weights()
+
+    def roster(self) -> Roster:
+        return self._replicas.roster()
+
+    def follow(self, roster: Roster) -> None:
+        self._courier.follow(roster)
 
     def load_weights(
         self, buckets: Iterable[Bucket], version: int, experts: ExpertSource | None = None

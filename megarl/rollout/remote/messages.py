@@ -1,7 +1,12 @@
-"""What trainer rank 0 and a replica tell each other."""
+"""What the trainer and a replica tell each other.
 
-from dataclasses import dataclass, field
+Rank 0 supervises through Ray. Requests and samples go between the mailboxes of any rank and the
+replica.
+"""
 
+from dataclasses import dataclass
+
+from megarl.cluster import mailbox
 from megarl.config.schema import Config
 from megarl.data.sample import Key, Sample
 from megarl.engines.engine import Request
@@ -21,6 +26,7 @@ class Setup:
     spec: ModelSpec
     backend: Backend
     trainer_cards: list[str]  # the GPUs that trainer ranks are on
+    network: mailbox.Network
     stops: StopStrings | None = None
 
 
@@ -40,14 +46,33 @@ class Cancel:
     keys: list[Key]
 
 
-Command = list[Request] | Load | Cancel
+@dataclass(frozen=True)
+class Generate:
+    """The command to start requests, and send their samples to `reply_to`."""
+
+    requests: list[Request]
+    reply_to: mailbox.Address
+    together: int = 0  # as for `Fleet.submit`
+
+
+Command = Generate | Load | Cancel
+
+
+@dataclass(frozen=True)
+class Finished:
+    """A replica's samples, for the rank that asked for them."""
+
+    samples: list[Sample]
+    replica: mailbox.Address
 
 
 @dataclass(frozen=True)
 class Report:
-    """A replica's message to rank 0, sent once its engine is up and then as it generates."""
+    """A replica's message to rank 0, sent once its engine is up, and then as a sign of life."""
 
-    finished: list[Sample] = field(default_factory=list)
+    address: mailbox.Address | None = None  # in the first
+    finished: int = 0  # samples, since the last report
+    unfinished: int = 0
     error: Exception | None = None  # that ends the replica
     warning: str = ""
     pace: Pace | None = None  # since the last weight sync. Rank 0 fills in the replica

@@ -1,24 +1,21 @@
-"""Supervises the replicas from trainer rank 0: gives them work and weights, and restarts them."""
+"""Supervises the replicas from trainer rank 0: starts their loads of weights, and restarts them."""
 
 import itertools
 import threading
-from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
+from megarl.cluster import mailbox
 from megarl.cluster.clock import awake_time
 from megarl.cluster.pulse import Pulse
 from megarl.cluster.ray_servers import LostError, Servers
-from megarl.data.sample import Key, Sample
-from megarl.engines.engine import Request
 from megarl.errors import InputError, RunError
 from megarl.monitor.console import say, warn
 from megarl.monitor.pace import Pace
 from megarl.reshard.expert_plan import ExpertPlan
-from megarl.rollout.calls import Call
-from megarl.rollout.fleet import Group
+from megarl.rollout.fleet import Roster
 from megarl.rollout.remote.link import Address
-from megarl.rollout.remote.messages import Cancel, Load, Report, Setup, stall_seconds
+from megarl.rollout.remote.messages import Load, Report, Setup, stall_seconds
 from megarl.rollout.remote.site import Site
 
 MAX_DEATHS = 3  # of one replica in a row, with no sample finished in between
@@ -37,7 +34,13 @@ class _Replica:
     loading: bool = False  # meanwhile its `Sender` enforces the time limit
     version: int | None = None  # None until it has weights
     failure: str = ""  # that its `Sender` saw
-    requests: dict[Key, Request] = field(default_factory=dict)  # unfinished
+    address: mailbox.Address | None = None
+    unfinished: int = 0  # samples, at its last report
+
+    @property
+    def is_live(self) -> bool:
+        """Whether it takes requests."""
+        return self.up and self.version is not None
 
 
 class Replicas:
@@ -57,8 +60,6 @@ class Replicas:
 
         self._lock = threading.Condition()  # guards all below
         self._replicas: dict[int, _Replica] = {}
-        self._unassigned: list[Group] = []
-        self._finished: list[Sample] = []
         self._paces: dict[int, Pace] = {}  # the newest of each replica
         self._deaths = [0] * self._count  # in a row
         self._error: Exception | None = None  # that ends the run
@@ -71,28 +72,13 @@ class Replicas:
         for thread in self._threads:
             thread.start()
 
-    def submit(self, groups: Sequence[Group]) -> None:
-        """Queues groups, which start as soon as a replica has weights."""
-        with self._lock:
-            self._unassigned += groups
-            self._dispatch()
-
-    def cancel(self, keys: Sequence[Key]) -> None:
-        """Ends those of the requests that a replica has. `poll` still returns them."""
-        with self._lock:
-            for replica in self._replicas.values():
-                own = [key for key in keys if key in replica.requests]
-                if own:
-                    replica.servers.send(Cancel(own))
-
-    def poll(self) -> list[Sample]:
-        """Returns the samples that have finished since the last call."""
+    def roster(self) -> Roster:
+        """The replicas that take requests. It raises the error that ends the run, if any."""
         with self._lock:
             if self._error:
                 raise self._error
-            finished = self._finished
-            self._finished = []
-            return finished
+            replicas = [self._replicas.get(index) for index in range(self._count)]
+            return [each.address if each and each.is_live else None for each in replicas]
 
     def take_paces(self) -> list[Pace]:
         with self._lock:
@@ -138,7 +124,6 @@ class Replicas:
                 if replica.version is None and self._deaths[index]:
                     say(f"replica {index} is back, with the weights of step {version}")
                 replica.version = version
-            self._dispatch()
 
     def close(self) -> None:
         with self._lock:
@@ -157,34 +142,6 @@ class Replicas:
                 self._lock.wait()
         if self._error:
             raise self._error
-
-    def _dispatch(self) -> None:
-        """Gives each unassigned group to the least loaded replica. Call it with the lock held.
-
-        Groups stay whole, so that their samples share a prompt in the prefix cache. For that cache
-        too, the turns of a group's episodes all go to one replica, whatever its load.
-        """
-        ready = [
-            replica
-            for _, replica in sorted(self._replicas.items())
-            if replica.up and replica.version is not None
-        ]
-        if not ready:
-            return
-        new_requests = defaultdict[str, list[Request]](list)
-        for group in self._unassigned:
-            if isinstance(group[0], Call):
-                chosen = ready[group[0].key.group % len(ready)]
-            else:
-                chosen = min(ready, key=lambda replica: len(replica.requests))
-            if not chosen.requests:  # its idle time was no stall
-                chosen.last_progress = awake_time()
-            chosen.requests |= {request.key: request for request in group}
-            new_requests[chosen.name] += group
-        self._unassigned = []
-        for replica in ready:
-            if replica.name in new_requests:
-                replica.servers.send(new_requests[replica.name])
 
     def _supervise(self, index: int) -> None:
         """A replica's thread: starts it, and starts it again whenever it is lost."""
@@ -222,7 +179,7 @@ class Replicas:
                 raise LostError(replica.failure)
             if not replica.up:
                 self._check_progress(replica, 60 * config.run.start_minutes, "it didn't come up")
-            elif replica.requests and not replica.loading:
+            elif not replica.loading:
                 self._check_progress(replica, stall_seconds(config), "it generated nothing")
 
     def _check_progress(self, replica: _Replica, limit_seconds: float, complaint: str) -> None:
@@ -230,7 +187,7 @@ class Replicas:
         with self._lock:
             if awake_time() - replica.last_progress > limit_seconds or self._closed:
                 raise LostError(replica.failure or f"{complaint} in {limit_seconds:g} s")
-            if self._unassigned and not replica.up:
+            if not replica.up and not any(each.is_live for each in self._replicas.values()):
                 self._pulse.tick()  # work waits for this start, which has a limit of its own
 
     def _handle_report(self, index: int, replica: _Replica, report: Report) -> None:
@@ -247,15 +204,16 @@ class Replicas:
                 self._paces[index] = report.pace
             replica.up = not replica.failure
             replica.last_progress = awake_time()
-            for sample in report.finished:
-                del replica.requests[sample.key]
+            replica.address = report.address or replica.address
+            replica.unfinished = report.unfinished
+            if report.finished:
                 self._deaths[index] = 0
-            self._finished += report.finished
-            self._pulse.tick()
+            if report.address or report.finished or report.unfinished:
+                self._pulse.tick()
             self._lock.notify_all()
 
     def _handle_failure(self, index: int, replica: _Replica, cause: str) -> None:
-        """Kills what is left of a lost replica, and puts its requests first in the queue."""
+        """Kills what is left of a lost replica, whose requests their ranks then send elsewhere."""
         with self._lock:
             if self._closed:
                 return
@@ -269,10 +227,7 @@ class Replicas:
                     f"sample. The last time, {cause}"
                 )
             warn(
-                f"replica {index} starts again, and so do its {len(replica.requests)} unfinished "
+                f"replica {index} starts again, and so do its {replica.unfinished} unfinished "
                 f"sample(s): {cause}"
             )
-            groups = itertools.groupby(replica.requests.values(), lambda request: request.key.group)
-            self._unassigned[:0] = [list(group) for _, group in groups]
-            self._dispatch()
             self._pulse.tick()

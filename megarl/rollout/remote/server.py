@@ -1,17 +1,20 @@
 """The program of one rank of a split replica, `server.py CHANNEL`. It generates until killed."""
 
 import os
-import queue
 import signal
 import sys
 import threading
 import time
 import traceback
+from collections import defaultdict
 from multiprocessing.connection import Connection
 from typing import NoReturn
 
+from megarl.cluster import mailbox
 from megarl.cluster.signals import JOB_SIGNALS
 from megarl.cluster.world import World, join_world, lost_a_rank
+from megarl.data.sample import Key, Sample
+from megarl.engines.engine import Request
 from megarl.errors import InputError, RunError
 from megarl.reshard.changes import ReceivedWeights
 from megarl.reshard.engine_cuts import engine_cuts
@@ -19,18 +22,18 @@ from megarl.reshard.expert_exchange import ExpertExchange
 from megarl.reshard.expert_plan import ExpertPlan
 from megarl.reshard.expert_weights import ExpertUpdate
 from megarl.rollout.remote.link import Address, Link
-from megarl.rollout.remote.messages import Cancel, Command, Load, Report, Setup
+from megarl.rollout.remote.messages import Cancel, Command, Finished, Generate, Load, Report, Setup
 from megarl.rollout.remote.site import card_name
 from megarl.rollout.runner import Runner
 from megarl.rollout.start import start_engine
 from megarl.rollout.weight_check import WeightCheck
 
-REPORT_SECONDS = 0.5  # between signs of progress, while nothing finishes
+REPORT_SECONDS = 0.5  # between signs of life
 _BYSTANDER_SECONDS = 5  # that a rank which only lost a peer waits, so that the cause comes first
 
 
 class Server:
-    """Runs an engine on the commands that trainer rank 0 sends over `channel`."""
+    """Runs an engine on the commands that come over `channel` and to its mailbox."""
 
     def __init__(self, setup: Setup, world: World, channel: Connection) -> None:
         if card_name(world.device) in setup.trainer_cards:
@@ -42,7 +45,9 @@ class Server:
         self._channel = channel
         self._engine = start_engine(setup.config, setup.spec, setup.backend, world)
         self._runner = Runner(self._engine, setup.config.rollout.keep_kv_cache, setup.stops)
-        self._inbox = queue.SimpleQueue[Command]()
+        self._mailbox = mailbox.Mailbox(setup.network) if world.rank == 0 else None
+        self._reply_to: dict[Key, mailbox.Address] = {}
+        self._gathered: list[Request] = []  # that wait to start together
         self._links: dict[Address, Link] = {}
         self._received = None
         if setup.config.rollout.sync_changes:
@@ -52,11 +57,11 @@ class Server:
     def serve(self) -> NoReturn:
         """Follows commands and generates, for ever. Requests come only once it has weights."""
         self._world.barrier()
-        is_first = self._world.rank == 0
-        if is_first:
-            threading.Thread(target=self._read_channel, daemon=True).start()
-            self._channel.send(Report())
+        if self._mailbox:
+            threading.Thread(target=self._read_channel, args=(self._mailbox,), daemon=True).start()
+            self._channel.send(Report(self._mailbox.address))
         next_report_time = 0.0
+        unreported = 0
         while True:
             for command in self._next_commands():
                 if isinstance(command, Load):
@@ -64,29 +69,48 @@ class Server:
                 elif isinstance(command, Cancel):
                     self._runner.cancel(command.keys)
                 else:
-                    self._runner.add(command)
+                    self._start(command)
             if self._runner:
                 finished = self._runner.step()
-                if is_first and (finished or time.monotonic() > next_report_time):
-                    self._channel.send(Report(finished))
-                    next_report_time = time.monotonic() + REPORT_SECONDS
+                self._reply(finished)
+                unreported += len(finished)
+            if self._mailbox and time.monotonic() > next_report_time:
+                self._channel.send(Report(finished=unreported, unfinished=len(self._runner)))
+                next_report_time = time.monotonic() + REPORT_SECONDS
+                unreported = 0
 
-    def _read_channel(self) -> None:
+    def _read_channel(self, inbox: mailbox.Mailbox) -> None:
         try:
             while True:
-                self._inbox.put(self._channel.recv())
+                inbox.send(inbox.address, self._channel.recv())
         finally:
             os._exit(1)  # its actor is gone
 
     def _next_commands(self) -> list[Command]:
-        """The commands that the first rank has received. With no work, it waits for one."""
+        """The commands that the first rank has received. With no work, it waits a while for one."""
         commands = []
-        if self._world.rank == 0:
-            if not self._runner:
-                commands.append(self._inbox.get())
-            while not self._inbox.empty():
-                commands.append(self._inbox.get())
+        if self._mailbox:
+            commands = self._mailbox.receive(0 if self._runner else REPORT_SECONDS)
         return self._world.broadcast(commands)
+
+    def _start(self, command: Generate) -> None:
+        self._reply_to |= {request.key: command.reply_to for request in command.requests}
+        if not command.together:
+            self._runner.add(command.requests)
+            return
+        self._gathered += command.requests
+        if len(self._gathered) == command.together:
+            self._runner.add(sorted(self._gathered, key=lambda request: request.key))
+            self._gathered = []
+
+    def _reply(self, finished: list[Sample]) -> None:
+        """Sends each sample to the rank that asked for it."""
+        by_address = defaultdict[mailbox.Address, list[Sample]](list)
+        for sample in finished:
+            by_address[self._reply_to.pop(sample.key)].append(sample)
+        if self._mailbox:
+            for address, samples in by_address.items():
+                self._mailbox.send(address, Finished(samples, self._mailbox.address))
 
     def _load_weights(self, load: Load) -> None:
         self._runner.pause()
