@@ -8,9 +8,9 @@ import torch
 
 from megarl.config.algorithm import Algorithm, Optimizer
 from megarl.config.teacher import Teacher
+from megarl.data.summaries import summarise
 from megarl.models.folder import weight_files
 from megarl.models.spec import read_spec
-from megarl.rollout.manager import summarise
 from tests.support.models import VOCAB, plain_distributions, plain_model, plain_scores
 from tests.support.training import TEMPERATURE, stack
 
