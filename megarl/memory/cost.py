@@ -102,8 +102,9 @@ def generation(setup: Setup, stage: Stage, alone: bool = False) -> Cost:
     if lag and not work.config.rollout.keep_kv_cache:  # what was running is read in again
         flops = tokens / steps * spec.flops(int(context), 0) / tp
         seconds += flops / (TRAIN_SHARE * card.tflops * 1e12)
-    if work.reward_model:  # on one rank of each replica, or of a whole split run
-        scored = (work.samples(stage) if setup.split else samples) * (prompt + response)
+    if work.reward_model:  # on one rank of each replica, or on every rank of a split run's trainer
+        responses = work.samples(stage) / setup.layout.ranks if setup.split else samples
+        scored = responses * (prompt + response)
         seconds += 2 * work.reward_model.parameters * scored / (TRAIN_SHARE * card.tflops * 1e12)
     sent = _ring(tp) * _traffic(spec, Layout(tp, tp=tp)).tp * tokens * work.size
     return Cost(seconds).plus(_send(sent, tp, setup.hardware))

@@ -184,9 +184,9 @@ class RolloutManager:
             orders = self._generate_informative_groups(stage)
         else:
             orders, _ = self._generate_groups(stage, config.rollout.prompts_per_step)
-        self.trained, unfiltered = self.scheduler.ask(
-            lambda: (self.state()["prompts"]["trained"], self._filter.end_step())
-        )
+        with self.scheduler.lock:
+            own = self.state()["prompts"]["trained"], self._filter.end_step()
+        self.trained, unfiltered = self.scheduler.ask(lambda: own)
         if unfiltered:
             self._monitor.add(unfiltered.metrics)
         if config.rollout.has_episodes:
