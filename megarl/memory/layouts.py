@@ -6,12 +6,13 @@ from itertools import product
 
 from megarl.cluster.layout import Layout
 from megarl.memory.hardware import Hardware
+from megarl.memory.parameters import parameters
 from megarl.memory.workload import Workload
 from megarl.models.splits import layout_for, layout_works
 
 
 def open_layouts(work: Workload, hardware: Hardware, fixed: dict[str, int]) -> list[Layout]:
-    """The layouts that have the `fixed` sizes. Unless fixed, every kind of TP stays in a node."""
+    """The layouts that have the `fixed` sizes. Unless fixed, the trainer's TP stays in a node."""
     gpus = hardware.gpus
     within_node = _divisors(math.gcd(gpus, hardware.local))
     has_experts = work.spec.router is not None
@@ -47,11 +48,20 @@ def engine_sizes(work: Workload, hardware: Hardware, fixed: dict[str, int]) -> l
     elif work.embedded:
         sizes = [1]
     else:
-        sizes = _divisors(min(ranks, hardware.per_node))
+        sizes = _across_nodes(work, hardware) or _divisors(min(ranks, hardware.per_node))
     engine = Layout(ranks, engine_ep=work.config.rollout.expert_parallel)
     if engine.engine_ep and work.spec.router is None:
         return []
     return [tp for tp in sizes if _works(work, replace(engine, engine_tp=tp))]
+
+
+def _across_nodes(work: Workload, hardware: Hardware) -> list[int]:
+    """The two smallest replicas of whole nodes, for a model whose weights no one node holds."""
+    fewest = parameters(work.spec) * work.size / hardware.gpu_bytes
+    if fewest <= hardware.per_node or work.config.rollout.gpus:  # a split run's replica can't span
+        return []
+    sizes = _divisors(hardware.gpus)
+    return [tp for tp in sizes if tp > fewest and tp % hardware.per_node == 0][:2]
 
 
 def _divisors(number: int) -> list[int]:
