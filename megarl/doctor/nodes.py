@@ -34,7 +34,7 @@ class Gpu(NamedTuple):
     """A rank's card."""
 
     name: str
-    count: int  # on its node
+    on_node: int  # the cards that its node shows
     free_bytes: int
     total_bytes: int
     tflops: float
@@ -87,7 +87,7 @@ def judge_gpus(gpus: dict[Member, Gpu], report: Report) -> None:
     usual_rates = {
         name: median_high(gpu.tflops for gpu in gpus.values() if gpu.name == name) for name in names
     }
-    usual_count = median_high(gpu.count for gpu in gpus.values())
+    usual_count = median_high(gpu.on_node for gpu in gpus.values())
     for member, gpu in gpus.items():
         place = f"{member.host} (GPU {member.local_rank})"
         usual = usual_rates[gpu.name]
@@ -99,8 +99,8 @@ def judge_gpus(gpus: dict[Member, Gpu], report: Report) -> None:
         if taken > TAKEN_GPU * gpu.total_bytes:
             text = f"{taken / GIB:.0f} of its {gpu.total_bytes / GIB:.0f} GiB are in use"
             report.warning("GPUs", place, text, "End the processes that nvidia-smi lists.")
-        if member.local_rank == 0 and gpu.count < usual_count:
-            text = f"it shows {gpu.count} GPUs, and other nodes {usual_count}"
+        if member.local_rank == 0 and gpu.on_node < usual_count:
+            text = f"it shows {gpu.on_node} GPUs, and other nodes {usual_count}"
             report.warning("GPUs", member.host, text, "See whether dmesg tells of a lost card.")
     kinds = [f"{count} × {name} at {usual_rates[name]:.0f} TFLOPS" for name, count in names.items()]
     least = min(gpu.free_bytes for gpu in gpus.values())

@@ -108,7 +108,7 @@ class Ranks:
 
         def send() -> None:
             for rank, message in messages.items():
-                self._store.set(f"to/{rank}/{self._round}", pickle.dumps(message))
+                _put(self._store, f"to/{rank}/{self._round}", message)
 
         _in_time(send, self.seconds)
 
@@ -136,7 +136,7 @@ def follow(seconds: float) -> int:
     store = _in_time(partial(connect, patience), patience)
 
     def answer(round_: int, result: object) -> None:
-        store.set(f"from/{member.rank}/{round_}", pickle.dumps(result))
+        _put(store, f"from/{member.rank}/{round_}", result)
 
     def next_message(round_: int, result: object) -> Any:
         answer(round_, result)
@@ -152,6 +152,10 @@ def follow(seconds: float) -> int:
             message = _in_time(partial(next_message, round_, probe.result()), patience)
     _in_time(partial(answer, round_ + 1, None), patience)
     return message
+
+
+def _put(store: dist.Store, key: str, value: object) -> None:
+    store.set(key, pickle.dumps(value))  # type: ignore[arg-type]  # it takes bytes too
 
 
 def _run_pickled(check: bytes) -> object:

@@ -77,7 +77,7 @@ class _OwnPieces:
 
     def read(self, piece: Box, box: Box) -> Tensor:
         number, index = self._places[piece]
-        return self._tensor(number)[index][box.index(piece)]
+        return self._tensor(number)[index][box.slices(piece)]
 
 
 class _Exchange:
@@ -106,7 +106,7 @@ class _Exchange:
                 bucket[name].zero_()
             for move in plan.moves:
                 if move.sender == move.receiver:
-                    bucket[move.box.name][move.box.index()].copy_(self._read(move.piece, move.box))
+                    bucket[move.box.name][move.box.slices()].copy_(self._read(move.piece, move.box))
             for _ in range(plan.rounds):
                 assert under_way
                 _finish(under_way, bucket)
@@ -153,4 +153,4 @@ def _finish(round_: _Round, bucket: Mapping[str, Tensor]) -> None:
     assert round_.work
     round_.work.wait()
     for box, values in round_.arrivals:
-        bucket[box.name][box.index()].copy_(values)
+        bucket[box.name][box.slices()].copy_(values)

@@ -29,7 +29,7 @@ class Box(NamedTuple):
     def elements(self) -> int:
         return math.prod(self.shape)
 
-    def index(self, outer: "Box | None" = None) -> tuple[slice, ...]:
+    def slices(self, outer: "Box | None" = None) -> tuple[slice, ...]:
         """Where it lies in the whole tensor, or in a box around it."""
         starts = [each.start for each in outer.ranges] if outer else [0] * len(self.ranges)
         return tuple(

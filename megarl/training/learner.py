@@ -234,7 +234,7 @@ class Learner(ABC):
             sums = self.recovery.run(update, attempt)
         for pack in update.packs:
             attended = np.diff(pack.bounds).astype(np.int64) @ np.diff(pack.key_bounds)
-            self.clock.count(1, len(pack.tokens), len(pack.rows), attended)
+            self.clock.count(1, len(pack.tokens), len(pack.rows), int(attended))
         self.network.sum_partial_gradients()
         finalize_model_grads(self.replicas)
         totals = (sums * self.network.groups.reports).cpu()  # each token counts once

@@ -108,7 +108,7 @@ def test_a_slow_node_is_named_and_its_neighbours_are_not():
 
 def test_cards_are_compared_with_their_like():
     card = nodes.Gpu("H100", 8, 79 * GIB, 80 * GIB, 700)
-    changes = [{}, {"tflops": 300}, {"free_bytes": 20 * GIB}, {"count": 7}]
+    changes = [{}, {"tflops": 300}, {"free_bytes": 20 * GIB}, {"on_node": 7}]
     changes.append({"name": "A100", "tflops": 280})
     report = Report()
     gpus = {host: card._replace(**change) for host, change in zip(HOSTS, changes, strict=True)}
