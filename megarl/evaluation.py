@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from contextlib import closing
 from pathlib import Path
 
-import torch
 from torch import Tensor
 
 from megarl.cluster.world import World
@@ -13,7 +12,6 @@ from megarl.job import Job
 from megarl.models.backend import Backend
 from megarl.models.merged import MergedFiles
 from megarl.models.peft_folder import Start
-from megarl.models.table import buffer_names
 from megarl.monitor.metrics import Metrics
 from megarl.monitor.monitor import Monitor
 from megarl.rollout.manager import RolloutManager, Validation
@@ -39,15 +37,18 @@ def validate(
     """Without a length limit of its own, it takes the last stage's."""
 
     def weights() -> Iterator[dict[str, Tensor]]:
-        buffers = buffer_names(job.spec)
         adapters, readers, _ = job.adapters.get("actor", Start({}, {}, []))
         adapters = adapters if readers else {}  # new ones change nothing
         files = MergedFiles(
-            job.spec, job.weights, adapters, lambda name: readers[name](), backend.dtype
+            job.spec,
+            job.weights,
+            adapters,
+            lambda name: readers[name](),
+            backend.dtype,
+            world.device,
         )
-        for name, stored in job.weights.items():
-            dtype = torch.float32 if name in buffers else backend.dtype
-            yield {name: files.rows(name, 0, stored.shape[0]).to(world.device, dtype)}
+        for name in job.weights:
+            yield {name: files.whole(name)}
 
     monitor = Monitor(job, config, world)
     for note in job.notes:

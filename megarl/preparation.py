@@ -17,6 +17,7 @@ from megarl.errors import InputError, check_writable
 from megarl.inputs import load_prompts
 from megarl.job import Job, ModelFiles
 from megarl.locations import anchor_paths, model_folder, pin_revisions
+from megarl.models.adapters import check_stages
 from megarl.models.classifier import find_classifier
 from megarl.models.folder import (
     about_the_critic,
@@ -60,6 +61,10 @@ def prepare(config: Config, ranks: int, train: bool = True) -> Job:
             raise InputError("data.train is empty. Name a prompt file: data.train=prompts.jsonl")
 
     adapters = starting_adapters(config, spec, critic_spec)
+    for role, start in adapters.items() if train else ():
+        check_stages(
+            start.adapters, critic_spec if role == "critic" and critic_spec else spec, layout
+        )
 
     brings_rewards = config.rollout.environment or config.rollout.agent
     scorer = Scorer(config.reward, is_optional=config.algorithm.distills)

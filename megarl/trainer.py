@@ -22,12 +22,13 @@ from megarl.memory.hardware import GIB
 from megarl.memory.plan import Plan
 from megarl.memory.report import overrides
 from megarl.models.backend import Backend
-from megarl.models.table import tensor_shapes
+from megarl.models.table import shapes_in, tensor_shapes
 from megarl.monitor.metrics import HELD_OUT_KL, HELD_OUT_LOSS, Metrics, peak_tflops
 from megarl.monitor.monitor import Monitor
 from megarl.reshard.changes import Bucket, SentWeights, Shards
 from megarl.reshard.dense_exchange import dense_buckets
 from megarl.reshard.expert_source import ExpertSource
+from megarl.reshard.stream import stream_weights
 from megarl.rollout.manager import RolloutManager, Rollouts
 from megarl.rollout.start import start_fleet, start_reward_model
 from megarl.training.batch import Batch
@@ -79,7 +80,10 @@ class Trainer:
         with monitor.phase("load"):
             self.roles = Roles(job, config, backend, groups, monitor, before_change)
         self._follow_plan()
-        parameters = sum(prod(shape) for shape in tensor_shapes(job.spec).values())
+        shapes = tensor_shapes(job.spec)
+        if config.sends_adapters:
+            shapes = shapes_in(self.roles.actor.network.table)
+        parameters = sum(prod(shape) for shape in shapes.values())
         self._model_bytes = parameters * backend.dtype.itemsize
         self._introduce(backend)
 
@@ -255,21 +259,15 @@ class Trainer:
         """Hands the GPU to the engine, in the order that needs the least memory."""
         if not self.fleet:
             return
-        network = self.roles.actor.network
         weights = self.roles.actor.weights
         self._engine_version = version
         with self.monitor.phase("sync_weights"):
-            weights.fetch()
-            weights.save()
-            shards = network.model_shards()
-            buckets = (
-                self._sent.offer(shards, version) if self._sent else self._dense_buckets(shards)
-            )
-            experts = None
-            if network.spec.router:
-                experts = ExpertSource(
-                    shards, network.spec, self.groups, self.config.rollout, self._bucket_bytes
-                )
+            if "actor" in self.job.adapters:  # whose base can be read where it is parked
+                weights.park()
+            else:
+                weights.fetch()
+                weights.save()
+            buckets, experts = self._outgoing_weights(version)
             self.rollouts.load_weights(buckets, version, experts)
         with self.monitor.phase("wake"):
             weights.park()
@@ -277,6 +275,19 @@ class Trainer:
             if self.engine:
                 self.engine.wake()
         self.monitor.add({"perf/sync_bytes": self._model_bytes})
+
+    def _outgoing_weights(self, version: int) -> tuple[Iterable[Bucket], ExpertSource | None]:
+        network = self.roles.actor.network
+        size = self._bucket_bytes
+        if self.config.sends_adapters:
+            adapters = (network.parameters, network.spec, self.groups)
+            return stream_weights(*adapters, size, table=network.table), None
+        shards = network.model_shards()
+        buckets = self._sent.offer(shards, version) if self._sent else self._dense_buckets(shards)
+        experts = None
+        if network.spec.router:
+            experts = ExpertSource(shards, network.spec, self.groups, self.config.rollout, size)
+        return buckets, experts
 
     @property
     def _bucket_bytes(self) -> int:

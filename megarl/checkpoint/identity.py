@@ -29,7 +29,12 @@ _FREE = (
     *("memory.", "parallel.", "eval.", "run.", "data.train", "data.val"),
     *("model.path", "model.revision", "model.backend", "critic.path", "critic.revision"),
     *("reward.workers", "reward.nodes", "reward.calls_in_flight", "reward.retries"),
-    *("reward.judge.url", "rollout.max_failed_share", "rollout.endpoint_host"),
+    *(
+        "reward.judge.url",
+        "rollout.max_failed_share",
+        "rollout.endpoint_host",
+        "rollout.send_adapters",
+    ),
     *("rollout.engine", "rollout.tp", "rollout.gpus", "rollout.samples_in_flight"),
 )
 _BOUND = ("run.steps", "run.epochs", "run.seed")

@@ -8,7 +8,7 @@ from torch import Tensor
 from megarl.checkpoint.boxes import Box, cut, cut_stack
 from megarl.checkpoint.tensors import KINDS, StoredRole
 from megarl.models.ownership import Piece, Place, owned
-from megarl.models.table import Entry, buffer_names
+from megarl.models.table import Entry, buffer_names, shapes_in
 from megarl.training.host_adam import Shard
 from megarl.training.role import Role
 
@@ -27,7 +27,7 @@ class Part(NamedTuple):
 
 def stored_form(role: Role) -> StoredRole:
     """What a checkpoint's index says of a role. Trained weights are stored as their masters."""
-    shapes = {name: shape for entry in role.network.table for name, shape in entry.shapes.items()}
+    shapes = shapes_in(role.network.table)
     trained_in = str(role.network.dtype).removeprefix("torch.")
     if role.learner:
         return StoredRole(shapes, "float32", trained_in, role.learner.adam_steps)

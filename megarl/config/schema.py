@@ -91,6 +91,11 @@ class Rollout(Agents):
     gpus: int = Field(
         0, ge=0, description="GPUs for engines alone, beside the trainer's. 0: they share its GPUs."
     )
+    send_adapters: bool = Field(
+        True,
+        description="With LoRA, those engines get only the adapters, and read the base from "
+        "`model.path`. `false`: they get merged weights.",
+    )
     max_staleness: int = Field(
         0, ge=0, description="Steps by which a sample's oldest token may lag. 0: synchronous."
     )
@@ -261,6 +266,11 @@ class Config(Section):
         return self.data.max_prompt_tokens + max(limits)
 
     @property
+    def sends_adapters(self) -> bool:
+        """Whether a weight sync sends adapters in place of weights."""
+        return self.model.lora.is_on and bool(self.rollout.gpus) and self.rollout.send_adapters
+
+    @property
     def generates_samples(self) -> bool:
         """Whether training takes its samples from an engine."""
         return not (self.rollout.replay or self.algorithm.supervised)
@@ -311,6 +321,11 @@ class Config(Section):
         if self.algorithm.supervised:
             check_supervised(self)
         check_distillation(self)
+        if self.sends_adapters and self.rollout.sync_changes:
+            raise ValueError(
+                "rollout.sync_changes is for weights, and this run sends only adapters. "
+                "Remove it, or set rollout.send_adapters=false."
+            )
         if self.rollout.keep_kv_cache and self.memory.engine_sleep is True:
             raise ValueError(
                 "rollout.keep_kv_cache=true needs memory.engine_sleep=false: "

@@ -102,7 +102,7 @@ def apply_experts(
 def _weights(stack: Tensor) -> Tensor:
     """The stack, merged with its adapter if it has one."""
     adapted = getattr(stack, "adapted", None)
-    return adapted.detach() if adapted else stack
+    return adapted.merged() if adapted else stack
 
 
 def _add_gradient(stack: Any, by_outputs: Tensor, inputs: Tensor, ends: Tensor) -> None:

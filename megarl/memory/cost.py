@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from functools import lru_cache
 from typing import NamedTuple
 
+from megarl.algorithms.order import POLICY
 from megarl.cluster.layout import Layout
 from megarl.config.schema import Stage
 from megarl.memory.footprint import ADAM_BYTES, GRADIENT_BYTES
@@ -21,6 +22,7 @@ from megarl.models.spec import ModelSpec
 
 NETWORK = 25e9  # bytes a second for each GPU, one way
 PCIE = 20e9  # likewise
+FILE_RATE = 8e9  # assumed: bytes a second from the page cache to a GPU
 HOST_ADAM = 4e7  # parameters a second on one core
 TRAIN_SHARE = 0.52  # of a card's peak rate
 MEMORY_SHARE = 0.72  # of its memory's bandwidth
@@ -268,6 +270,11 @@ def _weight_sync(setup: Setup) -> Iterator[Cost]:
     dense, experts = (count * work.size for count in shard(work.spec))
     one_copy = layout.ep * layout.etp * layout.pp  # the ranks that hold it
     received = experts / layout.engine_tp
+    if setup.split and work.config.sends_adapters:  # each engine rank reads the whole base
+        sent = sum(work.learned(POLICY, Layout())) * work.size
+        yield _send(sent, layout.ranks + layout.engine_gpus, hardware)
+        yield Cost((dense + experts) / FILE_RATE)
+        return
     if work.generate and not work.config.algorithm.supervised:
         span = layout.ranks if layout.pp > 1 else layout.tp
         yield _send(2 * dense * _ring(layout.tp * layout.pp), span, hardware)
@@ -289,8 +296,9 @@ def _offload_seconds(setup: Setup) -> float:
     moved = 0.0
     for name, count in counts.items():
         if name in setup.offload:
-            changes = name in work.order.learners and name not in work.adapters
-            trips = 2 if changes else 1  # frozen weights needn't be copied back
+            # An adapted actor's base comes for the sync, and for training.
+            twice = name == POLICY or (name in work.order.learners and name not in work.adapters)
+            trips = 2 if twice else 1  # frozen weights needn't be copied back
             moved += trips * count
     seconds = work.size * moved / PCIE
     if setup.parks_reward_model:

@@ -363,7 +363,11 @@ class _Rank:
         first = _largest_bucket(work)
         second = work.config.memory.bucket_mib * 2**20 if work.spec.tied else first
         parts = self._parts(POLICY, "engine")
-        parts["buffers"] += first + second + 2 * work.size * self._merged(POLICY)
+        merging = 2 * self._merged(POLICY)
+        if merging and POLICY in self._setup.offload:  # the base comes from the host, bit by bit
+            parts = self._parts("engine")
+            merging = 1.5 * merging + work.spec.vocab * work.spec.hidden / self._setup.layout.tp
+        parts["buffers"] += first + second + work.size * merging
         return parts
 
     def _loading(self) -> Parts:

@@ -41,10 +41,11 @@ class Adapted:
                 self._rows[piece.offset : piece.offset + piece.length, module] = 1
 
     @torch.no_grad()
-    def detach(self) -> Tensor:
-        """The merged matrix, as a new tensor. By this name, it stands in for a parameter."""
-        merge = torch.addmm if self.base.ndim == 2 else torch.baddbmm
-        return merge(self.base, self._wide_b(), self.a, alpha=self.scale)
+    def merged(self, base: Tensor | None = None) -> Tensor:
+        """The merged matrix, as a new tensor. `base` stands in for a parameter that is parked."""
+        base = self.base if base is None else base
+        merge = torch.addmm if base.ndim == 2 else torch.baddbmm
+        return merge(base, self._wide_b(), self.a, alpha=self.scale)
 
     def add_gradients(self, by_outputs: Tensor, inputs: Tensor) -> None:
         """From the gradient of a product's outputs, and its inputs. Both have a row a token."""
@@ -120,13 +121,13 @@ class _Linear(torch.autograd.Function):
         ctx.save_for_backward(inputs)
         ctx.adapted = adapted
         ctx.group = group
-        return _whole_sequence(inputs, group) @ adapted.detach().T
+        return _whole_sequence(inputs, group) @ adapted.merged().T
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
         inputs = _whole_sequence(*ctx.saved_tensors, ctx.group)
         ctx.adapted.add_gradients(grad.flatten(0, -2), inputs.flatten(0, -2))
-        by_inputs = grad @ ctx.adapted.detach()
+        by_inputs = grad @ ctx.adapted.merged()
         if ctx.group is not None:
             by_inputs = tensor_parallel.reduce_scatter_to_sequence_parallel_region(
                 by_inputs, ctx.group
@@ -146,7 +147,7 @@ class _Merged(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, _a: Tensor, adapted: Adapted) -> Tensor:
         ctx.adapted = adapted
-        return adapted.detach()
+        return adapted.merged()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[None, None]:

@@ -112,6 +112,17 @@ def choose_adapters(settings: Lora, spec: ModelSpec, key: str = "model.lora") ->
     return {module: adapter for module in matrices(spec) if module in chosen}
 
 
+def check_stages(adapters: Adapters, spec: ModelSpec, layout: Layout) -> None:
+    """Refuses a part of the pipeline with nothing to train, which Megatron's optimizer can't be."""
+    adapted = {int(module.split(".")[2]) for module in adapters}
+    for layers in layout.layer_ranges(spec.layers):
+        if adapted.isdisjoint(layers):
+            raise InputError(
+                f"No adapter is in layers {layers[0]} to {layers[-1]}, which make a pipeline "
+                "stage. Lower parallel.pp or parallel.vpp, or adapt more layers."
+            )
+
+
 def factor_entries(entry: Entry, adapters: Adapters) -> tuple[Entry, Entry] | None:
     """The parameters A and B that adapt a parameter, or None.
 

@@ -38,7 +38,10 @@ def weight_table(spec: ModelSpec, layout: Layout) -> list[Entry]:
 
 
 def tensor_shapes(spec: ModelSpec) -> dict[str, Shape]:
-    table = weight_table(spec, Layout())
+    return shapes_in(weight_table(spec, Layout()))
+
+
+def shapes_in(table: list[Entry]) -> dict[str, Shape]:
     return {name: shape for entry in table for name, shape in entry.shapes.items()}
 
 

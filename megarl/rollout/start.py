@@ -15,6 +15,7 @@ from megarl.errors import InputError
 from megarl.job import Job
 from megarl.models.backend import Backend
 from megarl.models.spec import ModelSpec
+from megarl.models.stored import weights_digest
 from megarl.reshard.expert_weights import replica_shards
 from megarl.rewards.pool import Pool, RewardPool
 from megarl.rollout.calls import StopStrings
@@ -63,9 +64,14 @@ def start_fleet(
     if settings.has_episodes and world.rank % _ranks_per_worker(config) == 0:
         episodes = EpisodeHost(config, job.tokenizer.folder)
     if settings.gpus:
+        from megarl.rollout.remote.adapters import AdaptedBase
         from megarl.rollout.remote.fleet import Split
 
-        return Split(config, job.spec, backend, world, stops, episodes), None
+        base = None
+        if config.sends_adapters:
+            adapters = job.adapters["actor"].adapters
+            base = AdaptedBase(job.weights, weights_digest(job.weights), adapters)
+        return Split(config, job.spec, backend, world, stops, episodes, base), None
     engine = start_engine(config, job.spec, backend, world)
     return Colocated(engine, world, settings, stops, episodes), engine
 

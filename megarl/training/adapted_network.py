@@ -3,7 +3,7 @@
 import copy
 import zlib
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -47,6 +47,19 @@ class Base:
 def _begin_graph(_module: torch.nn.Module, _inputs: Any, output: Tensor) -> Tensor:
     """Without this, autograd would see nothing that needs a backward pass."""
     return output.detach().requires_grad_(torch.is_grad_enabled())
+
+
+@dataclass(frozen=True, eq=False)
+class _MergedShard:
+    """A weight that is brought to the device and merged whenever it is asked for."""
+
+    base: Tensor
+    device: torch.device
+    adapted: Adapted | None
+
+    def detach(self) -> Tensor:
+        base = self.base.detach().to(self.device, non_blocking=True)
+        return self.adapted.merged(base) if self.adapted else base
 
 
 class AdaptedNetwork(Network):
@@ -141,7 +154,14 @@ class AdaptedNetwork(Network):
         return base.weights
 
     def model_shards(self) -> Sequence[tuple[Entry, Weight]]:
-        return [(entry, self._adapted.get(p, p)) for entry, p in self.base.network.parameters]
+        """An offloaded base is read from the host, so it needn't fit beside the engine's copy."""
+        assert self.base.weights is not None
+        entries, parameters = zip(*self.base.network.parameters, strict=True)
+        sources = self.base.weights.steady(parameters)
+        return [
+            (entry, _MergedShard(source.view(shard.shape), self.device, self._adapted.get(shard)))
+            for entry, shard, source in zip(entries, parameters, sources, strict=True)
+        ]
 
     def sum_partial_gradients(self) -> None:
         for group, is_dense in ((self.groups.tp, True), (self.groups.etp, False)):

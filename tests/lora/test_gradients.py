@@ -16,7 +16,7 @@ LAYOUTS = {  # of four ranks
     "TP2xCP2": {"tp": 2, "cp": 2, "sequence_parallel": True, "recompute": "selective"},
     "PP2": {"pp": 2, "recompute": "full"},
 }
-SOME = {  # adapters on parts of fused matrices, and none on the first stage
+SOME = {  # adapters on parts of fused matrices, in one layer
     "target_modules": ["q_proj", "v_proj", "up_proj", "o_proj"],
     "layers_to_transform": [2],
     "rank_pattern": {"o_proj": 2},
@@ -57,10 +57,11 @@ def test_four_ranks(tmp_path):
     dense = make_case(tmp_path / "dense", "granite")
     some = make_case(tmp_path / "some", "llama", **SOME)
     experts = make_case(tmp_path / "experts", "qwen2_moe")
+    latent = make_case(tmp_path / "latent", "deepseek_v3")
     only_experts = make_case(tmp_path / "only", "granitemoe", target_modules=[])
     runs = {name: (dense, axes) for name, axes in LAYOUTS.items()} | {
         "TP4": (some, {"tp": 4}),  # which cuts the fused matrix across its heads
-        "a stage without adapters": (some, {"pp": 2}),
+        "whole matrices": (latent, {"tp": 2, "sequence_parallel": True}),
         "EP2": (experts, {"tp": 2, "ep": 2, "sequence_parallel": True}),
         "EP2xETP2": (only_experts, {"ep": 2, "etp": 2}),
     }

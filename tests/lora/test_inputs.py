@@ -12,7 +12,7 @@ from megarl.config.lora import Lora
 from megarl.errors import InputError
 from megarl.memory.host import checkpoint_bytes
 from megarl.memory.workload import read_workload
-from megarl.models.adapters import Adapter, choose_adapters, sites
+from megarl.models.adapters import Adapter, check_stages, choose_adapters, sites
 from megarl.models.folder import weight_files
 from megarl.models.merged import MergedFiles
 from megarl.models.peft_folder import CONFIG, WEIGHTS, read_start
@@ -92,6 +92,14 @@ def test_targets_go_by_the_ends_of_names():
         choose_adapters(Lora(rank=4, targets=["lm_head"]), spec)
 
 
+def test_every_pipeline_stage_needs_an_adapter():
+    spec = make_spec(layers=4)
+    last = choose_adapters(Lora(rank=4, targets=["3.mlp.up_proj"]), spec)
+    check_stages(last, spec, Layout())
+    with pytest.raises(InputError, match="layers 0 to 1"):
+        check_stages(last, spec, Layout(2, pp=2))
+
+
 def test_the_plan_counts_what_peft_trains(base, tmp_path):
     count = sum(map(torch.numel, load_file(write_adapters(base, tmp_path) / WEIGHTS).values()))
     settings = [f"model={{path: {base}, lora: {{rank: 3}}}}", "algorithm.kl.coef=0.1"]
@@ -100,10 +108,11 @@ def test_the_plan_counts_what_peft_trains(base, tmp_path):
     assert work.own_parameters("reference", Layout()) == 0
 
 
+@pytest.mark.slow
 def test_the_plan_suggests_adapters_that_then_fit(tmp_path):
     config = {"model_type": "qwen2", "num_hidden_layers": 28, "hidden_size": 3584}
     config |= {"num_attention_heads": 28, "num_key_value_heads": 4, "intermediate_size": 18944}
     (tmp_path / "config.json").write_text(json.dumps(config | {"vocab_size": 152_064}))
-    plan = ["plan", "gsm8k_grpo", f"model.path={tmp_path}", "--gpus=1", "--gpu-memory=40"]
+    plan = ["plan", "gsm8k_grpo", f"model.path={tmp_path}", "--gpus=1", "--gpu-memory=24"]
     assert "model.lora.rank=32, which trains adapters" in megarl(*plan, status=1).stdout
     assert "with adapters of 80.7M" in megarl(*plan, "model.lora.rank=32").stdout  # as peft counts

@@ -7,11 +7,14 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import load_file
 
 import megarl as api
 from megarl.checkpoint.tensors import Reader
+from megarl.cluster.ray_connect import QUIET, quiet_home
 from megarl.errors import InputError
 from megarl.locations import model_folder
+from megarl.models.peft_folder import WEIGHTS
 from tests.support.lora import peft_model, write_adapters
 from tests.support.models import make_samples, plain_model, plain_scores
 from tests.support.processes import megarl, read_jsonl
@@ -108,6 +111,23 @@ def test_a_resume_with_an_adapted_critic_and_a_new_reference(tmp_path):
     assert "adapters differ" in done.stderr
     train(resumed, *settings, "memory.offload=[actor,reference,critic,gradients]")
     assert outcome(resumed) == outcome(whole)
+
+
+@pytest.mark.slow
+def test_a_split_run_sends_only_the_adapters(tmp_path, monkeypatch):
+    monkeypatch.delenv("RAY_ADDRESS", raising=False)
+    for name, value in (QUIET | quiet_home(tmp_path)).items():
+        monkeypatch.setenv(name, value)
+    base = model_folder("builtin:tiny-moe")
+    start = write_adapters(base, tmp_path / "start")
+    model = f"model={{path: {base}, lora: {{path: {start}}}}}"
+    settings = ["rollout.gpus=1", "run={steps: 2, save_every: 0}", "data.val=[]"]
+    done = train(tmp_path / "run", model, *settings)
+    assert "differs from the trainer's" not in done.stderr
+    adapter_bytes = sum(tensor.nbytes for tensor in load_file(start / WEIGHTS).values())
+    for step in read_jsonl(tmp_path / "run/metrics.jsonl")[-2:]:
+        assert step["training/rollout_logprob_gap"] < 1e-5
+        assert step["perf/sync_bytes"] == adapter_bytes
 
 
 @pytest.mark.slow

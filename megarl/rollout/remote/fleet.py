@@ -24,6 +24,7 @@ from megarl.reshard.expert_source import ExpertSource
 from megarl.rollout.calls import StopStrings
 from megarl.rollout.episodes.host import EpisodeHost
 from megarl.rollout.fleet import Roster
+from megarl.rollout.remote.adapters import AdaptedBase
 from megarl.rollout.remote.courier import Courier
 from megarl.rollout.remote.link import Address, Bucket, Link, Sender
 from megarl.rollout.remote.messages import Setup, stall_seconds
@@ -49,6 +50,7 @@ class Split:
         world: World,
         stops: StopStrings | None = None,
         episodes: EpisodeHost | None = None,
+        base: AdaptedBase | None = None,
     ) -> None:
         """Returns while the replicas are still starting. With episodes, each rank has a host."""
         self._episodes = episodes
@@ -71,7 +73,7 @@ class Split:
 
         cards = world.gather("" if shares_gpu() else card_name(world.device))
         cards = [card for card in cards if card]
-        setup = Setup(config, spec, backend, cards, mailbox.network, stops)
+        setup = Setup(config, spec, backend, cards, mailbox.network, stops, base)
         self._store_address = world.from_first(lambda: self._start_replicas(setup))
         self._store = dist.TCPStore(*self._store_address)
         if config.reward.nodes != "local":  # then every rank joins Ray, which may be a private one

@@ -15,6 +15,7 @@ from megarl.models.spec import ModelSpec
 from megarl.monitor.pace import Pace
 from megarl.reshard.expert_plan import ExpertPlan
 from megarl.rollout.calls import StopStrings
+from megarl.rollout.remote.adapters import AdaptedBase
 from megarl.rollout.remote.link import Address
 
 
@@ -28,6 +29,7 @@ class Setup:
     trainer_cards: list[str]  # the GPUs that trainer ranks are on
     network: mailbox.Network
     stops: StopStrings | None = None
+    base: AdaptedBase | None = None  # if it is sent only adapters
 
 
 @dataclass(frozen=True)

@@ -21,6 +21,7 @@ from megarl.reshard.engine_cuts import engine_cuts
 from megarl.reshard.expert_exchange import ExpertExchange
 from megarl.reshard.expert_plan import ExpertPlan
 from megarl.reshard.expert_weights import ExpertUpdate
+from megarl.rollout.remote.adapters import Merger
 from megarl.rollout.remote.link import Address, Link
 from megarl.rollout.remote.messages import Cancel, Command, Finished, Generate, Load, Report, Setup
 from megarl.rollout.remote.site import card_name
@@ -43,6 +44,11 @@ class Server:
             )
         self._world = world
         self._channel = channel
+        self._merger = None
+        if setup.base:
+            self._merger = Merger(
+                setup.base, setup.config, setup.spec, setup.backend.dtype, world.device
+            )
         self._engine = start_engine(setup.config, setup.spec, setup.backend, world)
         self._runner = Runner(self._engine, setup.config.rollout.keep_kv_cache, setup.stops)
         self._mailbox = mailbox.Mailbox(setup.network) if world.rank == 0 else None
@@ -120,6 +126,8 @@ class Server:
         experts = self._receive_experts(load.address, load.experts) if load.experts else None
         check = WeightCheck(self._engine, load.version)
         buckets = self._received.decode(link.receive()) if self._received else link.receive()
+        if self._merger:
+            buckets = self._merger(buckets)
         self._engine.load_weights(check.watch(buckets), experts)
         self._runner.resume(load.version)
         link.barrier()
