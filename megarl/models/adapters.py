@@ -113,7 +113,7 @@ def choose_adapters(settings: Lora, spec: ModelSpec, key: str = "model.lora") ->
 
 
 def check_stages(adapters: Adapters, spec: ModelSpec, layout: Layout) -> None:
-    """Refuses a part of the pipeline with nothing to train, which Megatron's optimizer can't be."""
+    """Refuses a part of the pipeline with nothing to train, save or send."""
     adapted = {int(module.split(".")[2]) for module in adapters}
     for layers in layout.layer_ranges(spec.layers):
         if adapted.isdisjoint(layers):

@@ -5,7 +5,7 @@ import torch
 
 from megarl.models.spec import read_spec
 from tests.support.families import FAMILIES, MIXTURES, write_family
-from tests.support.lora import adapted_update, peft_model, peft_update, write_adapters
+from tests.support.lora import adapted_update, peft_model, peft_update, rewritten, write_adapters
 from tests.support.models import make_samples, named_as_in_files
 from tests.support.processes import on_ranks
 from tests.support.training import assert_same_update
@@ -35,7 +35,7 @@ def assert_like_peft(result, base, adapters):
     # transformers computes the delta rule in float32, whatever the model's type.
     tolerance = 5e-4 if read_spec(base, 1).delta_layers else 1e-4
     assert_same_update(update, peft_update(base, adapters, SAMPLES), tolerance)
-    model = peft_model(base, adapters).merge_and_unload()
+    model = peft_model(base, rewritten(base, adapters)).merge_and_unload()
     for name, weight in named_as_in_files(model, model.named_parameters()).items():
         assert torch.allclose(merged[name].double(), weight, atol=1e-6), name
 

@@ -1,5 +1,6 @@
 """PEFT folders that peft writes, and an update with adapters through megarl and through peft."""
 
+import json
 import re
 
 import peft
@@ -9,7 +10,8 @@ from safetensors.torch import load_file, save_file
 from megarl.config.algorithm import Algorithm, Optimizer
 from megarl.config.lora import Lora
 from megarl.models.folder import weight_files
-from megarl.models.peft_folder import WEIGHTS, peft_tensors, read_start
+from megarl.models.peft_folder import CONFIG, WEIGHTS, peft_config, peft_tensors, read_start
+from megarl.models.spec import read_spec
 from tests.support.models import plain_model
 from tests.support.training import TEMPERATURE, plain_update, stack
 
@@ -36,6 +38,17 @@ def write_adapters(base, folder, **options):
     for name, tensor in tensors.items():
         tensors[name] = 0.07 * torch.randn(tensor.shape, generator=random)
     save_file(tensors, folder / WEIGHTS)
+    return folder
+
+
+def rewritten(base, adapters):
+    """A new folder with the same adapters, as megarl reads and then exports them."""
+    spec = read_spec(base, 1)
+    modules, readers, _ = read_start(Lora(path=str(adapters)), spec)
+    folder = adapters.with_name("rewritten")
+    folder.mkdir(exist_ok=True)
+    save_file(peft_tensors(spec, modules, lambda name: readers[name]()), folder / WEIGHTS)
+    (folder / CONFIG).write_text(json.dumps(peft_config(spec, modules)))
     return folder
 
 
