@@ -17,7 +17,7 @@ eval:
 algorithm:
   name: distill
 optimizer:
-  lr: 1e-4
+  lr: 5e-5
   warmup_steps: 5
   schedule: linear
 run:
