@@ -19,7 +19,7 @@ from tests.support.processes import ROOT
 
 pytestmark = pytest.mark.slow
 
-FILES = ("vllm_base", "vllm_portable", "vllm_process", "vllm_windows")
+FILES = ("vllm_base", "vllm_images", "vllm_portable", "vllm_process", "vllm_windows")
 NODES = [
     node
     for name in FILES
