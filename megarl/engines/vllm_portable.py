@@ -145,9 +145,14 @@ class PortableEngine(VllmBase):
     def _load(self, bucket: dict[str, Tensor]) -> set[str]:
         """Loads new names one at a time, to learn where this vLLM keeps each."""
         if bucket.keys() <= self._targets.keys():
-            return super()._load(bucket)
-        for name, tensor in bucket.items():
-            self._targets[name] = super()._load({name: tensor})
+            super()._load(bucket)
+        else:
+            # A parameter can have several names, and the loader may report any of them.
+            first_names = {parameter: name for name, parameter in self._model.named_parameters()}
+            parameters = dict(self._model.named_parameters(remove_duplicate=False))
+            for name, tensor in bucket.items():
+                loaded = super()._load({name: tensor}) & parameters.keys()
+                self._targets[name] = {first_names[parameters[target]] for target in loaded}
         return {target for name in bucket for target in self._targets[name]}
 
     @torch.no_grad()
