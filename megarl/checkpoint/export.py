@@ -126,11 +126,12 @@ def _copy_model_files(source: Path, folder: Path, dtype: str) -> None:
 def _write_weights(source: _Source, folder: Path, dtype: str, shard_bytes: int) -> int:
     """Writes the safetensors files and their index. Returns the size of the weights in bytes."""
     spec = read_spec(folder, max_tokens=1)
-    if family_named(spec.family).transposed_stacks:
-        source = _with_transposed_stacks(source)
+    family = family_named(spec.family)
+    if family.transposed_stacks or family.exports_stacks:
+        source = _with_transposed_stacks(source, alternating=family.transposed_stacks)
     shapes = source.shapes
     buffers = buffer_names(spec)
-    in_files = {name: family_named(spec.family).file_names(name)[0] for name in shapes}
+    in_files = {name: family.file_names(name)[0] for name in shapes}
     dtypes = {name: "float32" if name in buffers else dtype for name in shapes}
     sizes = {
         name: math.prod(shape) * getattr(torch, dtypes[name]).itemsize
@@ -154,8 +155,8 @@ def _write_weights(source: _Source, folder: Path, dtype: str, shard_bytes: int) 
     return total_size
 
 
-def _with_transposed_stacks(source: _Source) -> _Source:
-    """The same tensors, with the experts' matrices stacked as in gpt-oss's files."""
+def _with_transposed_stacks(source: _Source, alternating: bool) -> _Source:
+    """The same tensors, with the experts' matrices stacked as in gpt-oss's or Qwen3-VL's files."""
     stacks = stacks_of(source.shapes)
     shapes = dict(source.shapes)
     for name, experts in stacks.items():
@@ -166,7 +167,7 @@ def _with_transposed_stacks(source: _Source) -> _Source:
 
     def one_expert(names: list[str]) -> torch.Tensor:
         matrices = [source.rows(name, 0, source.shapes[name][0]).T for name in names]
-        return torch.stack(matrices, dim=2).flatten(1)
+        return torch.stack(matrices, dim=2 if alternating else 1).flatten(1)
 
     def rows(name: str, first: int, count: int) -> torch.Tensor:
         if name not in stacks:

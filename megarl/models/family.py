@@ -44,6 +44,8 @@ class Family:
     text_prefixes: ClassVar[tuple[str, ...]] = ("model.",)
     # Whether its files, transformers and vLLM keep experts as `transposed_stacks.py` describes.
     transposed_stacks: ClassVar[bool] = False
+    # Whether only its exports have such stacks, in which the gate's outputs all come first.
+    exports_stacks: ClassVar[bool] = False
     # How the names begin of the tensors that aren't trained, and that an export must still hold.
     carried_prefixes: ClassVar[tuple[str, ...]] = ()
 

@@ -19,6 +19,7 @@ class InStack(Stored):
 
     expert: int
     first_row: int
+    transposed: bool = False  # in the stack
 
     def open(self) -> Slices:
         return _Matrix(super().open(), self)
@@ -33,11 +34,17 @@ class _Matrix:
         rows, *columns = index if isinstance(index, tuple) else (index,)
         start, stop, _ = rows.indices(self.place.shape[0])
         first = self.place.first_row
-        return self.stack[self.place.expert, first + start : first + stop, *columns]
+        in_stack = slice(first + start, first + stop)
+        if self.place.transposed:
+            return self.stack[self.place.expert, *(columns or [slice(None)]), in_stack].T
+        return self.stack[self.place.expert, in_stack, *columns]
 
 
-def unstacked_experts(tensors: StoredWeights) -> StoredWeights:
-    """`tensors`, with the matrices of each stack of experts in its place."""
+def unstacked_experts(tensors: StoredWeights, hidden: int | None = None) -> StoredWeights:
+    """`tensors`, with the matrices of each stack of experts in its place.
+
+    Given the model's `hidden` size, it tells a transposed stack by its shape, as transformers does.
+    """
     result: StoredWeights = {}
     for name, stored in tensors.items():
         stack = _STACK.fullmatch(name)
@@ -46,10 +53,19 @@ def unstacked_experts(tensors: StoredWeights) -> StoredWeights:
             result[name] = stored
             continue
         experts, all_rows, columns = stored.shape
+        transposed = hidden == (columns if stack[2] == "down_proj" else all_rows)
+        if transposed:
+            all_rows, columns = columns, all_rows
         rows = all_rows // len(matrices)
         for expert in range(experts):
             for index, matrix in enumerate(matrices):
                 result[f"{stack[1]}.{expert}.{matrix}.weight"] = InStack(
-                    stored.path, stored.name, (rows, columns), stored.dtype, expert, index * rows
+                    stored.path,
+                    stored.name,
+                    (rows, columns),
+                    stored.dtype,
+                    expert,
+                    index * rows,
+                    transposed,
                 )
     return result

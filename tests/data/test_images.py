@@ -12,11 +12,12 @@ import pyarrow.parquet
 import pytest
 import transformers
 
+from megarl.builtin.tasks import REWARDS, task_rows
 from megarl.cli.data import _report
 from megarl.config.data import Data
 from megarl.config.load import load_config
 from megarl.data.demonstrations import Demonstrator
-from megarl.data.image import Image
+from megarl.data.image import Image, images_in
 from megarl.data.packing import build_pack
 from megarl.data.tokenizer import Tokenizer
 from megarl.errors import InputError
@@ -182,3 +183,18 @@ def test_a_demonstration_has_the_images_of_its_later_turns(qwen):
     )
     (cut,) = replace(demonstrator, limit=int(places[-3])).samples(rows[0])
     assert len(cut.images) == 1
+
+
+def test_the_shapes_task_counts_what_is_drawn_and_its_shuffled_twin_does_not():
+    rows = task_rows("builtin:shapes/val")
+    shuffled = task_rows("builtin:shapes_shuffled/val")
+
+    def is_right(row):
+        (image,) = images_in(row.prompt)
+        cells = np.array(image.open()).reshape(4, 48, 4, 48, 3)
+        count = (cells < 255).any(axis=(1, 3, 4)).sum()
+        return REWARDS["shapes"](f" There are {count}.", row.ground_truth)
+
+    assert all(map(is_right, rows))
+    assert np.mean(list(map(is_right, shuffled))) == pytest.approx(1 / 6, abs=0.04)
+    assert [REWARDS["shapes"](text, "2") for text in ("Two", "1 or 2", "12")] == [1, 0, 0]

@@ -1,8 +1,10 @@
 """The families that see images, against float64 transformers."""
 
+import pickle
 import shutil
 from dataclasses import replace
 from functools import cache
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -10,6 +12,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from megarl.cluster.layout import Layout
+from megarl.config.algorithm import Algorithm
 from megarl.data.prompts import Prompt
 from megarl.data.sampler import Draw
 from megarl.engines.embedded import EmbeddedEngine
@@ -66,6 +69,14 @@ def assert_same_update(folder, update):
     assert {tag: metrics[tag] for tag in expected} == pytest.approx(expected, rel=1e-4, abs=1e-5)
     family = family_named(read_spec(folder, 1).family)
     gradients = {family.file_names(name)[0]: each for name, each in gradients.items()}
+    for name in [name for name in in_files if name.endswith(("gate_up_proj", "down_proj"))]:
+        experts, _, stack = name.rpartition(".")
+        kinds = ("gate", "up") if stack == "gate_up_proj" else ("down",)
+        matrices = [
+            gradients.pop(f"{experts}.{n}.{k}_proj.weight") for n in range(4) for k in kinds
+        ]
+        stacked = torch.cat(matrices).unflatten(0, (4, -1))
+        gradients[name] = stacked if stacked.shape == in_files[name].shape else stacked.mT
     assert gradients.keys() == in_files.keys()
     for name, exact in in_files.items():
         limit = 1e-4 * exact.norm() + 1e-7 * expected["norm"]
@@ -141,6 +152,16 @@ def test_a_sampled_image_token_is_not_an_image(world, folders, tmp_path):
         s.load().score(update.packs, "ours")
     for pack in update.packs:
         assert pack.columns["ours"] == pytest.approx(pack.columns["engine"], abs=1e-4)
+
+
+def test_only_the_first_stage_gets_an_image_s_file(world, folders):
+    folder = folders("qwen3_vl")
+    groups = SimpleNamespace(layout=Layout(ranks=2, pp=2), dp_ranks=[0, 0], pp_ranks=[0, 1])
+    with stack(world, folder) as s:
+        from megarl.training.packer import Packer
+
+        parcels = Packer(s.spec, groups, Algorithm(), 99)._parcels([seeing_samples(folder)])
+    assert [b"PNG" in pickle.dumps(parcel) for parcel in parcels] == [True, False]
 
 
 def test_the_first_chunk_must_have_the_layers_that_the_tower_feeds(folders):

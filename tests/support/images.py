@@ -7,6 +7,7 @@ import numpy as np
 import PIL.Image
 import torch
 import transformers
+from safetensors.torch import save_file
 from tokenizers import Tokenizer as Pipeline
 from tokenizers import decoders, models, pre_tokenizers
 
@@ -98,6 +99,7 @@ SEEING = {
     },
     "qwen3_vl": _QWEN
     | {"tie_word_embeddings": True, "text_config": _QWEN3_TEXT, "vision_config": _QWEN3_TOWER},
+    "qwen3_vl_moe": _QWEN | {"text_config": _QWEN3_TEXT | _EXPERTS, "vision_config": _QWEN3_TOWER},
     "qwen3_5": _QWEN | {"text_config": _QWEN35_TEXT, "vision_config": _QWEN35_TOWER},
     "qwen3_5_moe": _QWEN
     | {
@@ -129,6 +131,10 @@ def write_seeing(folder, model_type, seed=0):
             usual = p.clone() if p.ndim == 1 and name.endswith("weight") else 0  # a norm's 1, or 0
             p.copy_(torch.randn(p.shape, generator=random) * spread + usual)
     model.save_pretrained(folder)
+    if model_type == "qwen3_vl_moe":  # as in the releases
+        tensors = {name: p.detach() for name, p in model.named_parameters()}
+        tensors |= {name: p.mT.contiguous() for name, p in tensors.items() if ".experts." in name}
+        save_file(tensors, folder / "model.safetensors", {"format": "pt"})
     return write_folder(folder, model_type)  # with config.json as it is spelt here
 
 
