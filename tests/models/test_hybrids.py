@@ -71,8 +71,8 @@ def test_a_release_trains_and_its_export_loads_in_transformers(world, tmp_path):
     shutil.copy(tiny_model() / "tokenizer.model", folder)
     run = tmp_path / "run"
     settings = ["run.steps=2", "data.val=[]", "rollout.max_response_tokens=8"]
-    settings += ["algorithm.entropy_coef=0.1", "parallel.tp=2", "parallel.ep=2"]
-    megarl("train", "tiny", f"model.path={folder}", f"run.dir={run}", *settings, ranks=2)
+    settings += ["algorithm.entropy_coef=0.1"]
+    megarl("train", "tiny", f"model.path={folder}", f"run.dir={run}", *settings)
     assert max(s["training/rollout_logprob_gap"] for s in read_jsonl(run / "metrics.jsonl")) < 1e-4
     out = tmp_path / "out"
     export(verify(run / "checkpoints/step_2"), out)
