@@ -306,6 +306,10 @@ def _build_optimizer(
     )
     # No overrides: norms and biases decay too, as in torch's AdamW and in verl.
     optimizer = get_megatron_optimizer(config, replicas, config_overrides={})
+    # The dense one is a stub if only experts have adapters.
+    optimizer.chained_optimizers = [
+        each for each in optimizer.chained_optimizers if not each.is_stub_optimizer
+    ]
     if isinstance(optimizer.chained_optimizers[0].optimizer, torch.optim.AdamW):
         for group in optimizer.param_groups:
             group["fused"] = True  # the default makes a temporary copy of the state
