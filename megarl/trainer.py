@@ -325,6 +325,12 @@ class Trainer:
         reference = "with" if "reference" in self.roles.by_name else "no"
         say(f"{self.world.size} {device.type} rank(s) as {layout}; {reference} reference model")
         say(config.algorithm.summary)
+        for role, start in self.job.adapters.items():
+            shapes = shapes_in(self.roles.by_name[role].network.table).values()
+            say(
+                f"the {role} trains {len(start.adapters)} adapters, with "
+                f"{sum(map(prod, shapes)):,} parameters, on torch's linear layers"
+            )
         if config.teacher.paths:
             say(config.teacher.summary)
         chosen = self._plan.memory_settings()

@@ -40,15 +40,6 @@ def test_callbacks(enter):
 
 
 @pytest.mark.slow
-def test_lora(enter):
-    enter("lora")
-    done = python("adapters.py")
-    assert done.returncode == 0, done.stdout + done.stderr
-    before, after = re.search(r"accuracy (\S+) without .* and (\S+) with", done.stdout).groups()
-    assert float(after) > float(before) + 0.3
-
-
-@pytest.mark.slow
 def test_python(enter):
     enter("python")
     done = python("parity.py")

@@ -125,7 +125,8 @@ class _Linear(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        inputs = _whole_sequence(*ctx.saved_tensors, ctx.group)
+        (own_inputs,) = ctx.saved_tensors
+        inputs = _whole_sequence(own_inputs, ctx.group)
         ctx.adapted.add_gradients(grad.flatten(0, -2), inputs.flatten(0, -2))
         by_inputs = grad @ ctx.adapted.merged()
         if ctx.group is not None:

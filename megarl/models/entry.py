@@ -15,6 +15,8 @@ class Weight(Protocol):
 
     def detach(self) -> "Tensor": ...
 
+    def __hash__(self) -> int: ...
+
 
 class Run(NamedTuple):
     """`length` slices of the Hugging Face tensor `name`, from `start`."""

@@ -47,7 +47,7 @@ _HARMLESS = {
     *("base_model_name_or_path", "revision", "task_type", "inference_mode", "auto_mapping"),
     *("peft_version", "megatron_core", "qalora_group_size", "runtime_config"),
 }
-_ALLOWED = {
+_ALLOWED: dict[str, list[object]] = {
     "peft_type": ["LORA"],
     "bias": ["none"],
     # The others, such as PiSSA, change the base model's weights.
@@ -100,7 +100,7 @@ def _read_folder(folder: Path, spec: ModelSpec) -> Start:
     pairs = _read_pairs(folder / WEIGHTS)
     shapes = matrices(spec)
     adapters = {}
-    readers = {}
+    readers: dict[str, Callable[[], Tensor]] = {}
     try:
         for module, adapter, read in _match(pairs, spec, shapes, partial(_scale, config)):
             adapters[module] = adapter

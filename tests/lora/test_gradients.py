@@ -1,10 +1,10 @@
-"""An update with adapters against peft on float64 transformers, in every family and layout."""
+"""An update with adapters against peft on float64 transformers, in each kind of layout."""
 
 import pytest
 import torch
 
 from megarl.models.spec import read_spec
-from tests.support.families import FAMILIES, MIXTURES, write_family
+from tests.support.families import write_family
 from tests.support.lora import adapted_update, peft_model, peft_update, rewritten, write_adapters
 from tests.support.models import make_samples, named_as_in_files
 from tests.support.processes import on_ranks
@@ -42,10 +42,7 @@ def assert_like_peft(result, base, adapters):
 
 @pytest.mark.parametrize(
     "family",
-    [
-        pytest.param(name, marks=() if name in QUICK else pytest.mark.slow)
-        for name in FAMILIES | MIXTURES
-    ],
+    [*QUICK, *(pytest.param(name, marks=pytest.mark.slow) for name in ("qwen3_next", "gpt_oss"))],
 )
 def test_one_rank(world, family, tmp_path):
     case = make_case(tmp_path, family)

@@ -43,15 +43,8 @@ def largest_gap(model, lines):
     return max(gaps)
 
 
-@pytest.mark.parametrize(
-    ("name", "ranks", "layout"),
-    [
-        ("builtin:tiny", 1, []),
-        pytest.param("builtin:tiny-moe", 2, ["parallel.ep=2"], marks=pytest.mark.slow),
-    ],
-)
-def test_both_exports_are_the_policy_that_sampled(name, ranks, layout, tmp_path):
-    base = copy_of(name, tmp_path / "base")
+def test_both_exports_are_the_policy_that_sampled(tmp_path):
+    base = copy_of("builtin:tiny", tmp_path / "base")
     start = write_adapters(base, tmp_path / "start", alpha_pattern={"o_proj": 2})
     run = tmp_path / "run"
     train(
@@ -61,8 +54,6 @@ def test_both_exports_are_the_policy_that_sampled(name, ranks, layout, tmp_path)
         "memory={engine_sleep: true, offload: all}",  # a sleeping engine must get the base again
         "run={steps: 2, save_every: 1, keep_checkpoints: 2, keep_samples: true}",
         "data.val=[]",
-        *layout,
-        ranks=ranks,
     )
     first, second = read_jsonl(run / "metrics.jsonl")[-2:]
     assert first["actor/kl_loss"] < 1e-9 < second["actor/kl_loss"]  # to where the run began
@@ -132,7 +123,8 @@ def test_a_split_run_sends_only_the_adapters(tmp_path, monkeypatch):
 
 @pytest.mark.slow
 def test_verify_passes():
-    settings = ["model.lora.rank=4", "parallel.tp=2", "rollout.max_response_tokens=16"]
+    settings = ["model.lora.rank=4", "parallel={tp: 2, ep: 2}", "rollout.max_response_tokens=16"]
+    settings.append("model.path=builtin:tiny-moe")
     report = json.loads(megarl("verify", "tiny", "--json", *settings, ranks=2).stdout)
     (gradients,) = [check for check in report["checks"] if check["name"] == "each gradient"]
     assert ".lora_" in gradients["tensor"]
