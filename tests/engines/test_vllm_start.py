@@ -49,7 +49,7 @@ def chosen(*settings, spec=None):
 
 
 def test_a_hybrid_gets_the_portable_engine_and_no_more_sequences_than_states(installed):
-    spec = spec_of("qwen3_5", num_hidden_layers=4, head_dim=256)
+    spec = spec_of("qwen3_5_text", num_hidden_layers=4, head_dim=256)
     assert chosen(spec=spec)[0] == "vllm_portable"
     given = arguments(spec=spec)
     # A state is 32 x 128 x 128 x 4 + 3 x 8192 x 2 bytes, so a block has 1,056 tokens of 2,048.

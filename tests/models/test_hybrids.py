@@ -122,6 +122,7 @@ def test_each_rank_needs_a_key_head(axes):
 @pytest.mark.parametrize("name", ["Qwen3.5-27B", "Qwen3.5-35B-A3B", "Qwen3-Next-80B-A3B-Thinking"])
 def test_the_plan_counts_a_real_models_parameters(shared_data, name):
     folder = shared_data / "model_configs" / name
+    whole = AutoModelForCausalLM if "Next" in name else AutoModelForImageTextToText
     with torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(folder))
+        model = whole.from_config(AutoConfig.from_pretrained(folder))
     assert parameters(read_spec(folder, 1)) == pytest.approx(model.num_parameters(), rel=1e-4)
