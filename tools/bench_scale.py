@@ -200,7 +200,7 @@ class SimulatedWorld(World):
         with simulation.off_clock():
             parcels = simulation.parcels or [outgoing[0]] * self.size
             simulation.parcels = []
-            pickles = [pickle.dumps(parcel) for parcel in parcels]
+            pickles = [pickle.dumps(parcel) if parcel else b"" for parcel in parcels]
             sizes = np.array([len(data) for data in pickles])
             simulation.buffers = [sizes, np.frombuffer(b"".join(pickles), np.uint8)]
         return super().exchange(outgoing)
@@ -323,8 +323,9 @@ def run_step(trainer: Trainer, simulation: Simulation, number: int) -> None:
         estimate = trainer.roles.estimator(batch, 0.0)
         monitor.add(estimate.metrics)
         monitor.histogram("advantage", estimate.advantages)
-        simulation.parcels = paces
+        simulation.parcels = paces  # which only the first step sends
         monitor.add_paces(paces[0])
+        simulation.parcels = []
         monitor.end()
 
 

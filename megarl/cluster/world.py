@@ -108,13 +108,15 @@ class World:
         return cast(T, result)
 
     def exchange(self, outgoing: Sequence[T]) -> list[T]:
-        """Sends item r to rank r alone. Returns what each rank sent to this one."""
+        """Sends item r to rank r alone. Returns what each rank sent to this one. None is free."""
         if self.size == 1:
             return list(outgoing)
-        distinct = {id(item): item for item in outgoing}
+        filled = [rank for rank, item in enumerate(outgoing) if item is not None]
+        distinct = {id(outgoing[rank]): outgoing[rank] for rank in filled}
         pickled = {identity: pickle.dumps(item) for identity, item in distinct.items()}
-        pickles = [pickled[id(item)] for item in outgoing]
-        send_sizes = np.array([len(data) for data in pickles])
+        pickles = [pickled[id(outgoing[rank])] for rank in filled]
+        send_sizes = np.zeros(self.size, np.int64)
+        send_sizes[filled] = [len(data) for data in pickles]
         receive_sizes = np.empty_like(send_sizes)
         ones = np.ones_like(send_sizes)
         self._all_to_all(receive_sizes, send_sizes, ones, ones)
@@ -136,10 +138,14 @@ class World:
 
 
 def _unpickled(data: NDArray[np.uint8], sizes: NDArray[Any]) -> list[Any]:
-    """The objects whose pickles lie end to end."""
+    """The objects whose pickles lie end to end. One of no bytes is None."""
+    objects: list[Any] = [None] * len(sizes)
+    filled = np.flatnonzero(sizes)
     view = data.data
-    bounds = pairwise([0, *sizes.cumsum().tolist()])
-    return [pickle.loads(view[start:end]) for start, end in bounds]
+    bounds = pairwise([0, *sizes[filled].cumsum().tolist()])
+    for place, (start, end) in zip(filled.tolist(), bounds, strict=True):
+        objects[place] = pickle.loads(view[start:end])
+    return objects
 
 
 def local_device() -> torch.device:

@@ -42,7 +42,7 @@ def histogram(step: int, tag: str, values: NDArray[np.float64]) -> bytes:
     if not values.size:
         return b""
     limits = np.unique(np.linspace(values.min(), values.max(), _BUCKETS + 1)[1:])
-    counts = np.bincount(np.searchsorted(limits, values), minlength=len(limits))
+    counts = np.diff(np.sort(values).searchsorted(limits, "right"), prepend=0)
     chart = HistogramProto(
         min=values.min(),
         max=values.max(),

@@ -29,7 +29,7 @@ from megarl.monitor.metrics import (
     source_metrics,
     speed_metrics,
 )
-from megarl.monitor.pace import Pace, pace_lines
+from megarl.monitor.pace import Pace, PaceLines
 from megarl.monitor.peaks import Peaks, is_out_of_memory
 from megarl.monitor.progress import Advance, silent
 from megarl.monitor.run_dir import RunDirectory
@@ -47,6 +47,7 @@ class Monitor:
         self._world = world
         self.peaks = Peaks(world)
         self.guard = LogGuard()
+        self._pace_lines = PaceLines(world)
         self.kept_samples = SampleWriter(world, job.tokenizer, self.guard)
         self._files = None
         if logged is not None and world.rank == 0:
@@ -129,8 +130,7 @@ class Monitor:
 
     def add_paces(self, own: Sequence[Pace]) -> None:
         """Records how fast the replicas worked, from what each rank knows."""
-        gathered = self._world.gather_to_first(own)
-        lines = pace_lines(pace for paces in gathered for pace in paces)
+        lines = self._pace_lines.gather(own)
         self._paces = {"paces": lines} if lines else {}
 
     def histogram(self, name: str, values: ArrayLike) -> None:

@@ -3,15 +3,19 @@
 import socket
 import time
 from collections import defaultdict, deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from itertools import chain
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
 
+from megarl.cluster.world import World
+
 _COUNTS = 4
 _SHOWN_NAMES = 4
+_NUMBERS = np.dtype([("seconds", float), ("work", float, (_COUNTS,))])
 
 
 class Pace(NamedTuple):
@@ -71,19 +75,44 @@ def _record_event() -> torch.cuda.Event:
     return event
 
 
-def pace_lines(paces: Iterable[Pace]) -> dict[str, Any]:
-    """For timeline.jsonl: by kind and name, each replica's seconds and then its work.
+class PaceLines:
+    """Brings all ranks' paces to rank 0. Names travel only when they change."""
 
-    A replica's ranks wait for each other, so the longest time stands for all.
-    """
-    by_replica = defaultdict[tuple[str, int], list[Pace]](list)
-    for pace in paces:
-        by_replica[pace.kind, pace.replica].append(pace)
-    lines = defaultdict[str, dict[str, list[float]]](dict)
-    for (kind, _), own in by_replica.items():
-        longest = max(own, key=lambda pace: pace.seconds)
-        lines[kind][_name(own)] = [round(longest.seconds, 4), *map(round, longest.work)]
-    return {kind: replicas for kind, replicas in lines.items() if len(replicas) > 1}
+    def __init__(self, world: World) -> None:
+        self._world = world
+        self._own_labels: list[Pace] | None = None
+        self._replica_of = np.empty(0, np.intp)  # of each pace, as a place in `_names`
+        self._names: list[tuple[str, str]] = []  # each replica's kind and name
+
+    def gather(self, own: Sequence[Pace]) -> dict[str, Any]:
+        """For timeline.jsonl: by kind and name, each replica's seconds and then its work.
+
+        A replica's ranks wait for each other, so the longest time stands for all. All ranks call
+        it, and only rank 0 gets lines.
+        """
+        labels = [pace._replace(seconds=0.0, work=()) for pace in own]
+        if self._world.stack(np.array(labels != self._own_labels)).any():
+            self._own_labels = labels
+            self._learn_names(list(chain.from_iterable(self._world.gather_to_first(labels))))
+        rows = self._world.join(np.array([(pace.seconds, pace.work) for pace in own], _NUMBERS))
+        if not self._names:
+            return {}
+        order = np.lexsort((-rows["seconds"], self._replica_of))
+        longest = rows[order[np.diff(self._replica_of[order], prepend=-1) > 0]]
+        seconds = longest["seconds"].round(4).tolist()
+        work = longest["work"].round().astype(int).tolist()
+        lines = defaultdict[str, dict[str, list[float]]](dict)
+        for (kind, name), own_seconds, own_work in zip(self._names, seconds, work, strict=True):
+            lines[kind][name] = [own_seconds, *own_work]
+        return {kind: replicas for kind, replicas in lines.items() if len(replicas) > 1}
+
+    def _learn_names(self, paces: list[Pace]) -> None:
+        by_replica = defaultdict[tuple[str, int], list[Pace]](list)
+        for pace in paces:
+            by_replica[pace.kind, pace.replica].append(pace)
+        places = {replica: place for place, replica in enumerate(by_replica)}
+        self._replica_of = np.array([places[pace.kind, pace.replica] for pace in paces], np.intp)
+        self._names = [(kind, _name(own)) for (kind, _), own in by_replica.items()]
 
 
 def _name(paces: list[Pace]) -> str:

@@ -104,8 +104,8 @@ class Ledger:
             np.add.at(groups[name], places, parts[name])
         np.minimum.at(groups["lowest"], places, parts["lowest"])
         np.maximum.at(groups["highest"], places, parts["highest"])
-        touched = groups.take(np.unique(places))
-        return touched.compress(touched["scored"] == touched["size"])
+        done = np.sort(places[groups["scored"][places] == groups["size"][places]])
+        return groups.take(done[np.diff(done, prepend=-1) > 0])  # each once
 
     def problems(self, of_validation: bool) -> list[Problem]:
         """Those of its groups for validation, or else of those for training."""

@@ -8,7 +8,7 @@ from megarl.data.summaries import Indices, Mask, Summaries
 from megarl.models.spec import ModelSpec
 from megarl.training.lines import Lines
 
-_KNOTS = 129  # lengths whose cost is exact. Between them it is interpolated
+_KNOTS = 40  # lengths whose cost is exact. Between them it is interpolated
 
 
 class Balance:
@@ -41,8 +41,8 @@ class Balance:
 
 def _flops_by_length(spec: ModelSpec, longest: int) -> NDArray[np.float64]:
     """Of a pass without the head, over 0 to `longest` tokens."""
-    knots = np.unique(np.linspace(0, longest, _KNOTS).round().astype(int))
-    exact = [spec.flops(tokens, 0) for tokens in knots.tolist()]
+    knots = sorted({0, *np.geomspace(1, longest, _KNOTS).round().astype(int).tolist()})
+    exact = [spec.flops(tokens, 0) for tokens in knots]
     return np.interp(np.arange(longest + 1), knots, exact).round()
 
 

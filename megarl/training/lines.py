@@ -1,5 +1,7 @@
 """A step's token sequences. Packs are made of these, and most samples are just one."""
 
+from functools import cache
+
 import numpy as np
 
 from megarl.data.summaries import Indices, Summaries
@@ -11,7 +13,7 @@ class Lines:
     """The lines of all a step's samples, numbered in the order of the samples."""
 
     def __init__(self, samples: Summaries) -> None:
-        self.summary = samples.line
+        self.summary = cache(samples.line)
         self.lengths = samples.line_column("response_tokens").astype(np.intp)
         self.counts = samples.column("lines").astype(np.intp)
         self.firsts = self.counts.cumsum() - self.counts  # of each sample

@@ -313,7 +313,8 @@ class Packer:
         for sample, place in zip(held, places, strict=True):
             if place is not None and owners[place] != _NO_OWNER:
                 by_owner[owners[place]].extend(sample.lines)
-        received = self.groups.world.exchange(self._parcels(by_owner))
+        parcels = [parcel or None for parcel in self._parcels(by_owner)]
+        received = filter(None, self.groups.world.exchange(parcels))
         delivered = defaultdict(list)
         for line in chain.from_iterable(received):
             delivered[line.key].append(line)

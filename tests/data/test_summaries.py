@@ -14,6 +14,7 @@ from megarl.errors import InputError
 from megarl.monitor import kept_samples
 from megarl.monitor.guard import LogGuard
 from megarl.monitor.metrics import source_metrics
+from megarl.monitor.pace import Pace, PaceLines
 from megarl.training.balance import Balance
 from megarl.training.lines import Lines
 from tests.support import scripted
@@ -86,3 +87,17 @@ def test_a_large_step_is_kept_in_parts_that_replay_as_one_file(tmp_path, monkeyp
     (tmp_path / "step_1.part_2_of_3.jsonl").unlink()
     with pytest.raises(InputError, match=r"part_2_of_3\.jsonl is missing"):
         replayed()
+
+
+def test_a_replicas_pace_is_its_slowest_ranks_under_its_present_name():
+    def two_steps(world):
+        lines = PaceLines(world)
+        for host in ("a", "b" if world.rank == 2 else "a"):
+            pace = Pace("engine", world.rank // 2, host, world.rank, (1, 2, 3, 4), world.rank)
+            found = lines.gather([pace])
+        return found
+
+    assert scripted.on_ranks(3, two_steps)["engine"] == {
+        "engine replica 0 (ranks 0, 1 on a)": [1, 1, 2, 3, 4],
+        "engine replica 1 (rank 2 on b)": [2, 1, 2, 3, 4],
+    }

@@ -2,12 +2,15 @@
 
 import math
 
+import numpy as np
 import pytest
 
-from megarl.config.algorithm import Algorithm
+from megarl.config.algorithm import Algorithm, DynamicSampling
 from megarl.data.sample import Key, Summary
 from megarl.data.summaries import Summaries
 from megarl.monitor.validation import validation_metrics
+from megarl.rollout.dynamic import GroupFilter
+from megarl.rollout.ledger import COUNTS, PART, Ledger, Progress, new_groups
 from megarl.training.selection import trained
 
 
@@ -37,3 +40,22 @@ def test_validation_goes_by_the_responses_that_have_a_reward():
     assert math.isnan(metrics["val-core/a/reward/pass@4"])
     nothing = validation_metrics([("a", summary) for summary in batch[-4:]], 4)
     assert math.isnan(nothing["val-core/a/reward/mean@4"])
+
+
+def test_a_group_is_informative_if_its_rewarded_samples_differ_across_ranks():
+    ledger = Ledger()
+    ledger.add(new_groups([0, 1, 2], 2, 9))
+    ledger.add(new_groups([3], 1, 9))
+
+    def scored(*rewards):
+        parts = [
+            (group, 1, 0, 0, 0, math.inf, -math.inf) if x is None else (group, 1, 1, 0, x, x, x)
+            for group, x in rewards
+        ]
+        return ledger.record(Progress(np.empty(0, COUNTS), np.array(parts, PART), []))
+
+    assert not len(scored((0, 1), (1, 1)))
+    done = scored((0, 0), (1, None), (2, 1), (2, 1), (3, 0))
+    group_filter = GroupFilter(DynamicSampling(metric="score"), 4)
+    assert group_filter.select(done).tolist() == [True, False, False, True]
+    assert group_filter.end_step().mean_reward == pytest.approx(4 / 6)

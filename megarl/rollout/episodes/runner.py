@@ -1,6 +1,7 @@
 """Episodes on a colocated replica."""
 
 from collections.abc import Iterable
+from typing import Any
 
 from megarl.cluster.world import World
 from megarl.data.sample import Key, Sample
@@ -61,6 +62,8 @@ class EpisodeRunner:
             return calls, withdrawn
         world = self._world
         first = world.rank - world.rank % self._tp
-        peers = range(first, first + self._tp)
-        outgoing = [(calls, withdrawn) if rank in peers else ([], []) for rank in range(world.size)]
-        return world.exchange(outgoing)[first]
+        outgoing: list[Any] = [None] * world.size
+        if world.rank == first:
+            outgoing[first : first + self._tp] = [(calls, withdrawn)] * self._tp
+        calls, withdrawn = world.exchange(outgoing)[first]
+        return calls, withdrawn
