@@ -153,6 +153,7 @@ class Simulation:
     step: Step
     clock: Clock = field(default_factory=Clock)
     stacks: list[Rows] = field(default_factory=list)  # the results of the next collectives
+    blocks: Rows = field(init=False)  # and of the present one, as each rank's bytes
     parcels: list[Any] = field(default_factory=list)  # what each rank sends in the next exchange
     buffers: list[Rows] = field(default_factory=list)  # and that as it arrives
 
@@ -181,8 +182,11 @@ class SimulatedWorld(World):
                 whole = simulation.step.headers()[:, None]
             else:
                 whole = array[None].repeat(self.size, 0)
-            data = whole.reshape(-1).view(np.uint8)
-        return data.copy().view(array.dtype).reshape(self.size, *array.shape)
+            simulation.blocks = whole.reshape(-1).view(np.uint8).reshape(self.size, -1)
+        return super().stack(array)
+
+    def _shift(self, sent: Rows, received: Rows, distance: int) -> None:
+        received[:] = self.simulation.blocks[distance : distance + len(received)]
 
     def join(self, rows: Rows, counts: Rows | None = None) -> Rows:
         simulation = self.simulation

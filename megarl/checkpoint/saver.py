@@ -88,7 +88,7 @@ class Saver:
         # A slow disk is no fault; a stall is for the watch to find.
         group = dist.new_group(backend="gloo", timeout=WATCHED)
         self._root = root
-        self._world = replace(world, host=group)
+        self._world = replace(world, host=group, timeout=WATCHED)
         self._on_progress = on_progress
         self._team = Team(world.rank, world.size, self._world.gather, on_progress)
         self._store = CheckpointStore(root, keep, self._team)

@@ -54,13 +54,29 @@ class World:
         return _unpickled(self.join(data, sizes), sizes)
 
     def stack(self, array: NDArray[Any]) -> NDArray[Any]:
-        """Every rank's array, on every rank, along a new first axis. All must have one shape."""
+        """Every rank's array, on every rank, along a new first axis. All must have one shape.
+
+        It is Bruck's all-gather, in log2(size) steps. gloo's own is a ring, with one for each rank.
+        """
         own = array.flatten().view(np.uint8)
-        whole = own
-        if self.size > 1:
-            whole = np.empty(self.size * len(own), np.uint8)
-            dist.all_gather_into_tensor(torch.from_numpy(whole), torch.from_numpy(own), self.host)
+        blocks = np.empty((self.size, len(own)), np.uint8)  # from this rank's onwards
+        blocks[0] = own
+        known = 1
+        while known < self.size:
+            count = min(known, self.size - known)
+            self._shift(blocks[:count], blocks[known : known + count], known)
+            known += count
+        whole = np.roll(blocks, self.rank, 0).reshape(-1)
         return whole.view(array.dtype).reshape(self.size, *array.shape)
+
+    def _shift(self, sent: NDArray[Any], received: NDArray[Any], distance: int) -> None:
+        """Sends to the rank that is so far before this one, and receives from the one after."""
+        before = (self.rank - distance) % self.size
+        after = (self.rank + distance) % self.size
+        receiving = self.host.recv([torch.from_numpy(received)], after, 0)
+        sending = self.host.send([torch.from_numpy(sent)], before, 0)
+        receiving.wait(self.timeout)  # or it would be the one that the group was made with
+        sending.wait(self.timeout)
 
     def join(self, rows: NDArray[Any], counts: NDArray[Any] | None = None) -> NDArray[Any]:
         """Every rank's rows end to end, on every rank. `counts` are their numbers, if known.
