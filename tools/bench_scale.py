@@ -116,16 +116,17 @@ class Step:
         counts["replica"] = np.arange(self.ranks)
         counts["generated"] = counts["scored"] = finishes.sum(1)
         counts["tokens"] = (finishes * self.lengths.reshape(self.ranks, -1)).sum(1)
-        headers["parts"] = self._ending_groups().reshape(self.ranks, -1).sum(1)
+        has_ended = self.rounds.reshape(self.ranks, -1, GROUP).max(2) <= self.round
+        headers["parts"] = has_ended.sum(1)
         return headers
 
     def parts(self) -> Rows:
-        """The groups that end in this round."""
-        groups = np.flatnonzero(self._ending_groups())
+        """All the groups, which the ranks report in the last round."""
+        groups = np.arange(len(self.lengths) // GROUP)
         parts = np.zeros(len(groups), PART)
         parts["id"] = self.first_group + groups
         parts["scored"] = parts["rewarded"] = GROUP
-        parts["reward"] = self.rewards.reshape(-1, GROUP)[groups].sum(1)
+        parts["reward"] = self.rewards.reshape(-1, GROUP).sum(1)
         return parts
 
     def summaries(self, own: Rows) -> Rows:
@@ -141,9 +142,6 @@ class Step:
         ids = np.ones(self.lengths[self.place(key)], np.int32)
         prompt = np.ones(PROMPT_TOKENS, np.int32)
         return Sample(key, prompt, ids, -ids.astype(np.float32), ids.copy(), "stop")
-
-    def _ending_groups(self) -> Rows:
-        return self.rounds.reshape(-1, GROUP).max(1) == self.round
 
 
 @dataclass
@@ -191,10 +189,8 @@ class SimulatedWorld(World):
     def join(self, rows: Rows, counts: Rows | None = None) -> Rows:
         simulation = self.simulation
         with simulation.off_clock():
-            if rows.dtype == PART and counts is not None and counts.any():
-                padded = np.zeros((self.size, counts.max()), PART)
-                padded[np.arange(counts.max()) < counts[:, None]] = simulation.step.parts()
-                simulation.stacks = [padded]
+            if rows.dtype == PART:
+                simulation.stacks = [simulation.step.parts()]
             elif len(rows) and "member" in (rows.dtype.names or ()):
                 simulation.stacks = [np.full(self.size, len(rows)), simulation.step.summaries(rows)]
         return super().join(rows, counts)

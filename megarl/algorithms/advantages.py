@@ -47,7 +47,7 @@ def grpo(rewards: ArrayLike, groups: ArrayLike) -> Array:
     """(reward - group mean) / (group sample deviation + 1e-6). A group of one keeps its reward."""
     group = _statistics(rewards, groups)
     deviation = np.where(group.size > 1, np.sqrt(group.sample_variance), 1)
-    return dr_grpo(rewards, groups) / (deviation + 1e-6)
+    return np.where(group.size > 1, group.centred, reward(rewards)) / (deviation + 1e-6)
 
 
 def dr_grpo(rewards: ArrayLike, groups: ArrayLike) -> Array:

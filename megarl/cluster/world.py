@@ -66,7 +66,8 @@ class World:
             count = min(known, self.size - known)
             self._shift(blocks[:count], blocks[known : known + count], known)
             known += count
-        whole = np.roll(blocks, self.rank, 0).reshape(-1)
+        first = self.size - self.rank  # the place of rank 0
+        whole = np.concatenate([blocks[first:], blocks[:first]]).reshape(-1)
         return whole.view(array.dtype).reshape(self.size, *array.shape)
 
     def _shift(self, sent: NDArray[Any], received: NDArray[Any], distance: int) -> None:

@@ -192,7 +192,10 @@ def _encode_extra(value: float | None) -> float:
 
 def _by_key(rows: Rows) -> Rows:
     """The rows in the order of their keys. Those of one key keep theirs."""
-    return rows.take(np.lexsort((rows["member"], rows["group"])))
+    groups, members = rows["group"].copy(), rows["member"].copy()
+    follows = (groups[:-1] == groups[1:]) & (members[:-1] <= members[1:])
+    is_in_order = follows | (groups[:-1] < groups[1:])
+    return rows if is_in_order.all() else rows.take(np.lexsort((members, groups)))
 
 
 def _all_lines(rows: Rows, several: Rows) -> Rows:

@@ -2,7 +2,7 @@
 
 import math
 from array import array
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -74,7 +74,7 @@ class OwnGroups:
 
     def advance(self, is_idle: bool) -> Progress:
         """Runs one round. It waits for a reward only if it `is_idle`: that delays no generation."""
-        counts = defaultdict[int, np.ndarray](lambda: np.zeros((), COUNTS))  # by replica
+        counts = defaultdict[int, Counter[str]](Counter)  # by replica
         for sample in self._fleet.poll():
             counted = counts[self._groups[sample.key.group].replica]
             counted["generated"] += 1
@@ -93,8 +93,9 @@ class OwnGroups:
             if len(order.held) == members:
                 parts.append(self._part(order))
 
-        rows = np.array(list(counts.values()), COUNTS)
-        rows["replica"] = list(counts)
+        names = (COUNTS.names or ())[1:]
+        records = [(replica, *(own[name] for name in names)) for replica, own in counts.items()]
+        rows = np.array(records, COUNTS)
         if len(rows):
             seconds = self.grader.pool.seconds
             rows["reward_seconds"][0] = seconds - self._seconds_reported

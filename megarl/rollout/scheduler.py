@@ -18,7 +18,7 @@ from megarl.data.summaries import Rows
 from megarl.monitor.flow import Flow
 from megarl.monitor.monitor import Monitor
 from megarl.rollout.fleet import Fleet
-from megarl.rollout.ledger import COUNTS, Ledger, Progress
+from megarl.rollout.ledger import COUNTS, PART, Ledger, Progress
 from megarl.rollout.own_groups import OwnGroups
 from megarl.rollout.placement import GroupQueue, replica_room
 
@@ -167,6 +167,8 @@ class LockstepScheduler(Scheduler):
     def __init__(self, parts: Parts, fleet: Fleet) -> None:
         super().__init__(parts, fleet, pools=fleet.replicas)
         self._replica = parts.world.rank // parts.settings.tp
+        self._is_synchronous = not parts.settings.max_staleness
+        self._unshared = np.empty(0, PART)  # of this rank's groups
 
     def wait_for(self, condition: Callable[[], T | None]) -> T:
         while True:
@@ -199,10 +201,17 @@ class LockstepScheduler(Scheduler):
         """The progress of all ranks. Each has one replica, and so one row of counts at most."""
         header = np.zeros(1, HEADER)
         header["counts"][: len(own.counts)] = own.counts
-        header["parts"] = len(own.parts)
+        if len(own.parts):
+            self._unshared = np.concatenate([self._unshared, own.parts])
+        header["parts"] = len(self._unshared)
         header["problems"] = len(own.problems)
         headers = self._world.stack(header)[:, 0]
-        parts = self._world.join(own.parts, headers["parts"])
+        parts = own.parts[:0]
+        # A synchronous step waits for all its groups, so they may as well come at once.
+        is_last = headers["counts"]["scored"].sum() == self._running + self._unscored
+        if is_last or not self._is_synchronous:
+            parts = self._world.join(self._unshared, headers["parts"])
+            self._unshared = own.parts[:0]
         problems = []
         if headers["problems"].any():
             problems = list(chain.from_iterable(self._world.gather(own.problems)))
