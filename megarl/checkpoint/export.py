@@ -111,6 +111,7 @@ def _saved_rows(reader: Reader, name: str, first: int, count: int) -> torch.Tens
 def _copy_model_files(source: Path, folder: Path, dtype: str) -> None:
     """Copies the tokenizer, any carried tensors and the config, with the exported dtype."""
     config = read_json(source / "config.json")
+    config.pop("auto_map", None)  # it names Python files, which an export lacks
     for section in filter(None, [config, config.get("text_config")]):
         section["dtype"] = dtype
         section.pop("quantization_config", None)  # the weights were widened as they loaded

@@ -115,6 +115,8 @@ class VllmBase(ABC):
         family = family_named(self._spec.family)
         if self._spec.tower:
             bucket = {family.file_names(name)[0]: tensor for name, tensor in bucket.items()}
+        # On all ranks of a replica but the first, vLLM zeroes the tensor that it is given for this.
+        bucket = bucket | {k: t.clone() for k, t in bucket.items() if k.endswith(".down_proj_bias")}
         prefix = family.vllm_prefix
         return self._model.load_weights((prefix + name, tensor) for name, tensor in bucket.items())
 
