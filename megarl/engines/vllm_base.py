@@ -18,6 +18,7 @@ from megarl.engines.expert_names import expert_tensor
 from megarl.engines.experts import EngineExperts
 from megarl.engines.vllm_arguments import engine_arguments
 from megarl.engines.vllm_experts import DOWN, GATE_UP, check_ranks, stacked_weights
+from megarl.engines.vllm_rope import without_rope
 from megarl.errors import RunError
 from megarl.models.families import family_named
 from megarl.models.spec import ModelSpec
@@ -51,7 +52,7 @@ class VllmBase(ABC):
         arguments = engine_arguments(config, spec, own_arguments, known)
         vllm_process.use_cache_of(world.device)
         vllm_process.stop_expandable_segments()
-        with _windows(spec):
+        with _windows(spec), without_rope(spec.layers_without_rope):
             self._llm = LLMEngine.from_engine_args(EngineArgs(**arguments))
         (self._model,) = self._llm.apply_model(lambda model: model)
         self._experts = None

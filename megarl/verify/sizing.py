@@ -111,6 +111,9 @@ def _shrink(spec: ModelSpec, layers: int, config: Config) -> ModelSpec:
     spec = spec.up_to(config.max_sequence_tokens)
     spec = replace(spec, expert_layers=tuple(i for i in spec.expert_layers if i < layers))
     spec = replace(spec, delta_layers=tuple(i for i in spec.delta_layers if i < layers))
+    spec = replace(
+        spec, layers_without_rope=tuple(i for i in spec.layers_without_rope if i < layers)
+    )
     if spec.window is None:
         return replace(spec, layers=layers)
     response = min(RESPONSE_TOKENS, config.rollout.stages[0].tokens)

@@ -12,7 +12,7 @@ from megarl.config.load import load_config
 from megarl.models.families import family_named
 from megarl.models.spec import read_spec
 from tests.support.engines import check_engine
-from tests.support.families import FAMILIES, gpu_sizes, write_family
+from tests.support.families import FAMILIES, gpu_sizes, has_delta_nets, write_family
 from tests.support.models import make_samples, plain_model
 from tests.support.processes import on_ranks, python, read_jsonl
 from tests.support.training import (
@@ -56,7 +56,7 @@ def write_wide(folder, name, seed=0, **changes):
 
 def slack(name):
     """A random delta net magnifies bfloat16's rounding, on a CPU too."""
-    return 3 if gpu_sizes(name) else 1
+    return 3 if has_delta_nets(name) else 1
 
 
 @pytest.fixture(scope="module")
@@ -65,7 +65,8 @@ def folders(tmp_path_factory):
         pytest.skip("needs a GPU")
     root = tmp_path_factory.mktemp("models")
     # Among so many ids, a response seldom meets its end token.
-    return {name: write_wide(root / name, name, vocab_size=2048) for name in FAMILIES}
+    names = [name for name, fields in FAMILIES.items() if "text_config" not in fields]
+    return {name: write_wide(root / name, name, vocab_size=2048) for name in names}
 
 
 @pytest.mark.parametrize("backend", ["torch", "te"])

@@ -37,9 +37,10 @@ LAYOUTS = {  # of four ranks
     "TP4": {"tp": 4},  # which copies the two KV heads
     "TP2xPP2": {"tp": 2, "pp": 2},
 }
-CASES = [(name, layout) for name in FAMILIES for layout in ("TP2xCP2", "PP2")]
-# OLMo's norm over all KV heads keeps them from being copied.
-SLOW_CASES = [(name, "TP4") for name in FAMILIES if not name.startswith("olmo")]
+# Four ranks cost much, so each layout takes the families that it treats differently.
+CASES = [(name, "TP2xCP2") for name in FAMILIES if name not in ("gemma3", "olmo2", "seed_oss")]
+CASES += [(name, "PP2") for name in ("granite", "qwen3-mixed", "qwen3_5_text", "gemma3_text")]
+SLOW_CASES = [(name, "TP4") for name in ("llama", "qwen2-mixed", "qwen3_5_text", "gemma3", "phi3")]
 SLOW_CASES += [(name, "TP2xPP2") for name in FAMILIES]
 
 
@@ -176,3 +177,11 @@ def test_the_plan_counts_the_matrices(folder):
         p for p in named_as_in_files(model, model.named_parameters()).values() if p.ndim > 1
     ]
     assert parameters(read_spec(folder, 1)) == sum(p.numel() for p in matrices)
+
+
+def test_gemmas_embedding_scale_is_rounded_as_in_transformers(world, models):
+    folder = models("gemma3_text").folder
+    ids = torch.arange(50)[None]
+    with stack(world, folder, dtype="bfloat16") as s:
+        ours = s.load().chunks[0].embedding(ids, None).transpose(0, 1)
+    assert ours.equal(plain_model(folder, torch.bfloat16).get_input_embeddings()(ids))

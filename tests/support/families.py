@@ -230,9 +230,20 @@ MIXTURES = {
 RELEASED = ("qwen3_5", "qwen3_5_moe")
 
 
+def has_delta_nets(name):
+    return "linear_key_head_dim" in (FAMILIES | MIXTURES)[name]
+
+
 def gpu_sizes(name):
-    """What a family's config needs changed to run on a GPU."""
-    return REAL_DELTA_HEADS if "linear_key_head_dim" in (FAMILIES | MIXTURES)[name] else {}
+    """What a family's config needs changed to run on a GPU, with heads of 64 channels."""
+    real_latent = {"kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64}
+    longrope = {"type": "longrope", "short_factor": [1.5] * 24, "long_factor": [9.0] * 24}
+    sizes = {
+        "olmo3": {"rope_scaling": YARN | {"original_max_position_embeddings": 256}},
+        "phi3": {"rope_scaling": longrope, "original_max_position_embeddings": 512},
+        "deepseek_v3": real_latent | {"v_head_dim": 128},
+    }
+    return REAL_DELTA_HEADS if has_delta_nets(name) else sizes.get(name, {})
 
 
 def write_family(folder, name, seed=0, **changes):

@@ -23,7 +23,6 @@ class SmolLM3(Llama):
         "no_rope_layer_interval": 4,
     }
     unimplemented = (*unimplemented_but("no_rope_layers"), "use_sliding_window")
-    bursts = False  # vLLM has only its wrapper of transformers' class
 
     def parse(self, config: Json) -> ModelSpec:
         spec = super().parse(config)
@@ -45,6 +44,11 @@ class SmolLM3(Llama):
         has_rope = [int(index not in spec.layers_without_rope) for index in range(spec.layers)]
         # Its usual padding token may lie outside the vocabulary.
         return super().engine_config(spec) | {"no_rope_layers": has_rope, "pad_token_id": None}
+
+    def vllm_config(self, spec: ModelSpec) -> Json:
+        """A Llama, from whose layers `engines/vllm_rope.py` takes RoPE."""
+        llama = {"model_type": "llama", "architectures": [Llama.architecture]}
+        return super().vllm_config(spec) | llama
 
 
 FAMILY = SmolLM3()
