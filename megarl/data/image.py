@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeGuard
 from urllib.parse import unquote
 
 from megarl.data.values import Malformed, is_empty
@@ -109,7 +109,7 @@ class Image:
         try:
             file = PIL.Image.open(io.BytesIO(self.content), formats=_FORMATS)
             # A PNG's own method would decode it.
-            orientation = PIL.Image.Image.getexif(file).get(_ORIENTATION)
+            orientation: Any = PIL.Image.Image.getexif(file).get(_ORIENTATION)
         except PIL.Image.DecompressionBombError as error:
             raise InputError(f"{self} is too large to open. {error} Scale it down.") from None
         except (OSError, SyntaxError, ValueError):
@@ -156,7 +156,7 @@ def read_image(value: Any) -> Image:
     raise Malformed(f" has an image that is {value!r:.40}. {_FORMS}")
 
 
-def is_image_part(part: Any) -> bool:
+def is_image_part(part: Any) -> TypeGuard[dict[str, Any]]:
     return isinstance(part, dict) and part.get("type") in ("image", "image_url", "input_image")
 
 

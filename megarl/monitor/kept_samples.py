@@ -45,7 +45,9 @@ class SampleWriter:
                 write = self._thread.submit(write_routes, path, by_line, part)
                 self._writes.append(("the routes", step, write))
         if world.size > 1 and batch.tokens.sum() > ONE_FILE_TOKENS:
-            self._write(part_path(path, world.rank, world.size), step, held)
+            # In the order in which they are read, since only an image's first line holds it.
+            in_order = sorted(held, key=lambda sample: sample.key)
+            self._write(part_path(path, world.rank, world.size), step, in_order)
         elif samples := collect(held, world):
             self._write(path, step, samples)
 

@@ -1,5 +1,7 @@
 """Dense Qwen3-VL."""
 
+from typing import ClassVar
+
 from megarl.models.families.qwen3 import Qwen3
 from megarl.models.towers import Qwen3Tower
 from megarl.models.vision_family import VisionFamily
@@ -9,8 +11,8 @@ class Qwen3Vision(VisionFamily):
     """What Qwen3-VL and its mixtures share: the tower, and M-RoPE whose axes take turns."""
 
     tower_class = Qwen3Tower
-    text_prefixes = ("model.language_model.",)
-    usual_theta = 500_000
+    text_prefixes: ClassVar[tuple[str, ...]] = ("model.language_model.",)
+    usual_theta: ClassVar[float] = 500_000
     usual_sections = (24, 20, 20)
     interleaves_sections = True
 
