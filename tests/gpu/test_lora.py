@@ -22,12 +22,13 @@ def test_bf16_update(tmp_path, backend):
         plain_model(write_family(tmp_path / family, family, **fields)).bfloat16().save_pretrained(
             base
         )
-        adapters = write_adapters(base, tmp_path / f"{family}-adapters", lora_alpha=1)
+        # So small that no ratio is near a clip, which rounding could switch on or off.
+        adapters = write_adapters(base, tmp_path / f"{family}-adapters", lora_alpha=0.15)
         inputs[family] = {"base": base, "adapters": adapters, "samples": SAMPLES}
     options = {"dtype": "bfloat16", "backend": backend, "recompute": "selective"}
     cases = {family: (adapted_update, each | options) for family, each in inputs.items()}
     for family, ((update, _),) in on_ranks(1, cases, tmp_path).items():
-        assert_same_update(update, peft_update(**inputs[family]), 0.15)
+        assert_same_update(update, peft_update(**inputs[family]), 0.08)
 
 
 def test_a_sleeping_engine_wakes_with_the_base_and_the_adapters(smollm2, tmp_path):
