@@ -35,8 +35,7 @@ def uses_fla(device: torch.device, dtype: torch.dtype) -> bool:
 def check_kernels(device: torch.device, dtype: torch.dtype) -> None:
     if uses_fla(device, dtype) and importlib.util.find_spec("fla") is None:
         raise InputError(
-            "On a GPU this model's delta nets need fla-core. Install the extra `fla` with "
-            "constraints/gpu.txt."
+            "On a GPU this model's delta nets need fla-core. Install megarl's extra `fla`."
         )
 
 

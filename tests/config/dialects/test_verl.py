@@ -83,6 +83,7 @@ def translate(line, ranks=None):
           "model.train_tower": False, "data.images_key": "pictures"}),
         ("model.lora.rank=4 model.lora.target_modules=[linear_fc1] model.lora.merge=True",
          {"model.lora.alpha": 32, "model.lora.targets": ["gate_proj", "up_proj"]}),
+        ("critic.model.lora_rank=8", {"critic.lora.rank": 8, "model.lora.rank": 0}),
         ("model.lora_rank=8 model.lora_adapter_path=a", {"model.lora.path": "a"}),
         (f"{TEACHER} {TEACHER_LOSS}use_task_rewards=False {TEACHER_LOSS}loss_mode=k1 "
          f"{TEACHER_LOSS}use_policy_gradient=True actor.use_kl_loss=True",

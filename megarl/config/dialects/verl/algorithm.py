@@ -4,6 +4,7 @@ import math
 
 from megarl.config.dialects.ledger import Ledger
 from megarl.config.dialects.verl.era import Era
+from megarl.config.dialects.verl.lora import translate_adapters
 from megarl.config.dialects.verl.names import ACTOR, BATCH, MINI_BATCH, ROLLOUT
 from megarl.config.dialects.verl.optimizer import translate_optimizer
 from megarl.config.dialects.verl.teacher import only_distils
@@ -252,6 +253,7 @@ def _critic(keys: Ledger, era: Era, batch: int, group_size: int) -> None:
             "No critic.model.path is given. verl would look for a fixed 7B model; "
             "megarl starts the critic from the actor's."
         )
+    translate_adapters(keys, "critic.model.", "critic.lora.")
     keys.copy("critic.cliprange_value", "critic.value_clip", 0.5)
     keys.copy("critic.ppo_epochs", "critic.epochs", None, int)
     warmup_key = "trainer.critic_warmup"

@@ -27,9 +27,6 @@ _UNSUPPORTED = {
         "reader for YAML files: give their settings as keys", _STOCK_FOLDERS + _STOCK_CONFIGS
     ),
     r"((reward_model|reward)\.)?sandbox_fusion\.url": Unsupported("remote sandbox"),
-    r"critic\.model\.(lora_rank|lora\.rank|lora_adapter_path|lora\.adapter_path)": Unsupported(
-        "adapters for the critic but the actor's", (0,)
-    ),
     r".*dtype": Unsupported("such precision", _PRECISIONS),
     r".*\.qat\.enable": Unsupported("quantisation-aware training", _OFF),
     r".*\.qat_implementation": Unsupported("quantisation-aware training", ("none",)),
