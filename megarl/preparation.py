@@ -26,6 +26,7 @@ from megarl.models.folder import (
     quantization_notes,
     weight_files,
 )
+from megarl.models.fp8 import check_fp8_model
 from megarl.models.peft_folder import starting_adapters
 from megarl.models.spec import ModelSpec, read_spec
 from megarl.models.splits import check_layout
@@ -48,6 +49,7 @@ def prepare(config: Config, ranks: int, train: bool = True) -> Job:
     spec = read_spec(folder, config.max_sequence_tokens)
     layout = Layout.of(config, ranks)
     check_layout(layout, spec)
+    check_fp8_model(config, spec)
 
     replay = []
     critic_spec = None
@@ -190,6 +192,8 @@ def _sampling_cautions(config: Config) -> Iterator[str]:
     is_uncorrected = config.algorithm.importance.level == "none"
     if rollout.max_staleness and is_uncorrected and config.algorithm.old_logprobs == "trainer":
         yield "with algorithm.importance.level=none, nothing corrects for stale samples"
+    if rollout.fp8 and is_uncorrected and config.algorithm.old_logprobs == "trainer":
+        yield "with algorithm.importance.level=none, nothing corrects for sampling in FP8"
     if rollout.truncated:
         yield "top-p and top-k widen the log-prob gap, so its alarm sees only gross faults"
     if config.eval.samples_per_prompt > 1 and not config.eval.temperature:

@@ -144,6 +144,8 @@ def resolve(job: Job, world: World, train: bool = True) -> tuple[Config, Backend
     if gpu and job.needs_engine and world.rank == 0:
         for note in engine_notes(engine, job.spec):
             warn(note)
+    if not train:
+        config = config.replace(model={"fp8": False})
     backend = choose_backend(config.model, world.device)
     config = config.replace(
         model={"dtype": str(backend.dtype).removeprefix("torch."), "backend": backend.name},

@@ -21,6 +21,7 @@ from megarl.memory.footprint import total
 from megarl.memory.hardware import GIB
 from megarl.memory.plan import Plan
 from megarl.memory.report import overrides
+from megarl.models import fp8
 from megarl.models.backend import Backend
 from megarl.models.table import shapes_in, tensor_shapes
 from megarl.monitor.metrics import HELD_OUT_KL, HELD_OUT_LOSS, Metrics, peak_tflops
@@ -183,6 +184,7 @@ class Trainer:
             self.stages.now.tokens,
             self.config.critic.prompts_per_update,
             has_teacher=bool(self.job.teachers),
+            alignment=fp8.ALIGNMENT if self.config.model.fp8 else 1,
         )
         for learner in self.roles.learners:
             learner.network.set_recompute(recompute)

@@ -65,7 +65,9 @@ def _describe(config: Config, whole: "Job", checked: "Job") -> str:
     if checked.spec.window:
         size += f", a window of {checked.spec.window} for {whole.spec.window}"
     axis = "EP" if config.rollout.expert_parallel else "TP"
+    backend = config.model.backend + (" in FP8" if config.model.fp8 else "")
+    engine = config.rollout.engine + (" in FP8" if config.rollout.fp8 else "")
     return (
-        f"{config.model.path}, {size}, {config.model.dtype}, back end {config.model.backend}: "
-        f"{whole.layout} into {config.rollout.engine} at {axis}{config.rollout.tp}"
+        f"{config.model.path}, {size}, {config.model.dtype}, back end {backend}: "
+        f"{whole.layout} into {engine} at {axis}{config.rollout.tp}"
     )

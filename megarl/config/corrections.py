@@ -32,8 +32,8 @@ Rejection = Annotated[dict[Criterion, Limit], AfterValidator(_checked_limits)]
 class Importance(Section):
     level: Literal["none", "token", "sequence"] = Field(
         "none",
-        description="Weigh the policy loss by old over engine probability. With staleness, the "
-        "default is `token`.",
+        description="Weigh the policy loss by old over engine probability. With staleness or "
+        "`rollout.fp8`, the default is `token`.",
     )
     cap: Positive | None = Field(2.0, description="The largest weight. `null`: no limit.")
     above_cap: Literal["clamp", "drop"] = Field(

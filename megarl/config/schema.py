@@ -43,6 +43,11 @@ class Model(Section):
         "auto",
         description="Layers from Transformer Engine or plain torch. `auto`: `te` where it runs.",
     )
+    fp8: bool = Field(
+        False,
+        description="The actor and the reference multiply in FP8, through Transformer Engine. "
+        "Approximate.",
+    )
     train_tower: bool = Field(
         False, description="Train the vision tower too. `false`: only the language model learns."
     )
@@ -52,6 +57,8 @@ class Model(Section):
     def _adapters_alone(self) -> Self:
         if self.lora.is_on and self.train_tower:
             raise ValueError("With model.lora only adapters train. Set model.train_tower=false.")
+        if self.lora.is_on and self.fp8:
+            raise ValueError("model.lora needs torch's layers, which lack FP8. Remove model.fp8.")
         return self
 
 
@@ -87,6 +94,11 @@ class Rollout(Agents):
     expert_parallel: bool = Field(
         False,
         description="A replica's ranks each hold some experts whole. `false`: a slice of all.",
+    )
+    fp8: bool = Field(
+        False,
+        description="The engines quantise their matrices to FP8 at each sync. Approximate, so it "
+        "turns `algorithm.importance` on.",
     )
     gpus: int = Field(
         0, ge=0, description="GPUs for engines alone, beside the trainer's. 0: they share its GPUs."
@@ -271,6 +283,11 @@ class Config(Section):
         return self.model.lora.is_on and bool(self.rollout.gpus) and self.rollout.send_adapters
 
     @property
+    def has_fp8(self) -> bool:
+        """Whether the engine or the trainer computes in FP8."""
+        return self.rollout.fp8 or self.model.fp8
+
+    @property
     def generates_samples(self) -> bool:
         """Whether training takes its samples from an engine."""
         return not (self.rollout.replay or self.algorithm.supervised)
@@ -298,7 +315,7 @@ class Config(Section):
     @model_validator(mode="wrap")
     @classmethod
     def _correct_for_lag(cls, given: Any, validate: ModelWrapValidatorHandler[Self]) -> Self:
-        """Stale samples get importance weights, unless the user has chosen otherwise."""
+        """Stale samples and FP8's get importance weights, unless the user has chosen otherwise."""
         if not isinstance(given, dict):
             return validate(given)
         try:
@@ -309,7 +326,9 @@ class Config(Section):
             return validate(given)
         if "level" in importance:
             return validate(given)
-        is_corrected = rollout.get("max_staleness") and algorithm.get("old_logprobs") != "engine"
+        samples_in_fp8 = rollout.get("fp8") and algorithm.get("name") != "sft"
+        is_off_policy = rollout.get("max_staleness") or samples_in_fp8
+        is_corrected = is_off_policy and algorithm.get("old_logprobs") != "engine"
         importance = importance | {"level": "token" if is_corrected else "none"}
         config = validate(given | {"algorithm": algorithm | {"importance": importance}})
         # The level is no choice of the user's, so `replace` works it out again.
@@ -345,9 +364,9 @@ class Config(Section):
             raise ValueError("parallel.vpp interleaves pipeline stages: set parallel.pp above 1.")
         if self.algorithm.importance.level != "none" and self.rollout.truncated:
             raise ValueError(
-                "algorithm.importance (the default with staleness) can't go with rollout.top_p or "
-                "rollout.top_k, which renormalise the engine's log-probs. Remove those, or use "
-                "algorithm.importance.level=none."
+                "algorithm.importance (the default with staleness or rollout.fp8) can't go with "
+                "rollout.top_p or rollout.top_k, which renormalise the engine's log-probs. "
+                "Remove those, or use algorithm.importance.level=none."
             )
         if self.algorithm.rejection and self.rollout.truncated:
             raise ValueError(

@@ -7,6 +7,7 @@ from packaging.version import Version
 from megarl.config.schema import Config
 from megarl.errors import InputError
 from megarl.models.families import family_named
+from megarl.models.fp8 import check_fp8_widths
 from megarl.models.spec import ModelSpec
 
 FAST_VLLM = "0.26.0"  # the fast engine drives its scheduler and model runner, which change often
@@ -26,6 +27,8 @@ def choose_engine(config: Config, spec: ModelSpec, gpu: bool, starts: bool) -> s
     if not starts:
         return "vllm" if engine == "auto" else engine
     _check_installed()
+    if config.rollout.fp8:
+        _check_fp8(config, spec)
     obstacle = _burst_obstacle(spec)
     if engine == "vllm" and obstacle:
         raise InputError(f"rollout.engine=vllm can't run: {obstacle}. Use rollout.engine=auto.")
@@ -88,6 +91,15 @@ def _burst_obstacle(spec: ModelSpec) -> str | None:
     if _installed("vllm") != FAST_VLLM:
         return f"the fast engine needs vLLM {FAST_VLLM}, and this is {_installed('vllm')}"
     return None
+
+
+def _check_fp8(config: Config, spec: ModelSpec) -> None:
+    """Refuses what vLLM's FP8 layers can't do."""
+    if Version(_installed("vllm")) < Version(FAST_VLLM):
+        raise InputError(f"rollout.fp8 needs vLLM {FAST_VLLM} or newer. Install vllm=={FAST_VLLM}.")
+    if config.model.dtype == "float32":
+        raise InputError("vLLM's FP8 products give bfloat16. Set model.dtype=bfloat16.")
+    check_fp8_widths("rollout.fp8", spec, "rollout.tp", config.rollout.tp)
 
 
 def _check_portable(config: Config, spec: ModelSpec) -> None:

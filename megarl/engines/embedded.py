@@ -17,6 +17,7 @@ from megarl.data.sample import Finish, Key, Routes
 from megarl.engines.engine import Output, Request, Sampling
 from megarl.engines.expert_names import expert_tensor, transformers_name
 from megarl.engines.experts import EngineExperts
+from megarl.engines.fp8 import Fp8Experts, Fp8Matrices
 from megarl.engines.transformers_experts import EmbeddedExperts
 from megarl.engines.transformers_images import auto_class, memory_name, with_images
 from megarl.errors import RunError
@@ -24,6 +25,7 @@ from megarl.memory import kv_cache
 from megarl.memory.workload import EMBEDDED_CACHE
 from megarl.models.spec import ModelSpec
 from megarl.models.table import tensor_shapes
+from megarl.reshard.engine_cuts import projection_cuts
 from megarl.reshard.expert_weights import ExpertShard, ExpertUpdate
 
 MAX_BATCH = 128
@@ -79,8 +81,12 @@ class EmbeddedEngine:
         shard: ExpertShard | None = None,
         replica: dist.ProcessGroup | None = None,
         records_routes: bool = True,
+        fp8_tp: int | None = None,
     ) -> None:
-        """Of the experts it holds `shard`, or all. The ranks of `replica` hold the rest."""
+        """Of the experts it holds `shard`, or all. The ranks of `replica` hold the rest.
+
+        With `fp8_tp`, it rounds its matrices to FP8 as a replica of so many of vLLM's ranks does.
+        """
         config = AutoConfig.for_model(**spec.engine_config())
         with device:
             self._model = auto_class(spec).from_config(config, dtype=dtype).eval()
@@ -91,12 +97,15 @@ class EmbeddedEngine:
             if not expert_tensor(name)
         }
         self._all_weights = list(self._weights.values())
+        self._fp8 = None
+        if fp8_tp:
+            self._fp8 = Fp8Matrices.emulated(self._weights, projection_cuts(spec, fp8_tp))
         self._experts = None
         self._recorder = None
         if spec.router:
             shard = shard or ExpertShard(range(spec.router.experts), range(spec.expert_ffn))
             layers = EmbeddedExperts(self._model, spec, shard, replica)
-            self._experts = EngineExperts(layers.weights)
+            self._experts = (Fp8Experts if fp8_tp else EngineExperts)(layers.weights)
             self._recorder = layers if records_routes else None
             for stacked in layers.weights.layers.values():
                 self._all_weights += stacked
@@ -178,6 +187,9 @@ class EmbeddedEngine:
         if self._experts:
             buckets = self._experts.load(buckets, experts)
         missing = dict(self._weights)
+        if self._fp8:
+            buckets = self._fp8.load(buckets)
+            missing = {name: weight for name, weight in missing.items() if name not in self._fp8}
         for bucket in buckets:
             for name, tensor in bucket.items():
                 missing.pop(name).copy_(tensor)
@@ -191,6 +203,8 @@ class EmbeddedEngine:
         named = expert_tensor(name)
         if named and self._experts:
             return self._experts.holds(named, tensor)
+        if self._fp8 and name in self._fp8:
+            return self._fp8.holds(name, tensor)
         weight = self._weights[name]
         return weight.equal(tensor.to(weight.dtype))  # a router may be kept in float32
 

@@ -55,7 +55,16 @@ class EngineExperts:
     def holds(self, named: ExpertTensor, tensor: Tensor) -> bool:
         """Whether this rank's share of a whole tensor, if it has one, equals it."""
         parts = self._own_parts(named, tensor)
-        return all(self._weights.view(part).equal(values) for part, values in parts)
+        return all(self._equals(part, values) for part, values in parts)
+
+    def _store(self, part: ExpertPart, tensor: Tensor) -> None:
+        self._weights.view(part).copy_(tensor)
+
+    def _equals(self, part: ExpertPart, values: Tensor) -> bool:
+        return self._weights.view(part).equal(values)
+
+    def _fingerprint(self, layer: int) -> Tensor:
+        return self._weights.fingerprint(layer)
 
     def _own_parts(
         self, named: ExpertTensor, tensor: Tensor
@@ -79,7 +88,7 @@ class EngineExperts:
                     f"The weight sync sent {part.shard} of layer {part.layer} to an engine rank "
                     f"that holds {own}."
                 )
-            self._weights.view(part).copy_(tensor)
+            self._store(part, tensor)
             experts = part.shard.experts
             counts[part.layer, part.matrix][experts.start : experts.stop] += tensor[0].numel()
 
@@ -97,7 +106,7 @@ class EngineExperts:
 
     def _compare(self, fingerprints: Tensor) -> None:
         expected = self._weights.own_fingerprints(fingerprints)
-        found = torch.stack([self._weights.fingerprint(layer) for layer in self._layers])
+        found = torch.stack([self._fingerprint(layer) for layer in self._layers])
         differs = (found != expected) & ~(found.isnan() & expected.isnan())
         if differs.any():
             layer, expert, matrix = differs.any(dim=-1).nonzero()[0].tolist()

@@ -11,6 +11,7 @@ from megarl.checkpoint.folder import MODEL
 from megarl.config.schema import Config
 from megarl.engines.choice import FAST_VLLM
 from megarl.engines.vllm_experts import expert_arguments
+from megarl.engines.vllm_fp8 import fp8_arguments
 from megarl.errors import InputError, did_you_mean
 from megarl.memory import kv_cache
 from megarl.memory.hardware import GIB
@@ -158,6 +159,8 @@ def _fixed_arguments(config: Config, spec: ModelSpec) -> dict[str, Any]:
         }
     if spec.router:
         fixed |= expert_arguments(config)
+    if config.rollout.fp8:
+        fixed |= fp8_arguments()
     return fixed
 
 

@@ -18,9 +18,11 @@ from megarl.engines.expert_names import expert_tensor
 from megarl.engines.experts import EngineExperts
 from megarl.engines.vllm_arguments import engine_arguments
 from megarl.engines.vllm_experts import DOWN, GATE_UP, check_ranks, stacked_weights
+from megarl.engines.vllm_fp8 import fp8_experts, fp8_matrices, fp8_parameters
 from megarl.engines.vllm_rope import without_rope
 from megarl.errors import RunError
 from megarl.models.families import family_named
+from megarl.models.fp8 import check_fp8_card
 from megarl.models.spec import ModelSpec
 from megarl.reshard.canvas import check_loaded
 from megarl.reshard.engine_cuts import engine_cuts
@@ -48,6 +50,8 @@ class VllmBase(ABC):
         self._world = world
         self._tp = config.rollout.tp
         check_ranks(spec, world.size)
+        if config.rollout.fp8:
+            check_fp8_card("rollout.fp8", torch.cuda.get_device_capability(world.device))
         known = [argument.name for argument in fields(EngineArgs)]
         arguments = engine_arguments(config, spec, own_arguments, known)
         vllm_process.use_cache_of(world.device)
@@ -55,10 +59,18 @@ class VllmBase(ABC):
         with _windows(spec), without_rope(spec.layers_without_rope):
             self._llm = LLMEngine.from_engine_args(EngineArgs(**arguments))
         (self._model,) = self._llm.apply_model(lambda model: model)
-        self._experts = None
+        self._fp8 = None
+        self._fp8_parameters: set[str] = set()
+        if config.rollout.fp8:
+            self._fp8 = fp8_matrices(self._model, spec, self._tp, world.rank % self._tp)
+            self._fp8_parameters = fp8_parameters(self._model, spec)
+        self._experts: EngineExperts | None = None
         if spec.router:
             self._shard = replica_shards(spec, config.rollout)[world.rank % self._tp]
-            self._experts = EngineExperts(stacked_weights(self._model, spec, self._shard))
+            if config.rollout.fp8:
+                self._experts = fp8_experts(self._model, spec, self._shard)
+            else:
+                self._experts = EngineExperts(stacked_weights(self._model, spec, self._shard))
         self._must_check_cuts = bool(engine_cuts(spec, config.rollout))
         self._asleep: set[str] = set()  # vLLM's tags for the memory that is freed
         self._syncs = 0
@@ -84,6 +96,9 @@ class VllmBase(ABC):
         if self._experts:
             buckets = self._experts.load(buckets, experts)
             missing = {name for name in missing if not name.endswith((GATE_UP, DOWN))}
+        if self._fp8:
+            buckets = self._fp8.load(buckets)
+            missing -= self._fp8_parameters
         for bucket in buckets:
             missing -= self._load(bucket)
         if self._spec.latent:
@@ -105,6 +120,8 @@ class VllmBase(ABC):
         named = expert_tensor(name)
         if named and self._experts:
             return self._experts.holds(named, tensor)
+        if self._fp8 and name in self._fp8:
+            return self._fp8.holds(name, tensor)
         return self._holds_dense(name, tensor)
 
     @abstractmethod

@@ -26,6 +26,7 @@ from vllm.v1.request import RequestStatus
 
 from megarl.engines.vllm_burst import Burst, Decoder
 from megarl.engines.vllm_experts import holds_bias
+from megarl.engines.vllm_fp8 import FUSED
 from megarl.engines.vllm_routes import RouteRecorder
 
 # Where the CUTLASS DSL is installed, each start would compile router kernels for other models.
@@ -35,8 +36,6 @@ _FINISHES: dict[Any, Finish] = {
     RequestStatus.FINISHED_STOPPED: "stop",
     RequestStatus.FINISHED_LENGTH_CAPPED: "length",
 }
-# The projections that vLLM fuses into one parameter, in its order.
-_FUSED = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}
 
 
 @dataclass
@@ -156,12 +155,12 @@ class VllmEngine(VllmBase):
         if name.endswith("_proj_bias"):
             return holds_bias(self._model, self._shard, name, tensor)
         module = name.split(".")[-2]
-        if module in _FUSED:  # as in Phi's files
-            parts = _FUSED[module]
+        if module in FUSED:  # as in Phi's files
+            parts = FUSED[module]
             rows = [self._shard_rows(part, name) * self._shard_count(part) for part in parts]
             pieces = zip(parts, tensor.split(rows), strict=True)
             return all(self._holds_dense(name.replace(module, part), x) for part, x in pieces)
-        for fused, parts in _FUSED.items():
+        for fused, parts in FUSED.items():
             if module in parts:
                 parameter = self._model.get_parameter(name.replace(module, fused))
                 shards = parameter.split([self._shard_rows(part, name) for part in parts])
@@ -185,7 +184,7 @@ class VllmEngine(VllmBase):
         return self._tp
 
     def _shard_rows(self, projection: str, name: str) -> int:
-        """The rows that one rank holds of a projection in `_FUSED`, beside the tensor `name`."""
+        """The rows that one rank holds of a projection in `FUSED`, beside the tensor `name`."""
         spec = self._spec
         ffn = spec.shared_ffn if ".shared_expert" in name else spec.ffn
         whole_rows = {

@@ -93,7 +93,7 @@ def generation(setup: Setup, stage: Stage, alone: bool = False) -> Cost:
     else:  # the longest response sets the pace once nothing waits for room in the cache
         steps = stage.tokens + (samples - at_once) * response / at_once
 
-    weights = used_parameters(spec, max(tokens / steps, 1)) * work.size / tp  # read in each step
+    weights = work.engine_bytes(used_parameters(spec, max(tokens / steps, 1))) / tp  # a step reads
     bandwidth = MEMORY_SHARE * card.bandwidth * 1e9
     latency = LAYER_LATENCY + TP_LATENCY if tp > 1 else LAYER_LATENCY
     step_seconds = weights / bandwidth + spec.layers * latency

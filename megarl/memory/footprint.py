@@ -10,7 +10,7 @@ from megarl.config.schema import Stage
 from megarl.kernels.chunks import chunk_rows
 from megarl.memory.activations import stage_activations
 from megarl.memory.hardware import GIB
-from megarl.memory.parameters import fullest_stages, parameters
+from megarl.memory.parameters import fullest_stages, parameters, shard
 from megarl.memory.setup import Packing, Setup
 from megarl.memory.workload import Workload
 from megarl.models.blocks.block import PassSettings
@@ -40,6 +40,7 @@ CONTEXT = 0.75 * GIB  # CUDA's context, the libraries' code and their kernels' s
 ENGINE_CONTEXT = 0.33 * GIB  # what vLLM adds, which stays while it sleeps
 GRAPHS = 0.22 * GIB  # its CUDA graphs, which stay too
 WORKSPACES = 0.1 * GIB  # of cuBLAS, cuDNN and Transformer Engine
+QUANTISING = 0.1 * GIB  # a chunk of weights in float32, on its way to FP8
 ENGINE_BUFFERS = 0.45 * GIB  # beside its weights
 COMMUNICATOR = 0.475 * GIB  # NCCL's buffers for one group of ranks
 THIN_COMMUNICATOR = 0.03 * GIB  # between nodes of one GPU, where it opens few channels
@@ -133,6 +134,7 @@ def engine_gpu(setup: Setup) -> Parts:
     starting = _Work(prefill, _starting_logits(work))
     active = max(starting, _Work(0, logits), key=sum)
     buckets = 2 * _largest_bucket(work)  # one arrives while the last is loaded
+    buckets += _quantising(work, setup.layout)
     communicators = 2 if tp > 1 else 1
     return dict.fromkeys(PARTS, 0.0) | {
         "weights": _engine_weights(work, tp),
@@ -145,7 +147,16 @@ def engine_gpu(setup: Setup) -> Parts:
 
 
 def _engine_weights(work: Workload, tp: int) -> float:
-    return parameters(work.spec) * work.size / (1 if work.embedded else tp)
+    return work.engine_bytes(parameters(work.spec)) / (1 if work.embedded else tp)
+
+
+def _quantising(work: Workload, layout: Layout) -> float:
+    """What a sync needs for FP8. One matrix of a layer's experts collects from each stage."""
+    if not work.config.rollout.fp8:
+        return 0
+    spec = work.spec
+    matrix = spec.router.experts * spec.expert_ffn * spec.hidden if spec.router else 0
+    return QUANTISING + layout.pp * matrix * work.size / layout.engine_tp
 
 
 def _engine_context(work: Workload) -> float:
@@ -351,6 +362,10 @@ class _Rank:
         tower = self._work.roles[role].tower
         if tower and self._work.config.model.train_tower and self._pp_stage == 0:
             parts["activations"] += layout.pp * self._packing.tokens * tower.kept * self._work.size
+        if self._work.config.model.fp8 and role == POLICY and self._packing.recompute != "full":
+            # Each pack that waits for its backward pass keeps the matrices in FP8.
+            packs = layout.pp - self._pp_stage
+            parts["buffers"] += packs * shard(self._work.spec, layout, self._pp_stage).dense
         window = 1 if layout.pp == 1 else 8 * layout.pp  # the packs that a reference runs ahead
         rows = window * self._packing.tokens / layout.cp
         for name in training.beside:
@@ -368,6 +383,8 @@ class _Rank:
             parts = self._parts("engine")
             merging = 1.5 * merging + work.spec.vocab * work.spec.hidden / self._setup.layout.tp
         parts["buffers"] += first + second + work.size * merging
+        if self._has_engine:
+            parts["buffers"] += _quantising(work, self._setup.layout)
         return parts
 
     def _loading(self) -> Parts:

@@ -15,6 +15,7 @@ from megarl.memory.adapters import AdapterSizes
 from megarl.memory.parameters import Shard, parameters, shard
 from megarl.models.classifier import BATCH_TOKENS, Classifier, classifier_size
 from megarl.models.folder import about, about_the_critic, find_config
+from megarl.models.fp8 import check_fp8_model
 from megarl.models.peft_folder import Start, starting_adapters
 from megarl.models.spec import ModelSpec, read_spec
 
@@ -131,6 +132,13 @@ class Workload:
         """Whether the engine is the embedded one, which has the whole model on every rank."""
         return self.config.rollout.engine == "embedded"
 
+    def engine_bytes(self, parameters: float) -> float:
+        """The bytes in an engine of so many parameters, with the embedding and the head."""
+        if not self.config.rollout.fp8 or self.embedded:
+            return parameters * self.size
+        tables = self.spec.vocab * self.spec.hidden * (1 if self.spec.tied else 2)
+        return tables * self.size + (parameters - tables)
+
     @cached_property
     def staleness(self) -> int:
         settings = self.config.rollout
@@ -230,6 +238,7 @@ def read_workload(config: Config) -> Workload:
         return read_spec(folder, config.max_sequence_tokens)
 
     actor = spec(config.model.path, config.model.revision)
+    check_fp8_model(config, actor)
     critic = None
     if config.algorithm.has_critic:
         with about_the_critic():

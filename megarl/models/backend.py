@@ -10,6 +10,7 @@ import torch
 import megatron_patches
 from megarl.config.schema import Model
 from megarl.errors import InputError
+from megarl.models.fp8 import check_fp8_card
 
 Kernel = Literal["Transformer Engine", "FlashAttention (torch)", "SDPA (torch)"]
 _AMPERE = 8  # compute capability
@@ -25,6 +26,7 @@ class Backend:
     reason: str  # for the choice of `name`, in words
     attention: Kernel
     dtype: torch.dtype
+    fp8: bool = False  # whether Transformer Engine's linear layers multiply in it
 
 
 def choose_backend(model: Model, device: torch.device) -> Backend:
@@ -36,6 +38,11 @@ def choose_backend(model: Model, device: torch.device) -> Backend:
     obstacle = "as set" if model.backend == "torch" else _te_obstacle(gpu, half)
     if model.backend == "te" and obstacle:
         raise InputError(f"model.backend=te can't run: {obstacle}. Use model.backend=torch.")
+    if model.fp8 and gpu:
+        check_fp8_card("model.fp8", torch.cuda.get_device_capability(device))
+    if model.fp8 and obstacle:
+        cause = "model.backend is torch" if model.backend == "torch" else obstacle
+        raise InputError(f"model.fp8 needs Transformer Engine's layers: {cause}. Remove it.")
     try:
         megatron_patches.apply(gpu=gpu, transformer_engine=not obstacle)
     except megatron_patches.UntestedMegatronError as error:
@@ -46,7 +53,8 @@ def choose_backend(model: Model, device: torch.device) -> Backend:
         return Backend("torch", obstacle, attention, dtype)
     if torch.cuda.get_device_capability(device)[0] in _CUDNN_PACKS:
         attention = "Transformer Engine"
-    return Backend("te", "as set" if model.backend == "te" else "installed", attention, dtype)
+    reason = "as set" if model.backend == "te" else "installed"
+    return Backend("te", reason, attention, dtype, model.fp8)
 
 
 def _te_obstacle(gpu: bool, half: bool) -> str | None:

@@ -29,6 +29,12 @@ _FUSED_NORMS = {
     "self_attention.linear_qkv.layer_norm_weight": "input_layernorm.weight",
     "mlp.linear_fc1.layer_norm_weight": "pre_mlp_layernorm.weight",
 }
+_FP8 = {
+    "fp8": "hybrid",  # E4M3 forward, and E5M2 for gradients
+    "fp8_recipe": "tensorwise",  # scales come from each tensor itself, so there is no state to save
+    # With its cache of FP8 weights, each call's first pack would overwrite the gradients so far.
+    "disable_parameter_transpose_cache": True,
+}
 
 
 class Trunk(GPTModel):
@@ -142,6 +148,7 @@ def _transformer_config(
         variable_seq_lengths=True,
         moe_token_dispatcher_type="alltoall",  # the default refuses variable lengths, MoE or not
         batch_p2p_comm=False,  # batched, an interleaved PP2 swaps activations with gradients
+        **(_FP8 if backend.fp8 else {}),
     )
 
 

@@ -5,6 +5,7 @@ from typing import Any
 
 # bf16 rounding alone leaves a gap of 0.01 to 0.04.
 _MAX_ROUNDING_GAP = 0.1
+_MAX_FP8_GAP = 0.3
 # A gap has grown if it passes the median of the first steps by this factor, plus the margin.
 _BASELINE_STEPS = 3
 _FACTOR = 2.0
@@ -14,9 +15,10 @@ _MARGIN = 0.002
 class GapAlarm:
     """Watches the mean gap between the engine's and the trainer's log-probs, step by step."""
 
-    def __init__(self, truncated: bool) -> None:
+    def __init__(self, truncated: bool, fp8: bool = False) -> None:
         """Top-p and top-k, if `truncated`, add a gap of their own from the start."""
         self._truncated = truncated
+        self._max_gap = _MAX_FP8_GAP if fp8 else _MAX_ROUNDING_GAP
         self.healthy: list[float] = []
 
     def state(self) -> dict[str, Any]:
@@ -38,7 +40,7 @@ class GapAlarm:
             usual = statistics.median(self.healthy)
             if gap > _FACTOR * usual + _MARGIN:
                 return f"{subject}, up from {usual:.4f}. {advice}"
-        if gap > _MAX_ROUNDING_GAP and not self._truncated:
+        if gap > self._max_gap and not self._truncated:
             return f"{subject}, more than rounding explains. {advice}"
         if len(self.healthy) < _BASELINE_STEPS:
             self.healthy.append(gap)

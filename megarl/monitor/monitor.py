@@ -56,7 +56,7 @@ class Monitor:
             console.say(f"{config.model.path}{revision}: {job.steps} step(s), into {job.run_dir}")
             for note in job.notes:
                 console.warn(note)
-        self.alarm = GapAlarm(config.rollout.truncated)
+        self.alarm = GapAlarm(config.rollout.truncated, config.has_fp8)
         self._timeline = Timeline(colocated=not config.rollout.gpus)
         self._journal = Journal(config, world.size, job.steps)
         self.begin(0)

@@ -151,7 +151,7 @@ def _leaving_the_teacher(run: Run) -> Iterator[Flag]:
 def _growing_gap(run: Run) -> Iterator[Flag]:
     gaps = _values(run, GAP)
     if len(gaps) and not run.config.rollout.replay:  # whose log-probs are another run's
-        alarm = GapAlarm(run.config.rollout.truncated)
+        alarm = GapAlarm(run.config.rollout.truncated, run.config.has_fp8)
         alarm.healthy = gaps[:3].tolist() if len(gaps) > 3 else []
         recent = _window_medians(gaps) or gaps.tolist()
         text = alarm.check(recent[-1])

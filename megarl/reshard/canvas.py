@@ -38,6 +38,8 @@ class Canvas:
 def check_loaded(parameters: Iterable[tuple[str, Tensor]]) -> None:
     """Refuses an engine whose loader has read outside what its rank was sent."""
     for name, parameter in parameters:
+        if parameter.dtype == torch.float8_e4m3fn:  # which has no max. Its scales show a NaN
+            continue
         if parameter.numel() and parameter.max().isnan():  # which takes no memory
             raise RunError(
                 f"After the first weight sync, the engine's {name} holds NaN. Unless the "

@@ -46,6 +46,16 @@ def engine_cuts(spec: ModelSpec, settings: Rollout) -> dict[str, Cut]:
     return {name: cut for name, cut in cuts.items() if cut}
 
 
+def projection_cuts(spec: ModelSpec, tp: int) -> dict[str, Cut]:
+    """The matrices of attention, MLPs and shared experts, in a family whose split is certain."""
+    cuts = {
+        name: _cut(name, shape, spec.kv_heads, tp)
+        for name, shape in tensor_shapes(spec).items()
+        if name.endswith("_proj.weight")
+    }
+    return {name: cut for name, cut in cuts.items() if cut}
+
+
 def _cut(name: str, shape: Shape, kv_heads: int, tp: int) -> Cut | None:
     if name in (EMBEDDING, HEAD):
         padded = math.ceil(shape[0] / _VOCAB_MULTIPLE) * _VOCAB_MULTIPLE

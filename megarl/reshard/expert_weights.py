@@ -64,6 +64,13 @@ class ExpertPart(NamedTuple):
     def elements(self) -> int:
         return self.shard.size * len(self.hidden)
 
+    def slices(self, outer: ExpertShard) -> tuple[slice, slice, slice]:
+        """Its place in the matrix of a shard that contains it."""
+        experts = _within(self.shard.experts, outer.experts)
+        neurons = _within(self.shard.neurons, outer.neurons)
+        hidden = slice(self.hidden.start, self.hidden.stop)
+        return (experts, hidden, neurons) if self.matrix == "down" else (experts, neurons, hidden)
+
 
 class StackedExperts(NamedTuple):
     """A rank's weights of one expert layer."""
@@ -90,15 +97,12 @@ class ExpertWeights(NamedTuple):
 
     def view(self, part: ExpertPart) -> Tensor:
         """The weights of `part`, which must lie inside the shard."""
-        experts = _within(part.shard.experts, self.shard.experts)
-        neurons = _within(part.shard.neurons, self.shard.neurons)
-        hidden = slice(part.hidden.start, part.hidden.stop)
         stacked = self.layers[part.layer]
         if part.matrix == "down":
-            return stacked.down[experts, hidden, neurons]
+            return stacked.down[part.slices(self.shard)]
         gate, up = stacked.gate_and_up()
         matrix = gate if part.matrix == "gate" else up
-        return matrix[experts, neurons, hidden]
+        return matrix[part.slices(self.shard)]
 
     def fingerprint(self, layer: int) -> Tensor:
         """One weight of each neuron in each matrix: [experts, 3, neurons]."""

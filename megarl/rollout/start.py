@@ -38,15 +38,16 @@ def start_engine(config: Config, spec: ModelSpec, backend: Backend, world: World
         return PortableEngine(config, spec, world)
     from megarl.engines.embedded import EmbeddedEngine
 
-    if spec.router is None:
-        return EmbeddedEngine(spec, backend.dtype, world.device)
     tp = config.rollout.tp
+    fp8_tp = tp if config.rollout.fp8 else None
+    if spec.router is None:
+        return EmbeddedEngine(spec, backend.dtype, world.device, fp8_tp=fp8_tp)
     shard = replica_shards(spec, config.rollout)[world.rank % tp]
     replica = None
     if tp > 1:
         replica, _ = dist.new_subgroups(tp, timeout=world.timeout)
     records_routes = config.algorithm.replays_engine_routes
-    return EmbeddedEngine(spec, backend.dtype, world.device, shard, replica, records_routes)
+    return EmbeddedEngine(spec, backend.dtype, world.device, shard, replica, records_routes, fp8_tp)
 
 
 def start_fleet(

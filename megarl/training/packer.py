@@ -88,6 +88,7 @@ class Packer:
     response_limit: int = 1  # what `seq_mean_token_sum_norm` divides by, unless that is set
     critic_prompts: int | None = None  # in each of the critic's updates, if not as the actor's
     has_teacher: bool = False  # then a sample with no advantage still has a gradient
+    alignment: int = 1  # each rank's share of a pack's tokens is padded to a multiple of this
 
     def __call__(
         self,
@@ -192,7 +193,7 @@ class Packer:
             columns["old"] = columns["engine"]
 
         layout = self.groups.layout
-        multiple = layout.tp if layout.sequence_parallel else 1
+        multiple = self.alignment * (layout.tp if layout.sequence_parallel else 1)
         bundled = [step.samples(together) for together in bundles]
         return build_pack(bundled, columns, layout.cp, self.groups.cp.rank(), multiple)
 

@@ -69,8 +69,9 @@ class Roles:
             # Packs differ in size, and fixed segments would fragment. vLLM's pools need those.
             torch._C._accelerator_setAllocatorSettings("expandable_segments:True")
 
-        def build(spec: ModelSpec, files: StoredWeights) -> Network:
-            network = Network(spec, files, backend, groups, config.rollout.temperature, load=False)
+        def build(spec: ModelSpec, files: StoredWeights, is_policy: bool = False) -> Network:
+            layers = backend if is_policy else replace(backend, fp8=False)
+            network = Network(spec, files, layers, groups, config.rollout.temperature, load=False)
             if not config.model.train_tower:
                 network.freeze_tower()
             return network
@@ -78,7 +79,7 @@ class Roles:
         def adapt(role: str, model: ModelFiles, base: Base | None = None) -> Network:
             """A model with this learner's adapters if it has any, on `base` or on its own."""
             if role not in job.adapters:
-                return build(*model)
+                return build(*model, is_policy=role == POLICY)
             base = base or Base(*model, backend, groups, config.rollout.temperature)
             return AdaptedNetwork(base, model.spec, job.adapters[role], config.run.seed)
 

@@ -8,7 +8,7 @@ A model with experts follows the engine's routes, whatever the recipe says.
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -55,7 +55,8 @@ class _Oracle(NamedTuple):
     """The plain model's update, in float32 and in the trainer's dtype."""
 
     exact: Expected
-    rounded: Expected
+    rounded: Expected  # with model.fp8, from matrices that are rounded to FP8
+    sampled: Expected  # likewise with rollout.fp8, for the checks of the engine
 
 
 class _GradientError(NamedTuple):
@@ -217,9 +218,9 @@ class Verifier:
         gap = self._logprob_gap(self._network, _without_routes(samples), expected)
         if oracle is None:
             return []
-        exact, rounded = oracle
+        exact, rounded, sampled = oracle
         share = share_differing([sample.inputs[ROUTES] for sample in samples], exact.preferred)
-        rounding = share_differing(rounded.preferred, exact.preferred)
+        rounding = share_differing(sampled.preferred, exact.preferred)
         share_limit = max(ROUNDING_FACTOR * rounding, _MIN_ROUTES_LIMIT)
         gap_limit = self._gap_limit(exact.unrouted, rounded.unrouted)
         return [
@@ -236,11 +237,11 @@ class Verifier:
             unrouted_gap = self._logprob_gap(self._network, _without_routes(samples), logprobs)
         if oracle is None:
             return []
-        exact, rounded = oracle
-        limit = self._gap_limit(exact.logprobs, rounded.logprobs)
+        exact, _, sampled = oracle
+        limit = self._gap_limit(exact.logprobs, sampled.logprobs)
         checks = [Check("engine log-probs", "mean gap", gap, limit)]
         if unrouted_gap is not None:
-            limit = self._gap_limit(exact.unrouted, rounded.unrouted)
+            limit = self._gap_limit(exact.unrouted, sampled.unrouted)
             checks.append(Check("engine without replay", "mean gap", unrouted_gap, limit))
         return checks
 
@@ -249,14 +250,18 @@ class Verifier:
         if self._plain is None:
             return None
         advantages = _advantages(samples).tolist()
-        algorithm = self._trainer.config.algorithm
-        exact = self._plain.expect(samples, advantages, algorithm, torch.float32, self._teachers)
-        if self._network.dtype == torch.float32:
-            return _Oracle(exact, exact)
-        rounded = self._plain.expect(
-            samples, advantages, algorithm, self._network.dtype, self._teachers
+        config = self._trainer.config
+        plain = self._plain
+
+        @cache
+        def expect(dtype: torch.dtype, fp8: bool) -> Expected:
+            return plain.expect(samples, advantages, config.algorithm, dtype, self._teachers, fp8)
+
+        return _Oracle(
+            exact=expect(torch.float32, False),
+            rounded=expect(self._network.dtype, config.model.fp8),
+            sampled=expect(self._network.dtype, config.has_fp8),
         )
-        return _Oracle(exact, rounded)
 
     def _gap_limit(self, exact: list[Floats], rounded: list[Floats]) -> float:
         return self._limit(float(np.abs(np.concatenate(exact) - np.concatenate(rounded)).mean()))

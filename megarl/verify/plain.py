@@ -19,12 +19,14 @@ from megarl.config.algorithm import Algorithm
 from megarl.config.teacher import Teacher
 from megarl.data.sample import ROUTES, Floats, Sample
 from megarl.engines.expert_names import in_transformers, transformers_name
+from megarl.engines.fp8 import rounded
 from megarl.engines.transformers_images import auto_class, with_images
 from megarl.models.folder import weight_files
 from megarl.models.spec import ModelSpec, read_spec
 from megarl.models.table import buffer_names, tensor_shapes
 from megarl.verify.replay import Replay
 
+_PROJECTION = re.compile(r"model\.layers\..*_proj(\.weight)?")  # experts' stacks too
 _SLIDING = "sliding_attention"
 _TEXT_MODEL = re.compile(r"^model\.(language|text)_model\.")  # beside a tower
 
@@ -114,14 +116,15 @@ class PlainModel:
         algorithm: Algorithm,
         dtype: torch.dtype,
         teachers: "PlainTeachers | None" = None,
+        fp8: bool = False,
     ) -> Expected:
-        """The results of one on-policy update, computed in `dtype`."""
+        """The results of one on-policy update, computed in `dtype`. `fp8` rounds the matrices."""
         for model in teachers.by_path.values() if teachers else ():
             model._set_weights(dtype, perturbed=False)
-        self._set_weights(dtype, perturbed=False)
+        self._set_weights(dtype, perturbed=False, fp8=fp8)
         references = [self._reference_logprobs(sample, algorithm) for sample in samples]
 
-        self._set_weights(dtype, perturbed=True)
+        self._set_weights(dtype, perturbed=True, fp8=fp8)
         total_tokens = sum(len(sample.response_ids) for sample in samples)
         total_loss = 0.0
         teacher_kl = 0.0
@@ -152,10 +155,12 @@ class PlainModel:
             reference_logprobs, logprobs, total_loss, gradients, preferred, unrouted, teacher_kl
         )
 
-    def _set_weights(self, dtype: torch.dtype, perturbed: bool) -> None:
+    def _set_weights(self, dtype: torch.dtype, perturbed: bool, fp8: bool = False) -> None:
         # Not Module.to, which would round RoPE's frequencies too.
         for name, parameter in self._parameters.items():
             parameter.data = self._stored_weight(name, perturbed).to(self._device, dtype)
+            if fp8 and _PROJECTION.fullmatch(name):
+                parameter.data = rounded(parameter.data)
 
     def _stored_weight(self, name: str, perturbed: bool) -> Tensor:
         return perturb(self._checkpoint[name]) if perturbed else self._checkpoint[name]

@@ -23,6 +23,16 @@ from megarl.models.router import Routing, TopKRouter
 class ExpertLayer(TransformerLayer):
     """A layer that hands each pack's routing to its mixture."""
 
+    config: TransformerConfig
+
+    def __init__(self, *args: Any, **options: Any) -> None:
+        super().__init__(*args, **options)
+        if self.config.fp8 and self.mlp.shared is None:
+            # This only picks the mixture's checkpoint. Transformer Engine's refuses the routing
+            # for a module that has none of its layers. Attention stays in FP8.
+            self.config = copy.copy(self.config)
+            self.config.fp8 = None
+
     def forward(self, *args: Any, packed_seq_params: Segments, **options: Any) -> Any:
         # The mask is all that Megatron passes on to an MLP, and keeps for its recomputation.
         options["padding_mask"] = packed_seq_params.routing

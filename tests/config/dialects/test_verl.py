@@ -16,6 +16,7 @@ GRPO = "algorithm.adv_estimator=grpo rollout.n=4"
 CORRECTION = "algorithm.rollout_correction.rollout_"
 BYPASS = "algorithm.rollout_correction.bypass_mode=True"
 TEACHER = "distillation.enabled=True distillation.teacher_models.teacher_model.model_path=t"
+FP8 = "megatron.override_transformer_config.fp8"
 TEACHER_LOSS = "distillation.distillation_loss."
 
 
@@ -142,6 +143,11 @@ def translate(line, ranks=None):
          {"run.dir": "checkpoints/p/p-1e3", "run.wandb_project": "p", "run.name": "p-1e3"}),
         ("trainer.logger=console trainer.n_gpus_per_node=1",
          {"run.wandb_project": None, "rollout.tp": 1}),
+        ("rollout.quantization=fp8", {"rollout.fp8": True, "algorithm.importance.level": "none"}),
+        (f"rollout.quantization=fp8 {CORRECTION}is=token", {"algorithm.importance.level": "token"}),
+        (f"actor.{FP8}=e4m3 actor.{FP8}_recipe=blockwise ref.{FP8}=e4m3",
+         {"model.fp8": True, "rollout.fp8": False}),
+        (f"actor.{FP8}=null actor.{FP8}_recipe=blockwise", {"model.fp8": False}),
         ("run.steps=2 trainer.total_training_steps=9 critic.path=c",
          {"run.steps": 2, "critic.path": "c"}),
     ],
@@ -167,6 +173,9 @@ def test_settings(line, expected):
         ("actor.megatron.override_transformer_config.moe_expert_capacity_factor=1", ""),
         ("rollout.engine_kwargs.vllm.kv_cache_dtype=fp8", ""),
         ("rollout.engine_kwargs.vllm.hf_overrides.rope_theta=1", ""),
+        ("rollout.quantization=torchao", ""),
+        (f"ref.{FP8}=e4m3", ""),
+        (f"actor.{FP8}_dot_product_attention=True", f"actor.{FP8}=hybrid"),
         ("rollout.max_model_len=600", ""),
         ("data.train_batch_size=many", ""),
         ("actor.optim.lr=-1", ""),

@@ -8,6 +8,7 @@ from megarl.config.dialects.verl.algorithm import translate_algorithm
 from megarl.config.dialects.verl.corrections import translate_corrections
 from megarl.config.dialects.verl.era import Era, find_era
 from megarl.config.dialects.verl.experts import translate_experts
+from megarl.config.dialects.verl.fp8 import translate_fp8_rollouts, translate_fp8_training
 from megarl.config.dialects.verl.model import translate_layout, translate_weights
 from megarl.config.dialects.verl.names import ACTOR, ROLLOUT, WEIGHTS
 from megarl.config.dialects.verl.placement import (
@@ -40,6 +41,8 @@ def translate(keys: Ledger, ranks: int | None) -> Gpus:
     gpus = translate_placement(keys, ranks)
     translate_layout(keys, ACTOR)
     translate_experts(keys)
+    translate_fp8_rollouts(keys)
+    translate_fp8_training(keys, ACTOR + "megatron.")
     model = keys.get(WEIGHTS + "path", kind=str)
     keys.require(r"actor_rollout_ref\.ref\.(model\.)?path", model, "separate reference model")
     keys.require(r"(critic\.model|data)\.tokenizer(_path)?", model, "second tokenizer")

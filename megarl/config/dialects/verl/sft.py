@@ -5,6 +5,7 @@ import re
 
 from megarl.config.dialects.ledger import Gpus, Ledger
 from megarl.config.dialects.verl import run
+from megarl.config.dialects.verl.fp8 import translate_fp8_training
 from megarl.config.dialects.verl.model import translate_weights
 from megarl.config.dialects.verl.names import BATCH
 from megarl.config.dialects.verl.optimizer import translate_optimizer
@@ -42,6 +43,7 @@ def translate(keys: Ledger, ranks: int | None) -> Gpus:
     translate_weights(keys, "model.", "model.freeze_vision_tower")
     if "model.partial_pretrain" in keys.given:  # the path's earlier name
         keys.copy("model.partial_pretrain", "model.path", None, str)
+    translate_fp8_training(keys, "engine.")
     _data(keys)
     translate_optimizer(keys, "", "optimizer", default_lr=1e-3)
     for axis, names in _ENGINE_SIZES.items():

@@ -36,7 +36,7 @@ _UNSUPPORTED = {
         "override for it: change it in the model's config.json"
     ),
     r".*_(dropout|pdrop)": Unsupported("dropout", (0,)),
-    _MEGATRON + "fp8": Unsupported("such precision"),
+    _MEGATRON + "fp8": Unsupported("FP8 for this model alone"),
     _MEGATRON + "normalization": Unsupported("such change to a model", ("RMSNorm",)),
     _MEGATRON + "swiglu": Unsupported("such change to a model", (True,)),
     _MEGATRON + "mtp_num_layers": Unsupported("training of next-token (MTP) layers", (0,)),
