@@ -176,7 +176,7 @@ def _read_headers(folder: Path) -> StoredWeights:
     if index.exists() and not paths[0].exists():
         names = set(read_json(index).get("weight_map", {}).values())
         paths = [folder / name for name in sorted(names)]
-    tensors = {}
+    tensors: StoredWeights = {}
     for path in paths:
         try:
             tensors |= tensors_in(path)

@@ -38,8 +38,9 @@ StoredWeights = dict[str, Stored]
 
 def rows_and_columns(index: Any, shape: Shape) -> tuple[range, range]:
     """What one or two slices select of a matrix."""
-    rows, columns, *_ = (*(index if isinstance(index, tuple) else [index]), slice(None))
-    return range(shape[0])[rows], range(shape[1])[columns]
+    slices: tuple[slice, ...] = index if isinstance(index, tuple) else (index,)
+    columns = slices[1] if len(slices) > 1 else slice(None)
+    return range(shape[0])[slices[0]], range(shape[1])[columns]
 
 
 def tensors_in(path: Path) -> StoredWeights:
