@@ -107,7 +107,7 @@ class Mailbox:
 
     def _queue(self, address: Address, data: bytes) -> None:
         if address not in self._outboxes:
-            self._outboxes[address] = outbox = asyncio.Queue()
+            self._outboxes[address] = outbox = asyncio.Queue[bytes]()
             self._tasks[address] = self._loop.create_task(self._write(address, outbox))
         self._outboxes[address].put_nowait(data)
 

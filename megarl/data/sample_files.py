@@ -154,7 +154,7 @@ def _read_records(path: Path) -> Iterable[tuple[str, Any]]:
     if path.exists() or not named:
         return read_jsonl(path)
     count = int(named[0][2])
-    records = []
+    records: list[tuple[str, Any]] = []
     for part in (part_path(path, number, count) for number in range(count)):
         if not part.exists():
             raise InputError(f"rollout.replay: {part} is missing. Restore it.")

@@ -132,7 +132,7 @@ class Summaries(Sequence[Summary]):
         return {}
 
     def _decode(self, row: np.void) -> Summary:
-        values = dict(zip(self.rows.dtype.names or (), row.item(), strict=True))
+        values: dict[str, Any] = dict(zip(self.rows.dtype.names or (), row.item(), strict=True))
         extras = zip(self.extra_names, row["extras"].tolist(), strict=True)
         return Summary(
             key=Key(values["group"], values["member"]),

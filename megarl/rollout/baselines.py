@@ -14,7 +14,7 @@ def with_baselines(held: Sequence[Sample], world: World) -> list[Sample]:
     baselines = summarise([sample for sample in held if sample.key.member == GREEDY_MEMBER], world)
     sampled = [sample for sample in held if sample.key.member != GREEDY_MEMBER]
     for sample in sampled:
-        baseline = baselines[baselines.column("group").searchsorted(sample.key.group)]
+        baseline = baselines[int(baselines.column("group").searchsorted(sample.key.group))]
         sample.extras[GREEDY_REWARD] = baseline.reward
         sample.left_out |= baseline.left_out
     return sampled

@@ -36,7 +36,7 @@ class Balance:
 
         costs = self._costs[samples] - shares * self._flops[prompt_tokens - 1]
         bundle_of = np.cumsum(~shares) - 1
-        return deal(np.bincount(bundle_of, costs), ranks)[bundle_of]
+        return deal(np.bincount(bundle_of, costs).astype(float), ranks)[bundle_of]
 
 
 def _flops_by_length(spec: ModelSpec, longest: int) -> NDArray[np.float64]:

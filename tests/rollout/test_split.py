@@ -44,6 +44,7 @@ def test_killed_replicas_come_back_and_no_prompt_is_lost(tmp_path):
     """Both die, one of them as it takes weights. Only their successors can finish the run."""
     kills = split.all_of(split.kill_in_update(1), split.kill_in_transfer(2))
     settings = ["rollout.gpus=2", "rollout.max_staleness=2", "run.steps=8", "data.val=[]"]
+    settings.append("rollout.samples_per_replica=6")  # so that groups wait meanwhile
     done = train(run := tmp_path / "run", *settings, ranks=2, before=kills)
     assert done.stderr.count("starts again") == 2 and "is back" in done.stdout
     assert "Traceback" not in done.stderr
