@@ -9,8 +9,10 @@ import pytest
 import torch
 from torch import nn
 
+from megarl.config.algorithm import Algorithm, Optimizer
 from megarl.config.load import load_config
 from megarl.config.schema import Model
+from megarl.data.summaries import summarise
 from megarl.engines import choice
 from megarl.engines.embedded import EmbeddedEngine
 from megarl.engines.fp8 import FP8, rounded
@@ -18,7 +20,8 @@ from megarl.engines.vllm_fp8 import fp8_experts, fp8_matrices, fp8_parameters
 from megarl.errors import InputError, RunError
 from megarl.memory.workload import Workload
 from megarl.models.backend import choose_backend
-from megarl.models.fp8 import ROLLOUT_FAMILIES, check_fp8_card, check_fp8_model
+from megarl.models.folder import weight_files
+from megarl.models.fp8 import ALIGNMENT, ROLLOUT_FAMILIES, check_fp8_card, check_fp8_model
 from megarl.models.spec import read_spec
 from megarl.models.table import tensor_shapes
 from megarl.monitor.alarm import GapAlarm
@@ -35,8 +38,9 @@ from tests.engines.test_vllm_start import arguments, config_of, spec_of
 from tests.support.engines import PLAIN, draws, file_tensors, gap, load, rest_of, started
 from tests.support.families import FAMILIES, MIXTURES, write_family
 from tests.support.fp8 import round_by_table, round_model
-from tests.support.models import plain_model, write_model
-from tests.support.processes import megarl, read_jsonl
+from tests.support.models import make_samples, plain_model, write_model
+from tests.support.processes import megarl, on_ranks, read_jsonl
+from tests.support.training import TEMPERATURE, stack
 
 SHAPE = {"hidden_size": 128, "intermediate_size": 384, "num_hidden_layers": 1}
 HEADS = {"num_attention_heads": 4, "num_key_value_heads": 1, "head_dim": 32}
@@ -267,6 +271,36 @@ def test_a_run_corrects_for_the_gap_of_its_rounded_engine(tmp_path):
     gaps = [step["training/rollout_logprob_gap"] for step in read_jsonl(tmp_path / "metrics.jsonl")]
     assert np.all(np.array(gaps) > 1e-4)
     assert np.all(np.array(gaps) < 0.1)
+
+
+def padded_and_plain(world, folder):
+    """Megatron with FP8's settings and packs. Without Transformer Engine it rounds nothing."""
+    samples = make_samples([(5, [1, 20]), (7, [9, 3])])
+    with stack(world, folder) as s:
+        from megarl.training.actor import Actor
+        from megarl.training.network import Network
+        from megarl.training.packer import Packer
+
+        results = []
+        for fp8 in (True, False):
+            layers = replace(s.backend, fp8=fp8)
+            files = weight_files(folder, s.spec)
+            network = Network(s.spec, files, layers, s.groups, TEMPERATURE, "selective")
+            assert bool(network.chunks[0].config.fp8) == fp8
+            packer = Packer(s.spec, s.groups, Algorithm(), 30, alignment=ALIGNMENT if fp8 else 1)
+            (update,) = packer(samples, summarise(samples, world), np.arange(1.0, 5)).updates
+            actor = Actor(network, Algorithm(), Optimizer())
+            actor.compute_gradients(update)
+            results.append(({len(p.tokens) % 16 for p in update.packs}, actor.gradient_norm()))
+        return results
+
+
+@pytest.mark.slow
+def test_packs_for_fp8_are_padded_and_experts_are_still_recomputed(tmp_path):
+    case = padded_and_plain, {"folder": write(tmp_path / "model", "mixtral")}
+    (((padded, norm), (plain, expected)),) = on_ranks(1, {"fp8": case}, tmp_path)["fp8"]
+    assert padded == {0} != plain
+    assert norm == pytest.approx(expected, rel=1e-5)
 
 
 @pytest.mark.slow
