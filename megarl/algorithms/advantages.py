@@ -75,7 +75,8 @@ def _whitened(advantages: Array, lengths: ArrayLike) -> Array:
 def gpg(rewards: ArrayLike, groups: ArrayLike) -> Array:
     """The reward less its group's mean, over the step's share of rewards that are not 0."""
     scores = reward(rewards)
-    return dr_grpo(scores, groups) * len(scores) / max(np.count_nonzero(scores), 1)
+    rewarded = int(np.count_nonzero(scores))
+    return dr_grpo(scores, groups) * len(scores) / max(rewarded, 1)
 
 
 def gdpo(

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from megarl.algorithms.losses import ratio_of
-from megarl.config.corrections import Importance, Limit
+from megarl.config.corrections import Criterion, Importance, Limit
 
 
 class Responses(Protocol):
@@ -33,7 +33,9 @@ def importance_weights(log_ratio: Tensor, settings: Importance) -> tuple[Tensor,
     return weights.masked_fill(above, instead), above
 
 
-def kept_tokens(log_ratio: Tensor, limits: Mapping[str, Limit], responses: Responses) -> Tensor:
+def kept_tokens(
+    log_ratio: Tensor, limits: Mapping[Criterion, Limit], responses: Responses
+) -> Tensor:
     """Whether each token is within all the limits of `algorithm.rejection`."""
     bounded = log_ratio.clamp(-20, 20)
     estimates = {"k1": -bounded, "k2": bounded.square() / 2, "k3": bounded.expm1() - bounded}
@@ -43,12 +45,15 @@ def kept_tokens(log_ratio: Tensor, limits: Mapping[str, Limit], responses: Respo
         values = estimates[estimator]
         if scope != ["token"]:
             values = getattr(responses, scope[-1])(values)
-        low, high = _log_range(limit) if estimator == "k1" else (-math.inf, limit)
+        low, high = _range(estimator, limit)
         kept &= (values >= low) & (values <= high)
     return kept
 
 
-def _log_range(limit: Limit) -> tuple[float, float]:
-    """The range of a ratio's logarithm. One number bounds the ratio and its inverse."""
-    low, high = limit if isinstance(limit, list) else (1 / limit, limit)
-    return math.log(low), math.log(high)
+def _range(estimator: str, limit: Limit) -> tuple[float, float]:
+    """What an estimate may be. The limits of k1 are on the ratio, of which it is the logarithm."""
+    if isinstance(limit, list):
+        return math.log(limit[0]), math.log(limit[1])
+    if estimator == "k1":
+        return -math.log(limit), math.log(limit)
+    return -math.inf, limit

@@ -181,7 +181,7 @@ class Actor(Learner):
                 columns = self._columns(pack)
                 responses = self._responses(pack, columns)
                 sums += self.objective.importance_sums(columns[column], columns, responses)
-        total, count = sum(groups.world.gather(sums.cpu().numpy()))  # TP's copies cancel
+        total, count = groups.world.stack(sums.cpu().numpy()).sum(0)  # TP's copies cancel
         return float(total / count) if total > 1e-8 * count else 1.0
 
     def _metrics(self, totals: Tensor, update: Update) -> dict[str, float]:

@@ -384,8 +384,8 @@ class _Reader:
         for signs, combine in ((("||", "-o"), _or), (("&&", "-a"), _and)):
             for index, word in enumerate(words):
                 if word in signs and index:
-                    left = self.test(words[:index], has_patterns)
-                    return combine(left, self.test(words[index + 1 :], has_patterns))
+                    first = self.test(words[:index], has_patterns)
+                    return combine(first, self.test(words[index + 1 :], has_patterns))
         match [known_text(self.variables.text(word)) for word in words]:
             case ["!", _, *_]:
                 return _not(self.test(words[1:], has_patterns))
