@@ -2,9 +2,10 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
+from megarl.agents.blocking import uses_blocking_client
 from megarl.agents.conversation import Ask, LimitReached
 from megarl.agents.environments import Environment, as_reward, numbers_in
 from megarl.agents.episode import Episode
@@ -34,9 +35,14 @@ class OwnAgent:
     def check_row(self, row: Row) -> None:
         """Any row will do."""
 
+    @cached_property
+    def _blocks(self) -> bool:
+        return uses_blocking_client(self.function)
+
     async def __call__(self, episode: Episode) -> None:
         episode.messages = for_users(episode.messages)
-        result = await episode.context.user_code.call(partial(self.function, episode))
+        play = partial(self.function, episode)
+        result = await episode.context.user_code.call(play, blocks=self._blocks)
         outcome = episode.outcome
         if isinstance(result, dict) and "score" in result:
             outcome.extras.update(numbers_in(result))
@@ -59,6 +65,10 @@ class BuiltinAgent:
         """Refuses a row that names a tool or an environment that the run lacks."""
         self._tools_of(row)
         self._environment_of(row)
+
+    def schemas(self, row: Row) -> Tools | None:
+        """What the model is shown of a row's tools, without those of its environment."""
+        return _schemas(row.tools, self._tools_of(row))
 
     async def __call__(self, episode: Episode) -> None:
         row = episode.prompt.row

@@ -1,7 +1,8 @@
 """Running users' code away from the loop that serves episodes, so that it can't block that loop.
 
 A plain function gets a daemon thread, since a pool would fill up with calls that hang. Coroutines
-share a second loop, so that they can share clients and semaphores as they do elsewhere.
+share a second loop, so that they can share clients and semaphores as they do elsewhere. One that is
+known to block gets a loop of its own.
 """
 
 import asyncio
@@ -57,8 +58,13 @@ class UserCode:
     def __init__(self) -> None:
         self._loop: _Loop | None = None
 
-    async def call(self, function: Callable[[], Any], lane: Lane | None = None) -> Any:
-        """A function's result. If a call before it still hangs in `lane`, it gets a new thread."""
+    async def call(
+        self, function: Callable[[], Any], lane: Lane | None = None, blocks: bool = False
+    ) -> Any:
+        """A function's result. If a call before it still hangs in `lane`, it gets a new thread.
+
+        `blocks` says that it blocks its thread even if it is async.
+        """
         if inspect.iscoroutinefunction(function):
             result = function()
         elif lane is not None and not lane.busy:
@@ -68,7 +74,9 @@ class UserCode:
             future = lane.submit(function)
             lane.close()
             result = await asyncio.wrap_future(future)
-        return await self._live_loop().run(result) if inspect.isawaitable(result) else result
+        if not inspect.isawaitable(result):
+            return result
+        return await (_run_alone(result) if blocks else self._live_loop().run(result))
 
     async def close(self) -> None:
         if self._loop is not None:
@@ -115,8 +123,8 @@ class _Loop:
                 self._loop.call_soon_threadsafe(partial(setattr, self, "_unanswered_since", None))
             raise
 
-    def stop(self) -> None:
-        self._loop.call_soon_threadsafe(self._stopping.set)
+    def stop(self, after_s: float = 0.0) -> None:
+        self._loop.call_soon_threadsafe(self._loop.call_later, after_s, self._stopping.set)
 
     async def close(self) -> None:
         self.stop()
@@ -127,6 +135,18 @@ class _Loop:
         with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
             runner.run(self._stopping.wait())
         self._ended.set_result(None)
+
+
+async def _run_alone(awaitable: Awaitable[Any]) -> Any:
+    loop = _Loop()
+    unwind_s = 0.0
+    try:
+        return await loop.run(awaitable)
+    except asyncio.CancelledError:
+        unwind_s = _UNWIND_S
+        raise
+    finally:
+        loop.stop(unwind_s)
 
 
 async def _guarded(awaitable: Awaitable[Any]) -> Any:
