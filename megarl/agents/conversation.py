@@ -177,11 +177,13 @@ class Conversation:
         stop: Sequence[str],
         images: Sequence[Placed],
     ) -> Turn:
+        line = branch.line
+        known = len(line.prompt_ids) + len(line.response_ids) if line.turns else 0
         branch.busy = True
         self._under_way += 1
         start = time.monotonic()
         try:
-            return await self._generate(ids, max_tokens, stop, images)
+            return await self._generate(ids, max_tokens, stop, images, known)
         finally:
             self.outcome.generate_seconds += time.monotonic() - start
             self._under_way -= 1

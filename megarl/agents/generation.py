@@ -20,10 +20,16 @@ class Generate(Protocol):
     """Samples a turn after `ids`. One episode may have several calls under way, or cancel one.
 
     `stop` holds this call's own stop strings, beside the run's and the model's stop ids.
+    `known` counts the ids that earlier turns of its line have read or sampled.
     """
 
     async def __call__(
-        self, ids: Sequence[int], max_tokens: int, stop: Sequence[str], images: Sequence[Placed]
+        self,
+        ids: Sequence[int],
+        max_tokens: int,
+        stop: Sequence[str],
+        images: Sequence[Placed],
+        known: int,
     ) -> Turn: ...
 
 

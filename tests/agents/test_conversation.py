@@ -42,10 +42,10 @@ def test_two_calls_at_once_never_share_a_line(model):
     both_began = asyncio.Barrier(2)
     script = model.script("buzz")
 
-    async def generate(ids, max_tokens, stop, images):
+    async def generate(ids, max_tokens, stop, images, known):
         if script.calls:
             await both_began.wait()
-        return await script(ids, max_tokens, stop, images)
+        return await script(ids, max_tokens, stop, images, known)
 
     async def agent(episode):
         history = [*episode.messages, await episode.chat(episode.messages)]
@@ -162,7 +162,7 @@ def test_at_the_time_limit_a_turn_is_cancelled_and_a_plain_agent_is_released(mod
     waiting = threading.Event()
     released = threading.Event()
 
-    async def generate(ids, max_tokens, stop, images):
+    async def generate(ids, max_tokens, stop, images, known):
         if model.id_of("2") not in ids:
             return Turn(model.sampled("a" + END), "stop")
         waiting.set()

@@ -3,12 +3,14 @@
 import asyncio
 import json
 import threading
+from functools import partial
 from urllib.parse import urlsplit
 
 import openai
 import psutil
 import pytest
 
+from megarl.agents.blocking import uses_blocking_client
 from megarl.agents.episode import run_episode
 from megarl.agents.generation import Turn
 from tests.support.agents import END, call, own, user
@@ -165,7 +167,7 @@ def test_a_client_that_leaves_cancels_its_turn(model):
     began = threading.Event()
     cancelled = threading.Event()
 
-    async def generate(ids, max_tokens, stop, images):
+    async def generate(ids, max_tokens, stop, images, known):
         if began.is_set():
             return Turn(model.sampled("b" + END), "stop")
         began.set()
@@ -187,13 +189,64 @@ def test_a_client_that_leaves_cancels_its_turn(model):
     assert outcome.counts == {"turns": 1, "dropped_requests": 1}
 
 
+def test_async_agents_with_the_blocking_client_do_not_wait_for_each_other(model):
+    all_asked = asyncio.Barrier(3)
+
+    async def generate(ids, max_tokens, stop, images, known):
+        await asyncio.wait_for(all_asked.wait(), 20)
+        return Turn(model.sampled("1" + END), "stop")
+
+    async def agent(episode):
+        await episode.chat(episode.messages)
+        client = openai.OpenAI(base_url=episode.base_url, api_key=episode.api_key, max_retries=0)
+        with client:
+            reply = client.chat.completions.create(model="m", messages=[user("b")])
+        return int(reply.choices[0].message.content)
+
+    async def run_all():
+        context = model.context()
+        runs = [run_episode(own(agent), model.prompt(), generate, context, 99) for _ in range(3)]
+        outcomes = await asyncio.gather(*runs)
+        await context.close()
+        return outcomes
+
+    assert [(each.error, each.reward) for each in asyncio.run(run_all())] == [("", 1)] * 3
+
+
+def test_the_blocking_client_is_found_through_helpers_and_objects():
+    client = openai.OpenAI(base_url="http://127.0.0.1:9", api_key="none")
+
+    def connect():
+        return openai.OpenAI()
+
+    async def with_helper(episode):
+        connect()
+
+    async def with_closure(episode):
+        client.with_options(api_key=episode.api_key)
+
+    async def without(episode):
+        openai.AsyncOpenAI()
+        await without(episode)
+
+    class Agent:
+        def __init__(self, client):
+            self.client = client
+
+        async def play(self, episode):
+            self.client.with_options(api_key=episode.api_key)
+
+    agents = [with_helper, partial(with_closure), Agent(client).play, Agent(None).play, without]
+    assert list(map(uses_blocking_client, agents)) == [True, True, True, False, False]
+
+
 def test_episodes_at_once_get_their_own_replies_and_their_keys_end_with_them(model):
     count = 50
     all_asked = asyncio.Barrier(count)
     keys = set()
     shared = []
 
-    async def echo(ids, max_tokens, stop, images):
+    async def echo(ids, max_tokens, stop, images, known):
         await all_asked.wait()
         return Turn(model.sampled(model.text(ids).split("#")[1] + END), "stop")
 

@@ -38,7 +38,7 @@ def play(tokenizer, agent, *texts):
     )
     calls = []
 
-    async def generate(ids, max_tokens, stop, images):
+    async def generate(ids, max_tokens, stop, images, known):
         calls.append((ids, images))
         return Turn(tokenizer.encode(texts[len(calls) - 1] + "<|im_end|>", wrap=False), "stop")
 

@@ -176,6 +176,20 @@ def test_a_closure_from_the_api_is_called_as_a_tool(model, monkeypatch):
     assert sample.course.counts["tool_calls"] == 1 and "add" in sample.course.tool_seconds
 
 
+def test_an_episode_under_way_holds_the_routes_of_each_token_once(model):
+    with closing(start(model, ["plays"], environment="game.py:Game")) as it:
+        calls = []
+        deadline = time.monotonic() + DEADLOCK_SECONDS
+        while len(calls) < 2 and time.monotonic() < deadline:
+            for call in it.poll(0.05).calls:
+                calls.append(turn(model, call))
+                it.answer(calls[-1:])
+        (playing,) = it._playing.values()
+    held = [kept.inputs[ROUTES] for kept in playing.turns.values()]
+    assert all(routes.base is None for routes in held)  # a view would keep the whole alive
+    assert sum(map(len, held)) == len(calls[-1].inputs[ROUTES])
+
+
 @pytest.mark.slow
 def test_an_episode_that_kills_its_worker_is_found_and_fails_alone(model):
     with closing(start(model, ["plays", "segfaults", "plays"], environment="game.py:Game")) as it:

@@ -76,7 +76,7 @@ class Model:
     def script(self, *texts, end=END):
         """A `generate` that samples these turns. Its `calls` are the ids that it was given."""
 
-        async def generate(ids, max_tokens, stop, images):
+        async def generate(ids, max_tokens, stop, images, known):
             text = texts[min(len(generate.calls), len(texts) - 1)] + end
             generate.calls.append(list(ids))
             for string in stop:

@@ -31,7 +31,7 @@ from megarl.rollout.episodes.messages import (
     Withdraw,
 )
 from megarl.rollout.episodes.process import WorkerProcess
-from megarl.rollout.episodes.samples import episode_sample, lost_sample
+from megarl.rollout.episodes.samples import episode_sample, lost_sample, new_part
 
 GRACE_SECONDS = 30.0  # for an expired episode to close its environment and end
 MAX_DEATHS = 8  # of workers in a row, with no episode finished in between
@@ -84,7 +84,7 @@ class EpisodeHost:
 
         self._queued = deque[EpisodeRequest]()
         self._playing: dict[Key, _Playing] = {}
-        self._asks: dict[int, Key] = {}  # the episode of each call that the engine has
+        self._asks: dict[int, Ask] = {}  # the calls that the engine has, by number
         self._next_call = 0
         self._suspects = deque[EpisodeRequest]()  # to start again, before any other
         self._most_suspects = 0  # that may run at once. 0: there are none
@@ -121,11 +121,11 @@ class EpisodeHost:
         """Takes the samples of finished calls."""
         for turn in turns:
             call = turn.key.member
-            episode = self._asks.pop(call, None)
-            if episode is None or episode not in self._playing:  # withdrawn
+            ask = self._asks.pop(call, None)
+            if ask is None or ask.episode not in self._playing:  # withdrawn
                 continue
             assert turn.finish is not None
-            self._playing[episode].turns[call] = turn
+            self._playing[ask.episode].turns[call] = new_part(turn, ask.known)
             self._worker.send(Answer(call, turn.response_ids.tolist(), turn.finish))
 
     def pause(self) -> None:
@@ -173,7 +173,7 @@ class EpisodeHost:
             case Ask():
                 progress.calls.append(self._call(report))
             case Withdraw() if report.call in self._asks:
-                episode = self._asks.pop(report.call)
+                episode = self._asks.pop(report.call).episode
                 progress.withdrawn.append(Key(episode.group, report.call))
             case Ended():
                 playing = self._playing.pop(report.episode)
@@ -185,7 +185,7 @@ class EpisodeHost:
         request = playing.request
         seed = call_seed(request.seed, playing.calls_made)
         playing.calls_made += 1
-        self._asks[ask.call] = ask.episode
+        self._asks[ask.call] = ask
         self._next_call = ask.call + 1
         sampling = replace(request.sampling, max_tokens=ask.max_tokens)
         key = Key(ask.episode.group, ask.call)
@@ -222,7 +222,7 @@ class EpisodeHost:
                 f"The episode worker was lost {MAX_DEATHS} times in a row without finishing an "
                 f"episode. The last time, it {cause}. Try the code with `megarl episodes`."
             )
-        progress.withdrawn.extend(Key(episode.group, call) for call, episode in self._asks.items())
+        progress.withdrawn.extend(Key(ask.episode.group, ask.call) for ask in self._asks.values())
         self._asks = {}
         lost = [playing.request for playing in self._playing.values()]
         self._playing = {}

@@ -62,6 +62,7 @@ class Ask:
     max_tokens: int
     stop: tuple[str, ...]
     images: tuple[Placed, ...] = ()
+    known: int = 0  # how many of the ids earlier calls of its line have read or sampled
 
 
 @dataclass(frozen=True)

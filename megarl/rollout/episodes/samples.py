@@ -13,8 +13,19 @@ from megarl.rollout.episodes.messages import Ended, LineRecord
 NO_CALL = "It ended without a call of the model."
 
 
+def new_part(turn: Sample, known: int) -> Sample:
+    """A call's sample without what its line has already, of which every call has a copy.
+
+    A token keeps the routes that it had first. The last of the `known` ids has none yet.
+    """
+    inputs = dict(turn.inputs)
+    if known and ROUTES in inputs:
+        inputs[ROUTES] = inputs[ROUTES][known - 1 :].copy()
+    return replace(turn, prompt_ids=np.empty(0, np.int32), inputs=inputs)
+
+
 def episode_sample(request: EpisodeRequest, ended: Ended, turns: Mapping[int, Sample]) -> Sample:
-    """`turns` has the sample of each call. An episode that made none has failed."""
+    """`turns` has the `new_part` of each call. An episode that made none has failed."""
     course = ended.course
     if not ended.lines:
         if not course.failed:
@@ -52,9 +63,5 @@ def _line(key: Key, line: LineRecord, turns: Mapping[int, Sample]) -> Sample:
         images=own[-1].images,
     )
     if ROUTES in own[0].inputs:
-        # Each call has routes for all before it too. A token keeps those that it had first.
-        routes = own[0].inputs[ROUTES]
-        for turn in own[1:]:
-            routes = np.concatenate([routes, turn.inputs[ROUTES][len(routes) :]])
-        sample.inputs[ROUTES] = routes
+        sample.inputs[ROUTES] = np.concatenate([turn.inputs[ROUTES] for turn in own])
     return sample

@@ -108,11 +108,13 @@ class Worker:
         max_tokens: int,
         stop: Sequence[str],
         images: Sequence[Placed],
+        known: int,
     ) -> Turn:
         call = next(self._call_numbers)
         self._answers[call] = asyncio.get_running_loop().create_future()
         strings = tuple(string for string in stop if string)
-        self._send(Ask(episode, call, np.array(ids, np.int32), max_tokens, strings, tuple(images)))
+        context = np.array(ids, np.int32)
+        self._send(Ask(episode, call, context, max_tokens, strings, tuple(images), known))
         try:
             answer = await self._answers[call]
         except asyncio.CancelledError:
