@@ -15,6 +15,7 @@ WORTHWHILE = 0.03  # a smaller saving is not mentioned
 SUBSTANTIAL = 0.15  # such a saving on the same GPUs is preferred to more GPUs
 
 _RARER = 4  # the factor by which saves are spaced out
+_MORE_CALLS = 4  # the factor on reward.calls_in_flight
 
 
 class Estimate(NamedTuple):
@@ -49,6 +50,7 @@ def useful_changes(run: Run, step: Step, bottleneck: str) -> list[Change]:
     candidates = [_more_ranks(run, step), *_less_training(run, step), *_less_overhead(run, step)]
     if run.config.generates_samples:
         candidates += _faster_scoring(run, step)
+        candidates += _more_calls(run, step)
         candidates.append(_more_overlap(run, step))
         if step.split:
             candidates.append(_more_engines(run, step))
@@ -182,6 +184,28 @@ def _faster_scoring(run: Run, step: Step) -> Iterator[Change]:
         yield Change(f"reward.nodes={factor * nodes}", ("reward",), estimate(factor), needs)
 
 
+def _calls_queue_up(run: Run, step: Step) -> bool:
+    """Whether the rewards are async, and a step has more calls than may be in flight."""
+    config = run.config
+    batch = config.rollout.prompts_per_step * config.rollout.samples_per_prompt
+    # Only plain functions count as the workers' load.
+    is_async = not step.reward_load and not config.reward.model.path
+    return is_async and step.queued_wait > 0 and config.reward.calls_in_flight < batch
+
+
+def _more_calls(run: Run, step: Step) -> Iterator[Change]:
+    """More async reward calls at once."""
+    if not _calls_queue_up(run, step):
+        return
+    rollout = run.config.rollout
+    limit = run.config.reward.calls_in_flight
+    batch = rollout.prompts_per_step * rollout.samples_per_prompt
+    calls = min(_MORE_CALLS * limit, batch)
+    saved = step.queued_wait * (1 - math.ceil(batch / calls) / math.ceil(batch / limit))
+    needs = "a server that takes so many calls at once"
+    yield Change(f"reward.calls_in_flight={calls}", ("reward",), _estimate(step, saved), needs)
+
+
 def _more_overlap(run: Run, step: Step) -> Change:
     """Lets generation run further ahead of training."""
     rollout = run.config.rollout
@@ -196,6 +220,9 @@ def _more_overlap(run: Run, step: Step) -> Change:
     else:
         waits = min(step.tail, step.engine_wait * share_saved) + step.reward_wait
         saved = min(waits, saved)
+
+    if _calls_queue_up(run, step):  # they take as long, whenever they start
+        saved = min(saved, step.total - step.queued_wait)
 
     batch = rollout.prompts_per_step * rollout.samples_per_prompt
     if bound and (rollout.samples_in_flight or batch) < batch:

@@ -28,6 +28,11 @@ CASES = {
         step(gen=35, reward=36, train=29, work=70, queued=70, queued_wait=36),
         *([], "reward", "reward.workers=2", 65),
     ),
+    # An async reward: the step's 128 calls go in two rounds, and no longer in eight.
+    "async reward": (
+        step(gen=10, reward=80, train=10, queued=90, queued_wait=80),
+        *(["reward.calls_in_flight=16"], "reward", "reward.calls_in_flight=64", 40),
+    ),
     # No queue, so no use for workers. Going on meanwhile leaves the 60 s of scoring.
     "one slow reward": (
         step(gen=20, reward=60, train=20, work=60),
@@ -136,7 +141,7 @@ def test_the_cause_the_setting_and_the_gain(name, tmp_path):
     assert (advice and advice.setting, advice and round(advice.seconds, 9)) == (setting, seconds)
     assert name != "split engines" or "the limit is the trainer" in found.as_text()
     learns = any(
-        word in str(setting) for word in ("staleness", "old_logprobs", "flight", "prompts")
+        word in str(setting) for word in ("staleness", "old_logprobs", "samples_in", "prompts")
     )
     assert ("It changes learning" in found.as_text()) == learns
     assert ("nothing corrects" in found.as_text()) == ("top-p" in name)
