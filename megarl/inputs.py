@@ -57,7 +57,8 @@ def load_prompts(
             prompts[overlong[0]]  # raises, with the row's file, line and length
         fate = "dropped" if data.overlong == "drop" else data.overlong.replace("_", " at the ")
         notes.append(f"{fact} (data.max_prompt_tokens) and were {fate}")
-    return prompts, notes + omissions + remarks(files, data, tokenizer, config.reward)
+    found_remarks = remarks(files, data, tokenizer, config.reward, config.rollout.brings_rewards)
+    return prompts, notes + omissions + found_remarks
 
 
 def _refuse_overlong_images(
@@ -88,9 +89,13 @@ def _open(name: str, keys: Keys) -> Rows:
 
 
 def remarks(
-    files: list[Rows], data: Data, tokenizer: Tokenizer | None, reward: Reward
+    files: list[Rows],
+    data: Data,
+    tokenizer: Tokenizer | None,
+    reward: Reward,
+    own_rewards: bool = False,
 ) -> list[str]:
-    """Rows that load, but that their author hardly meant."""
+    """Rows that load, but that their author hardly meant. Episodes may bring `own_rewards`."""
     notes = [note for rows in files for note in rows.notes]
 
     def remark(text: str, applies: Callable[[Rows, Kind], object], fix: str = "") -> None:
@@ -121,6 +126,9 @@ def remarks(
             ". AReaL adds none: for that, set data.template=none",
         )
     rules = {kind.source: rules_for(reward, kind.source) for rows in files for kind in rows.kinds}
+    for source in rules:
+        if own_rewards and not any(part.reference for part in reward.parts_for(source)):
+            rules[source] = []
     remark("have no answer", lambda _, k: rules[k.source] and k.answer == "missing")
     remark("have an empty answer", lambda _, k: rules[k.source] and k.answer == "empty")
     remark(

@@ -68,9 +68,8 @@ def prepare(config: Config, ranks: int, train: bool = True) -> Job:
             start.adapters, critic_spec if role == "critic" and critic_spec else spec, layout
         )
 
-    brings_rewards = config.rollout.environment or config.rollout.agent
     scorer = Scorer(config.reward, is_optional=config.algorithm.distills)
-    if brings_rewards:
+    if config.rollout.brings_rewards:
         scorer = OptionalScorer(config.reward)
     tokenizer = Tokenizer(folder)
     job = Job(config, layout, folder, spec, {}, tokenizer, [], [], replay, [], adapters=adapters)

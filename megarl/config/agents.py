@@ -45,6 +45,11 @@ class Agents(Section):
         """Whether a prompt may get more than one turn."""
         return bool(self.tools or self.environment or self.agent)
 
+    @property
+    def brings_rewards(self) -> bool:
+        """Whether episodes may earn rewards without a reward function."""
+        return bool(self.environment or self.agent)
+
     @model_validator(mode="after")
     def _one_loop(self) -> Self:
         if self.agent and (self.tools or self.environment):
