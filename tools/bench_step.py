@@ -1,12 +1,15 @@
 """A whole step of a tail workload: megarl, verl and vLLM alone, one after another on one GPU.
 
-    python tools/tail_workload.py DIR [--shape MoE | --shape 7B --lora 32]
+    python tools/tail_workload.py DIR [--shape MoE | --shape 7B --lora 32 | --turns]
     python tools/bench_step.py DIR [--run megarl portable partial vllm verl ...] [--chart FILE.png]
 
 Each leaves its log and its figures in DIR/bench. The table has whatever is there, as medians
 without the first step. `partial` is megarl with partial rollouts at staleness 2, and `verl_async`
 is verl's colocate_async mode. Their steps vary, so they have means over their steady state, without
 the steps that fill and drain the pipeline. `portable` is megarl with rollout.engine=vllm_portable.
+
+With turns, the rates count sampled tokens alone, and `waiting %` is the share of a step in which
+the engine has nothing to do but wait for the environment. vLLM alone plays no turns.
 """
 
 import argparse
@@ -16,17 +19,23 @@ import subprocess
 import sys
 from pathlib import Path
 
+import yaml
+
 from megarl.data.files import read_jsonl
 
 PEERS = Path(__file__).parent / "peers"
 SAMPLES_PER_STEP = 256
+# An observation's 200 tokens, and the markers and roles that verl puts around it.
+VERL_INSERTED_TOKENS = 219
 STALENESS = 2
 STEADY_STEPS = 6
 PARTIAL = [
     f"rollout={{max_staleness: {STALENESS}, keep_kv_cache: true}}",
-    "memory={kv_cache_gib: 9, gpu_fraction: 0.98}",
+    "memory.gpu_fraction=0.98",
     f"run.steps={2 * STALENESS + 1 + STEADY_STEPS}",
 ]
+PARTIAL_CACHE = "memory.kv_cache_gib=9"
+PARTIAL_TURNS_CACHE = "memory.kv_cache_gib=20"  # for two steps' episodes, which are longer
 VERL_ASYNC_STEPS = 9
 # The steps in the mean of each asynchronous contender: 4 to 9 of 11, and 4 to 8 of 9.
 STEADY = {"partial": slice(STALENESS + 1, -STALENESS), "verl_async": slice(3, -1)}
@@ -40,6 +49,10 @@ Figures = dict[str, float]
 PHASES = ("gen", "ref", "old_log_prob", "update_actor")
 
 
+def has_turns(workload: Path) -> bool:
+    return "environment" in yaml.safe_load((workload / "recipe.yaml").read_text())["rollout"]
+
+
 def run(name: str, workload: Path, steps: int, overrides: list[str]) -> None:
     """Runs one contender, which leaves its metrics in bench/NAME.jsonl."""
     folder = workload / "bench"
@@ -47,10 +60,11 @@ def run(name: str, workload: Path, steps: int, overrides: list[str]) -> None:
     out.unlink(missing_ok=True)
     train = [sys.executable, "-m", "megarl", "train", workload / "recipe.yaml"]
     train += [f"run={{steps: {steps}, resume: false}}", f"run.dir={folder / name}"]
+    cache = PARTIAL_TURNS_CACHE if has_turns(workload) else PARTIAL_CACHE
     command = {
         "megarl": [*train, *overrides],
         "portable": [*train, "rollout.engine=vllm_portable", *overrides],
-        "partial": [*train, *PARTIAL, *overrides],
+        "partial": [*train, *PARTIAL, cache, *overrides],
         "vllm": [sys.executable, PEERS / "vllm_alone.py", workload, str(steps), out],
         "verl": [PEERS / "verl.sh", workload, str(steps), out],
         "verl_async": [PEERS / "verl.sh", workload, str(VERL_ASYNC_STEPS), out, "async"],
@@ -65,6 +79,8 @@ def run(name: str, workload: Path, steps: int, overrides: list[str]) -> None:
 def summarize(path: Path) -> Figures:
     """A contender's figures for a typical step. Empty if it took too few steps."""
     records = [record.get("data", record) for _, record in read_jsonl(path)]  # verl nests its tags
+    if path.stem.startswith("verl"):
+        records = [without_observations(record) for record in records]
     mean_length = statistics.fmean(record["response_length/mean"] for record in records)
     if path.stem in STEADY:
         steps = [step_figures(mean_record(records[STEADY[path.stem]]))]
@@ -74,6 +90,13 @@ def summarize(path: Path) -> Figures:
         return {}
     medians = {column: statistics.median(step[column] for step in steps) for column in steps[0]}
     return medians | {"mean length": mean_length}
+
+
+def without_observations(record: Figures) -> Figures:
+    """A step of verl's, whose lengths count inserted tokens too, as megarl would count it."""
+    observations = (record.get("num_turns/mean", 2) - 2) / 2
+    sampled = record["response_length/mean"] - VERL_INSERTED_TOKENS * observations
+    return record | {"response_length/mean": sampled}
 
 
 def mean_record(records: list[Figures]) -> Figures:
@@ -95,6 +118,8 @@ def step_figures(record: Figures) -> Figures:
         figures["other %"] = 100 * figures["other"] / figures["step"]
         figures["MFU %"] = 100 * record.get("perf/mfu/actor", float("nan"))
         figures["response tokens/s"] = tokens / figures["step"]
+    if "episodes/engine_idle_s" in record:
+        figures["waiting %"] = 100 * record["episodes/engine_idle_s"] / figures["step"]
     planned = [tag for tag in record if tag.endswith("_planned_gib")]
     if planned:
         figures["peak GiB"] = max(record[tag.replace("_planned", "")] for tag in planned)
@@ -150,6 +175,8 @@ def main() -> None:
     folder = args.workload / "bench"
     folder.mkdir(exist_ok=True)
     for name in args.run:
+        if name == "vllm" and has_turns(args.workload):
+            continue
         run(name, args.workload, args.steps, args.set)
 
     paths = [folder / f"{name}.jsonl" for name in names]

@@ -132,6 +132,11 @@ class Monitor:
         """Records how fast the replicas worked, from what each rank knows."""
         lines = self._pace_lines.gather(own)
         self._paces = {"paces": lines} if lines else {}
+        config = self._job.config
+        if config.rollout.has_episodes and config.generates_samples and not config.rollout.gpus:
+            idle = self._world.stack(np.array(sum(pace.idle_seconds for pace in own)))
+            of_replicas = idle[:: config.rollout.tp]  # a replica's first rank has its episodes
+            self.add({"episodes/engine_idle_s": float(of_replicas.mean())})
 
     def histogram(self, name: str, values: ArrayLike) -> None:
         if self._files:

@@ -27,12 +27,14 @@ class Pace(NamedTuple):
     seconds: float
     work: tuple[float, ...]  # counts, of which the time should be a weighted sum
     rank: int | None = None  # None: an engine on GPUs of its own
+    idle_seconds: float = 0.0  # that an engine had no call, while episodes were under way
 
 
 class WorkClock:
     """Adds up work and its time. On a GPU that is the card's time, for which nothing waits."""
 
     def __init__(self) -> None:
+        self.idle_seconds = 0.0
         self._on_gpu = torch.cuda.is_initialized()
         self._seconds = 0.0
         self._work = np.zeros(_COUNTS)
@@ -58,7 +60,10 @@ class WorkClock:
         """What it has added up since the last call."""
         self._read_events()
         work = tuple(self._work.tolist())
-        pace = Pace(kind, replica, socket.gethostname(), self._seconds, work, rank)
+        pace = Pace(
+            kind, replica, socket.gethostname(), self._seconds, work, rank, self.idle_seconds
+        )
+        self.idle_seconds = 0.0
         self._seconds = 0.0
         self._work[:] = 0
         return pace
@@ -90,7 +95,7 @@ class PaceLines:
         A replica's ranks wait for each other, so the longest time stands for all. All ranks call
         it, and only rank 0 gets lines.
         """
-        labels = [pace._replace(seconds=0.0, work=()) for pace in own]
+        labels = [pace._replace(seconds=0.0, work=(), idle_seconds=0.0) for pace in own]
         if self._world.stack(np.array(labels != self._own_labels)).any():
             self._own_labels = labels
             self._learn_names(list(chain.from_iterable(self._world.gather_to_first(labels))))

@@ -11,6 +11,9 @@
 # Nor have those for LoRA, which follows the workload's recipe. By default vLLM serves the adapters.
 # VERL_LORA_MERGE=True sends it merged weights instead. Report the faster of the two.
 #
+# Nor have those for turns-1.5B, which verl plays through the agent loop in verl_turns.py.
+# VERL_AGENT_WORKERS sets the number of its workers. Report the fastest.
+#
 # verl has pins of its own. If they are in a folder apart, name it in VERL_SITE.
 set -euo pipefail
 if ! [[ $# == 3 || ($# == 4 && $4 == async) ]]; then
@@ -60,6 +63,16 @@ if [[ $rank ]]; then
     "$a.rollout.load_format=safetensors"
   )
 fi
+turns=()
+agent_workers=4
+if grep -q '^ *environment: ' "$work/recipe.yaml"; then
+  PYTHONPATH+=:$here/..
+  agent_workers=${VERL_AGENT_WORKERS:-8}  # verl's default: they now tokenise every turn
+  turns=(
+    "$a.rollout.agent.agent_loop_config_path=$here/verl_turns.yaml"
+    "$a.rollout.agent.default_agent_loop=turns"
+  )
+fi
 if [[ $# == 4 ]]; then
   mode=(
     trainer.v1.trainer_mode=colocate_async trainer.v1.colocate_async.num_warmup_batches=2
@@ -94,9 +107,9 @@ python3 -m verl.trainer.main_ppo \
   $a.rollout.log_prob_max_token_len_per_gpu=65536 \
   $a.rollout.name=vllm $a.rollout.n=8 $a.rollout.temperature=0.6 \
   $a.rollout.tensor_model_parallel_size=1 $a.rollout.max_model_len=4416 \
-  $a.rollout.calculate_log_probs=False $a.rollout.agent.num_workers=4 \
+  $a.rollout.calculate_log_probs=False $a.rollout.agent.num_workers="$agent_workers" \
   trainer.v1.sampler.custom_sampler.path="$here/verl_plugins.py" \
-  "${mode[@]}" "${lora[@]}" \
+  "${mode[@]}" "${lora[@]}" "${turns[@]}" \
   transfer_queue.backend.SimpleStorage.num_data_storage_units=2 \
   trainer.n_gpus_per_node=1 trainer.total_training_steps="$2" trainer.val_before_train=False \
   trainer.resume_mode=disable 'trainer.logger=[console,file]' hydra.run.dir="$HOME/hydra" \

@@ -1,5 +1,6 @@
 """Episodes on a colocated replica."""
 
+import time
 from collections.abc import Iterable
 from typing import Any
 
@@ -39,7 +40,10 @@ class EpisodeRunner:
         progress = Progress([], [], [])
         if self._host is not None:
             is_waiting = len(self._host) and not self._runner
+            start = time.perf_counter()
             progress = self._host.poll(IDLE_SECONDS if is_waiting else 0)
+            if is_waiting:
+                self._runner.clock.idle_seconds += time.perf_counter() - start
         calls, withdrawn = self._share(progress.calls, progress.withdrawn)
         self._runner.add(calls)
         self._runner.cancel(withdrawn)

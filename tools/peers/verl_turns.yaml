@@ -1,0 +1,2 @@
+- name: turns
+  _target_: verl_turns.TurnsLoop
