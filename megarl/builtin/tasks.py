@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import NamedTuple
 
-from megarl.builtin import shapes
+from megarl.builtin import calculator, shapes
 from megarl.data.image import Image, image_message
 from megarl.data.row import Messages, Row
 from megarl.errors import InputError
@@ -23,6 +23,7 @@ class _Problem(NamedTuple):
     answer: str
     held_out: bool
     picture: Callable[[], Image] | None = None  # drawn only if its row is wanted
+    replies: Messages | None = None  # the rest of a chat, for supervised training
 
 
 def _parity() -> Iterator[_Problem]:
@@ -47,10 +48,26 @@ def _add() -> Iterator[_Problem]:
         yield _Problem(prompt, str(a + b), (min(a, b), max(a, b)) in held_out)
 
 
-def _score_add(response: str, truth: str) -> float:
-    """1 if the reply ends with the sum, and otherwise 0."""
+def _score_last_number(response: str, truth: str) -> float:
+    """1 if the reply ends with the right number, and otherwise 0."""
     last = re.search(r"(-?\d+(?:\.\d+)?)\W*$", response)
     return float(last is not None and last[1] == truth)
+
+
+def _multiply() -> Iterator[_Problem]:
+    """Products of two numbers of four digits. No first factor is used twice."""
+    rng = random.Random(0)
+    for number, a in enumerate(rng.sample(range(1000, 10_000), 4200)):
+        b = rng.randrange(1000, 10_000)
+        yield _Problem(calculator.question(a, b), str(a * b), number < 200)
+
+
+def _multiply_chats() -> Iterator[_Problem]:
+    """Whole chats on products of numbers under 100. One in four calls the tool."""
+    pairs = list(itertools.product(range(2, 100), repeat=2))
+    for number, (a, b) in enumerate(random.Random(0).sample(pairs, 2100)):
+        replies = calculator.replies(a, b, with_tool=number % 4 == 0)
+        yield _Problem(calculator.question(a, b), str(a * b), number < 100, replies=replies)
 
 
 def _shapes(shuffled: bool = False) -> Iterator[_Problem]:
@@ -74,12 +91,15 @@ def _score_count(response: str, truth: str) -> float:
 _TASKS: dict[str, Callable[[], Iterator[_Problem]]] = {
     "parity": _parity,
     "add": _add,
+    "multiply": _multiply,
+    "multiply_chats": _multiply_chats,
     "shapes": _shapes,
     "shapes_shuffled": partial(_shapes, shuffled=True),
 }
 REWARDS: dict[str, Callable[[str, str], float | dict[str, float]]] = {
     "parity": _score_parity,
-    "add": _score_add,
+    "add": _score_last_number,
+    "multiply": _score_last_number,
     "shapes": _score_count,
     "shapes_shuffled": _score_count,
 }
@@ -93,9 +113,15 @@ def task_rows(name: str) -> list[Row]:
         raise InputError(f"{name} is no built-in task. Use one of {', '.join(names)}.")
     problems = [problem for problem in _TASKS[task]() if problem.held_out == (split == "val")]
     return [
-        Row(_prompt(problem), task, problem.answer, {}, f"{name}, row {number}")
-        for number, problem in enumerate(problems, 1)
+        _row(problem, task, f"{name}, row {number}") for number, problem in enumerate(problems, 1)
     ]
+
+
+def _row(problem: _Problem, task: str, where: str) -> Row:
+    if problem.replies is None:
+        return Row(_prompt(problem), task, problem.answer, {}, where)
+    *chat, response = [{"role": "user", "content": problem.prompt}, *problem.replies]
+    return Row(chat, task, problem.answer, {}, where, response=response)
 
 
 def _prompt(problem: _Problem) -> str | Messages:
