@@ -8,6 +8,7 @@ import json
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
+from importlib import import_module
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -149,9 +150,14 @@ class _Tiles(ImageProcessor):
 
 @cache
 def _built(class_name: str, settings: str) -> Any:
-    import transformers
+    return _processor_class(class_name)(**json.loads(settings))
 
-    return getattr(transformers, class_name)(**json.loads(settings))
+
+def _processor_class(class_name: str) -> Any:
+    """From its own module, since transformers 5.17 exports some only if torchvision is there."""
+    package, name = class_name.split(".")
+    module = import_module(f"transformers.models.{package}.image_processing_pil_{package}")
+    return getattr(module, name)
 
 
 def image_processor(folder: Path, tower: Tower, changes: dict[str, Any]) -> ImageProcessor:
@@ -185,9 +191,7 @@ def _saved_settings(folder: Path) -> dict[str, Any]:
 
 
 def _check_changes(tower: Tower, changes: dict[str, Any], fixed: dict[str, Any]) -> None:
-    import transformers
-
-    known = list(getattr(transformers, tower.processor).valid_kwargs.__annotations__)
+    known = list(_processor_class(tower.processor).valid_kwargs.__annotations__)
     for name in changes:
         if name in fixed:
             raise InputError(f"data.image_kwargs.{name} follows from the model. Remove it.")

@@ -27,7 +27,8 @@ class Tower:
     # For each of RoPE's frequencies, whether it follows time (0), row (1) or column (2).
     axes: tuple[int, ...] = ()
 
-    processor: ClassVar[str]  # transformers' class. Pillow gives the same pixels on every node
+    # transformers' package and class. With Pillow, every node gets the same pixels.
+    processor: ClassVar[str]
     defaults: ClassVar[Json]  # of `vision`
     outer_defaults: ClassVar[Json]
 
@@ -95,7 +96,7 @@ class Tower:
 class QwenTower(Tower):
     """A transformer over an image's patches, each square of which becomes one token."""
 
-    processor = "Qwen2VLImageProcessorPil"
+    processor = "qwen2_vl.Qwen2VLImageProcessorPil"
     outer_defaults: ClassVar[Json] = {
         "image_token_id": 151655,
         "video_token_id": 151656,
@@ -218,7 +219,7 @@ class Qwen35Tower(Qwen3Tower):
 class Idefics3Tower(Tower):
     """SigLIP over square tiles, and a projection of each square of patches to one token."""
 
-    processor = "Idefics3ImageProcessorPil"
+    processor = "idefics3.Idefics3ImageProcessorPil"
     outer_defaults: ClassVar[Json] = {"image_token_id": 128257, "scale_factor": 2}
     defaults: ClassVar[Json] = {
         "num_hidden_layers": 12,
@@ -267,7 +268,7 @@ class Idefics3Tower(Tower):
 class SmolVlmTower(Idefics3Tower):
     """SmolVLM2's, which differs only in its classes' names."""
 
-    processor = "SmolVLMImageProcessorPil"
+    processor = "smolvlm.SmolVLMImageProcessorPil"
 
 
 def check_sees_alike(tower: Tower | None, actor: Tower | None) -> None:

@@ -11,6 +11,7 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 import transformers
+from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3ImageProcessorPil
 
 from megarl.builtin.tasks import REWARDS, task_rows
 from megarl.cli.data import _report
@@ -91,7 +92,7 @@ def test_tiles_have_the_tokens_of_transformers_processor(tmp_path, size, splits)
     name = write({"images": [Image(content).url]})
     (prompt,), _ = load(tokenizer, name, f"data.image_kwargs={{do_image_splitting: {splits}}}")
     processor = transformers.Idefics3Processor(
-        transformers.Idefics3ImageProcessorPil.from_pretrained(folder, do_image_splitting=splits),
+        Idefics3ImageProcessorPil.from_pretrained(folder, do_image_splitting=splits),
         transformers.PreTrainedTokenizerFast.from_pretrained(folder),
         image_seq_len=4,
     )

@@ -10,6 +10,7 @@ import transformers
 from safetensors.torch import save_file
 from tokenizers import Tokenizer as Pipeline
 from tokenizers import decoders, models, pre_tokenizers
+from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3ImageProcessorPil
 
 from megarl.config.data import Data
 from megarl.data.image import Image
@@ -172,8 +173,8 @@ def image_inputs(model, sample):
     if not sample.images:
         return {}
     is_qwen = model.config.model_type.startswith("qwen")
-    kind = "Qwen2VLImageProcessorPil" if is_qwen else "Idefics3ImageProcessorPil"
-    processor = getattr(transformers, kind).from_pretrained(model.config.name_or_path)
+    kind = transformers.Qwen2VLImageProcessorPil if is_qwen else Idefics3ImageProcessorPil
+    processor = kind.from_pretrained(model.config.name_or_path)
     pictures = [PIL.Image.open(io.BytesIO(image.image.content)) for image in sample.images]
     inputs = dict(processor(pictures, return_tensors="pt"))
     if is_qwen:
