@@ -15,6 +15,7 @@ from typing import Literal, get_args, get_origin
 
 HERE = Path(__file__).parent
 SCRATCH = Path("/tmp/megarl-release")  # the run's files name it
+NEEDS = {"gdpo": ["algorithm.reward_fields={acc: 1}"], "distill": ["teacher.path=builtin:tiny"]}
 # Each replays the asynchronous run's samples, so that every formula is pinned.
 REPLAYS = {
     "grpo": ["algorithm.kl.estimator=exact", "algorithm.entropy_coef=0.01"],
@@ -59,7 +60,9 @@ def interface():
             key: choices for key, field in fields.items() if (choices := _choices(field.annotation))
         },
         "algorithms": {
-            name: validate(plain, [f"algorithm.name={name}"]).algorithm.model_dump()
+            name: validate(
+                plain, [f"algorithm.name={name}", *NEEDS.get(name, [])]
+            ).algorithm.model_dump()
             for name in names
         },
         "recipes": dict.fromkeys(bundled_recipes(), True),
