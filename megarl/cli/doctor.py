@@ -21,17 +21,17 @@ def doctor(
     ] = None,
     ray: Ray = None,
     folder: Annotated[
-        Path,
+        str,
         typer.Option("--dir", envvar="MEGARL_RUN_DIR", help="Where runs will be written."),
-    ] = Path(),
+    ] = ".",
     wait: Annotated[
         int, typer.Option(min=1, max=3600, help="Seconds for a late rank, and for each check.")
     ] = 30,
     as_json: AsJson = False,
 ) -> None:
     """Check each node's versions, GPUs, memory, folder and sandbox, and the network."""
-    folder = Path(os.path.abspath(os.path.expanduser(folder)))
-    command = ["-m", "megarl", "doctor", f"--dir={folder}", f"--wait={wait}"]
+    shared = Path(os.path.abspath(os.path.expanduser(folder)))
+    command = ["-m", "megarl", "doctor", f"--dir={shared}", f"--wait={wait}"]
     if as_json:
         command.append("--json")
     if ray is not None:
@@ -49,7 +49,7 @@ def doctor(
     if own_member().rank:
         raise typer.Exit(follow(wait))
     ranks = Ranks(size, wait)
-    report = examine(ranks, folder)
+    report = examine(ranks, shared)
     # First, because a launcher ends all ranks once one has failed.
     say(report.as_json() if as_json else report.as_text(), stdout)
     status = 0 if report.ok else 1
