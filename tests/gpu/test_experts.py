@@ -39,6 +39,9 @@ def round_to_bfloat16(folder):
             name: tensor.clone() if "e_score" in name else tensor.bfloat16().float()
             for name, tensor in load_file(path).items()
         }
+        for name in tensors:
+            if name.endswith("gate_up_proj_bias"):  # near a clamp, rounding decides the gradient
+                tensors[name] /= 8
         save_file(tensors, path, {"format": "pt"})
     return folder
 

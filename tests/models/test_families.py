@@ -37,11 +37,12 @@ LAYOUTS = {  # of four ranks
     "TP4": {"tp": 4},  # which copies the two KV heads
     "TP2xPP2": {"tp": 2, "pp": 2},
 }
-# Four ranks cost much, so each layout takes the families that it treats differently.
-CASES = [(name, "TP2xCP2") for name in FAMILIES if name not in ("gemma3", "olmo2", "seed_oss")]
-CASES += [(name, "PP2") for name in ("granite", "qwen3-mixed", "qwen3_5_text", "gemma3_text")]
-SLOW_CASES = [(name, "TP4") for name in ("llama", "qwen2-mixed", "qwen3_5_text", "gemma3", "phi3")]
-SLOW_CASES += [(name, "TP2xPP2") for name in FAMILIES]
+# Four ranks cost much, so a family whose blocks another has too is left to the slow tests.
+ALIKE = ("mistral", "qwen2-mixed", "gemma3", "olmo2", "smollm3", "seed_oss")
+CASES = [(name, "TP2xCP2") for name in FAMILIES if name not in ALIKE]
+CASES += [(name, "PP2") for name in ("granite", "qwen3_5_text", "gemma3_text")]
+SLOW_CASES = [(name, "TP4") for name in ("llama", "qwen3-mixed", "qwen3_5_text", "phi3")]
+SLOW_CASES += [(name, "TP2xPP2") for name in (*ALIKE, "qwen3_5_text", "olmo3")]
 
 
 class Model(NamedTuple):

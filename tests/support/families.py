@@ -239,6 +239,7 @@ def gpu_sizes(name):
     real_latent = {"kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64}
     longrope = {"type": "longrope", "short_factor": [1.5] * 24, "long_factor": [9.0] * 24}
     sizes = {
+        "gemma3_text": {"query_pre_attn_scalar": 512},  # a sharp softmax would magnify rounding
         "olmo3": {"rope_scaling": YARN | {"original_max_position_embeddings": 256}},
         "phi3": {"rope_scaling": longrope, "original_max_position_embeddings": 512},
         "deepseek_v3": real_latent | {"v_head_dim": 128},
