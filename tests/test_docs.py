@@ -39,6 +39,17 @@ def test_every_file_that_a_page_or_a_message_names_exists():
     assert not missing
 
 
+def test_every_heading_that_a_page_links_to_exists():
+    missing = []
+    for page in PAGES:
+        for name, anchor in re.findall(r"\]\(([\w./]*)#([^)]+)\)", page.read_text()):
+            target = page.parent / name if name else page
+            headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.MULTILINE)
+            if anchor not in [re.sub(r"[^\w -]", "", each).replace(" ", "-") for each in headings]:
+                missing.append((page.name, name, anchor))
+    assert not missing
+
+
 def test_no_message_names_a_file_that_only_a_checkout_has():
     named = []
     for path in ROOT.glob("megarl/**/*.py"):

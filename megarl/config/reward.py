@@ -52,7 +52,7 @@ class Reward(Section):
     overlong_penalty: Amount = Field(1.0, description="What that penalty takes at the limit.")
     workers: Auto | Count = Field(
         "auto",
-        description="Scoring processes for each colocated replica, or in all beside split ones. "
+        description="Scoring processes for each colocated replica, or each rank of a split run. "
         "With `nodes`, on each node that they use.",
     )
     nodes: Literal["local", "all"] | Count = Field(
