@@ -19,6 +19,7 @@ from megarl.engines.experts import EngineExperts
 from megarl.engines.vllm_arguments import engine_arguments
 from megarl.engines.vllm_experts import DOWN, GATE_UP, check_ranks, stacked_weights
 from megarl.engines.vllm_fp8 import fp8_experts, fp8_matrices, fp8_parameters
+from megarl.engines.vllm_latent import latent_norms
 from megarl.engines.vllm_rope import without_rope
 from megarl.errors import RunError
 from megarl.models.families import family_named
@@ -56,7 +57,12 @@ class VllmBase(ABC):
         arguments = engine_arguments(config, spec, own_arguments, known)
         vllm_process.use_cache_of(world.device)
         vllm_process.stop_expandable_segments()
-        with _windows(spec), without_rope(spec.layers_without_rope):
+        with (
+            vllm_process.keeping_config_class(spec.vllm_config()["model_type"]),
+            _windows(spec),
+            without_rope(spec.layers_without_rope),
+            latent_norms(spec),
+        ):
             self._llm = LLMEngine.from_engine_args(EngineArgs(**arguments))
         (self._model,) = self._llm.apply_model(lambda model: model)
         self._fp8 = None

@@ -1,6 +1,8 @@
 """What vLLM needs of the process that it runs in."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import torch
@@ -46,3 +48,16 @@ def stop_expandable_segments() -> None:
             os.environ[variable] = ",".join(options)
             # With the other options, since this call resets some that it isn't given.
             torch._C._accelerator_setAllocatorSettings(os.environ[variable])
+
+
+@contextmanager
+def keeping_config_class(model_type: str) -> Iterator[None]:
+    """Gives transformers back its class for this config, which vLLM may replace as it starts.
+
+    transformers can't build Qwen3.5's tower for the trainer from vLLM's class.
+    """
+    from transformers import CONFIG_MAPPING, AutoConfig
+
+    own_class = CONFIG_MAPPING[model_type]
+    yield
+    AutoConfig.register(model_type, own_class, exist_ok=True)

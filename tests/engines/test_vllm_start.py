@@ -1,16 +1,21 @@
 """The choice of an engine, and what vLLM is started with. None of this needs vLLM."""
 
 import os
+import sys
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
+from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedConfig, Qwen3_5Config
 
 from megarl.config.load import load_config
 from megarl.engines import choice, vllm_process
 from megarl.engines.vllm_arguments import engine_arguments
+from megarl.engines.vllm_latent import latent_norms
 from megarl.errors import InputError
 from megarl.models.families import family_named
+from tests.support.families import MIXTURES
 from tests.support.models import BASE
 
 
@@ -161,3 +166,29 @@ def test_expandable_segments_are_off_for_the_start(variable, monkeypatch):
     monkeypatch.setenv(variable, "max_split_size_mb:64, expandable_segments:True")
     vllm_process.stop_expandable_segments()
     assert calls == [os.environ[variable]] == ["max_split_size_mb:64,expandable_segments:False"]
+
+
+def test_transformers_gets_back_the_config_class_that_vllm_replaces(monkeypatch):
+    class OfVllm(PreTrainedConfig):
+        model_type = "qwen3_5"
+
+    monkeypatch.setattr(CONFIG_MAPPING, "_extra_content", {})
+    with vllm_process.keeping_config_class("qwen3_5"):
+        AutoConfig.register("qwen3_5", OfVllm, exist_ok=True)
+        assert CONFIG_MAPPING["qwen3_5"] is OfVllm
+    assert CONFIG_MAPPING["qwen3_5"] is Qwen3_5Config
+
+
+def test_the_norms_of_latents_get_the_trainers_epsilon(monkeypatch):
+    class Layer:
+        def __init__(self):
+            self.norms = [SimpleNamespace(variance_epsilon=1e-2) for _ in range(2)]
+            self.self_attn = SimpleNamespace(
+                q_a_layernorm=self.norms[0], kv_a_layernorm=self.norms[1]
+            )
+
+    module = SimpleNamespace(DeepseekV2DecoderLayer=Layer)
+    monkeypatch.setitem(sys.modules, "vllm.model_executor.models.deepseek_v2", module)
+    with latent_norms(spec_of(**MIXTURES["deepseek_v3"])):
+        assert [norm.variance_epsilon for norm in Layer().norms] == [1e-6, 1e-6]
+    assert [norm.variance_epsilon for norm in Layer().norms] == [1e-2, 1e-2]

@@ -8,6 +8,8 @@ from megarl.models.blocks.attention import Attention
 from megarl.models.blocks.block import Activations, Block, Cache, PassSettings, Traffic
 from megarl.models.entry import Entry, replicated, split
 
+LATENT_NORM_EPS = 1e-6  # transformers gives the latents' norms this, whatever the config says
+
 
 @dataclass(frozen=True)
 class Latent:

@@ -11,10 +11,8 @@ from torch.nn.functional import pad
 
 from megarl.kernels.layers import rotate
 from megarl.models.attention import PackedAttention, Segments
-from megarl.models.blocks.latent_attention import LatentAttention
+from megarl.models.blocks.latent_attention import LATENT_NORM_EPS, LatentAttention
 from megarl.models.builders.kit import Kit, bound
-
-_NORM_EPS = 1e-6  # transformers gives the latents' norms this, whatever the config says
 
 
 class LatentSelfAttention(torch.nn.Module):
@@ -41,10 +39,10 @@ class LatentSelfAttention(torch.nn.Module):
 
         if latent.query_rank:
             self.q_down = _whole_linear(block.hidden, latent.query_rank, kit)
-            self.q_norm = kit.norm(config, latent.query_rank, _NORM_EPS)
+            self.q_norm = kit.norm(config, latent.query_rank, LATENT_NORM_EPS)
         self.q_up = up(latent.query_rank or block.hidden, latent.key_dim)
         self.kv_down = _whole_linear(block.hidden, latent.kv_rank + latent.rotary_dim, kit)
-        self.kv_norm = kit.norm(config, latent.kv_rank, _NORM_EPS)
+        self.kv_norm = kit.norm(config, latent.kv_rank, LATENT_NORM_EPS)
         self.kv_up = up(latent.kv_rank, latent.plain_dim + latent.value_dim)
         self.core_attention = PackedAttention(
             config, kit.groups, block.expanded, kit.attention_kernel
