@@ -9,6 +9,9 @@ def edited(text: str, edit: str, expand: Callable[[str], str | None]) -> str | N
     """`text` after the edit that follows the variable's name. None if that is not known."""
     if edit in (",,", "^^"):
         return text.lower() if edit == ",," else text.upper()
+    part = re.fullmatch(r":(\d+)(?::(\d+))?", edit)
+    if part:
+        return text[int(part[1]) :][: int(part[2] or len(text))]
     trim = re.fullmatch(r"(##?|%%?)(.*)", edit, re.S)
     if trim:
         pattern = expand(trim[2])

@@ -3,12 +3,13 @@
 import os
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
-from fnmatch import fnmatchcase
+from dataclasses import dataclass, field, replace
+from itertools import dropwhile
 from pathlib import Path
 from typing import NamedTuple
 
-from megarl.config.dialects import programs
+from megarl.config.dialects import conditions, programs
+from megarl.config.dialects.conditions import Truth, both, either, negated
 from megarl.config.dialects.words import (
     COMPUTED,
     UNSET,
@@ -20,13 +21,11 @@ from megarl.config.dialects.words import (
 )
 from megarl.errors import InputError
 
-Truth = bool | None  # None: only running the script would tell
 _BLANK = re.compile(r"(?:[ \t\xa0]|\\\n|\\\Z)*(?:#.*)?")
 _OPERATOR = re.compile(r"\d*(?:<<<|<<-?|[<>]&|>>|[<>])|&>>?|&&|\|[|&]|;;|[;&|()\n]")
 _ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)(\+?)=(.*)", re.S)
 _ENDS = ("\n", ";", "&", "&&", "||", "|", "|&", ";;", ")", "")
 _DECLARERS = ("export", "local", "readonly", "declare")
-_COMPARISONS = {"-eq": "==", "-ne": "!=", "-lt": "<", "-le": "<=", "-gt": ">", "-ge": ">="}
 _REDIRECTION = re.compile(r"[\d&]?[<>]+[&-]?")
 # What sends a command's output elsewhere, other than to nowhere.
 _DIVERSION = re.compile(r"(?<!\|)\|(?!\|)|(?<!2)>(?! */dev/null)")
@@ -38,6 +37,15 @@ class Command:
     line: int
     words: list[str]  # expanded, with any assignments in front
     is_probe: bool = False  # it tests for an accelerator, and is taken to find NVIDIA GPUs
+
+
+@dataclass
+class _Call:
+    """The call of a function that is being read."""
+
+    hidden: dict[str, list[str] | None] = field(default_factory=dict)  # by its local variables
+    returns: Truth = False  # whether it has met a `return`
+    status: Truth = None  # that it returns
 
 
 class _Token(NamedTuple):
@@ -104,20 +112,6 @@ def _here_document_end(text: str, start: int, delimiter: str) -> int:
     return next(last_line.finditer(text, start)).end()
 
 
-def _not(a: Truth) -> Truth:
-    return None if a is None else not a
-
-
-def _and(a: Truth, b: Truth) -> Truth:
-    if False in (a, b):
-        return False
-    return None if None in (a, b) else True
-
-
-def _or(a: Truth, b: Truth) -> Truth:
-    return _not(_and(_not(a), _not(b)))
-
-
 class _Reader:
     """A recursive-descent parser that follows the script's variables and collects its commands.
 
@@ -134,6 +128,7 @@ class _Reader:
         self.environment = environment
         self.variables = Variables(variables, self.output_of)
         self.functions: dict[str, int] = {}  # the position of each one's body
+        self.call: _Call | None = None
         self.commands: list[Command] = []
         self.printed: str | None = None  # so far, in a command substitution, while that is known
 
@@ -196,11 +191,11 @@ class _Reader:
             operator = self.take()
             self.skip("\n")
             if operator == "&&":
-                right = self.command(_and(reached, status))
-                status = _and(status, right)
+                right = self.command(both(reached, status))
+                status = both(status, right)
             elif operator == "||":
-                right = self.command(_and(reached, _not(status)))
-                status = _or(status, right)
+                right = self.command(both(reached, negated(status)))
+                status = either(status, right)
             else:
                 status = self.command(reached)
         return status
@@ -208,16 +203,13 @@ class _Reader:
     def command(self, reached: Truth) -> Truth:
         """Reads one command of any kind."""
         first = self.peek()
+        if self.call and self.call.returns:
+            reached = False
         if first == "!":
             self.take()
-            return _not(self.command(reached))
-        if first in ("[", "[["):
-            line = self.tokens[self.position].line
-            words = self.take_until("]" if first == "[" else "]]")
-            found = programs.probe(words) if words[1:2] in (["-e"], ["-c"]) else None
-            if found is not None and reached is not False:
-                self.commands.append(Command(line, words, is_probe=True))
-            return self.test(words[1:], first == "[[") if found is None else found
+            return negated(self.command(reached))
+        if first in ("[", "[[") or (first == "test" and self.peek(1).strip("(\n")):
+            return self.test(reached)
         if first.startswith("(("):
             return self.arithmetic(reached, self.take()[2:-2])
         if first == "if":
@@ -234,6 +226,21 @@ class _Reader:
             return self.simple_command(reached)
         return None
 
+    def test(self, reached: Truth) -> Truth:
+        line = self.tokens[self.position].line
+        if self.peek() == "test":
+            words = []
+            while self.peek() not in _ENDS:
+                words.append(self.take())
+        else:
+            words = self.take_until("]" * len(self.peek()))
+        found = programs.probe(words) if words[1:2] in (["-e"], ["-c"]) else None
+        if found is None:
+            return conditions.holds(words[1:], self.variables, has_patterns=words[0] == "[[")
+        if reached is not False:
+            self.commands.append(Command(line, words, is_probe=True))
+        return found
+
     def if_statement(self, reached: Truth) -> None:
         while True:
             keyword = self.take("if", "elif", "else", "fi")
@@ -243,42 +250,46 @@ class _Reader:
             if keyword != "else":
                 condition = self.block(reached, "then")
                 self.take("then")
-            self.block(_and(reached, condition), "elif", "else", "fi")
-            reached = _and(reached, _not(condition))
+            self.block(both(reached, condition), "elif", "else", "fi")
+            reached = both(reached, negated(condition))
 
     def case_statement(self, reached: Truth) -> None:
         subject = known_text(self.variables.text(self.take_until("in")[-1]))
         self.skip("\n")
         while self.peek() != "esac":
             words = self.take_until(")")
-            patterns = [self.variables.text(word) for word in words if word not in "(|"]
+            patterns = [word for word in words if word not in "(|"]
             matches = None
             if subject is not None:
-                matches = any(fnmatchcase(subject, pattern) for pattern in patterns)
-            self.block(_and(reached, matches), ";;", "esac")
-            reached = _and(reached, _not(matches))
+                matches = any(conditions.matches(subject, x, self.variables) for x in patterns)
+            self.block(both(reached, matches), ";;", "esac")
+            reached = both(reached, negated(matches))
             self.skip(";;", "\n")
         self.take()
 
     def loop(self, reached: Truth) -> None:
         """Reads a loop's body once. What it assigns depends on the turn, so it is unknown."""
         keyword = self.take()
-        maybe_reached = _and(reached, None)
+        maybe_reached = both(reached, None)
         runs: Truth = None
         if keyword == "for":
             self.assign(maybe_reached, self.peek(), [""])
             self.take_until("do")
         else:
             condition = self.block(reached, "do")
-            runs = _not(condition) if keyword == "until" else condition
+            runs = negated(condition) if keyword == "until" else condition
             self.take("do")
-        self.block(_and(maybe_reached, runs), "done")
+        self.block(both(maybe_reached, runs), "done")
         self.take("done")
 
     def group(self, reached: Truth) -> Truth:
         closer = "}" if self.take() == "{" else ")"
+        outer = dict(self.variables)
         status = self.block(reached, closer)
         self.take(closer)
+        if closer == ")":  # a subshell's variables end with it
+            self.variables.clear()
+            self.variables.update(outer)
         return status
 
     def function_definition(self) -> None:
@@ -288,14 +299,26 @@ class _Reader:
         self.functions[name] = self.position
         self.command(reached=False)
 
-    def function_call(self, reached: Truth, name: str, arguments: list[str]) -> None:
+    def function_call(self, reached: Truth, name: str, arguments: list[str]) -> Truth:
         after_call = self.position
+        outer_call = self.call
         outer_arguments = self.variables.arguments
         self.position = self.functions[name]
         self.variables.arguments = arguments
-        self.command(reached)
+        self.call = call = _Call()
+        status = self.command(reached)
+        self.restore(call.hidden)
+        self.call = outer_call
         self.position = after_call
         self.variables.arguments = outer_arguments
+        return status if call.returns is False else call.status
+
+    def restore(self, values: Mapping[str, list[str] | None]) -> None:
+        for name, items in values.items():
+            if items is None:
+                self.variables.pop(name, None)
+            else:
+                self.variables[name] = items
 
     def simple_command(self, reached: Truth) -> Truth:
         """Reads assignments, then a program and its arguments, and records them."""
@@ -304,14 +327,21 @@ class _Reader:
             self.take("a command")  # raises
         words: list[str] = []
         only_assignments = True
+        hidden: dict[str, list[str] | None] = {}  # by the assignments in front of a program
+        if self.call and self.peek() == "local":
+            hidden = self.call.hidden
         while self.peek() not in _ENDS:
             word = self.take()
             assignment = _ASSIGNMENT.fullmatch(word)
             if only_assignments and assignment:
+                hidden.setdefault(assignment[1], self.variables.get(assignment[1]))
                 words += self.assignment(reached, assignment)
             elif reached is not False:
-                if word not in _DECLARERS and not word.startswith("-"):
+                if only_assignments and word not in _DECLARERS and not word.startswith("-"):
                     only_assignments = False
+                    is_program = "=" not in word and word not in self.functions
+                    if is_program and all("=" in earlier for earlier in words):
+                        self.restore(hidden)
                 words += self.variables.fields(word)
         if not words:
             return True
@@ -320,19 +350,33 @@ class _Reader:
         self.commands.append(Command(line, words, is_probe=found is not None))
         if not only_assignments and found is not False:
             self.follow_output(reached, words)
-        program, *arguments = words
-        if program in self.functions:
-            self.function_call(reached, program, arguments)
-        elif program == "shift":
-            del self.variables.arguments[
-                : int(arguments[0]) if "".join(arguments).isdecimal() else 1
-            ]
-        elif program in ("unset", "read"):
-            for name in arguments:
-                self.assign(reached if program == "unset" else None, name, [gap(UNSET, name)])
         if only_assignments:
             return True
+        program, *arguments = list(dropwhile(_ASSIGNMENT.fullmatch, words)) or [":"]
+        if program in self.functions:
+            return self.function_call(reached, program, arguments)
+        self.builtin(reached, program, arguments)
         return programs.status(words) if found is None else found
+
+    def builtin(self, reached: Truth, program: str, arguments: list[str]) -> None:
+        """Follows what one of the shell's own commands does to variables and functions."""
+        number = int(arguments[0]) if "".join(arguments).isdecimal() else None
+        item = re.match(r"(\w+)\[.*\]\+?=", program)
+        if program == "shift":
+            del self.variables.arguments[: 1 if number is None else number]
+        elif program == "set" and arguments[:1] == ["--"] and reached:
+            self.variables.arguments = arguments[1:]
+        elif program in ("unset", "read", "mapfile", "readarray"):
+            for name in arguments:
+                self.assign(reached if program == "unset" else None, name, [gap(UNSET, name)])
+        elif program == "let":
+            self.arithmetic(reached, " ".join(arguments))
+        elif program == "return" and self.call:
+            is_known = reached and self.call.returns is False and number is not None
+            self.call.status = number == 0 if is_known else None
+            self.call.returns = reached
+        elif item:  # one item of an array is set
+            self.assign(both(reached, None), item[1], [""])
 
     def follow_output(self, reached: Truth, words: list[str]) -> None:
         """Adds what a command prints to `printed`, and follows a change of folder."""
@@ -373,30 +417,5 @@ class _Reader:
     def arithmetic(self, reached: Truth, source: str) -> Truth:
         """Evaluates `((source))`. The variables that it changes become unknown."""
         for name in re.findall(r"([A-Za-z_]\w*) *(?:[-+*/%]?=(?!=)|\+\+|--)", source):
-            self.assign(_and(reached, None), name, [""])
-        value = known_text(self.variables.arithmetic(source))
-        return None if value is None else value != "0"
-
-    def test(self, words: list[str], has_patterns: bool) -> Truth:
-        """Evaluates the words between `[` and `]`, or with patterns between `[[` and `]]`."""
-        if "(" in words:
-            return None
-        for signs, combine in ((("||", "-o"), _or), (("&&", "-a"), _and)):
-            for index, word in enumerate(words):
-                if word in signs and index:
-                    first = self.test(words[:index], has_patterns)
-                    return combine(first, self.test(words[index + 1 :], has_patterns))
-        match [known_text(self.variables.text(word)) for word in words]:
-            case ["!", _, *_]:
-                return _not(self.test(words[1:], has_patterns))
-            case [str(text)] | ["-n", str(text)]:
-                return bool(text)
-            case ["-z", str(text)]:
-                return not text
-            case [str(left), "=" | "==" | "!=" as sign, str(right)]:
-                is_pattern = has_patterns and not re.fullmatch(r"""(["']).*\1""", words[2])
-                is_same = fnmatchcase(left, right) if is_pattern else left == right
-                return is_same == (sign != "!=")
-            case [str(left), str(sign), str(right)] if sign in _COMPARISONS:
-                return self.arithmetic(False, f"{left} {_COMPARISONS[sign]} {right}")
-        return None
+            self.assign(both(reached, None), name, [""])
+        return conditions.is_nonzero(source, self.variables)

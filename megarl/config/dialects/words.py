@@ -36,6 +36,8 @@ _OPERATORS: dict[type, Callable[..., Any]] = {
     ast.Mod: lambda a, b: a - b * int(a / b),
     # A float overflows at once, where an integer would fill the memory.
     ast.Pow: lambda a, b: int(float(a) ** b),
+    ast.LShift: lambda a, b: int(a * 2.0**b),
+    ast.RShift: operator.rshift,
     ast.USub: operator.neg,
     ast.UAdd: operator.pos,
     ast.Eq: operator.eq,
@@ -114,6 +116,8 @@ class Variables(dict[str, list[str]]):
             return "".join(gap(COMPUTED, name) for name in missing)
         try:
             python = re.sub(r"&&|\|\||!(?!=)", lambda sign: _LOGIC[sign[0]], text)
+            python = re.sub(r"\b10#0*(?=\d)", "", python).replace("#", "$")  # base 10, or unknown
+            python = re.sub(r"^([^?:]+)\?([^?:]+):([^?:]+)$", r"(\2) if (\1) else (\3)", python)
             expression = ast.parse(" ".join(python.split()), mode="eval").body
             return str(_calculate(expression))
         except (SyntaxError, ValueError, KeyError, ArithmeticError):
@@ -127,6 +131,8 @@ class Variables(dict[str, list[str]]):
 
     def _pieces(self, word: str, split: bool, quoted: bool) -> Iterator[str]:
         """The expansion of each character, escape, quotation and substitution of a word."""
+        if word.startswith("~/") and not quoted:
+            word = '"$HOME"' + word[1:]
         start = 0
         while start < len(word):
             end = start + 1 if word[start] == "(" else piece_end(word, start, quoted)
@@ -173,11 +179,19 @@ class Variables(dict[str, list[str]]):
         if not parameter:
             return gap(COMPUTED, piece)
         name, index, modifier = parameter.groups()
+        if name == "!" and modifier:  # the variable that another one names
+            inner, rest = re.split(r"(?=\W|$)", modifier, maxsplit=1)
+            named = known_text(self._lookup(inner, None)) or ""
+            if not named.isidentifier():
+                return gap(COMPUTED, piece)
+            return self._parameter(f"${{{named}{rest}}}", quoted)
         if name in "@*":
             return (
                 gap(COMPUTED, piece) if modifier and self.arguments else _SPLIT.join(self.arguments)
             )
         value = self._lookup(name, index)
+        if index == "*" and quoted:
+            value = value.replace(_SPLIT, "".join(self.get("IFS", [" "]))[:1])
         if not modifier or re.match(r":?\?", modifier):
             return value
 
@@ -241,6 +255,8 @@ def _calculate(node: ast.expr) -> int:
             return int(_OPERATORS[type(op)](_calculate(operand)))
         case ast.BinOp(left, sign, right) | ast.Compare(left, [sign], [right]):
             return int(_OPERATORS[type(sign)](_calculate(left), _calculate(right)))
+        case ast.IfExp(condition, first, second):
+            return _calculate(first if _calculate(condition) else second)
         case ast.BoolOp(sign, operands):
             combine = all if isinstance(sign, ast.And) else any
             return int(combine(map(_calculate, operands)))
