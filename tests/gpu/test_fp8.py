@@ -109,7 +109,7 @@ def test_an_update_in_fp8_is_near_that_of_transformers(model, recompute):
 def test_a_run_trained_in_fp8_goes_on_without_it(tmp_path):
     pytest.importorskip("transformer_engine")
     run = ["train", "tiny", "rollout.engine=embedded", "data.val=[]", f"run.dir={tmp_path}"]
-    megarl(*run, "model.fp8=true", "run={steps: 2, save_every: 2}")
+    megarl(*run, "model.fp8=true", "run.steps=2", "run.save_every=2")
     done = megarl(*run, "model.backend=torch", "run.steps=4")
     assert "model.fp8 was true and is false" in done.stderr
     gaps = [step[GAP] for step in read_jsonl(tmp_path / "metrics.jsonl")]
