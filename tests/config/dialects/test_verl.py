@@ -15,6 +15,7 @@ OLD = "actor.fsdp_config.grad_offload=True"
 GRPO = "algorithm.adv_estimator=grpo rollout.n=4"
 CORRECTION = "algorithm.rollout_correction.rollout_"
 BYPASS = "algorithm.rollout_correction.bypass_mode=True"
+OWN = "actor.policy_loss.rollout_correction."
 TEACHER = "distillation.enabled=True distillation.teacher_models.teacher_model.model_path=t"
 FP8 = "megatron.override_transformer_config.fp8"
 TEACHER_LOSS = "distillation.distillation_loss."
@@ -111,6 +112,20 @@ def translate(line, ranks=None):
           "algorithm.clip_low": 0.2, "algorithm.dual_clip": None}),
         ("algorithm.use_kl_in_reward=True algorithm.kl_ctrl.type=adaptive algorithm.kl_penalty=mse",
          {"algorithm.kl.target": 0.1, "algorithm.kl.estimator": "k2"}),
+        (f"{GRPO} algorithm.filter_groups.enable=True",
+         {"algorithm.dynamic_sampling.metric": "reward"}),
+        ("trainer.v1.trainer_mode=separate_async actor.optim.lr_warmup_steps=10",
+         {"optimizer.warmup_steps": 3}),
+        ("async_training.trigger_parameter_sync_step=5 actor.optim.lr_warmup_steps=10",
+         {"optimizer.warmup_steps": 2, "run.steps": 1}),
+        (f"{BYPASS} actor.policy_loss.loss_mode=bypass_mode {CORRECTION}is=token "
+         f"+{OWN}loss_type=reinforce +{OWN}rollout_is=sequence +{OWN}rollout_is_threshold=3 "
+         f"+{OWN}rollout_rs=token_k2 +{OWN}rollout_rs_threshold=0.5 +{OWN}bypass_mode=True",
+         {"algorithm.loss": "reinforce", "algorithm.importance.level": "sequence",
+          "algorithm.importance.cap": 3, "algorithm.rejection": {"token_k2": 0.5}}),
+        (f"+{OWN}rollout_is=sequence", {"algorithm.importance.level": "none"}),
+        ("+rollout.engine_kwargs.vllm.long_prefill_token_threshold=512 "
+         "+actor.megatron.override_transformer_config.moe_per_layer_logging=True", {}),
         ("actor.tis_imp_ratio_cap=5", {"algorithm.importance.level": "token",
                                        "algorithm.importance.cap": 5}),
         ("algorithm.rollout_correction.rollout_is=sequence", {"algorithm.importance.cap": 2}),
@@ -130,7 +145,7 @@ def translate(line, ranks=None):
           "reward.kwargs": {"k": {"a": 1e-3, "b": ["no"]}}}),
         ("actor.optim.lr_warmup_steps=0 actor.optim.lr_warmup_steps_ratio=0.1 "
          "actor.optim.betas=[0.8,0.9] actor.optim.warmup_style=cosine",
-         {"optimizer.warmup_ratio": 0, "optimizer.beta2": 0.9, "optimizer.schedule": "cosine"}),
+         {"optimizer.warmup_ratio": 0.1, "optimizer.beta2": 0.9, "optimizer.schedule": "cosine"}),
         ("rollout.val_kwargs.temperature=0.7 rollout.val_kwargs.n=4",
          {"eval.temperature": 0, "eval.samples_per_prompt": 4}),
         ("rollout.val_kwargs.temperature=0.7 rollout.val_kwargs.do_sample=true",
@@ -305,6 +320,18 @@ def test_a_fully_asynchronous_step_is_what_trains_between_two_syncs():
     assert (rollout.prompts_per_step, config.algorithm.prompts_per_update) == (256, 32)
     assert (rollout.gpus, rollout.max_staleness, rollout.samples_in_flight) == (16, 1, 384 * 16)
     assert (config.run.steps, config.algorithm.old_logprobs) == (200, "engine")
+
+
+def test_a_fully_asynchronous_run_without_a_limit_on_prompts_goes_by_epochs():
+    keys = ["async_training.require_batches=1", "rollout.total_rollout_steps=null"]
+    assert translate_arguments("verl", keys).recipe["run"]["steps"] is None
+
+
+def test_the_sft_trainers_optimizer_has_the_defaults_of_its_back_end():
+    keys = "model.path=m engine=automodel optim=automodel engine.backend_config.attn=te "
+    keys += "engine.router_replay.mode=disabled optim.master_weights=True"
+    optimizer = translate_arguments("verl", keys.split()).config().optimizer
+    assert (optimizer.lr, optimizer.schedule, optimizer.min_lr_ratio) == (1e-5, "cosine", 0.01)
 
 
 def test_the_sft_trainer_with_torchruns_sizes(tmp_path):

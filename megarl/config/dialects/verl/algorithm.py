@@ -233,9 +233,7 @@ def _dynamic_sampling(keys: Ledger, batch: int) -> None:
             keys.refuse(size_key, f"without {enable_key}, it must equal {BATCH}")
         keys.ignore_all({f"{prefix}.*|{size_key}": "dynamic sampling is off"})
         return
-    metric = keys.get(metric_key, kind=str)
-    if metric is None:
-        keys.refuse(enable_key, f"it needs {metric_key}, such as acc")
+    metric = keys.get(metric_key, "reward")
     if metric == "seq_final_reward" and keys.settings.get("algorithm.kl.placement") == "reward":
         keys.refuse(metric_key, "megarl filters groups before the KL penalty. Use seq_reward")
     if metric in ("seq_reward", "seq_final_reward"):

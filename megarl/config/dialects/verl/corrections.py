@@ -7,14 +7,15 @@ from megarl.config.dialects.ledger import Ledger
 from megarl.config.dialects.verl.names import ACTOR
 
 _PREFIX = "algorithm.rollout_correction."
-_BYPASS = _PREFIX + "bypass_mode"
+_LOSS_PREFIX = ACTOR + "policy_loss.rollout_correction."  # the bypass_mode loss reads these
 _OLD_CAP = ACTOR + "tis_imp_ratio_cap"
+_IMPORTANCE_KEYS = rf"({_PREFIX}|{_LOSS_PREFIX})rollout_is\w*|{_OLD_CAP}"
 
 
 def translate_corrections(keys: Ledger, usually_bypasses: bool) -> None:
     """`usually_bypasses`: this trainer's default is to take the engine as the old policy."""
     weighs = True
-    loss_key = _PREFIX + "loss_type"
+    loss_key = _key(keys, "loss_type")
     if _bypasses(keys, usually_bypasses):
         losses = {"ppo_clip": keys.settings["algorithm.loss"], "reinforce": "reinforce"}
         weighs = keys.choose(loss_key, "algorithm.loss", "ppo_clip", losses) == "reinforce"
@@ -23,8 +24,11 @@ def translate_corrections(keys: Ledger, usually_bypasses: bool) -> None:
         _importance(keys)
     else:
         why = "with bypass_mode, the clipped ratio is the weight, and verl only logs these"
-        keys.ignore_all({rf"{_PREFIX}rollout_is\w*|{_OLD_CAP}": why})
+        keys.ignore_all({_IMPORTANCE_KEYS: why})
     _rejection(keys)
+    keys.ignore(_LOSS_PREFIX + "bypass_mode", f"verl reads {_PREFIX}bypass_mode")
+    if not _names_bypass_loss(keys):
+        keys.ignore_all({_LOSS_PREFIX + ".*": "only policy_loss.loss_mode=bypass_mode reads it"})
 
 
 def refuse_truncated(keys: Ledger, key: str) -> None:
@@ -33,13 +37,24 @@ def refuse_truncated(keys: Ledger, key: str) -> None:
         keys.refuse(key, "megarl has no importance weights under top_p or top_k")
 
 
+def _names_bypass_loss(keys: Ledger) -> bool:
+    return bool(keys.get(ACTOR + "policy_loss.loss_mode", "") == "bypass_mode")
+
+
+def _key(keys: Ledger, name: str) -> str:
+    """The key of one setting of the correction."""
+    if _names_bypass_loss(keys) and _LOSS_PREFIX + name in keys.given:
+        return keys.spelling(_LOSS_PREFIX + name, _PREFIX + name)
+    return _PREFIX + name
+
+
 def _is_truncated(keys: Ledger) -> bool:
     return bool(keys.settings["rollout.top_p"] < 1 or keys.settings["rollout.top_k"])
 
 
 def _bypasses(keys: Ledger, usually: bool) -> bool:
     """Whether the engine's log-probs are the old policy's."""
-    key = keys.spelling(_BYPASS, ACTOR + "use_rollout_log_probs")
+    key = keys.spelling(_PREFIX + "bypass_mode", ACTOR + "use_rollout_log_probs")
     if usually and key not in keys.given:
         if "algorithm.importance.level" in keys.given:  # megarl's own setting wins
             return False
@@ -49,8 +64,7 @@ def _bypasses(keys: Ledger, usually: bool) -> bool:
                 "renormalise them. This run takes the trainer's."
             )
             return False
-    is_named = keys.given.get(ACTOR + "policy_loss.loss_mode") == "bypass_mode"
-    bypasses: bool = keys.get(key, usually or is_named)
+    bypasses: bool = keys.get(key, usually or _names_bypass_loss(keys))
     if bypasses:
         keys.put("algorithm.old_logprobs", "engine", key)
         refuse_truncated(keys, key)
@@ -60,18 +74,18 @@ def _bypasses(keys: Ledger, usually: bool) -> bool:
 
 
 def _importance(keys: Ledger) -> None:
-    level_key = _PREFIX + "rollout_is"
+    level_key = _key(keys, "rollout_is")
     if keys.get(level_key, kind=str):
         levels = {"token": "token", "sequence": "sequence"}
         keys.choose(level_key, "algorithm.importance.level", "token", levels)
-        _weight_limits(keys, level_key + "_threshold")
-        keys.copy(level_key + "_batch_normalize", "algorithm.importance.normalize", False)
+        _weight_limits(keys, _key(keys, "rollout_is_threshold"))
+        keys.copy(_key(keys, "rollout_is_batch_normalize"), "algorithm.importance.normalize", False)
         refuse_truncated(keys, level_key)
     elif keys.get(_OLD_CAP, -1.0) > 0:
         keys.put("algorithm.importance.level", "token", _OLD_CAP)
         keys.copy(_OLD_CAP, "algorithm.importance.cap", -1.0)
         refuse_truncated(keys, _OLD_CAP)
-    keys.ignore_all({rf"{level_key}\w*|{_OLD_CAP}": "importance sampling is off, or set elsewhere"})
+    keys.ignore_all({_IMPORTANCE_KEYS: "importance sampling is off, or set elsewhere"})
 
 
 def _weight_limits(keys: Ledger, key: str) -> None:
@@ -86,8 +100,8 @@ def _weight_limits(keys: Ledger, key: str) -> None:
 
 
 def _rejection(keys: Ledger) -> None:
-    key = _PREFIX + "rollout_rs"
-    limits_key = key + "_threshold"
+    key = _key(keys, "rollout_rs")
+    limits_key = _key(keys, "rollout_rs_threshold")
     names = list(dict.fromkeys(_items(keys.get(key, ""))))
     if not names:
         keys.ignore_all({f"{key}|{limits_key}": "rejection is off"})

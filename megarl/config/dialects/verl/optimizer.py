@@ -1,15 +1,20 @@
 """Translates verl's keys for an optimizer, whose names and defaults differ by back end."""
 
+import math
+
 from megarl.config.dialects.ledger import Ledger
 from megarl.config.dialects.verl.names import ACTOR
+from megarl.config.dialects.verl.placement import schedule_steps_per_sync
 
 SCHEDULES = {name: name for name in ("constant", "linear", "cosine")}
-_USUAL_SCHEDULES = {"veomni": "cosine", "torchtitan": "linear"}  # the others' is constant
+_USUAL_SCHEDULES = {"veomni": "cosine", "automodel": "cosine", "torchtitan": "linear"}
 
 
 def translate_optimizer(keys: Ledger, owner: str, section: str, default_lr: float) -> None:
     """Translates the optimizer whose keys start with `owner` into `section`."""
     prefix = owner + "optim."
+    if _back_end(keys) == "automodel":
+        default_lr = 1e-5
     lr = keys.copy(prefix + "lr", f"{section}.lr", default_lr)
     keys.copy(prefix + "weight_decay", f"{section}.weight_decay", 0.01)
     clip_key = keys.spelling(owner + "grad_clip", prefix + "clip_grad", prefix + "grad_clip")
@@ -33,9 +38,12 @@ def _warm_up(keys: Ledger, prefix: str, section: str) -> None:
     steps_key = prefix + "lr_warmup_steps"
     ratio_key = prefix + "lr_warmup_steps_ratio"
     steps = keys.get(steps_key, -1)
-    if steps >= 0:
+    if steps > 0:
+        steps = math.ceil(steps / schedule_steps_per_sync(keys))
         keys.put(f"{section}.warmup_steps", steps, steps_key)
         keys.ignore(ratio_key, "lr_warmup_steps takes its place")
+        if _back_end(keys) == "veomni":
+            keys.traps.append(f"verl's VeOmni back end ignores {steps_key}. megarl honours it.")
     else:
         keys.put(f"{section}.warmup_ratio", keys.get(ratio_key, 0.0), ratio_key, steps_key)
 
@@ -52,7 +60,8 @@ def _decay(keys: Ledger, prefix: str, section: str, lr: float) -> None:
         keys.ignore(prefix + "min_lr_ratio", f"{floor_key} takes its place")
     else:
         ratio_key = keys.spelling(prefix + "min_lr_ratio", prefix + "min_lr_factor")
-        keys.copy(ratio_key, f"{section}.min_lr_ratio", 0.0)
+        usual_floor = 0.01 if _back_end(keys) == "automodel" else 0.0
+        keys.copy(ratio_key, f"{section}.min_lr_ratio", usual_floor)
 
     length_key = prefix + "lr_decay_steps"
     if schedule == "constant" and not keys.settings.get(f"{section}.warmup_ratio"):
@@ -63,7 +72,7 @@ def _decay(keys: Ledger, prefix: str, section: str, lr: float) -> None:
 
 def _back_end(keys: Ledger) -> str:
     """The library that would train in verl."""
-    for key in ("model_engine", ACTOR + "strategy", "engine"):
+    for key in ("model_engine", ACTOR + "strategy", "optim", "engine"):
         if key in keys.given:
             return str(keys.get(key, ""))
     return ""

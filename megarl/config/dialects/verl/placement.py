@@ -35,6 +35,14 @@ def prompts_per_step(keys: Ledger) -> int:
     return int(keys.put("rollout.prompts_per_step", prompts, *factors, why="between two syncs"))
 
 
+def schedule_steps_per_sync(keys: Ledger) -> int:
+    """How often verl's learning rate moves on between two weight syncs. megarl's does once."""
+    if is_fully_async(keys):
+        return keys.count(_ASYNC + "trigger_parameter_sync_step", 4)
+    mode = keys.get(_V1 + "trainer_mode", "sync")
+    return keys.count(f"{_V1}{mode}.parameter_sync_step", 4 if mode == "separate_async" else 1)
+
+
 def translate_placement(keys: Ledger, ranks: int | None) -> Gpus:
     """Divides the GPUs between trainers and engines, and bounds the staleness."""
     nodes = keys.count("trainer.nnodes", 1)
@@ -104,9 +112,15 @@ def _fully_async(keys: Ledger) -> None:
         keys.put("rollout.samples_in_flight", samples, share_key)
 
     total_key = "rollout.total_rollout_steps"
-    if "trainer.total_training_steps" not in keys.given:
+    if keys.given.get(total_key, "").lower() == "null":
+        keys.mapped(total_key, "run.epochs decides the run's length")
+    elif not keys.get("trainer.total_training_steps", kind=int):
         steps = max(keys.get(total_key, 100) // batch, 1)
         keys.put("run.steps", steps, total_key, why="its prompts, over those of a step")
+        keys.traps.append(
+            f"verl stops at {total_key} or at trainer.total_epochs, whichever is first. This run "
+            f"takes all {steps} step(s). To go by epochs, add run.steps=null."
+        )
     keys.ignore(total_key, "trainer.total_training_steps takes its place")
     if "rollout.test_freq" in keys.given:
         keys.put("run.eval_every", keys.limit("rollout.test_freq"), "rollout.test_freq")

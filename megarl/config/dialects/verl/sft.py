@@ -64,6 +64,7 @@ def translate(keys: Ledger, ranks: int | None) -> Gpus:
     per_node = keys.count("trainer.n_gpus_per_node", 1)
     for key in ("trainer.nnodes", "trainer.n_gpus_per_node"):
         keys.mapped(key, f"{nodes * per_node} trainer rank(s), on {nodes} node(s)")
+    keys.require(r"engine\.router_replay\.mode", "disabled", "routing replay in SFT")
     judge_the_rest(keys)
     return Gpus(nodes, per_node, nodes * per_node)
 

@@ -48,16 +48,22 @@ _UNSUPPORTED = {
     _OPTIM + "(optimizer|name)": Unsupported("optimizer but AdamW", ("AdamW", "adamw", "adam")),
     _OPTIM + "override_optimizer_config": Unsupported("such change to AdamW"),
     _OPTIM + "total_training_steps": Unsupported("schedule of another length than the run", (-1,)),
-    _OPTIM + "(lr_warmup_init|lr_start)": Unsupported("warm-up but from 0", (0,)),
+    r"engine\.enable_fp8": Unsupported("such FP8 recipe: set model.fp8", _OFF),
+    r"engine\.backend_config\.fake_\w+": Unsupported("random routing", _OFF),
+    r"engine\.\w+_config\.\w+_precision": Unsupported("such precision", _PRECISIONS),
+    _OPTIM + "(lr_warmup_init|lr_start|init_lr_ratio)": Unsupported("warm-up but from 0", (0,)),
     _OPTIM + "lr_decay_ratio": Unsupported("schedule of another length than the run", (1,)),
     _OPTIM + "num_cycles": Unsupported("cosine but half a cycle", (0.5,)),
     _OPTIM + "zero_indexed_step": Unsupported("schedule that counts from 1", (True,)),
-    _OPTIM + "weight_decay_incr_style": Unsupported("schedule for weight decay", ("constant",)),
+    _OPTIM + "(weight_decay|wd)_incr_style": Unsupported(
+        "schedule for weight decay", ("constant",)
+    ),
     ROLLOUT + r"multi_turn\.enable": Unsupported("multi-turn rollout without tools", _OFF),
     ROLLOUT + r"agent\.default_agent_loop": Unsupported(
         "loop of verl's: write a rollout.agent", ("single_turn_agent",)
     ),
-    ROLLOUT + r"agent\.(agent_loop_config_path|custom_async_server\.\w+)": Unsupported(
+    ROLLOUT
+    + r"agent\.(agent_loop_(config_path|manager_class)|custom_async_server\.\w+)": Unsupported(
         "loop of verl's: write a rollout.agent"
     ),
     ROLLOUT + "repetition_penalty": Unsupported("repetition penalty", (1,)),
@@ -88,7 +94,10 @@ _TUNING = (
     "|dp_attention|dp_lm_head|log_|timeout|radix|prefix_cach|speculative|eplb|cascade|memory_saver"
     "|overlap|eager|tp_mode|limit_mm|mamba_cache_mode|batch_wait|dbo|numa|autotune|_parser"
     "|additional_config|max_model_len|gpu_memory|kv_cache_memory|mm_profiling|load_format|sleep"
-    "|performance_mode|enable_return_routed|language_model_only"
+    "|performance_mode|enable_return_routed|language_model_only|prefill_token|partial_prefill"
+    "|stream_interval|optimization_level|ubatch|expert_placement|safetensors_|weight_filter"
+    "|interleave_size|hybrid_kv|max_logprobs|num_gpu_blocks|lora_rank|max_loras|sharded_loras"
+    "|metrics|tracing|nsight|tqdm|served_model_name|download_dir|(attention|kernel)_config"
 )
 # Each reason, with the keys that it covers. The first that matches counts.
 _IGNORED = {
@@ -99,8 +108,9 @@ _IGNORED = {
     ),
     "it only trades memory for time, which megarl decides itself": (
         r".*(offload\w*|\.recompute_\w+|overlap_cpu_optimizer_d2h_h2d)",
-        r".*\.(enable_gradient_checkpointing|activation_checkpoint|tiled_mlp\.\w+)",
+        r".*\.(enable_gradient_checkpointing|activation_checkpoint(ing)?|tiled_mlp\.\w+)",
         _MEGATRON + r"(moe_layer_recompute|distribute_saved_activations|memory_efficient_\w+)",
+        _MEGATRON + r"(\w+_activation_checkpoints|ep_overlap_\w+|init_model_with_meta_device)",
         _OPTIM + r"override_optimizer_config\.(pin_cpu_\w+|overlap_\w+|store_param_remainders)",
     ),
     "Megatron trains, and sharding changes no result": (
@@ -110,6 +120,7 @@ _IGNORED = {
         _BACK_END + r"(wrap_policy|turbo_config|impl_cfg|override_ddp_config)\..*",
         _BACK_END + r"(forward_(prefetch|only)|use_(orig_params|no_sync\w+|distributed\w+))",
         _BACK_END + "(init_device|spmd_backend|mixed_precision|enable_reentrant)",
+        r"engine\.(distributed_strategy|dp_replicate_size|enable_compile|(backend|moe)_config\..*)",
     ),
     "all models have the actor's layout, which changes no result": (
         _WORKER + "ulysses_sequence_parallel_size",
@@ -129,9 +140,11 @@ _IGNORED = {
         _MEGATRON + r"use_(distributed_optimizer|naive_l2norm|cpu_initialization|te_\w+)",
         _MEGATRON + r"(\w*cuda_graph\w*|\w+_num_sms|\w*wgrad_(compute|deferral_limit))",
         _MEGATRON + "(transformer_impl|deterministic_mode|batch_invariant_mode)",
+        _MEGATRON + r"(moe_router_padding_\w+|moe_apply_probs_on_input|moe_enable_routing_replay)",
+        _MEGATRON + r"(microbatch_group_size\w+|use_ring_exchange_p2p|\w+_transpose_cache)",
     ),
     "megarl has one AdamW, with float32 state": (
-        _OPTIM + r"(optimizer_impl|muon_\w+|lr_wsd_\w+)",
+        _OPTIM + r"(optimizer_impl|muon_\w+|lr_wsd_\w+|master_weights|store_param_remainders)",
         _OPTIM
         + r"(override_optimizer_config\.)?use_(precision_aware|layer_wise|checkpoint_opt)\w+",
     ),
@@ -170,6 +183,7 @@ _IGNORED = {
     "it only logs": (
         _WORKER
         + r"(calculate_(entropy|sum_pi_squared)|(trace|prometheus)\..*|moe_\w+_metrics_\w+)",
+        r".*\.(moe_per_layer_logging|log_max_attention_logit|log_num_zeros_in_grad)",
     ),
     "TensorBoard gets sample responses": (r"trainer\.(log_val_generations|validation_data_dir)",),
     "megarl reads the model's Hugging Face folder, of which this is taken to be a conversion": (
