@@ -4,7 +4,7 @@ import json
 import os
 import shlex
 import sys
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -33,6 +33,7 @@ def translate(
 
     translation = _with_models_checked(translate_file(file, os.environ, overrides or []))
     command = _command(translation, f"{file.stem}.yaml")
+    translation = _with_layout_advice(translation, file)
     show = _as_json if as_json else _as_commented_yaml
     say(show(translation, command))
     if as_json or not sys.stdout.isatty():  # or nobody would see them
@@ -59,6 +60,21 @@ def _with_models_checked(translation: "Translation") -> "Translation":
         except InputError as error:
             translation = translation.refusing(setting, str(error).removesuffix("."))
     return translation
+
+
+def _with_layout_advice(translation: "Translation", file: Path) -> "Translation":
+    """Warns that a command which counts on FSDP's sharding may need a layout here."""
+    gpus = translation.gpus
+    is_laid_out = "parallel.tp" in translation.stated or "parallel.pp" in translation.stated
+    if is_laid_out or gpus.trainers == 1:
+        return translation
+    total = gpus.trainers + translation.engine_gpus
+    advice = (
+        "No TP or PP size is given, and unlike FSDP, data-parallel ranks each hold the weights. "
+        f"For a layout that fits a large model, run: megarl plan {shlex.quote(str(file))} "
+        f"--gpus {total} --gpu-memory GIB"
+    )
+    return replace(translation, traps=[*translation.traps, advice])
 
 
 def _sequence_limit(translation: "Translation") -> int:

@@ -229,11 +229,19 @@ def _parse(record: dict[str, Any], vocab: int, members: "_Members") -> Sample:
         key, prompt, response, logprobs[mask], versions, finish, record["reward"], spans=spans
     )
     sample.data_source = str(record.get("data_source") or "")
+    sample.extras = _extras(record.get("extras") or {})
     sample.failed = never_began or record.get("failed") is True
     sample.left_out = record.get("left_out", False)
     if not isinstance(sample.left_out, bool):
         raise ValueError("left_out must be true or false")
     return sample
+
+
+def _extras(given: Any) -> dict[str, float]:
+    """The reward's fields, of which GDPO and ReMax make their advantages."""
+    if not isinstance(given, dict):
+        raise ValueError("extras must map names to numbers")
+    return {name: math.nan if value is None else float(value) for name, value in given.items()}
 
 
 def _mask(given: Any, length: int) -> NDArray[np.bool_]:

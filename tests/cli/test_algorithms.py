@@ -61,6 +61,9 @@ def test_remax_subtracts_the_reward_of_a_greedy_response_that_it_does_not_train_
     tokens = sum(len(sample["response_ids"]) for sample in samples)
     assert step["critic/advantages/mean"] == pytest.approx(total / tokens)
 
+    (again,), _ = train(tmp_path / "b", *settings, f"rollout.replay={tmp_path}/a")
+    assert again["critic/advantages/mean"] == pytest.approx(total / tokens)
+
 
 def test_ppo_waits_for_its_critic_and_repeats_in_another_layout(tmp_path):
     settings = ["algorithm.name=ppo", "run.steps=3", "critic.warmup_steps=1", "algorithm.epochs=2"]

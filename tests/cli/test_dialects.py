@@ -191,6 +191,12 @@ def test_it_shows_the_command_for_the_scripts_gpus(sizes, command, tmp_path):
     assert command in megarl("translate", tmp_path / "keys").stdout.splitlines()[1]
 
 
+def test_a_command_without_a_layout_is_sent_to_the_planner(tmp_path):
+    (tmp_path / "keys").write_text("\n".join([*SMALL, "trainer.nnodes=2"]))
+    assert f"plan {tmp_path}/keys --gpus 16" in megarl("translate", tmp_path / "keys").stdout
+    assert "megarl plan" not in megarl("translate", tmp_path / "keys", "parallel.tp=2").stdout
+
+
 def test_an_unsupported_model_is_refused_if_its_config_is_at_hand(tmp_path):
     (tmp_path / "config.json").write_text('{"model_type": "gpt2"}')
     (tmp_path / "keys").write_text(
