@@ -55,7 +55,6 @@ def prepare(config: Config, ranks: int, train: bool = True) -> Job:
     critic_spec = None
     if train:
         _check_expert_settings(config, spec)
-        _check_tower_settings(config, spec)
         _check_run_dir(config)
         replay = _replay_files(config)
         critic_spec = _critic_spec(config, spec, layout)
@@ -217,13 +216,6 @@ def _check_expert_settings(config: Config, spec: ModelSpec) -> None:
             raise InputError(
                 f"algorithm.{key} is for experts, and a {spec.family} model has none. Remove it."
             )
-
-
-def _check_tower_settings(config: Config, spec: ModelSpec) -> None:
-    if config.model.train_tower and spec.tower is None:
-        raise InputError(f"model.train_tower: a {spec.family} model sees no images. Remove it.")
-    if config.model.train_tower and config.model.lora.rank:
-        raise InputError("model.train_tower: with LoRA the tower stays frozen. Remove one of them.")
 
 
 def _critic_spec(config: Config, actor: ModelSpec, layout: Layout) -> ModelSpec | None:

@@ -49,7 +49,7 @@ class Model(Section):
         "Approximate.",
     )
     train_tower: bool = Field(
-        False, description="Train the vision tower too. `false`: only the language model learns."
+        False, description="Train the vision tower too, if the model has one."
     )
     lora: Lora = Field(Lora(), description="Adapters, which train in place of the weights.")
 
