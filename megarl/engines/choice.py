@@ -27,6 +27,8 @@ def choose_engine(config: Config, spec: ModelSpec, gpu: bool, starts: bool) -> s
     if not starts:
         return "vllm" if engine == "auto" else engine
     _check_installed()
+    if spec.family == "smolvlm" and not _installed("num2words"):
+        raise InputError("vLLM loads SmolVLM2's processor, which needs num2words. Install that.")
     if config.rollout.fp8:
         _check_fp8(config, spec)
     obstacle = _burst_obstacle(spec)

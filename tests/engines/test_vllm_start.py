@@ -105,6 +105,14 @@ def test_what_no_vllm_engine_can_run_is_refused(installed):
     assert chosen("algorithm.routing_replay=trainer", spec=sliding)[0] == "vllm_portable"
 
 
+def test_smolvlm2_is_refused_without_the_package_that_its_processor_needs(installed):
+    spec = replace(spec_of(), family="smolvlm")
+    with pytest.raises(InputError, match="num2words"):
+        chosen(spec=spec)
+    installed["num2words"] = "0.5.14"
+    assert chosen(spec=spec)[0] == "vllm_portable"
+
+
 def test_flash_attention_is_asked_for_where_it_can_run():
     assert arguments()["attention_backend"] == "FLASH_ATTN"
     assert arguments("rollout.vllm.attention_backend=X")["attention_backend"] == "X"
