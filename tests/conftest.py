@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import os
 from pathlib import Path
 
@@ -23,6 +24,17 @@ from hypothesis import settings
 
 settings.register_profile("quick", max_examples=60, derandomize=True, deadline=None, database=None)
 settings.load_profile("quick")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # so that the collector needn't visit the imports again
+
+
+@pytest.fixture(autouse=True)
+def _no_idle_threads():
+    from tests.support.processes import end_idle_threads
+
+    end_idle_threads()
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -3,6 +3,7 @@
 Ranks fork from a server that has done the imports, which would cost each of them ten seconds.
 """
 
+import gc
 import json
 import multiprocessing
 import multiprocessing.connection
@@ -115,4 +116,11 @@ def run_cases(cases, folder):
         for name, (function, arguments) in cases.items():
             print(f"rank {world.rank} begins {name}", flush=True)
             results[name] = function(world, **arguments)
+            end_idle_threads()
         (folder / f"rank{world.rank}").write_bytes(pickle.dumps(results))
+
+
+def end_idle_threads():
+    """A dead model's cycles keep its process groups, whose threads wake 100 times a second each."""
+    if len(os.listdir("/proc/self/task")) > 40:
+        gc.collect()
