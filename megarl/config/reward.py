@@ -52,8 +52,8 @@ class Reward(Section):
     overlong_penalty: Amount = Field(1.0, description="What that penalty takes at the limit.")
     workers: Auto | Count = Field(
         "auto",
-        description="Scoring processes for each colocated replica, or each rank of a split run. "
-        "With `nodes`, on each node that they use.",
+        description="Scoring processes for each colocated replica, or in all of a split run, where "
+        "a rank has at least one. With `nodes`, on each node that they use.",
     )
     nodes: Literal["local", "all"] | Count = Field(
         "local", description="Score on `all` nodes of the Ray cluster, or on this many."
@@ -119,10 +119,13 @@ class Reward(Section):
             return reference == JUDGE
         return self.on_failure == "leave_out"
 
-    def divided(self, index: int, pools: int) -> Self:
+    def divided(self, index: int, pools: int, share_workers: bool = False) -> Self:
         """The settings for one of several pools, which share `calls_in_flight`."""
-        calls = len(range(index, self.calls_in_flight, pools))
-        return self.model_copy(update={"calls_in_flight": max(calls, 1)})
+        totals = {"calls_in_flight": self.calls_in_flight}
+        if share_workers and self.workers != "auto" and self.nodes == "local":
+            totals["workers"] = self.workers
+        shares = {name: max(len(range(index, total, pools)), 1) for name, total in totals.items()}
+        return self.model_copy(update=shares)
 
     @property
     def shapes(self) -> bool:

@@ -103,7 +103,7 @@ def start_rewards(config: Config, world: World) -> Pool:
     ranks_per_pool = _ranks_per_worker(config)
     index = world.rank // ranks_per_pool
     pools = world.size // ranks_per_pool
-    settings = config.reward.divided(index, pools)
+    settings = config.reward.divided(index, pools, share_workers=config.rollout.gpus > 0)
     scores_here = world.rank % ranks_per_pool == 0
     if settings.nodes == "local" or not scores_here:
         pools_on_node = max(local_ranks() // ranks_per_pool, 1)

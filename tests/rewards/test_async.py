@@ -96,6 +96,7 @@ def test_pools_divide_the_limit():
     shares = [Reward(calls_in_flight=10).divided(index, 4).calls_in_flight for index in range(4)]
     assert shares == [3, 3, 2, 2]
     assert Reward(calls_in_flight=1).divided(1, 2).calls_in_flight == 1
+    assert [Reward(workers=5).divided(0, 2, share).workers for share in (False, True)] == [5, 3]
 
 
 def test_a_call_that_fails_or_runs_out_of_time_costs_no_other(pool_of, capfd):
