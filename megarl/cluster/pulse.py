@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 _SHOWN_FRAMES = 12
 _SHOWN_STACKS = 4
-_SIGNS_OF_WAITING = ("torch/distributed/", ".wait()", "synchronize(")
+_SIGNS_OF_WAITING = ("torch/distributed/", ".wait(", "synchronize(")
 
 
 @dataclass

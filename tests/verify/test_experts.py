@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from megarl.builtin.tiny_model import tiny_model
+from megarl.reshard.expert_weights import ExpertWeights
 from tests.support.families import write_family
 from tests.support.processes import megarl
 
@@ -58,8 +59,8 @@ def swap_two_experts_at_the_source():
     def swapped(*arguments):
         weights = read(*arguments)
         stacked = weights.layers[1]
-        weights.layers[1] = stacked._replace(down=stacked.down[[0, 2, 1, 3]])
-        return weights
+        wrong = stacked._replace(down=stacked.down[[0, 2, 1, 3]])
+        return ExpertWeights(weights.shard, {**weights.layers, 1: wrong})
 
     expert_source._trainer_weights = swapped
 
