@@ -6,13 +6,14 @@ from datetime import timedelta
 import torch.distributed as dist
 
 
-def serve_store(host: str, timeout: timedelta = timedelta(minutes=5)) -> dist.TCPStore:
-    """Starts a store on a free port of `host`."""
-    port = 0
+def serve_store(
+    host: str, timeout: timedelta = timedelta(minutes=5), port: int = 0
+) -> dist.TCPStore:
+    """Starts a store on `host`, by default on a free port."""
     descriptor = None
     # Left to itself, a store on loopback would listen on every interface.
     if host == "localhost" or host.startswith("127."):
-        listener = socket.create_server((host, 0), backlog=socket.SOMAXCONN)
+        listener = socket.create_server((host, port), backlog=socket.SOMAXCONN)
         port = listener.getsockname()[1]
         descriptor = listener.detach()
     return dist.TCPStore(

@@ -18,6 +18,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch.distributed as dist
 
+from megarl.cluster.store import serve_store
 from megarl.doctor.probe import Failure, Probe
 from megarl.errors import RunError
 
@@ -44,13 +45,12 @@ def connect(seconds: float, serve: bool = False) -> dist.Store:
     """The store that torchrun's variables name. With `serve`, this process may have to host it."""
     if "WORLD_SIZE" not in os.environ:
         return dist.HashStore()
-    store = dist.TCPStore(
-        os.environ["MASTER_ADDR"],
-        int(os.environ["MASTER_PORT"]),
-        is_master=serve and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True",
-        timeout=timedelta(seconds=seconds),
-        wait_for_workers=False,
-    )
+    host, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
+    timeout = timedelta(seconds=seconds)
+    if serve and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
+        store = serve_store(host, timeout, port)
+    else:
+        store = dist.TCPStore(host, port, timeout=timeout, wait_for_workers=False)
     return dist.PrefixStore(f"doctor/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
 
 

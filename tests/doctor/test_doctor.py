@@ -7,13 +7,15 @@ import socket
 import time
 from contextlib import closing
 
+import psutil
 import pytest
 
 from megarl.cluster import preflight
+from megarl.cluster.local import free_port
 from megarl.doctor import folder, network, nodes
 from megarl.doctor.findings import Report
 from megarl.doctor.probe import Failure, Probe
-from megarl.doctor.ranks import Member
+from megarl.doctor.ranks import Member, connect
 from tests.support.processes import megarl
 
 GIB = 2**30
@@ -78,6 +80,18 @@ def test_ranks_that_never_come_or_die_are_named(tmp_path):
     found = findings(megarl(*arguments, ranks=3, status=1, before=with_lost_ranks))
     assert "stopped answering" in found["ranks", "n1 (rank 1)"]
     assert "didn't reach rank 0" in found["ranks", "rank 2"]
+
+
+def test_the_store_of_local_ranks_listens_on_loopback_alone(monkeypatch):
+    port = free_port()
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    monkeypatch.setenv("MASTER_ADDR", "127.0.0.1")
+    monkeypatch.setenv("MASTER_PORT", port)
+    store = connect(5, serve=True)
+    store.set("key", "value")
+    assert connect(5).get("key") == b"value"
+    listening = [each.laddr for each in psutil.Process().net_connections() if not each.raddr]
+    assert [each.ip for each in listening if each.port == int(port)] == ["127.0.0.1"]
 
 
 def test_a_check_that_hangs_is_given_up():
