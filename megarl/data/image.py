@@ -9,6 +9,7 @@ import hashlib
 import io
 import os
 import re
+import struct
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -28,6 +29,16 @@ _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP")
 _SOURCES = ("bytes", "image", "image_url", "url", "path")  # in an object, the first that is set
 _DATA_URL = re.compile(r"data:[^,]*;base64,")
 _ORIENTATION = 0x0112  # EXIF's tag. From 5 on, its values swap width and height
+_UPRIGHT = {  # Pillow's transposition for each orientation
+    2: "FLIP_LEFT_RIGHT",
+    3: "ROTATE_180",
+    4: "FLIP_TOP_BOTTOM",
+    5: "TRANSPOSE",
+    6: "ROTATE_270",
+    7: "TRANSVERSE",
+    8: "ROTATE_90",
+}
+_ENCODED_STARTS = ("data:", "iVBORw0KGgo", "/9j/", "UklGR", "R0lGOD")  # a URL, or a file in base64
 _LONGEST_PATH = 4096
 _FORMS = "Give its file's bytes, a path, or a base64 data: URL."
 
@@ -57,18 +68,19 @@ class Image:
     @cached_property
     def url(self) -> str:
         file, _ = self._header()
-        kind = str(file.format).lower()
+        kind = "jpeg" if file.format == "MPO" else str(file.format).lower()  # as phones save them
         return f"data:image/{kind};base64,{base64.b64encode(self.content).decode()}"
 
     def open(self) -> "PIL.Image.Image":
         """The picture in RGB: upright, and on white where it is transparent."""
         import PIL.Image
-        import PIL.ImageOps
 
         picture, orientation = self._header()
         try:
-            if orientation > 1:
-                picture = PIL.ImageOps.exif_transpose(picture)
+            if orientation > 1:  # `exif_transpose` would rewrite the other tags, and odd ones fail
+                picture = picture.transpose(PIL.Image.Transpose[_UPRIGHT[orientation]])
+            if picture.mode == "I;16":  # `convert` would clip it, and leave nearly all of it white
+                picture = PIL.Image.frombytes("L", picture.size, picture.tobytes(), "raw", "L;16")
             if picture.has_transparency_data:
                 white = PIL.Image.new("RGBA", picture.size, "white")
                 picture = PIL.Image.alpha_composite(white, picture.convert("RGBA"))
@@ -108,13 +120,23 @@ class Image:
 
         try:
             file = PIL.Image.open(io.BytesIO(self.content), formats=_FORMATS)
-            # A PNG's own method would decode it.
-            orientation: Any = PIL.Image.Image.getexif(file).get(_ORIENTATION)
         except PIL.Image.DecompressionBombError as error:
             raise InputError(f"{self} is too large to open. {error} Scale it down.") from None
         except (OSError, SyntaxError, ValueError):
             raise InputError(f"{self} is no PNG, JPEG, WebP, GIF or BMP. Replace it.") from None
-        return file, orientation if orientation in range(1, 9) else 1
+        return file, _orientation(file)
+
+
+def _orientation(file: "PIL.Image.Image") -> int:
+    """The EXIF orientation. As in a viewer, damaged tags leave a picture as it is."""
+    import PIL.Image
+
+    try:
+        # A PNG's own method would decode it.
+        orientation: Any = PIL.Image.Image.getexif(file).get(_ORIENTATION)
+    except (OSError, SyntaxError, ValueError, struct.error):
+        return 1
+    return int(orientation) if orientation in _UPRIGHT else 1
 
 
 def locate(path: str, folder: Path) -> Path:
@@ -128,6 +150,13 @@ def image_message(role: str, text: str, images: list[Image]) -> Message:
     if not images:
         return {"role": role, "content": text}
     return {"role": role, "content": MARK * len(images) + unmarked(text), IMAGES: images}
+
+
+def holding(message: Message, images: list[Image]) -> Message:
+    """A row's message with the images for its marks."""
+    if message.get("role") == "assistant":
+        raise Malformed(" has an image in the assistant's message. Move it to the user's.")
+    return message | {IMAGES: images}
 
 
 def unmarked(text: str) -> str:
@@ -170,7 +199,7 @@ def _from_text(text: str) -> Image:
         raise Malformed(f" has the image {text:.80}, and megarl downloads none. {_FORMS}")
     if text.startswith("file://"):
         return Image(path=unquote(text.removeprefix("file://")))
-    if not text.startswith("data:") and len(text) < _LONGEST_PATH:
+    if not text.startswith(_ENCODED_STARTS) and len(text) < _LONGEST_PATH:
         return Image(path=text)
     try:
         content = base64.b64decode("".join(_DATA_URL.sub("", text, 1).split()), validate=True)

@@ -4,7 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from megarl.data.image import IMAGES, MARK, Image, images_in, is_image_part, read_image
+from megarl.data.image import IMAGES, MARK, Image, holding, images_in, is_image_part, read_image
 from megarl.data.row import Messages, Row
 from megarl.data.values import Malformed, decoded, is_empty
 from megarl.errors import InputError
@@ -43,7 +43,7 @@ def _shared_out(messages: Messages, images: list[Image]) -> Messages:
     result = []
     for message in messages:
         own = [next(remaining) for _ in range(message["content"].count(MARK))]
-        result.append(message | {IMAGES: own} if own else message)
+        result.append(holding(message, own) if own else message)
     return result
 
 

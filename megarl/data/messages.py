@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from megarl.data.image import IMAGES, MARK, Image, has_source, is_image_part, read_image
+from megarl.data.image import IMAGES, MARK, Image, has_source, holding, is_image_part, read_image
 from megarl.data.row import Messages, Tools
 from megarl.data.values import Malformed, decoded, is_empty, without_nulls
 
@@ -140,9 +140,7 @@ def _with_marked_images(message: dict[str, Any]) -> dict[str, Any]:
             f" has a message with {len(images)} image(s) and {text.count(MARK)} places for one. "
             f"Give each image part its image, and remove any other {MARK} from the text."
         )
-    if message.get("role") == "assistant":
-        raise Malformed(" has an image in the assistant's message. Move it to the user's.")
-    return message | {"content": text, IMAGES: images}
+    return holding(message | {"content": text}, images)
 
 
 def _part_text(part: dict[str, Any], field: str) -> Any:

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import PIL.Image
+import PIL.ImageOps
 import pyarrow
 import pyarrow.parquet
 import pytest
@@ -18,7 +19,7 @@ from megarl.cli.data import _report
 from megarl.config.data import Data
 from megarl.config.load import load_config
 from megarl.data.demonstrations import Demonstrator
-from megarl.data.image import Image, images_in
+from megarl.data.image import Image, images_in, read_image
 from megarl.data.packing import build_pack
 from megarl.data.tokenizer import Tokenizer
 from megarl.errors import InputError
@@ -29,6 +30,10 @@ from tests.support.images import IMAGE_TOKEN, VOCAB, picture, seeing_samples, wr
 WIDE = picture(40, 24)
 URL = Image(WIDE).url
 TEMPLATED = "<|im_start|>user\n<image><|im_end|>\n<|im_start|>assistant\n"
+SHOWN_BY_THE_MODEL = [
+    {"role": "assistant", "content": "<image>"},
+    {"role": "user", "content": "Say"},
+]
 PLACE = "<|vision_start|>" + "<|image_pad|>" * 15 + "<|vision_end|>"  # 5 x 3 squares of 8 pixels
 
 
@@ -116,6 +121,7 @@ def test_tiles_have_the_tokens_of_transformers_processor(tmp_path, size, splits)
         ({"images": [URL], "prompt": "<image><|image_pad|>"}, [], "has 2 of the model's image"),
         ({"images": [URL], "prompt": TEMPLATED}, [], "only a chat template"),
         ({"images": [URL], "prompt": "a" * 80}, ["data.overlong=cut_end"], "can't be cut"),
+        ({"images": [URL], "prompt": SHOWN_BY_THE_MODEL}, [], "in the assistant's message"),
         ({"image": URL}, [], "data.images_key"),
         ({"prompt": user({"type": "image"})}, [], "a place for an image, and no image"),
     ],
@@ -159,6 +165,46 @@ def test_an_image_is_turned_upright_and_put_on_white():
     image = Image(file.getvalue())
     assert image.size == image.open().size == (2, 3)
     assert [image.open().getpixel((x, 0)) for x in (0, 1)] == [(255, 255, 255), (255, 0, 0)]
+
+
+def saved(source, kind, **options):
+    file = io.BytesIO()
+    source.save(file, kind, **options)
+    return Image(file.getvalue())
+
+
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_every_orientation_is_turned_as_pillow_turns_it(orientation):
+    exif = PIL.Image.Exif()
+    exif[0x0112] = orientation
+    image = saved(Image(WIDE).open(), "JPEG", exif=exif)
+    theirs = PIL.ImageOps.exif_transpose(PIL.Image.open(io.BytesIO(image.content)))
+    assert image.size == theirs.size
+    assert np.array_equal(image.open(), theirs)
+
+
+@pytest.mark.parametrize("kind", ["PNG", "WEBP"])
+@pytest.mark.parametrize("exif", [b"junk", b"II*\0\x08"])
+def test_damaged_tags_leave_an_image_as_it_is(kind, exif):
+    source = Image(WIDE).open()
+    assert np.array_equal(saved(source, kind, exif=exif, lossless=True).open(), source)
+
+
+def test_sixteen_bits_of_grey_are_scaled_to_eight():
+    source = PIL.Image.fromarray(np.array([[0, 0x4001, 0x80FF, 0xFFFF]], np.uint16))
+    assert np.array(saved(source, "PNG").open())[0, :, 0].tolist() == [0, 64, 128, 255]
+
+
+def test_a_phones_photo_with_several_frames_has_a_jpegs_url():
+    source = Image(WIDE).open()
+    image = saved(source, "MPO", save_all=True, append_images=[source])
+    assert image.url.startswith("data:image/jpeg;base64,")
+
+
+@pytest.mark.parametrize("kind", ["PNG", "JPEG", "WEBP", "GIF"])
+def test_a_small_image_in_base64_is_not_taken_for_a_path(kind):
+    image = Image(picture(4, 4, kind=kind))
+    assert read_image(image.url.partition(",")[2]).content == image.content
 
 
 def test_only_equal_images_share_a_prompt_or_a_pass_of_the_tower(qwen):
