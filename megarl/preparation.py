@@ -27,7 +27,7 @@ from megarl.models.folder import (
     weight_files,
 )
 from megarl.models.fp8 import check_fp8_model
-from megarl.models.peft_folder import starting_adapters
+from megarl.models.peft_folder import base_notes, starting_adapters
 from megarl.models.spec import ModelSpec, read_spec
 from megarl.models.splits import check_layout
 from megarl.models.towers import check_sees_alike
@@ -84,6 +84,7 @@ def prepare(config: Config, ranks: int, train: bool = True) -> Job:
             check_sees_alike(critic_spec.tower, spec.tower)
     notes = [*job.notes, *revision_notes, *replay_notes, *scorer.notes, *_cautions(job, train)]
     notes += [note for start in adapters.values() for note in start.notes]
+    notes += base_notes(config.model.lora, config.model.path)
     if config.reward.model.path and job.needs_engine:
         job = replace(job, reward_model=find_classifier(config.reward.model))
     if train and config.teacher.paths:

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from megarl.config.reward_model import RewardModel
 from megarl.errors import InputError, did_you_mean
-from megarl.models.folder import about, find_config, find_model
+from megarl.models.folder import about, find_config, find_model, read_headers
 
 KEY = "reward.model.path"
 BATCH_TOKENS = 8192  # in one pass, padding included. A longer conversation goes alone
@@ -37,6 +37,7 @@ def find_classifier(settings: RewardModel) -> Classifier:
                 f"{settings.path} has no weights as safetensors. Convert them with transformers' "
                 "save_pretrained."
             )
+        read_headers(folder)  # refuses a missing or truncated file
         load_tokenizer(folder)
         return _read(folder, settings)
 
@@ -65,7 +66,7 @@ def _read(folder: Path, settings: RewardModel) -> Classifier:
         config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
         with torch.device("meta"):
             model = transformers.AutoModelForSequenceClassification.from_config(config)
-    except (OSError, ValueError) as error:
+    except Exception as error:  # a config's validation has errors of its own
         reason = str(error).strip().partition("\n")[0]
         raise InputError(f"transformers has no sequence classifier for it ({reason})") from None
     if type(model).__name__ not in (config.architectures or ()):

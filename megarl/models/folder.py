@@ -77,9 +77,14 @@ def _find(path: str, patterns: list[str], revision: str | None) -> Path:
     """A local folder, or the hub's cache once the files that match `patterns` are in it."""
     folder = Path(path).expanduser()
     if folder.is_dir():
-        if not (folder / "config.json").is_file():
-            raise InputError(f"model.path: {path} has no config.json. Name a Hugging Face folder.")
-        return folder.resolve()
+        if (folder / "config.json").is_file():
+            return folder.resolve()
+        if (folder / "adapter_config.json").is_file():
+            raise InputError(
+                f"model.path: {path} holds only adapters. Name a whole model: the actor's "
+                "adapters go in model.lora.path, and others must be merged with peft."
+            )
+        raise InputError(f"model.path: {path} has no config.json. Name a Hugging Face folder.")
     if folder.exists() or not _HUB_NAME.fullmatch(path):
         raise InputError(f"model.path: {path} is neither a folder nor a name like owner/model.")
     from huggingface_hub import snapshot_download
@@ -138,7 +143,10 @@ def quantization_notes(folder: Path) -> list[str]:
 def _sort_tensors(folder: Path, spec: ModelSpec) -> tuple[StoredWeights, StoredWeights]:
     """The tensors of the table, and those that are carried. It reads only headers."""
     family = family_named(spec.family)
-    found = family.unpacked(spec, _read_headers(folder))
+    tensors = read_headers(folder)
+    if any(map(is_fp8, tensors.values())):
+        tensors = widened(tensors, block_shape(read_json(folder / "config.json")))
+    found = family.unpacked(spec, tensors)
 
     def take(name: str) -> Stored | None:
         present = [each for each in family.file_names(name) if each in found]
@@ -169,7 +177,7 @@ def _sort_tensors(folder: Path, spec: ModelSpec) -> tuple[StoredWeights, StoredW
     return weights, {name: found[name] for name in rest}
 
 
-def _read_headers(folder: Path) -> StoredWeights:
+def read_headers(folder: Path) -> StoredWeights:
     """Every tensor in a folder."""
     paths = [folder / "model.safetensors"]
     index = folder / "model.safetensors.index.json"
@@ -185,8 +193,6 @@ def _read_headers(folder: Path) -> StoredWeights:
                 f"{path} can't be read ({error}). megarl needs the weights as safetensors: "
                 "download them again, or convert them with transformers' save_pretrained."
             ) from None
-    if any(map(is_fp8, tensors.values())):
-        return widened(tensors, block_shape(read_json(folder / "config.json")))
     return tensors
 
 

@@ -83,6 +83,16 @@ def starting_adapters(
     return starts
 
 
+def base_notes(settings: Lora, model_path: str) -> list[str]:
+    """A note if the folder names another base. Shapes can't tell a model from its tuned version."""
+    if not settings.path:
+        return []
+    base = read_json(Path(settings.path).expanduser() / CONFIG).get("base_model_name_or_path")
+    if not base or Path(str(base)).name == Path(model_path).name:
+        return []
+    return [f"{settings.path} was trained on {base}: check that {model_path} is the same model"]
+
+
 def read_start(settings: Lora, spec: ModelSpec, key: str = "model.lora") -> Start:
     if not settings.path:
         return Start(choose_adapters(settings, spec, key), {}, [])
@@ -94,7 +104,10 @@ def read_start(settings: Lora, spec: ModelSpec, key: str = "model.lora") -> Star
 
 def _read_folder(folder: Path, spec: ModelSpec) -> Start:
     if not (folder / CONFIG).is_file():
-        raise InputError(f"{folder} has no {CONFIG}. Name a PEFT folder.")
+        raise InputError(
+            f"{folder} has no {CONFIG}. Name a local PEFT folder. `megarl export --adapter` "
+            "writes one from a run, and `hf download` fetches one from the hub."
+        )
     config = read_json(folder / CONFIG)
     _check_fields(config)
     pairs = _read_pairs(folder / WEIGHTS)
@@ -108,8 +121,14 @@ def _read_folder(folder: Path, spec: ModelSpec) -> Start:
     except (TypeError, AttributeError, re.error) as error:
         raise InputError(f"{CONFIG} has a malformed alpha ({error}). Correct it.") from None
     if pairs:
+        module = next(iter(pairs.values())).module
+        if spec.router and module.endswith(("gate", "router")):
+            raise InputError(
+                f"{folder} adapts the router {module}, as peft's all-linear does, and here routers "
+                "stay frozen. Merge it with peft, and give the result as the model."
+            )
         raise InputError(
-            f"{folder} adapts {next(iter(pairs.values())).module}, which is no matrix of this "
+            f"{folder} adapts {module}, which is no matrix of this "
             "model's attention, MLPs or experts. Name the model that it was trained on, or merge "
             "it with peft and give the result as the model."
         )

@@ -37,7 +37,7 @@ class RewardModel:
         self._tokenizer = load_tokenizer(classifier.folder)
         self._model = _load(classifier, dtype, device)
         config = self._model.config.get_text_config()
-        self._pad_id = config.pad_token_id
+        self._pad_id = None if config.pad_token_id == -1 else config.pad_token_id  # -1: older files
         positions = getattr(config, "max_position_embeddings", None) or 2**31
         self._max_tokens = min(max_tokens or 2**31, positions, self._tokenizer.model_max_length)
         # In a split run it scores from a thread, while the trainer has the main stream.
@@ -112,8 +112,18 @@ class RewardModel:
 def _load(classifier: Classifier, dtype: torch.dtype, device: torch.device) -> Any:
     transformers.logging.disable_progress_bar()
     model, report = transformers.AutoModelForSequenceClassification.from_pretrained(
-        classifier.folder, dtype=dtype, trust_remote_code=False, output_loading_info=True
+        classifier.folder,
+        dtype=dtype,
+        trust_remote_code=False,
+        output_loading_info=True,
+        ignore_mismatched_sizes=True,
     )
+    if report["mismatched_keys"]:
+        name, stored, implied = min(report["mismatched_keys"])
+        raise InputError(
+            f"{KEY}: {name} has shape {tuple(stored)}, and config.json implies {tuple(implied)}. "
+            "Use the config.json that came with these weights."
+        )
     if report["missing_keys"]:  # transformers would fill them at random
         raise InputError(
             f"{KEY}: its files lack {', '.join(sorted(report['missing_keys'])[:3])}. "

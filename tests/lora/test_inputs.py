@@ -10,6 +10,7 @@ from megarl.cluster.layout import Layout
 from megarl.config.load import load_config
 from megarl.config.lora import Lora
 from megarl.errors import InputError
+from megarl.locations import model_folder
 from megarl.memory.host import checkpoint_bytes
 from megarl.memory.workload import read_workload
 from megarl.models.adapters import Adapter, check_stages, choose_adapters, sites
@@ -17,6 +18,7 @@ from megarl.models.folder import weight_files
 from megarl.models.merged import MergedFiles
 from megarl.models.peft_folder import CONFIG, WEIGHTS, read_start
 from megarl.models.spec import read_spec
+from megarl.preparation import prepare
 from tests.support.families import write_family
 from tests.support.lora import write_adapters
 from tests.support.models import make_spec
@@ -58,6 +60,26 @@ def test_what_a_folder_has_and_megarl_lacks_is_refused(base, tmp_path, fields, t
     save_file(load_file(tmp_path / WEIGHTS) | more, tmp_path / WEIGHTS)
     with pytest.raises(InputError, match=f"model.lora.path: .*{message}"):
         read(base, tmp_path)
+
+
+def test_all_linear_adapts_a_router(tmp_path):
+    base = write_family(tmp_path / "base", "mixtral")
+    write_adapters(base, tmp_path, target_modules="all-linear", target_parameters=None)
+    with pytest.raises(InputError, match=r"adapts the router model.layers.0.mlp.gate"):
+        read(base, tmp_path)
+
+
+def test_a_folder_is_no_model_and_names_its_base(tmp_path):
+    def notes(setting):
+        return " ".join(prepare(load_config("tiny", [setting]), 1).notes)
+
+    config = write_adapters(model_folder("builtin:tiny"), tmp_path) / CONFIG
+    with pytest.raises(InputError, match=r"holds only adapters.*model.lora.path"):
+        notes(f"model.path={tmp_path}")
+    for name, is_noted in (("builtin:tiny", False), ("owner/tuned", True)):
+        fields = json.loads(config.read_text()) | {"base_model_name_or_path": name}
+        config.write_text(json.dumps(fields))
+        assert (f"was trained on {name}" in notes(f"model.lora.path={tmp_path}")) == is_noted
 
 
 def test_an_older_folder_has_an_adapter_for_each_matrix_of_each_expert(tmp_path):

@@ -36,6 +36,7 @@ def values(scores):
     [
         ({}, None, 0),
         ({"pad_token_id": None}, None, 0),
+        ({"pad_token_id": -1}, None, 0),
         ({"pad_token_id": 3, **MOODS}, -1, 2),  # the template's last token pads too
         ({"model_type": "bert", "template": None, **MOODS}, "glad", 1),
     ],
@@ -83,6 +84,20 @@ def test_what_is_no_reward_model_is_refused(tmp_path):
         file.unlink()
     with pytest.raises(InputError, match="tokenizer"):
         load(moods, label=0)
+
+
+def test_damaged_files_are_refused(tmp_path):
+    path = write_classifier(tmp_path) / "config.json"
+    config = json.loads(path.read_text())
+    for size, message in (("8", "intermediate_size"), (8, r"down_proj.weight has shape \(32, 48")):
+        path.write_text(json.dumps(config | {"intermediate_size": size}))
+        with pytest.raises(InputError, match=message):
+            load(tmp_path)
+
+    weights = tmp_path / "model.safetensors"
+    weights.write_bytes(weights.read_bytes()[:-1])
+    with pytest.raises(InputError, match=r"reward.model.path: .*safetensors can't be read"):
+        find_classifier(settings.RewardModel(path=str(tmp_path)))
 
 
 def test_the_settings_must_agree():
