@@ -59,7 +59,9 @@ class Reward(Section):
         "local", description="Score on `all` nodes of the Ray cluster, or on this many."
     )
     calls_in_flight: Count = Field(
-        256, description="Calls of `async` rewards and of the judge at once, over the whole run."
+        256,
+        description="Calls of `async` rewards and of the judge at once, over the whole run. "
+        "A pool gets at least one.",
     )
     retries: Auto | NonNegativeInt = Field(
         "auto", description="Further tries of a failed reward. `auto`: 5 for the judge, else 0."

@@ -139,6 +139,8 @@ except KeyboardInterrupt:
 def test_the_run_saves_when_its_script_is_interrupted_or_killed(number, tmp_path):
     command = [sys.executable, script(ENDLESS)]
     options = {"stdout": subprocess.PIPE, "text": True, "start_new_session": True}
+    # A shell's background job ignores SIGINT, and its children would too.
+    options["preexec_fn"] = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)
     with subprocess.Popen(command, env=environment(TMPDIR=str(tmp_path)), **options) as process:
         next(line for line in process.stdout if line.startswith("step      2/"))
         children = psutil.Process(process.pid).children(recursive=True)
