@@ -43,7 +43,10 @@ def run(command):
             if cue and cue in line:
                 process.send_signal(signal.SIGINT)
     assert not cue or cue in output, output
-    assert process.returncode in ((0, 130) if cue else (0,)), output
+    statuses = [0, 130] if cue else [0]
+    if command.startswith("tensorboard"):  # it prints its address before it catches Ctrl-C
+        statuses.append(-signal.SIGINT)
+    assert process.returncode in statuses, output
     return output
 
 

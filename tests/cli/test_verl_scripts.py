@@ -17,6 +17,7 @@ from tests.support.processes import megarl, read_jsonl
 STAND_IN = """
 command_not_found_handle() {
     case "$*" in
+        tee*) while read -r; do :; done ;;  # or the trainer's trace would meet a closed pipe
         *torch_npu*) return 1 ;;
         dirname*) echo "${2%/*}" ;;
         *verl.trainer.*)
