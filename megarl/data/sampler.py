@@ -56,12 +56,8 @@ class Sampler:
         """The number of prompts still to come."""
         return len(self.again) + max(self._total - self.position, 0)
 
-    def take(self, count: int) -> list[Draw]:
-        """The next `count` prompts, or fewer at the end of the stream."""
-        return [self.draw(group) for group in self.take_groups(count)]
-
     def take_groups(self, count: int) -> list[int]:
-        """As `take`, but only their numbers. It reads and tokenises nothing."""
+        """The next `count` groups' numbers, or fewer at the end. It reads and tokenises nothing."""
         count = max(count, 0)
         repeated = self.again[:count]
         self.again = self.again[count:]
