@@ -2,31 +2,20 @@
 
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from itertools import dropwhile
 from pathlib import Path
-from typing import NamedTuple
 
 from megarl.config.dialects import conditions, programs
 from megarl.config.dialects.conditions import Truth, both, either, negated
-from megarl.config.dialects.words import (
-    COMPUTED,
-    UNSET,
-    Variables,
-    gap,
-    gaps,
-    known_text,
-    piece_end,
-)
+from megarl.config.dialects.tokens import tokenize
+from megarl.config.dialects.words import COMPUTED, UNSET, Variables, gap, gaps, known_text
 from megarl.errors import InputError
 
-_BLANK = re.compile(r"(?:[ \t\xa0]|\\\n|\\\Z)*(?:#.*)?")
-_OPERATOR = re.compile(r"\d*(?:<<<|<<-?|[<>]&|>>|[<>])|&>>?|&&|\|[|&]|;;|[;&|()\n]")
 _ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)(\+?)=(.*)", re.S)
 _ENDS = ("\n", ";", "&", "&&", "||", "|", "|&", ";;", ")", "")
 _DECLARERS = ("export", "local", "readonly", "declare")
-_REDIRECTION = re.compile(r"[\d&]?[<>]+[&-]?")
 # What sends a command's output elsewhere, other than to nowhere.
 _DIVERSION = re.compile(r"(?<!\|)\|(?!\|)|(?<!2)>(?! */dev/null)")
 _MAX_TOKENS = 1_000_000  # functions that call each other could take for ever
@@ -48,11 +37,6 @@ class _Call:
     status: Truth = None  # that it returns
 
 
-class _Token(NamedTuple):
-    text: str  # empty at the end of the file
-    line: int
-
-
 def read_commands(text: str, environment: Mapping[str, str], path: str = "") -> list[Command]:
     """The script's simple commands in order, without those in branches that are never taken."""
     known = {"HOME": str(Path.home()), "PWD": str(Path.cwd()), **environment}
@@ -67,51 +51,6 @@ def read_commands(text: str, environment: Mapping[str, str], path: str = "") -> 
     return reader.commands
 
 
-def _tokens(text: str) -> Iterator[_Token]:
-    """The words, as typed, and the operators. Redirections and here-documents are dropped."""
-    position = 0
-    line = 1
-    redirection = ""  # the operator whose target is the next token
-    delimiters: list[str] = []  # of the here-documents that start on the next line
-    while True:
-        start = next(_BLANK.finditer(text, position)).end()
-        if start >= len(text):
-            break
-        line += text.count("\n", position, start)
-        position = _token_end(text, start)
-        token = text[start:position]
-        if redirection:
-            if redirection in ("<<", "<<-"):
-                delimiters.append(token.strip("'\"\\"))
-            redirection = ""
-        elif _REDIRECTION.fullmatch(token):
-            redirection = token
-        else:
-            without_continuation = re.sub(r"(?<!\\)(\\\n)+\Z", "", token)
-            yield _Token(without_continuation, line)
-        while token == "\n" and delimiters:
-            position = _here_document_end(text, position, delimiters.pop(0))
-        line += text.count("\n", start, position)
-    yield _Token("", line)
-
-
-def _token_end(text: str, start: int) -> int:
-    if text.startswith(("((", "<(", ">("), start):
-        return piece_end(text, text.index("(", start))
-    operator = _OPERATOR.match(text, start)
-    if operator:
-        return operator.end()
-    end = start
-    while end < len(text) and text[end] not in " \t\xa0\n;&|()<>":
-        end = piece_end(text, end)
-    return end
-
-
-def _here_document_end(text: str, start: int, delimiter: str) -> int:
-    last_line = re.compile(rf"^\t*{re.escape(delimiter)}$|\Z", re.M)
-    return next(last_line.finditer(text, start)).end()
-
-
 class _Reader:
     """A recursive-descent parser that follows the script's variables and collects its commands.
 
@@ -122,7 +61,7 @@ class _Reader:
     def __init__(
         self, text: str, environment: Mapping[str, str], variables: Mapping[str, list[str]]
     ) -> None:
-        self.tokens = list(_tokens(text))
+        self.tokens = list(tokenize(text))
         self.position = 0
         self.tokens_taken = 0
         self.environment = environment
