@@ -96,7 +96,7 @@ class _Loader(yaml.SafeLoader):
         start = node.start_mark
         end = node.end_mark
         if node.style == '"' and start and start.buffer and end:
-            eaten = _EATEN_COMMAND.search(start.buffer, start.pointer, end.pointer)
+            eaten = _EATEN_COMMAND.search(start.buffer[start.pointer : end.pointer])
             if eaten:
                 raise _refusal(
                     f"between double quotes, {eaten[1]} begins with a control character. "
