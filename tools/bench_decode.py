@@ -53,21 +53,33 @@ def token_step_ms(
 
     vLLM keeps its memory until the process ends, so call this once in a process.
     """
-    before_median = (2 + BURSTS // 2) * BURST_TOKENS - BURST_TOKENS // 2
-    prompt_tokens = max(context - before_median, 1)
-    vocab = read_spec(folder, prompt_tokens + RESPONSE_TOKENS).vocab
+    vocab = read_spec(folder, _prompt_tokens(context) + RESPONSE_TOKENS).vocab
     figures = {}
     with join_world() as world:
-        engine = _start(folder, max(rows), prompt_tokens, settings, world)
+        engine = _start(folder, max(rows), _prompt_tokens(context), settings, world)
         for count in rows:
-            keys = _prefill(engine, count, prompt_tokens, vocab)
-            _burst_step_ms(engine, count)  # warms up
-            figures[count] = statistics.median(_burst_step_ms(engine, count) for _ in range(BURSTS))
-            print(f"{count} rows: {figures[count]:.3f} ms a token step", flush=True)
-            if kernels:
-                _list_kernels(engine, count)
-            engine.abort(keys)
+            figures[count] = engine_step_ms(engine, count, vocab, context, kernels)
     return figures
+
+
+def engine_step_ms(
+    engine: Engine, rows: int, vocab: int, context: int = CONTEXT, kernels: bool = False
+) -> float:
+    """The same for an engine that has started, and is idle."""
+    keys = _prefill(engine, rows, _prompt_tokens(context), vocab)
+    _burst_step_ms(engine, rows)  # warms up
+    step_ms = statistics.median(_burst_step_ms(engine, rows) for _ in range(BURSTS))
+    print(f"{rows} rows: {step_ms:.3f} ms a token step", flush=True)
+    if kernels:
+        _list_kernels(engine, rows)
+    engine.abort(keys)
+    return step_ms
+
+
+def _prompt_tokens(context: int) -> int:
+    """The length with which the median burst has `context` tokens behind it."""
+    before_median = (2 + BURSTS // 2) * BURST_TOKENS - BURST_TOKENS // 2
+    return max(context - before_median, 1)
 
 
 def _start(
