@@ -12,27 +12,36 @@ from torch import Tensor
 from megarl.errors import RunError
 from megarl.models.entry import Shape
 
+_ALIGNMENT = 8  # elements
+
 
 class Canvas:
     """Room for one bucket of whole shapes, which the next bucket takes over."""
 
-    _ALIGNMENT = 8  # elements
-
     def __init__(self, device: torch.device) -> None:
         self._flat = torch.empty(0, device=device)
 
+    def reserve(self, buckets: Iterable[Mapping[str, Shape]], dtype: torch.dtype) -> None:
+        """Makes room for any of these buckets. Growing later costs one that a loader still has."""
+        most = max((sum(_slots(shapes)) for shapes in buckets), default=0)
+        if dtype != self._flat.dtype or most > len(self._flat):
+            self._flat = self._flat.new_empty(0)  # first, so that it can be freed
+            self._flat = torch.empty(most, dtype=dtype, device=self._flat.device)
+
     def blank(self, shapes: Mapping[str, Shape], dtype: torch.dtype) -> dict[str, Tensor]:
         """A tensor of NaN for each shape."""
-        sizes = [math.prod(shape) for shape in shapes.values()]
-        slots = [size + -size % self._ALIGNMENT for size in sizes]
-        if dtype != self._flat.dtype or sum(slots) > len(self._flat):
-            self._flat = self._flat.new_empty(0)  # first, so that it can be freed
-            self._flat = torch.empty(sum(slots), dtype=dtype, device=self._flat.device)
+        self.reserve([shapes], dtype)
+        slots = _slots(shapes)
         pieces = self._flat[: sum(slots)].fill_(math.nan).split(slots)
         return {
-            name: piece[:size].view(shapes[name])
-            for name, size, piece in zip(shapes, sizes, pieces, strict=True)
+            name: piece[: math.prod(shape)].view(shape)
+            for (name, shape), piece in zip(shapes.items(), pieces, strict=True)
         }
+
+
+def _slots(shapes: Mapping[str, Shape]) -> list[int]:
+    """The elements that each tensor takes, with its padding."""
+    return [math.ceil(math.prod(shape) / _ALIGNMENT) * _ALIGNMENT for shape in shapes.values()]
 
 
 def check_loaded(parameters: Iterable[tuple[str, Tensor]]) -> None:

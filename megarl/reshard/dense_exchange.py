@@ -25,7 +25,7 @@ Shards = Sequence[tuple[Entry, Weight]]
 class _Round(NamedTuple):
     """An all-to-all that is under way."""
 
-    work: dist.Work | None
+    work: dist.Work
     arrivals: list[tuple[Box, Tensor]]
     outgoing: Tensor  # which must outlive the work
 
@@ -98,6 +98,7 @@ class _Exchange:
     def run(self, plans: Sequence[BucketPlan]) -> Iterator[Bucket]:
         """The next bucket's first round is on its way while the caller loads this one."""
         canvas = Canvas(self._device)
+        canvas.reserve((plan.shapes for plan in plans), self._dtype)
         rounds = (self._start(plan, index) for plan in plans for index in range(plan.rounds))
         under_way = next(rounds, None)
         for plan in plans:
@@ -130,6 +131,7 @@ class _Exchange:
         work = dist.all_to_all_single(
             incoming, outgoing, receive_sizes, send_sizes, group=self._group, async_op=True
         )
+        assert work is not None
         boxes = [move.box for _, move in receives]
         return _Round(work, list(zip(boxes, receive_slots, strict=True)), outgoing)
 
@@ -150,7 +152,6 @@ class _Exchange:
 
 
 def _finish(round_: _Round, bucket: Mapping[str, Tensor]) -> None:
-    assert round_.work
     round_.work.wait()
     for box, values in round_.arrivals:
         bucket[box.name][box.slices()].copy_(values)

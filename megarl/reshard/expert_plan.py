@@ -6,7 +6,7 @@ moves a slice of the hidden size of one matrix, so that any bucket size can be m
 """
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import NamedTuple
@@ -19,7 +19,6 @@ class Holder(NamedTuple):
 
     layers: tuple[int, ...]  # those of its pipeline stage
     shard: ExpertShard
-    copy: int  # which whole copy of the experts it belongs to
 
 
 class Round(NamedTuple):
@@ -57,19 +56,13 @@ class ExpertPlan:
 
 @cache
 def colocated_plan(
-    holders: tuple[Holder, ...], replica: tuple[ExpertShard, ...], hidden: int, limit: int
+    holders: tuple[Holder, ...], wanted: tuple[ExpertShard, ...], hidden: int, limit: int
 ) -> ExpertPlan:
-    """Among the trainer's ranks, each of which is a rank of a replica too.
+    """Among the `holders` of one copy, each of whose engines holds its shard in `wanted`.
 
-    `replica` has the shard of each of a replica's ranks. In a round, no rank sends more than
-    `limit` elements, or receives more.
+    In a round, no rank sends more than `limit` elements, or receives more.
     """
-    transfers = [
-        transfer
-        for rank, own in enumerate(holders)
-        for transfer in _supply(rank, replica[rank % len(replica)], holders, own.copy)
-    ]
-    return _plan(len(holders), transfers, hidden, limit)
+    return _plan(len(holders), _transfers(holders, wanted, first=0), hidden, limit)
 
 
 @cache
@@ -77,22 +70,21 @@ def split_plan(
     holders: tuple[Holder, ...], replica: tuple[ExpertShard, ...], hidden: int, limit: int
 ) -> ExpertPlan:
     """Among the `holders` of one copy, followed by the ranks of one replica."""
-    transfers = [
-        transfer
-        for rank, shard in enumerate(replica, len(holders))
-        for transfer in _supply(rank, shard, holders, holders[0].copy)
-    ]
+    transfers = _transfers(holders, replica, first=len(holders))
     return _plan(len(holders) + len(replica), transfers, hidden, limit)
 
 
-def _supply(
-    receiver: int, wanted: ExpertShard, holders: Sequence[Holder], copy: int
-) -> Iterator[Transfer]:
-    for sender, holder in enumerate(holders):
-        if holder.copy == copy and holder.layers:
-            shard = holder.shard.overlap(wanted)
-            if shard.size:
-                yield Transfer(sender, receiver, holder.layers, shard)
+def _transfers(
+    holders: Sequence[Holder], wanted: Sequence[ExpertShard], first: int
+) -> list[Transfer]:
+    """What brings the members from `first` on their shards in `wanted`."""
+    transfers = []
+    for receiver, shard in enumerate(wanted, first):
+        for sender, holder in enumerate(holders):
+            common = holder.shard.overlap(shard)
+            if holder.layers and common.size:
+                transfers.append(Transfer(sender, receiver, holder.layers, common))
+    return transfers
 
 
 def _plan(members: int, transfers: list[Transfer], hidden: int, limit: int) -> ExpertPlan:

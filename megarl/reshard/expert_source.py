@@ -46,28 +46,35 @@ class ExpertSource:
         self._replica = replica_shards(spec, settings)
         self._limit = bucket_bytes // 2 // like.element_size()  # half to send, half to receive
         self.weights = _trainer_weights(shards, spec, groups)
-        own = Holder(tuple(self.weights.layers), self.weights.shard, groups.expert_dp.rank())
-        self._holders = tuple(groups.world.gather(own))
-        self.copy = own.copy
+        self.copy = groups.expert_dp.rank()
         self.copies = groups.layout.expert_dp
-        self.fingerprints = self._gather_fingerprints(spec, groups.expert_model)
+        self._group = groups.expert_model
+        self._ranks = dist.get_process_group_ranks(self._group)
+        holders = groups.world.gather(Holder(tuple(self.weights.layers), self.weights.shard))
+        self._holders = tuple(holders[rank] for rank in self._ranks)
+        self.fingerprints = self._gather_fingerprints(spec, self._group)
 
     def for_own_engine(self) -> ExpertUpdate:
         """Where every rank has an engine. All ranks must run the update to its end."""
-        plan = colocated_plan(self._holders, self._replica, self._hidden, self._limit)
-        parts = self._exchange(plan, self._world.rank).run(self.weights, _all_to_all)
+        wanted = tuple(self._replica[rank % len(self._replica)] for rank in self._ranks)
+        plan = colocated_plan(self._holders, wanted, self._hidden, self._limit)
+        parts = self._exchange(plan).run(self.weights, self._all_to_all)
         return ExpertUpdate(self.fingerprints, parts)
 
     @cached_property
     def to_replicas(self) -> ExpertExchange:
         """The exchange with a replica on GPUs of its own. All copies have the same plan."""
-        ranks = [rank for rank, holder in enumerate(self._holders) if holder.copy == self.copy]
-        holders = tuple(self._holders[rank] for rank in ranks)
-        plan = split_plan(holders, self._replica, self._hidden, self._limit)
-        return self._exchange(plan, ranks.index(self._world.rank))
+        return self._exchange(split_plan(self._holders, self._replica, self._hidden, self._limit))
 
-    def _exchange(self, plan: ExpertPlan, member: int) -> ExpertExchange:
-        return ExpertExchange(plan, member, self._dtype, self._world.device)
+    def _exchange(self, plan: ExpertPlan) -> ExpertExchange:
+        return ExpertExchange(plan, self._group.rank(), self._dtype, self._world.device)
+
+    def _all_to_all(self, buffers: RoundBuffers) -> None:
+        """Within one copy, because NCCL connects every pair of a group, even for no bytes."""
+        outgoing, incoming = buffers
+        dist.all_to_all_single(
+            incoming.flat, outgoing.flat, incoming.sizes, outgoing.sizes, self._group
+        )
 
     def _gather_fingerprints(self, spec: ModelSpec, group: dist.ProcessGroup) -> Tensor:
         shape = (len(spec.expert_layers), router_of(spec).experts, len(MATRICES), spec.expert_ffn)
@@ -111,8 +118,3 @@ def _trainer_weights(
     experts = nth_part(router_of(spec).experts, groups.ep.rank(), groups.layout.ep)
     neurons = nth_part(spec.expert_ffn, groups.etp.rank(), groups.layout.etp)
     return ExpertWeights(ExpertShard(experts, neurons), _Layers(layers))
-
-
-def _all_to_all(buffers: RoundBuffers) -> None:
-    outgoing, incoming = buffers
-    dist.all_to_all_single(incoming.flat, outgoing.flat, incoming.sizes, outgoing.sizes)

@@ -141,9 +141,10 @@ def watch(world, folder):
         shards = s.load().parameters
         settings = Rollout(engine="vllm", tp=2)
         with torch.profiler.profile(profile_memory=True) as profile:
-            for bucket in dense_buckets(shards, s.spec, s.groups, settings, 2 * BUCKET):
+            # As in an engine, the loop's variable holds a bucket until the next one is there.
+            for _ in dense_buckets(shards, s.spec, s.groups, settings, 2 * BUCKET):
                 with torch.profiler.record_function("load"):
-                    bucket.clear()
+                    pass
         events = sorted(profile.profiler.kineto_results.events(), key=lambda e: e.start_ns())
         sizes = torch.tensor([event.nbytes() for event in events if event.name() == "[memory]"])
         order = [e.name() for e in events if e.name() in ("load", "c10d::alltoall_base_")]

@@ -96,7 +96,7 @@ def split(world, folder, by_experts):
     """Ranks 0 to 3 are a trainer at EP2 x PP2, and the others a replica."""
     stages = [(0,), (2, 3)]
     holders = tuple(
-        Holder(layers, ExpertShard(nth_part(EXPERTS, ep_rank, 2), range(WIDTH)), 0)
+        Holder(layers, ExpertShard(nth_part(EXPERTS, ep_rank, 2), range(WIDTH)))
         for layers, ep_rank in product(stages, range(2))
     )
     replica = replica_shards(read_spec(folder, 1), Rollout(tp=4, expert_parallel=by_experts))
@@ -150,17 +150,18 @@ def test_no_rank_receives_much_more_than_its_engine_holds(results):
 SIZES = st.sampled_from([1, 2, 4])
 
 
-@given(SIZES, SIZES, SIZES, SIZES, SIZES, st.booleans(), st.integers(1, 400))
-def test_a_plan_brings_each_element_once_within_its_limit(ep, etp, pp, copies, tp, whole, limit):
+@given(SIZES, SIZES, SIZES, SIZES, st.booleans(), st.integers(1, 400))
+def test_a_plan_brings_each_element_once_within_its_limit(ep, etp, pp, tp, whole, limit):
     stages = [(), (1, 2), (3,), (4, 5, 6)][-pp:]
     holders = tuple(
-        Holder(layers, ExpertShard(nth_part(4, e, ep), nth_part(8, t, etp)), copy)
-        for layers, copy, e, t in product(stages, range(copies), range(ep), range(etp))
+        Holder(layers, ExpertShard(nth_part(4, e, ep), nth_part(8, t, etp)))
+        for layers, e, t in product(stages, range(ep), range(etp))
     )
     by_experts = [ExpertShard(nth_part(4, rank, tp), range(8)) for rank in range(tp)]
     by_width = [ExpertShard(range(4), nth_part(8, rank, tp)) for rank in range(tp)]
     replica = tuple(by_experts if whole else by_width)
-    plan = colocated_plan(holders, replica, 3, limit)
+    wanted = tuple(replica[rank % tp] for rank in range(len(holders)))
+    plan = colocated_plan(holders, wanted, 3, limit)
     last = len(holders) - 1
     counts = np.zeros((7, 4, 8, 3), int)
     for round_ in (each for each in plan.rounds if each.matrix == "up"):
