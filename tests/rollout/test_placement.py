@@ -1,5 +1,6 @@
 """The queue of groups, and a trainer rank's requests to split replicas."""
 
+import socket
 from contextlib import ExitStack, closing
 
 import numpy as np
@@ -8,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from megarl.cluster import mailbox
-from megarl.cluster.mailbox import Mailbox, Network
+from megarl.cluster.mailbox import Address, Mailbox, Network
 from megarl.config.schema import Rollout
 from megarl.data.sample import Key, Sample
 from megarl.engines.engine import Request, Sampling
@@ -89,6 +90,27 @@ def test_messages_keep_their_order_and_another_jobs_are_not_read(boxes):
         while len(received) < len(messages):
             received += receiver.receive(WAIT) or ["nothing"]
         assert received + receiver.receive(0.05) == messages
+
+
+def test_a_broken_connection_loses_no_message_and_repeats_none(boxes, monkeypatch):
+    """A relay cuts each connection within a message, and passes on one receipt of several."""
+    monkeypatch.setattr(mailbox, "_RETRY_SECONDS", 0)
+    sender, receiver, _ = boxes
+    messages = [bytes([number]) * 1000 for number in range(8)]
+    received = []
+    with socket.create_server(("127.0.0.1", 0)) as relay:
+        relay.settimeout(WAIT)
+        for message in messages:
+            sender.send(Address(*relay.getsockname()), message)
+        for _ in range(5):
+            with relay.accept()[0] as near, socket.create_connection(receiver.address) as far:
+                far.sendall(near.recv(3500, socket.MSG_WAITALL))  # three messages and a half
+                near.sendall(far.recv(3, socket.MSG_WAITALL)[:1])
+                near.shutdown(socket.SHUT_WR)
+                while near.recv(2**16):  # until the sender has given this connection up
+                    pass
+            received += receiver.receive()
+    assert received == messages[:7]
 
 
 def test_a_peer_that_stays_unreachable_is_named(boxes, monkeypatch):
