@@ -16,12 +16,13 @@ from megarl.errors import RunError
 from megarl.kernels.chunks import chunk_rows
 from megarl.kernels.head import Head
 from megarl.kernels.head_torch import Factors
-from megarl.models.attention import Rotary, Segments
+from megarl.models.attention import Segments
 from megarl.models.backend import Backend
 from megarl.models.entry import Entry, Weight
 from megarl.models.gpt import build_chunks, load_shards, match_table
 from megarl.models.ownership import Place
 from megarl.models.recurrence import recurrence_of
+from megarl.models.rotary import Rotary
 from megarl.models.router import TopKRouter
 from megarl.models.spec import ModelSpec
 from megarl.models.stored import StoredWeights
