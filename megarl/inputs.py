@@ -14,7 +14,7 @@ from megarl.config.data import Data
 from megarl.config.reward import Reward
 from megarl.config.schema import Config
 from megarl.data.fields import Keys
-from megarl.data.image_checks import check_images, rows_with_images
+from megarl.data.image_checks import absent_images, check_images, rows_with_images
 from megarl.data.omissions import Remark, find_omissions
 from megarl.data.prompts import Indices, Prompt, Prompts, find_overlong, token_counts
 from megarl.data.rendering import Chat
@@ -118,7 +118,7 @@ def remarks(
         lambda _, kind: kind.roles[-1:] == ("assistant",),
         ". If it is the answer and no prefill, remove it",
     )
-    notes += unseen_fields(files)
+    notes += unseen_fields(files) + absent_images(files, data)
     if data.template == "auto":
         remark(
             "of AReaL's get the chat template",

@@ -10,7 +10,7 @@ import numpy as np
 from megarl import __version__
 from megarl.config.schema import Config
 from megarl.data.demonstrations import Demonstrator, Survey
-from megarl.data.image_checks import check_images
+from megarl.data.image_checks import absent_images, check_images
 from megarl.data.omissions import Remark, find_omissions
 from megarl.data.prompts import Prompt, Prompts
 from megarl.data.store import Rows, made_once
@@ -49,7 +49,7 @@ def load_demonstrations(
     data = config.data
     demonstrator = demonstrator_of(config, tokenizer)
     files = open_files(names, data, supervised=True)
-    notes = unseen_fields(files)
+    notes = unseen_fields(files) + absent_images(files, data)
     dropped = []
     overlong = 0
     total = 0

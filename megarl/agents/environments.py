@@ -17,6 +17,7 @@ from megarl.agents.tools import FunctionTool, Tool
 from megarl.data.image import image_message, is_picture, read_image
 from megarl.data.rendering import Chat
 from megarl.data.row import SYSTEM_ROLES, Messages
+from megarl.data.values import Malformed
 from megarl.errors import InputError
 
 _CLOSE_S = 10.0  # how long an episode waits for `close`, which then goes on without it
@@ -217,7 +218,10 @@ def numbers_in(values: dict[str, Any]) -> dict[str, float]:
 
 def _as_messages(value: Any) -> Messages:
     if is_picture(value):
-        return [image_message("user", "", [read_image(value)])]
+        try:
+            return [image_message("user", "", [read_image(value)])]
+        except Malformed as error:
+            raise InputError(f"An environment's observation{error}") from None
     if isinstance(value, str):
         return [{"role": "user", "content": value}]
     if isinstance(value, dict | list):

@@ -9,6 +9,7 @@ import numpy as np
 
 from megarl.config.data import Data
 from megarl.data.demonstrations import Demonstrator
+from megarl.data.image_checks import absent_images
 from megarl.data.row import Row
 from megarl.data.tokenizer import Tokenizer
 from megarl.errors import InputError
@@ -31,7 +32,7 @@ def show_demonstrations(
     tokenizer = Tokenizer(model_folder(model))
     demonstrator = Demonstrator(tokenizer, settings)
     files = open_files(names, settings, supervised=True)
-    notes = unseen_fields(files)
+    notes = unseen_fields(files) + absent_images(files, settings)
     for rows in files:
         _, file_notes = examine(rows, demonstrator, tokenizer.size)
         notes += file_notes

@@ -11,7 +11,7 @@ import os
 import re
 import struct
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeGuard
@@ -27,6 +27,8 @@ MARK = "<image>"
 IMAGES = "images"
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP")
 _SOURCES = ("bytes", "image", "image_url", "url", "path")  # in an object, the first that is set
+_SIZING = ("max_pixels", "min_pixels", "resized_height", "resized_width")  # verl's, beside a source
+_PNG_MODES = ("1", "L", "LA", "P", "RGB", "RGBA", "I;16")  # those of Pillow's that a PNG holds
 _DATA_URL = re.compile(r"data:[^,]*;base64,")
 _ORIENTATION = 0x0112  # EXIF's tag. From 5 on, its values swap width and height
 _UPRIGHT = {  # Pillow's transposition for each orientation
@@ -51,6 +53,7 @@ class Image:
 
     content: bytes = b""
     path: str = field(default="", compare=False)
+    sizing: tuple[tuple[str, Any], ...] = field(default=(), compare=False)  # as its row asks
 
     def __repr__(self) -> str:
         return self.path or f"image {self.digest[:16]}"
@@ -98,12 +101,22 @@ class Image:
             )
         self.open()
 
+    def check_sizing(self, image_kwargs: dict[str, Any]) -> None:
+        """Refuses a size of its own, since one processor sizes all of a run's images."""
+        for name, value in self.sizing:
+            if image_kwargs.get(name) == value:
+                continue
+            fix = "Resize the file, and remove that field."
+            if name.endswith("_pixels"):
+                fix = f"Remove that field, or set data.image_kwargs.{name}={value} for all images."
+            raise InputError(f"{self} asks for {name}={value}, and no image is sized apart. {fix}")
+
     def loaded(self, folder: Path) -> "Image":
         """The image with its content."""
         if self.content:
             return self
         try:
-            return Image(locate(self.path, folder).read_bytes(), self.path)
+            return replace(self, content=locate(self.path, folder).read_bytes())
         except (OSError, ValueError) as error:
             reason = getattr(error, "strerror", None) or error
             raise InputError(
@@ -173,16 +186,15 @@ def read_image(value: Any) -> Image:
     if isinstance(value, Image):
         return value
     if isinstance(value, dict) and has_source(value):
-        return read_image(next(value[name] for name in _SOURCES if not is_empty(value.get(name))))
+        return _from_object(value)
     if is_picture(value):
-        file = io.BytesIO()
-        (value.convert("RGB") if value.mode in ("CMYK", "YCbCr") else value).save(file, "PNG")
-        return Image(file.getvalue())
+        return _from_picture(value)
     if isinstance(value, bytes) and value:
         return Image(value)
     if isinstance(value, str | os.PathLike) and value:
         return _from_text(str(value))
-    raise Malformed(f" has an image that is {value!r:.40}. {_FORMS}")
+    shown = " ".join(repr(value).split())
+    raise Malformed(f" has an image that is {shown:.40}. {_FORMS}")
 
 
 def is_image_part(part: Any) -> TypeGuard[dict[str, Any]]:
@@ -192,6 +204,50 @@ def is_image_part(part: Any) -> TypeGuard[dict[str, Any]]:
 def has_source(part: dict[str, Any]) -> bool:
     """Whether an object holds or names an image. A bare part only marks a place for one."""
     return any(not is_empty(part.get(name)) for name in _SOURCES)
+
+
+def _from_object(fields: dict[str, Any]) -> Image:
+    given = {name: value for name, value in fields.items() if not is_empty(value)}
+    image = read_image(next(given[name] for name in _SOURCES if name in given))
+    sizing = tuple((name, given[name]) for name in _SIZING if name in given)
+    return replace(image, sizing=image.sizing + sizing)
+
+
+def _from_picture(picture: "PIL.Image.Image") -> Image:
+    """One of Pillow's images as a PNG, with the orientation of the file that it came from."""
+    import PIL.Image
+
+    if picture.mode in ("I", "F"):
+        raise Malformed(
+            f" has an image in Pillow's mode {picture.mode}, whose values have no fixed range. "
+            "Scale them to 0-255, and convert it to mode L."
+        )
+    file = io.BytesIO()
+    exif = PIL.Image.Exif()
+    try:
+        picture.load()  # which turns a TIFF upright
+        orientation = _orientation(picture)
+        if orientation > 1:
+            exif[_ORIENTATION] = orientation
+        _in_png_mode(picture).save(file, "PNG", exif=exif or None)
+    except AssertionError:  # how Pillow fails once `with Image.open(...)` has ended
+        raise Malformed(" has an image whose file is closed. Call its load() first.") from None
+    except (OSError, SyntaxError, ValueError) as error:
+        raise Malformed(f" has an image that Pillow can't read ({error}). Replace it.") from None
+    return Image(file.getvalue())
+
+
+def _in_png_mode(picture: "PIL.Image.Image") -> "PIL.Image.Image":
+    import numpy as np
+    import PIL.Image
+
+    if picture.mode in _PNG_MODES:
+        return picture
+    if picture.mode.startswith("I;16"):  # in another byte order
+        return PIL.Image.fromarray(np.asarray(picture).astype(np.uint16))
+    if picture.mode == "La":  # Pillow converts it to nothing else
+        return picture.convert("LA")
+    return picture.convert("RGBA" if picture.has_transparency_data else "RGB")
 
 
 def _from_text(text: str) -> Image:

@@ -1,4 +1,4 @@
-"""The check at start-up that every image of a prompt file can be used."""
+"""The checks at start-up that every image of a prompt file can be used, and that none is lost."""
 
 import os
 import sys
@@ -7,7 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 from numpy.typing import NDArray
 
-from megarl.data.image import images_in, locate
+from megarl.config.data import Data
+from megarl.data.image import MARK, images_in, locate
 from megarl.data.store import Rows, made_once
 from megarl.errors import InputError
 
@@ -41,6 +42,25 @@ def check_images(rows: Rows, max_pixels: int) -> str:
 
     stamps = [_stamp(locate(path, rows.home)) for path in rows.image_paths]
     return made_once("images", (rows.key, stamps, max_pixels), check_all).name
+
+
+def absent_images(files: list[Rows], data: Data) -> list[str]:
+    """A note if rows seem to lack their images. No refusal: a prompt on SVG may have a mark."""
+    kinds = [(rows, kind) for rows in files for kind in rows.kinds]
+    marked = [(rows, kind) for rows, kind in kinds if kind.extras.bare_marks]
+    if marked:
+        count = sum(kind.rows for _, kind in marked)
+        rows, kind = marked[0]
+        return [
+            f'{count} prompt(s) have {MARK} and no image in "{data.images_key}", the first at '
+            f"{rows[kind.first].where}. It stays text. If it stands for an image, add that, or "
+            "name its field with data.images_key"
+        ]
+    has_images = any(kind.extras.images for _, kind in kinds)
+    if files and not has_images and data.images_key != Data().images_key:
+        names = ", ".join(rows.name for rows in files)
+        return [f'no row of {names} has an image in "{data.images_key}". Check data.images_key']
+    return []
 
 
 def _stamp(path: os.PathLike[str]) -> tuple[int, int] | None:

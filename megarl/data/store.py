@@ -22,7 +22,7 @@ from megarl.config import objects
 from megarl.data.fields import Keys, parse
 from megarl.data.files import MAX_ROW_BYTES, Records, open_bytes, too_large
 from megarl.data.formats import checked_records, is_parquet, read_records
-from megarl.data.image import IMAGES, images_in
+from megarl.data.image import IMAGES, MARK, images_in
 from megarl.data.image_rows import load_images
 from megarl.data.row import Row
 from megarl.data.values import Malformed
@@ -45,6 +45,7 @@ class Extras(NamedTuple):
     arguments: tuple[tuple[str, bool | None], ...] = ()  # each with its value, if it is a switch
     unused_fields: tuple[str, ...] = ()
     images: bool = False
+    bare_marks: bool = False  # whether it has an `<image>`, and no image
 
 
 _NO_EXTRAS = Extras()
@@ -242,14 +243,21 @@ def _shape(row: Row) -> tuple[str, tuple[str, ...], Extras]:
             has_calls |= "tool_calls" in message
             has_images |= IMAGES in message
     has_context = row.system or row.tools or row.template_kwargs or row.unused_fields
-    if not (has_context or has_calls or has_images):
+    has_bare_marks = not has_images and MARK in text
+    if not (has_context or has_calls or has_images or has_bare_marks):
         return text, tuple(roles), _NO_EXTRAS
     arguments = tuple(
         (name, value if isinstance(value, bool) else None)
         for name, value in row.template_kwargs.items()
     )
     extras = Extras(
-        bool(row.system), bool(row.tools), has_calls, arguments, row.unused_fields, has_images
+        system=bool(row.system),
+        tools=bool(row.tools),
+        tool_calls=has_calls,
+        arguments=arguments,
+        unused_fields=row.unused_fields,
+        images=has_images,
+        bare_marks=has_bare_marks,
     )
     return text, tuple(roles), extras
 

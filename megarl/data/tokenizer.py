@@ -98,6 +98,8 @@ class Tokenizer:
         """The ids with all the tokens of each image, for which they have only one so far."""
         if not images:
             return ids, ()
+        for image in images:
+            image.check_sizing(settings.image_kwargs)
 
         def encode(text: str) -> list[int]:
             return self.encode_rendered([Rendered(text, False)])[0]

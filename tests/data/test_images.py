@@ -116,6 +116,8 @@ def test_tiles_have_the_tokens_of_transformers_processor(tmp_path, size, splits)
         ({"images": [Image(picture(41, 24)).url]}, ["data.max_image_pixels=960"], "41 x 24 pixels"),
         ({"images": [Image(picture(402, 2)).url]}, [], "too narrow"),
         ({"images": ["https://example.invalid/a.png"]}, [], "downloads none"),
+        ({"images": [{"image": URL, "resized_width": 8}]}, [], "resized_width=8.*Resize the file"),
+        ({"prompt": user({"type": "image", "url": URL, "min_pixels": 9})}, [], "min_pixels=9"),
         ({"images": [7]}, [], "an image that is 7"),
         ({"images": [URL, URL]}, [], "2 image.s. in .images., and 1 <image>"),
         ({"images": [URL], "prompt": "<image><|image_pad|>"}, [], "has 2 of the model's image"),
@@ -155,6 +157,26 @@ def test_image_tokens_count_towards_the_limit_and_in_megarl_data(qwen):
     assert report["lengths"]["max"] - report["lengths"]["min"] == 14
 
 
+def test_an_image_s_own_size_must_be_the_run_s(qwen):
+    own = {"path": "pictures/wide.png", "max_pixels": 256}
+    name = write({"images": [{"path": own["path"]}]}, {"images": [own]}, name="set/rows.parquet")
+    with pytest.raises(InputError, match=r"row 2: .*set data\.image_kwargs\.max_pixels=256"):
+        load(qwen, name)
+    prompts, _ = load(qwen, name, "data.image_kwargs.max_pixels=256")
+    assert len(prompts[1].images[0].places) == 2
+
+
+def test_rows_that_seem_to_lack_their_images_are_counted(qwen):
+    name = write({"images": [URL]}, {"images": []}, {"prompt": "Say"}, {"figure": [URL]})
+    _, (note,) = load(qwen, name)
+    assert note.startswith('2 prompt(s) have <image> and no image in "images"')
+    assert "line 2" in note
+    name = write({"prompt": "Say", "figure": [URL]})
+    assert load(qwen, name, "data.images_key=figure")[1] == []
+    _, (note,) = load(qwen, name, "data.images_key=figures")
+    assert note.startswith('no row of set/rows.jsonl has an image in "figures"')
+
+
 def test_an_image_is_turned_upright_and_put_on_white():
     source = PIL.Image.new("RGBA", (3, 2), (0, 0, 0, 0))
     source.putpixel((0, 0), (255, 0, 0, 255))
@@ -181,6 +203,40 @@ def test_every_orientation_is_turned_as_pillow_turns_it(orientation):
     theirs = PIL.ImageOps.exif_transpose(PIL.Image.open(io.BytesIO(image.content)))
     assert image.size == theirs.size
     assert np.array_equal(image.open(), theirs)
+
+
+@pytest.mark.parametrize("kind", ["JPEG", "TIFF"])
+def test_a_picture_keeps_the_orientation_of_its_file(kind):
+    exif = PIL.Image.Exif()
+    exif[0x0112] = 6
+    content = saved(Image(WIDE).open(), kind, exif=exif).content
+    theirs = PIL.ImageOps.exif_transpose(PIL.Image.open(io.BytesIO(content)))
+    assert np.array_equal(read_image(PIL.Image.open(io.BytesIO(content))).open(), theirs)
+
+
+@pytest.mark.parametrize("mode", sorted(set(PIL.Image.MODES) - {"I", "F", "1"}))
+def test_a_picture_in_any_mode_is_the_same_picture(mode):
+    grey = np.array([[0, 51, 153, 255]], np.uint8)  # of the usual palette
+    source = PIL.Image.fromarray(grey).convert("LA" if mode == "La" else "RGBA")
+    if mode.startswith("I;16"):
+        wide = (grey.astype(np.uint16) << 8).astype(">u2" if mode == "I;16B" else "<u2")
+        source = PIL.Image.frombytes(mode, source.size, wide.tobytes())
+    ours = np.array(read_image(source.convert(mode)).open())
+    assert abs(ours - grey[..., None].astype(int)).max() <= 1
+
+
+def test_a_picture_that_cannot_be_used_says_why():
+    with PIL.Image.open("set/pictures/wide.png") as closed:
+        pass
+    for source, message in [
+        (PIL.Image.new("F", (2, 2)), "mode F"),
+        (PIL.Image.new("I", (2, 2)), "mode I"),
+        (PIL.Image.new("RGB", (0, 2)), "can't read"),
+        (PIL.Image.open(io.BytesIO(WIDE[:200])), "truncated"),
+        (closed, "closed"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            read_image(source)
 
 
 @pytest.mark.parametrize("kind", ["PNG", "WEBP"])
