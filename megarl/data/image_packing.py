@@ -63,3 +63,17 @@ def pack_images(
     return PackImages(
         list(distinct.values()), output_of_token[share][tokens], tokens, own_positions
     )
+
+
+def share_of(
+    images: Sequence[Placed], rank: int, ranks: int
+) -> tuple[list[Placed], tuple[int, int]]:
+    """A rank's run of whole images, and the tokens of those before and after it.
+
+    The tokens are cut into equal parts, and an image goes to the rank whose part has its middle.
+    """
+    tokens = np.array([len(image.places) for image in images])
+    middles = tokens.cumsum() - tokens / 2
+    owners = middles * ranks // tokens.sum()
+    own = [images[index] for index in np.flatnonzero(owners == rank)]
+    return own, (int(tokens[owners < rank].sum()), int(tokens[owners > rank].sum()))

@@ -25,6 +25,7 @@ from megarl.memory import kv_cache
 from megarl.memory.workload import EMBEDDED_CACHE
 from megarl.models.spec import ModelSpec
 from megarl.models.table import tensor_shapes
+from megarl.models.tile_positions import keep_tile_positions_exact
 from megarl.reshard.engine_cuts import projection_cuts
 from megarl.reshard.expert_weights import ExpertShard, ExpertUpdate
 
@@ -90,6 +91,7 @@ class EmbeddedEngine:
         config = AutoConfig.for_model(**spec.engine_config())
         with device:
             self._model = auto_class(spec).from_config(config, dtype=dtype).eval()
+        keep_tile_positions_exact(self._model)
         tensors = self._model.state_dict()
         self._weights = {
             name: tensors[memory_name(spec, transformers_name(name))]

@@ -106,7 +106,7 @@ def _passes(
     forward = _Work(
         unit * (layers.forward_peak + 5 * stream + gathered) + size * merged, 0.07 * chunk
     )
-    if stage == 0 and spec.tower:  # each rank sees all of a pack's images, which may fill it
+    if stage == 0 and spec.tower:  # one rank's image may fill a pack
         seeing = size * packing.tokens * spec.tower.block_peak
         moments.append(_Work(held * (1 - 1 / packs) + seeing, 0))
         forward = max(forward, _Work(seeing, 0), key=sum)
@@ -205,6 +205,8 @@ def _generating(work: Workload, tp: int) -> _Work:
     blocks = [block for block in spec.block_counts if not block.expert_parameters]
     widest = max(block.activations(settings).forward_peak for block in blocks)
     prefill = work.engine_tokens * work.size * (widest + 4 * spec.hidden)
+    if spec.tower:  # it runs first, on as many tokens
+        prefill = max(prefill, work.engine_tokens * work.size * spec.tower.block_peak)
     return _Work(prefill, LOGIT_BYTES * spec.vocab * rows * copies)
 
 

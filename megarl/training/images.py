@@ -6,6 +6,7 @@ import numpy as np
 from torch import Tensor
 
 from megarl.cluster.groups import ProcessGroups
+from megarl.data.image_packing import share_of
 from megarl.data.image_processor import joined_pixels
 from megarl.data.packing import Pack
 from megarl.models.builders.tower import ImageRows
@@ -24,6 +25,13 @@ def image_rows(
         is_own = rows // share == groups.tp.rank()
         outputs = outputs[is_own]
         rows = rows[is_own] % share
-    pixels = joined_pixels(pack.images.distinct)
-    uploaded = {name: upload(values) for name, values in pixels.items()}
-    return ImageRows(uploaded, upload(outputs).long(), upload(rows).long())
+    rank = groups.cp.rank() * groups.layout.tp + groups.tp.rank()
+    own, others = share_of(pack.images.distinct, rank, groups.layout.cp * groups.layout.tp)
+    pixels = joined_pixels(own) if own else {}
+    return ImageRows(
+        pixels={name: upload(values) for name, values in pixels.items()},
+        others=others,
+        groups=(groups.tp, groups.cp),
+        outputs=upload(outputs).long(),
+        rows=upload(rows).long(),
+    )

@@ -24,6 +24,7 @@ from megarl.engines.transformers_images import auto_class, with_images
 from megarl.models.folder import weight_files
 from megarl.models.spec import ModelSpec, read_spec
 from megarl.models.table import buffer_names, tensor_shapes
+from megarl.models.tile_positions import keep_tile_positions_exact
 from megarl.verify.replay import Replay
 
 _PROJECTION = re.compile(r"model\.layers\..*_proj(\.weight)?")  # experts' stacks too
@@ -84,6 +85,7 @@ class PlainModel:
         else:
             self._model = auto_class(spec).from_pretrained(folder, config=config, **options)
         self._model.to(device)
+        keep_tile_positions_exact(self._model)
         _resize_vocabulary(self._model, spec.vocab)
         # Or the padding token's row would get no gradient, though here it is an ordinary token.
         self._model.get_input_embeddings().padding_idx = None

@@ -20,6 +20,7 @@ from megarl.config.data import Data
 from megarl.config.load import load_config
 from megarl.data.demonstrations import Demonstrator
 from megarl.data.image import Image, images_in, read_image
+from megarl.data.image_packing import share_of
 from megarl.data.packing import build_pack
 from megarl.data.tokenizer import Tokenizer
 from megarl.errors import InputError
@@ -269,7 +270,14 @@ def test_only_equal_images_share_a_prompt_or_a_pass_of_the_tower(qwen):
     assert np.array_equal(first.prompt_ids, other_image.prompt_ids)
     assert first.prompt_digest() == with_later_image.prompt_digest() != other_image.prompt_digest()
     pack = build_pack([samples[:3], samples[3:5], samples[5:7]], {})
-    assert len(pack.images.distinct) == 3
+    images = pack.images.distinct
+    assert [len(image.places) for image in images] == [15, 4, 15]
+    assert [share_of(images, rank, 4) for rank in range(4)] == [
+        (images[:1], (0, 19)),
+        ([], (15, 19)),
+        (images[1:2], (15, 15)),
+        (images[2:], (19, 0)),
+    ]
 
 
 def test_a_demonstration_has_the_images_of_its_later_turns(qwen):

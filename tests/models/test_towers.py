@@ -154,6 +154,21 @@ def test_a_sampled_image_token_is_not_an_image(world, folders, tmp_path):
         assert pack.columns["ours"] == pytest.approx(pack.columns["engine"], abs=1e-4)
 
 
+def test_a_tile_s_positions_are_exact_in_bfloat16(world, folders):
+    """SmolVLM-2.2B has 27 patches on a side."""
+    from megarl.models.builders.tower import TowerModule
+
+    spec = read_spec(folders("idefics3"), 1)
+    vision = spec.tower.vision | {"image_size": 27 * 4}
+    tower = replace(spec.tower, vision=vision, outer=spec.tower.outer | {"scale_factor": 3})
+    module = TowerModule(replace(spec, tower=tower), torch.bfloat16, world.device)
+    seen = []
+    table = module.vision_model.embeddings.position_embedding
+    table.register_forward_pre_hook(lambda _, args: seen.extend(args[0].flatten().tolist()))
+    module(torch.zeros(1, 3, 108, 108))
+    assert seen == list(range(27 * 27))
+
+
 def test_only_the_first_stage_gets_an_image_s_file(world, folders):
     folder = folders("qwen3_vl")
     groups = SimpleNamespace(layout=Layout(ranks=2, pp=2), dp_ranks=[0, 0], pp_ranks=[0, 1])

@@ -5,18 +5,23 @@ from functools import partial
 from typing import Any
 
 import torch
+from megatron.core import tensor_parallel
 from torch import Tensor, nn
+from torch.distributed import ProcessGroup
 from torch.utils.checkpoint import checkpoint
 
 from megarl.models.spec import ModelSpec
+from megarl.models.tile_positions import keep_tile_positions_exact
 
 
 @dataclass
 class ImageRows:
-    """A pack's images, and this rank's rows of the stream that they fill."""
+    """This rank's share of a pack's images, and its rows of the stream that all of them fill."""
 
-    pixels: dict[str, Tensor]
-    outputs: Tensor  # of the tower
+    pixels: dict[str, Tensor]  # empty if other ranks have all the images
+    others: tuple[int, int]  # how many of the tower's outputs they make before and after this rank
+    groups: tuple[ProcessGroup, ...]  # that share the images out
+    outputs: Tensor  # of the tower, over all images
     rows: Tensor  # for each of those
     # [deep layers, rows, hidden], from when the embedding has run.
     deep: Tensor | None = None
@@ -29,6 +34,8 @@ class TowerModule(nn.Module):
         import transformers
 
         super().__init__()
+        assert spec.tower
+        self._no_images = (1 + spec.tower.deep_layers, 0, spec.hidden)  # the output's shape then
         config = transformers.AutoConfig.for_model(**spec.engine_config())
         with torch.device("meta"):
             whole = transformers.AutoModel.from_config(config, dtype=dtype)
@@ -39,12 +46,18 @@ class TowerModule(nn.Module):
             self.vision_model = _on_device(whole.vision_model, dtype, device)
             self.connector = whole.connector.to_empty(device=device)
             blocks = self.vision_model.encoder.layers
+            keep_tile_positions_exact(self)
         # A token has many patches, whose activations would outweigh the language model's.
         for block in blocks:
             block.forward = partial(checkpoint, block.forward, use_reentrant=False)
 
-    def forward(self, pixel_values: Tensor, image_grid_thw: Tensor | None = None) -> Tensor:
+    def forward(
+        self, pixel_values: Tensor | None = None, image_grid_thw: Tensor | None = None
+    ) -> Tensor:
         """[1 + deep layers, tokens, hidden]: the embeddings, and what follows each deep layer."""
+        if pixel_values is None:  # a rank without images joins the others' backward pass too
+            weight = next(self.parameters())
+            return weight.new_zeros(self._no_images, requires_grad=weight.requires_grad)
         if image_grid_thw is None:
             patches = self.vision_model(pixel_values.to(self.vision_model.dtype)).last_hidden_state
             return self.connector(patches).flatten(0, 1)[None]
@@ -52,10 +65,9 @@ class TowerModule(nn.Module):
         return torch.stack([output.pooler_output, *getattr(output, "deepstack_features", ())])
 
     def share_over_tp(self, sequence_parallel: bool) -> None:
-        """Has Megatron give every TP rank the same gradient.
+        """Has Megatron add up the TP ranks' gradients, each of which is of a rank's own images.
 
-        With sequence parallelism each has that of its own rows. Without, each has all of it, but
-        attention's backward pass needn't round alike.
+        Without sequence parallelism every rank has sent each row's gradient, so it takes the mean.
         """
         mark = "sequence_parallel" if sequence_parallel else "average_gradients_across_tp_domain"
         for parameter in self.parameters():
@@ -87,7 +99,11 @@ class _HandBack(torch.autograd.Function):
 
 def embed_images(tower: TowerModule, stream: Tensor, images: ImageRows) -> Tensor:
     """The embeddings, [tokens, 1, hidden], with the tower's outputs in the images' rows."""
-    features = tower(**images.pixels).index_select(1, images.outputs)
+    features = nn.functional.pad(tower(**images.pixels), (0, 0, *images.others))
+    for group in images.groups:  # a sum over the ranks, forward and then backward
+        features = tensor_parallel.reduce_from_tensor_model_parallel_region(features, group)
+        features = tensor_parallel.copy_to_tensor_model_parallel_region(features, group)
+    features = features.index_select(1, images.outputs)
     stream = stream.index_copy(0, images.rows, features[0, :, None])
     deep = features[1:]
     images.deep = deep.detach().requires_grad_(deep.requires_grad)
