@@ -183,7 +183,7 @@ class Trainer:
             pack_tokens,
             self.stages.now.tokens,
             self.config.critic.prompts_per_update,
-            has_teacher=bool(self.job.teachers),
+            teacher=self.config.teacher,
             alignment=fp8.ALIGNMENT if self.config.model.fp8 else 1,
         )
         for learner in self.roles.learners:

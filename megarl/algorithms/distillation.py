@@ -6,8 +6,6 @@ from megarl.algorithms.losses import ppo
 from megarl.config.algorithm import Algorithm
 from megarl.config.teacher import Teacher
 
-TEACHER_COLUMN = "teacher"  # the log-prob that a token's own teacher gives it
-
 
 def sampled_kl(log_ratio: Tensor, estimator: str) -> Tensor:
     """Each token's estimate of the KL, from its log-prob less the other model's."""

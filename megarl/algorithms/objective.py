@@ -5,10 +5,10 @@ from torch import Tensor
 
 from megarl.algorithms.choice import choose_loss
 from megarl.algorithms.corrections import Responses, importance_weights, kept_tokens
-from megarl.algorithms.distillation import TEACHER_COLUMN, sampled_kl, teacher_losses
+from megarl.algorithms.distillation import sampled_kl, teacher_losses
 from megarl.algorithms.losses import clipped_log_ratio
 from megarl.config.algorithm import Algorithm
-from megarl.config.teacher import Teacher
+from megarl.config.teacher import TEACHER, Teacher
 from megarl.errors import RunError
 
 LOSS = "actor/loss"
@@ -195,7 +195,7 @@ class Objective:
     ) -> tuple[Tensor, Tensor]:
         """Each token's KL to the reference and to the teacher, of which the head gave one."""
         if not teacher.is_exact:
-            return from_head, sampled_kl(logprobs - columns[TEACHER_COLUMN], teacher.loss)
+            return from_head, sampled_kl(logprobs - columns[TEACHER], teacher.loss)
         if not self.settings.kl_in_loss:
             return torch.zeros_like(from_head), from_head
         return sampled_kl(logprobs - columns["reference"], self.settings.kl.estimator), from_head

@@ -7,6 +7,7 @@ A model's role is its name in settings, tags and checkpoints: `actor`, `referenc
 from typing import NamedTuple
 
 from megarl.config.schema import Config
+from megarl.config.teacher import TEACHER
 
 POLICY = "actor"  # the role whose weights the engines get
 
@@ -62,7 +63,7 @@ def step_order(config: Config) -> Order:
     if config.teacher.is_exact:
         actor = actor._replace(beside=(*actor.beside, *config.teacher.roles))
     else:
-        frozen_passes += [Pass(role, role, "teacher") for role in config.teacher.roles]
+        frozen_passes += [Pass(role, TEACHER, TEACHER) for role in config.teacher.roles]
 
     if algorithm.has_critic:
         trained_passes.append(Pass("critic", "values", "values"))

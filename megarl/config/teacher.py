@@ -49,9 +49,10 @@ class Teacher(Section):
         """The role of each of `paths`."""
         return [f"{TEACHER}_{i + 1}" if i else TEACHER for i in range(len(self.paths))]
 
-    def number_for(self, source: str) -> int:
-        """The place in `paths` of a data source's teacher."""
-        return self.paths.index(self.by_source.get(source) or str(self.path))
+    def role_for(self, source: str) -> str | None:
+        """The role of a data source's teacher, if it has one."""
+        path = self.by_source.get(source) or self.path
+        return self.roles[self.paths.index(path)] if path else None
 
     def key_of(self, path: str) -> str:
         """The setting that names one of `paths`."""

@@ -38,6 +38,7 @@ class Pack:
     columns: dict[str, Floats]  # the loss's inputs, one value for each row
     routes: PackRoutes | None = None  # None: no token has any
     images: PackImages | None = None
+    teacher: str | None = None  # the role that grades all its samples, in distillation
 
 
 def build_pack(

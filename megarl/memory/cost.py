@@ -173,6 +173,8 @@ def _expert_gradients(work: Workload, hardware: Hardware, layout: Layout, packs:
 def _forward_shares(work: Workload) -> dict[str, float]:
     """The share of the batch that each role's pass without gradients covers."""
     shares = dict.fromkeys(work.order.frozen, 1.0)
+    teachers = work.config.teacher.roles
+    shares |= {role: 1 / len(teachers) for role in teachers}  # a guess: the plan reads no data
     for forward in work.order.trained_passes:
         skips_first_update = forward.column == "old" and not work.config.algorithm.kl_in_reward
         shares[forward.role] = (work.updates - 1) / work.updates if skips_first_update else 1

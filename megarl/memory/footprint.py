@@ -370,8 +370,8 @@ class _Rank:
             parts["buffers"] += packs * shard(self._work.spec, layout, self._pp_stage).dense
         window = 1 if layout.pp == 1 else 8 * layout.pp  # the packs that a reference runs ahead
         rows = window * self._packing.tokens / layout.cp
-        for name in training.beside:
-            parts["head"] += rows * self._work.roles[name].hidden * self._work.size
+        widest = max((self._work.roles[name].hidden for name in training.beside), default=0)
+        parts["head"] += rows * widest * self._work.size
         return parts
 
     def _resharding(self) -> Parts:

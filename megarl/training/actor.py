@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
+from itertools import groupby
 
 import torch
 from torch import Tensor
@@ -28,7 +29,7 @@ from megarl.training.learner import Guards, Learner
 from megarl.training.lines import EPISODE
 from megarl.training.network import Network
 from megarl.training.responses import PackResponses
-from megarl.training.teachers import Comparison, Teachers
+from megarl.training.teachers import Teachers
 
 _PACKS_PER_STAGE = 4  # that keep a pipeline full
 
@@ -64,22 +65,16 @@ class Actor(Learner):
         if teachers.settings.is_exact:
             self._exact_teachers = teachers
 
-    @property
-    def _beside(self) -> Sequence[Network]:
-        """The frozen networks whose logits the head needs."""
-        if self._exact_teachers:
-            return self._exact_teachers.networks
-        return [self.reference] if self.reference else []
-
     def work_metrics(self, updates: Sequence[Update]) -> dict[str, float]:
         passes = (2.0 if self.reference else 1.0) + self.network.backward_passes
+        flops = passes * sum(update.flops for update in updates)
+        if self._exact_teachers:
+            flops += sum(self._exact_teachers.flops(self.network, update) for update in updates)
         computed = sum(update.computed_tokens for update in updates)
         tokens = sum(update.response_tokens for update in updates)
-        if self._exact_teachers:
-            passes += self._exact_teachers.cost_beside(self.network)
         return {
             "training/updates": len(updates),
-            "perf/update_tflop": passes * sum(update.flops for update in updates) / 1e12,
+            "perf/update_tflop": flops / 1e12,
             "perf/skipped_token_ratio": 1 - computed / tokens,
         }
 
@@ -97,7 +92,8 @@ class Actor(Learner):
         network = self.network
         algorithm = self.objective.settings
         sums = torch.zeros(len(WEIGHTED + PER_TOKEN), dtype=torch.float64, device=network.device)
-        ahead: list[tuple[Factors, ...]] = []  # the frozen networks' logits of the next packs
+        ahead: list[Factors] = []  # the frozen network's logits of the next packs
+        teachers = self._exact_teachers
         old_logprobs: list[tuple[Pack, Tensor]] = []  # kept for the later epochs
 
         def finish(pack: Pack, hidden: Tensor) -> Tensor:
@@ -110,37 +106,26 @@ class Actor(Learner):
                 columns |= self.objective.by_response(scored, columns, responses)
             logprobs = torch.empty_like(columns["weight"])
 
-            def backward(comparison: Comparison) -> Tensor:
-                """The gradient of its rows of `hidden`."""
-                own, head, reference = comparison
-                own_columns = {name: values[own] for name, values in columns.items()}
-                own_logprobs = torch.empty_like(own_columns["weight"])
+            def loss(scores: Scores, rows: slice) -> Tensor:
+                chunk = {name: values[rows] for name, values in columns.items()}
+                value, figures = self.objective(*scores, chunk)
+                sums.add_(figures)
+                logprobs[rows] = scores.logprobs.detach()
+                return value
 
-                def loss(scores: Scores, rows: slice) -> Tensor:
-                    chunk = {name: values[rows] for name, values in own_columns.items()}
-                    value, figures = self.objective(*scores, chunk)
-                    sums.add_(figures)
-                    own_logprobs[rows] = scores.logprobs.detach()
-                    return value
-
-                weight_grad = network.head_grad()
-                gradient = head.backward(hidden[own], targets[own], loss, weight_grad, reference)
-                logprobs[own] = own_logprobs
-                return gradient
-
-            comparisons = self._comparisons(pack, ahead.pop(0) if self._beside else (), columns)
-            if len(comparisons) == 1:
-                gradient = backward(comparisons[0])
-            else:
-                gradient = torch.empty_like(hidden)
-                for comparison in comparisons:
-                    gradient[comparison.rows] = backward(comparison)
+            reference = ahead.pop(0) if ahead else columns.get("reference")
+            head = (
+                teachers.head(network, pack) if teachers else network.head(algorithm.kl.estimator)
+            )
+            gradient = head.backward(hidden, targets, loss, network.head_grad(), reference)
             if algorithm.epochs > 1 and on_policy:
                 old_logprobs.append((pack, logprobs.to("cpu", non_blocking=True)))
             return (hidden * gradient).sum()  # has the loss's gradient, though not its value
 
-        for packs in self.windows(update.packs) if self._beside else [update.packs]:
-            ahead += zip(*(frozen.factors(packs) for frozen in self._beside), strict=True)
+        for packs in self.windows(update.packs) if teachers or self.reference else [update.packs]:
+            frozen = teachers.of(packs[0]) if teachers else self.reference
+            if frozen:
+                ahead += frozen.factors(packs)
             with torch.enable_grad():
                 network.run(self.replicas, packs, finish, advance)
         if old_logprobs:
@@ -148,16 +133,6 @@ class Actor(Learner):
         for pack, old in old_logprobs:
             pack.columns["old"] = old.numpy().copy()
         return sums
-
-    def _comparisons(
-        self, pack: Pack, frozen: Sequence[Factors], columns: dict[str, Tensor]
-    ) -> list[Comparison]:
-        """What the head compares the pack's rows with. `frozen` are the logits of `_beside`."""
-        if self._exact_teachers:
-            compare = self._exact_teachers.comparison
-            return [compare(i, self.network, pack, factors) for i, factors in enumerate(frozen)]
-        head = self.network.head(self.objective.settings.kl.estimator)
-        return [Comparison(slice(None), head, frozen[0] if frozen else columns.get("reference"))]
 
     def _columns(self, pack: Pack) -> dict[str, Tensor]:
         return {name: self.network.upload(values) for name, values in pack.columns.items()}
@@ -210,11 +185,14 @@ class Actor(Learner):
     def windows(self, packs: Sequence[Pack]) -> Iterator[Sequence[Pack]]:
         """Cuts the packs into the runs by which the other model of an exact KL goes ahead.
 
-        They are just long enough to keep a pipeline full. The last one takes the remainder.
+        Each has one teacher, and is just long enough to keep a pipeline full. A teacher's last
+        one takes the remainder.
         """
         stages = self.network.groups.layout.pp
         size = 1 if stages == 1 else _PACKS_PER_STAGE * stages
-        while len(packs) >= 2 * size:
-            yield packs[:size]
-            packs = packs[size:]
-        yield packs
+        for _, of_teacher in groupby(packs, lambda pack: pack.teacher):
+            waiting = list(of_teacher)
+            while len(waiting) >= 2 * size:
+                yield waiting[:size]
+                waiting = waiting[size:]
+            yield waiting

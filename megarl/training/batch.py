@@ -32,6 +32,7 @@ class Update:
     computed_tokens: int  # of those; the rest have no gradient
     flops: float  # of one forward pass
     skipped_entropy: float  # the sum over the rest, estimated from the engine's log-probs
+    teacher_tokens: dict[str | None, int]  # the computed tokens, by the role of their teacher
 
 
 @dataclass(frozen=True)

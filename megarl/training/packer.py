@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import chain
 from typing import NamedTuple
 
@@ -13,6 +13,7 @@ from megarl.algorithms.losses import LOSSES, token_weights
 from megarl.algorithms.objective import Objective
 from megarl.cluster.groups import ProcessGroups
 from megarl.config.algorithm import Algorithm
+from megarl.config.teacher import Teacher
 from megarl.data.packing import Pack, build_pack
 from megarl.data.planning import Bundle, bundle, plan_packs
 from megarl.data.sample import ROUTES, Key, Sample, Summary
@@ -27,6 +28,7 @@ _BUNDLES_PER_RANK = 4  # at least, or the ranks can't be balanced
 _NO_OWNER = -1  # of a sample that no rank computes
 
 Bundles = list[Indices]  # of one pack, each with its lines
+Parts = dict[str | None, Indices]  # an update's computed samples, by the role of their teacher
 
 
 class Lag(NamedTuple):
@@ -47,8 +49,8 @@ class _Plan(NamedTuple):
     """This rank's part in one update. Samples are named by their place in the step."""
 
     members: Indices  # the update's samples
-    computed: Indices  # those of them that are in a pack, on any rank
-    packs: list[Bundles]
+    computed: Parts  # those of them that are in a pack, on any rank
+    packs: list[tuple[str | None, Bundles]]  # each with its teacher
     flops: float  # of these packs
 
 
@@ -87,7 +89,7 @@ class Packer:
     budget: int  # tokens in a pack
     response_limit: int = 1  # what `seq_mean_token_sum_norm` divides by, unless that is set
     critic_prompts: int | None = None  # in each of the critic's updates, if not as the actor's
-    has_teacher: bool = False  # then a sample with no advantage still has a gradient
+    teacher: Teacher = field(default_factory=Teacher)
     alignment: int = 1  # each rank's share of a pack's tokens is padded to a multiple of this
 
     def __call__(
@@ -104,7 +106,8 @@ class Packer:
         """
         lines = Lines(summaries)
         in_updates = _split(summaries, self.algorithm.prompts_per_update)
-        computed = [self._with_gradient(members, advantages) for members in in_updates]
+        useful = [self._with_gradient(members, advantages) for members in in_updates]
+        computed = [self._by_teacher(summaries, samples) for samples in useful]
         owners = self._owners(summaries, lines, computed)
         own = np.flatnonzero(owners == self.groups.dp_rank)
 
@@ -112,8 +115,8 @@ class Packer:
         delivered = self._deliver(held, summaries, owners)
         step = _Step(summaries, lines, owners, lengths, advantages, lag, delivered)
         plans = [
-            self._plan(step, members, samples, self._bundle_limit(summaries, samples))
-            for members, samples in zip(in_updates, computed, strict=True)
+            self._plan(step, members, parts)
+            for members, parts in zip(in_updates, computed, strict=True)
         ]
         flops = self._total_flops(plans)
         updates = [
@@ -151,7 +154,7 @@ class Packer:
         if self.critic_prompts in (None, self.algorithm.prompts_per_update):
             return updates
         return [
-            self._update(step, self._plan(step, members, members, self.budget), 0, "own")
+            self._update(step, self._plan(step, members, {None: members}, self.budget), 0, "own")
             for members in _split(step.summaries, self.critic_prompts)
         ]
 
@@ -161,17 +164,23 @@ class Packer:
         weights = np.zeros(len(step.summaries), np.float32)
         weights[plan.members] = token_weights(self.algorithm.loss_aggregation, lengths, norm_tokens)
 
-        members = [_join(bundles) for bundles in plan.packs]
+        members = [_join(bundles) for _, bundles in plan.packs]
         skipped = plan.members[step.owners[plan.members] == _NO_OWNER]
+        packs = [
+            replace(self._pack(step, bundles, weights, old), teacher=teacher)
+            for teacher, bundles in plan.packs
+        ]
+        tokens = {role: int(step.lengths[part].sum()) for role, part in plan.computed.items()}
         return Update(
-            packs=[self._pack(step, bundles, weights, old) for bundles in plan.packs],
+            packs=packs,
             members=members,
             samples=[step.samples(in_pack) for in_pack in members],
             old=old,
             response_tokens=int(lengths.sum()),
-            computed_tokens=int(step.lengths[plan.computed].sum()),
+            computed_tokens=sum(tokens.values()),
             flops=flops,
             skipped_entropy=float(step.summaries.column("surprisal")[skipped].sum()),
+            teacher_tokens=tokens,
         )
 
     def _pack(self, step: _Step, bundles: Bundles, weights: np.ndarray, old: Old) -> Pack:
@@ -202,27 +211,37 @@ class Packer:
         algorithm = self.algorithm
         has_router_terms = algorithm.balance_coef or algorithm.router_z_coef
         has_other_terms = algorithm.kl.coef or algorithm.entropy_coef or has_router_terms
-        needs_all = has_other_terms or self.has_teacher or algorithm.importance.normalize
+        needs_all = has_other_terms or self.teacher.paths or algorithm.importance.normalize
         if advantages is None or needs_all or algorithm.loss_name not in LOSSES:
             return members
         # A broken engine earns no advantage at all, and the gap alarm must still see some samples.
         useful = members[advantages[members] != 0]
         return useful if len(useful) else members[:_WITNESSES]
 
-    def _owners(self, summaries: Summaries, lines: Lines, computed: list[Indices]) -> Indices:
+    def _by_teacher(self, summaries: Summaries, samples: Indices) -> Parts:
+        """Parts that share no pack, so that a teacher reads only its own samples."""
+        sources = defaultdict(list)
+        for place, source in enumerate(summaries.sources):
+            sources[self.teacher.role_for(source)].append(place)
+        of_samples = summaries.column("source")[samples]
+        parts = {role: samples[np.isin(of_samples, places)] for role, places in sources.items()}
+        return {role: part for role, part in parts.items() if len(part)}
+
+    def _owners(self, summaries: Summaries, lines: Lines, computed: list[Parts]) -> Indices:
         """The data-parallel rank of each sample. `computed` has the samples of each update."""
+        parts = [part for of_update in computed for part in of_update.values()]
         owners = np.full(len(summaries), _NO_OWNER)
         dp = self.groups.layout.dp
         if dp == 1:
-            owners[_join(computed)] = 0
+            owners[_join(parts)] = 0
             return owners
         balance = Balance(self.spec, summaries, lines)
-        for samples in computed:
+        for samples in parts:
             owners[samples] = balance.owners(samples, dp, self._bundle_limit(summaries, samples))
         return owners
 
     def _bundle_limit(self, summaries: Summaries, samples: Indices) -> int:
-        """The most tokens in a bundle, in an update that computes these samples."""
+        """The most tokens in a bundle, among these samples of one update."""
         dp = self.groups.layout.dp
         if dp == 1:
             return self.budget
@@ -239,17 +258,30 @@ class Packer:
         totals: list[float] = by_dp_rank.sum(0).tolist()
         return totals
 
-    def _plan(self, step: _Step, members: Indices, computed: Indices, limit: int) -> _Plan:
-        """Spreads the lines of this rank's share of the `computed` samples over its packs."""
-        lines = step.lines
-        own = computed[step.owners[computed] == self.groups.dp_rank]
+    def _plan(self, step: _Step, members: Indices, computed: Parts, limit: int = 0) -> _Plan:
+        """Spreads the lines of this rank's share of the `computed` samples over its packs.
+
+        Each part gets packs on every rank, if only empty ones. `limit` overrides the bundles'.
+        """
+        packs = []
+        flops = 0.0
+        for teacher, samples in computed.items():
+            own = samples[step.owners[samples] == self.groups.dp_rank]
+            items = self._items(
+                step.lines, own, limit or self._bundle_limit(step.summaries, samples)
+            )
+            for places in self._fill(items):
+                packs.append((teacher, [each for i in places for each in items[i].bundles]))
+            flops += sum(item.flops for item in items)
+        return _Plan(members, computed, packs, flops)
+
+    def _items(self, lines: Lines, own: Indices, limit: int) -> list[_Item]:
         has_several = lines.counts[own] > 1
         items = self._single_lines(lines, own[~has_several], limit)
         whole = bool(has_several.any()) and self._needs_whole_episodes()
         for sample in own[has_several]:
             items += self._episode(lines, sample, whole)
-        packs = [[each for i in pack for each in items[i].bundles] for pack in self._fill(items)]
-        return _Plan(members, computed, packs, sum(item.flops for item in items))
+        return items
 
     def _fill(self, items: Sequence[_Item]) -> list[list[int]]:
         """This rank's packs, as places among the items."""

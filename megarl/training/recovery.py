@@ -107,4 +107,5 @@ def _pieces(pack: Pack, members: Indices, samples: list[Sample], limit: int) -> 
         rows = np.concatenate([np.flatnonzero(pack.responses == i) for i in order])
         columns = {name: values[rows] for name, values in pack.columns.items()}
         smaller = build_pack([[samples[i] for i in together] for together in bundled], columns)
+        smaller.teacher = pack.teacher
         yield _Piece(smaller, members[order], [samples[i] for i in order])

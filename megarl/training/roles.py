@@ -27,7 +27,7 @@ from megarl.training.estimator import Estimate, Estimator
 from megarl.training.learner import Guards, Learner
 from megarl.training.network import Network
 from megarl.training.role import Role
-from megarl.training.teachers import Teachers, load_teacher
+from megarl.training.teachers import Teachers, graded_by, load_teacher
 
 
 class Trained(NamedTuple):
@@ -112,7 +112,7 @@ class Roles:
             self.by_name[name] = Role.frozen(teacher, TEACHER in memory.offloaded)
             self.by_name[name].weights.park()
         if job.teachers:
-            networks = [self.by_name[name].network for name in config.teacher.roles]
+            networks = {name: self.by_name[name].network for name in config.teacher.roles}
             self.teachers = Teachers(config.teacher, networks)
             self.actor.learn_from(self.teachers)
 
@@ -164,9 +164,6 @@ class Roles:
             self._run(forward, batch)
             with self._monitor.phase("offload"):
                 self.by_name[forward.role].weights.park()
-        if self.teachers:
-            for update in batch.updates:
-                self.teachers.assign(update)
         with self._monitor.phase("offload"):
             for role in self.by_name.values():
                 if not role.learner:
@@ -221,14 +218,12 @@ class Roles:
         assert self.teachers is not None
         policy = self.by_name[POLICY]
         policy.weights.fetch()
-        for update in batch.updates:
-            self.teachers.assign(update)
+        packs = [pack for update in batch.updates for pack in update.packs]
         own = 0.0
-        for number, name in enumerate(self.teachers.settings.roles):
+        for name in self.teachers.networks:
             self.by_name[name].weights.fetch()
-            for update in batch.updates:
-                windows = self.actor.windows(update.packs)
-                own += self.teachers.summed_kl(number, policy.network, windows)
+            windows = self.actor.windows(graded_by(name, packs))
+            own += self.teachers.summed_kl(policy.network, windows)
             self.by_name[name].weights.park()
         return sum(self._world.gather(own if batch.groups.reports else 0.0))
 
@@ -249,11 +244,12 @@ class Roles:
         role.replaced = True
 
     def _run(self, forward: Pass, batch: Batch) -> None:
-        updates = batch.lacking(forward.column)
-        if not updates:
+        packs = [pack for update in batch.lacking(forward.column) for pack in update.packs]
+        if forward.column == TEACHER:
+            packs = graded_by(forward.role, packs)
+        if not packs:
             return
         role = self.by_name[forward.role]
-        packs = [pack for update in updates for pack in update.packs]
         with self._monitor.phase(forward.phase, len(packs)) as advance:
             role.weights.fetch()
             role.network.score(packs, forward.column, advance)

@@ -1,80 +1,62 @@
-"""The frozen models that the actor distils from, and which of them grades each token."""
+"""The frozen models that the actor distils from."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import NamedTuple
 
-import numpy as np
 import torch
-from torch import Tensor
 
-from megarl.algorithms.distillation import TEACHER_COLUMN
 from megarl.config.teacher import Teacher
 from megarl.data.packing import Pack
-from megarl.kernels.head import Head, Reference
-from megarl.kernels.head_torch import FORWARD_KL, Factors
+from megarl.kernels.head import Head
+from megarl.kernels.head_torch import FORWARD_KL
 from megarl.models.table import EMBEDDING, HEAD
 from megarl.training.batch import Update
 from megarl.training.network import Network
 
-_NUMBER = "teacher_number"  # the column that says which teacher grades a row
-
-
-class Comparison(NamedTuple):
-    """Some of a pack's rows, and what the head compares them with."""
-
-    rows: slice | Tensor
-    head: Head
-    reference: Reference
-
 
 class Teachers:
-    """Every teacher runs on every pack, so that all ranks make the same passes."""
+    """A run's teachers. Each pack names the one that grades it."""
 
-    def __init__(self, settings: Teacher, networks: Sequence[Network]) -> None:
-        """`networks` are in the order of `settings.paths`."""
+    def __init__(self, settings: Teacher, networks: Mapping[str, Network]) -> None:
+        """`networks` go by their roles."""
         self.settings = settings
         self.networks = networks
 
-    def assign(self, update: Update) -> None:
-        """Gives each row its teacher, and that one's log-prob if their passes have run."""
-        if len(self.networks) == 1:
-            return
-        for pack, samples in zip(update.packs, update.samples, strict=True):
-            of_samples = [self.settings.number_for(sample.data_source) for sample in samples]
-            numbers = np.array(of_samples, np.intp)[pack.responses]
-            pack.columns[_NUMBER] = numbers.astype(np.float32)
-            if TEACHER_COLUMN in pack.columns:
-                by_teacher = np.stack([pack.columns.pop(role) for role in self.settings.roles])
-                pack.columns[TEACHER_COLUMN] = by_teacher[numbers, np.arange(len(numbers))]
+    def of(self, pack: Pack) -> Network:
+        assert pack.teacher is not None
+        return self.networks[pack.teacher]
 
-    def cost_beside(self, actor: Network) -> float:
-        """The FLOPs of all teachers' passes over a token, in forward passes of the actor."""
-        return sum(each.spec.flops(1, 1) for each in self.networks) / actor.spec.flops(1, 1)
-
-    def comparison(self, number: int, actor: Network, pack: Pack, factors: Factors) -> Comparison:
-        """The exact KL of the rows that one teacher grades. `factors` are its logits of all."""
+    def head(self, actor: Network, pack: Pack) -> Head:
+        """The actor's head, set to give the exact KL to the pack's teacher."""
         estimator = FORWARD_KL if self.settings.loss == "forward_kl" else "exact"
-        temperature = self.networks[number].head().temperature
-        head = replace(actor.head(estimator), reference_temperature=temperature)
-        if len(self.networks) == 1:
-            return Comparison(slice(None), head, factors)
-        rows = actor.upload(np.flatnonzero(pack.columns[_NUMBER] == number))
-        return Comparison(rows, head, Factors(factors.hidden[rows], factors.weight))
+        temperature = self.of(pack).head().temperature
+        return replace(actor.head(estimator), reference_temperature=temperature)
+
+    def flops(self, actor: Network, update: Update) -> float:
+        """The FLOPs of the teachers' passes in an update, scaled from those of the actor's."""
+        total = 0.0
+        for role, network in self.networks.items():
+            share = update.teacher_tokens.get(role, 0) / update.computed_tokens
+            total += share * update.flops * network.spec.flops(1, 1) / actor.spec.flops(1, 1)
+        return total
 
     @torch.no_grad()
-    def summed_kl(self, number: int, actor: Network, windows: Iterator[Sequence[Pack]]) -> float:
-        """The exact KL to one teacher, summed over its rows in this rank's packs."""
+    def summed_kl(self, actor: Network, windows: Iterable[Sequence[Pack]]) -> float:
+        """The exact KL, summed over the rows of this rank's packs. A window has one teacher."""
         total = torch.zeros((), dtype=torch.float64, device=actor.device)
         for packs in windows:
             actor.groups.world.pulse.tick()
-            theirs = self.networks[number].factors(packs)
+            theirs = self.of(packs[0]).factors(packs)
             # Only the last stage has factors.
             for pack, factors, own in zip(packs, theirs, actor.factors(packs), strict=False):
-                rows, head, reference = self.comparison(number, actor, pack, factors)
                 targets = actor.upload(pack.targets)
-                total += head.score(own.hidden[rows], targets[rows], reference).kl.sum()
+                total += self.head(actor, pack).score(own.hidden, targets, factors).kl.sum()
         return total.item()
+
+
+def graded_by(role: str, packs: Iterable[Pack]) -> list[Pack]:
+    """One teacher's packs. Either every rank has some, or none has."""
+    return [pack for pack in packs if pack.teacher == role]
 
 
 @torch.no_grad()

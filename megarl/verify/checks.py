@@ -17,6 +17,7 @@ from torch import Tensor
 
 from megarl.algorithms.advantages import grpo
 from megarl.algorithms.objective import TEACHER_KL
+from megarl.config.teacher import TEACHER
 from megarl.data.prompts import Prompt
 from megarl.data.sample import ROUTES, Floats, Sample
 from megarl.data.sampler import Draw
@@ -34,6 +35,7 @@ from megarl.trainer import Trainer
 from megarl.training.adapted_network import AdaptedNetwork
 from megarl.training.batch import Update
 from megarl.training.network import Network
+from megarl.training.teachers import graded_by
 from megarl.verify.adapters import PlainAdaptedModel, perturbed_factor
 from megarl.verify.plain import Expected, PlainModel, PlainTeachers, perturb
 from megarl.verify.replay import share_differing
@@ -188,11 +190,10 @@ class Verifier:
         update = self._pack(samples)
         reference.score(update.packs, "reference")
         teachers = self._trainer.roles.teachers
-        if teachers:
-            if not teachers.settings.is_exact:
-                for role, network in zip(teachers.settings.roles, teachers.networks, strict=True):
-                    network.score(update.packs, role)
-            teachers.assign(update)
+        if teachers and not teachers.settings.is_exact:
+            for role, network in teachers.networks.items():
+                if packs := graded_by(role, update.packs):
+                    network.score(packs, TEACHER)
         metrics = actor.compute_gradients(update)
         norm = actor.gradient_norm()
         gradients = actor.gradient_shards()

@@ -21,35 +21,31 @@ def megarl_distillation(world, actor, older, samples, algorithm, teacher, **opti
         from megarl.training.actor import Actor
         from megarl.training.estimator import Estimator
         from megarl.training.packer import Packer
-        from megarl.training.teachers import Teachers, load_teacher
+        from megarl.training.teachers import Teachers, graded_by, load_teacher
 
         settings, taught = Algorithm(**algorithm), Teacher(**teacher)
-        networks = []
-        for path in map(type(actor), taught.paths):
+        networks = {}
+        for role, path in zip(taught.roles, map(type(actor), taught.paths), strict=True):
             spec = read_spec(path, 256)
             built = replace(spec, vocab=s.spec.vocab)
-            networks.append(s.network(built, weight_files(path, spec), "none", load=False))
-            load_teacher(networks[-1], spec.vocab)
+            networks[role] = s.network(built, weight_files(path, spec), "none", load=False)
+            load_teacher(networks[role], spec.vocab)
         teachers = Teachers(taught, networks)
         learner = Actor(s.load(), settings, Optimizer())
         learner.learn_from(teachers)
 
         held = samples[world.rank :: world.size]
         summaries = summarise(held, world)
-        packer = Packer(s.spec, s.groups, settings, 40, has_teacher=True)
+        packer = Packer(s.spec, s.groups, settings, 40, teacher=taught)
         (update,) = packer(held, summaries, Estimator(settings).early(summaries)).updates
         frozen = s.load(older)
         frozen.score(update.packs, "old")
         frozen.score(update.packs, "reference")
         if not taught.is_exact:
-            for role, network in zip(taught.roles, networks, strict=True):
-                network.score(update.packs, role)
-        teachers.assign(update)
+            for role, network in networks.items():
+                network.score(graded_by(role, update.packs), "teacher")
 
-        own = sum(
-            teachers.summed_kl(number, learner.network, learner.windows(update.packs))
-            for number in range(len(networks))
-        )
+        own = teachers.summed_kl(learner.network, learner.windows(update.packs))
         held_out = sum(world.gather(own * s.groups.reports)) / update.response_tokens
         metrics = learner.compute_gradients(update)
         metrics |= {"norm": learner.gradient_norm(), "held out": held_out}

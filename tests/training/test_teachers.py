@@ -1,5 +1,7 @@
 """An update with teachers of other widths, families and vocabularies equals float64's."""
 
+from collections import defaultdict
+
 import pytest
 
 from tests.support.models import make_samples, with_inserted_tokens, write_model
@@ -56,6 +58,24 @@ def case(tmp_path_factory):
 @pytest.mark.parametrize("name", CASES)
 def test_on_one_rank(world, case, name):
     assert_same_update(megarl_distillation(world, **case(name)), plain_distillation(**case(name)))
+
+
+@pytest.mark.parametrize("name", ["forward by source", "k1 by source"])
+def test_a_teacher_reads_only_its_own_samples(world, case, name, monkeypatch):
+    from megarl.training.network import Network
+
+    run = Network.run
+    rows = defaultdict(list)  # of each pack that a model reads, by that model's width
+
+    def counted(network, modules, packs, *rest):
+        rows[network.spec.hidden] += [len(pack.rows) for pack in packs]
+        run(network, modules, packs, *rest)
+
+    monkeypatch.setattr(Network, "run", counted)
+    megarl_distillation(world, **case(name))
+    for source, width in {"math": 80, "code": 32}.items():
+        own = sum(len(sample.logprobs) for sample in SAMPLES if sample.data_source == source)
+        assert sum(rows[width]) == 2 * own  # once for the update, and once as in validation
 
 
 @pytest.mark.slow
