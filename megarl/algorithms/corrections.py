@@ -34,9 +34,12 @@ def importance_weights(log_ratio: Tensor, settings: Importance) -> tuple[Tensor,
 
 
 def kept_tokens(
-    log_ratio: Tensor, limits: Mapping[Criterion, Limit], responses: Responses
+    log_ratio: Tensor, limits: Mapping[Criterion, Limit], responses: Responses | None = None
 ) -> Tensor:
-    """Whether each token is within all the limits of `algorithm.rejection`."""
+    """Whether each token is within all the limits of `algorithm.rejection`.
+
+    Only the limits on whole responses need `responses`.
+    """
     bounded = log_ratio.clamp(-20, 20)
     estimates = {"k1": -bounded, "k2": bounded.square() / 2, "k3": bounded.expm1() - bounded}
     kept = torch.ones_like(log_ratio, dtype=torch.bool)

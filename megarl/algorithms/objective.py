@@ -58,11 +58,8 @@ class Objective:
     def needs_sequences(self, on_policy: bool) -> bool:
         """Whether the columns must have those of `by_response`."""
         has_ratio = not _SEQUENCE_RATIOS.isdisjoint(self._policy.wants) and not on_policy
-        return (
-            has_ratio
-            or bool(self.settings.rejection)
-            or self.settings.importance.level == "sequence"
-        )
+        rejects_responses = any(name.startswith("seq") for name in self.settings.rejection)
+        return has_ratio or rejects_responses or self.settings.importance.level == "sequence"
 
     def by_response(
         self, logprobs: Tensor, columns: dict[str, Tensor], responses: Responses
@@ -81,7 +78,7 @@ class Objective:
         if settings.importance.level == "sequence":
             found["sequence_log_weight"] = responses.sum(to_engine)
         if settings.rejection:
-            found["kept"] = kept_tokens(to_engine, settings.rejection, responses)
+            found["kept"] = kept_tokens(to_engine, settings.rejection, responses).float()
         return found
 
     def importance_sums(
@@ -145,8 +142,12 @@ class Objective:
             policy = policy * importance / self.mean_importance
         rejected = zero
         if settings.rejection:
-            weights = weights * columns["kept"]
-            rejected = ~columns["kept"]
+            kept = columns.get("kept")
+            if kept is None:  # all the limits are on single tokens
+                to_engine = self._log_ratio_to_engine(logprobs, columns)
+                kept = kept_tokens(to_engine, settings.rejection).float()
+            weights = weights * kept
+            rejected = 1 - kept
 
         teacher = self._teacher
         teacher_kl = zero

@@ -46,6 +46,10 @@ class Order:
             return -1 - self.draw.group
         return self.draw.group
 
+    def is_greedy(self, member: int) -> bool:
+        """Whether this member is ReMax's baseline, which is scored and counts in no statistic."""
+        return self.has_greedy and member == GREEDY_MEMBER
+
     def requests(self, run_seed: int, members: range | None = None) -> list[Request]:
         """An engine request for each response, or for some."""
         draw = self.draw
@@ -57,7 +61,7 @@ class Order:
             seed = request_seed(run_seed, draw.epoch, Key(draw.group, member))
             key = Key(self.id, member)
             sampling = self.sampling
-            if self.has_greedy and member == GREEDY_MEMBER:
+            if self.is_greedy(member):
                 sampling = replace(sampling, temperature=0.0, top_p=1.0, top_k=None)
             requests.append(make(key, prompt.ids, sampling, seed, trains, images=prompt.images))
         return requests

@@ -157,7 +157,7 @@ class OwnGroups:
         if order.shape_reward:
             order.shape_reward(sample)
         order.held.append(sample)
-        if sample.course:
+        if sample.course and not order.is_greedy(sample.key.member):
             order.courses.append(sample.course)
 
         invalid = {

@@ -26,9 +26,8 @@ from megarl.monitor.progress import Advance
 from megarl.training.batch import Update
 from megarl.training.expert_load import ExpertLoad
 from megarl.training.learner import Guards, Learner
-from megarl.training.lines import EPISODE
 from megarl.training.network import Network
-from megarl.training.responses import PackResponses
+from megarl.training.responses import PackResponses, joined
 from megarl.training.teachers import Teachers
 
 _PACKS_PER_STAGE = 4  # that keep a pipeline full
@@ -83,6 +82,8 @@ class Actor(Learner):
             self._expert_load.prepare(update)
         if self.objective.settings.importance.normalize:
             self.objective.mean_importance = self._mean_importance(update)
+        if update.has_episode_lines:
+            self._add_episode_figures(update)
 
     def _accumulate(self, update: Update, advance: Advance) -> Tensor:
         with self._expert_load.measuring() if self._expert_load else nullcontext():
@@ -97,12 +98,13 @@ class Actor(Learner):
         old_logprobs: list[tuple[Pack, Tensor]] = []  # kept for the later epochs
 
         def finish(pack: Pack, hidden: Tensor) -> Tensor:
-            columns = self._columns(pack)
+            columns = {name: network.upload(values) for name, values in pack.columns.items()}
             targets = network.upload(pack.targets)
             on_policy = "old" not in columns  # then this pass is the old policy's
-            if self.objective.needs_sequences(on_policy=on_policy):
+            if self.objective.needs_sequences(on_policy) and not update.has_episode_lines:
                 scored = network.head().score(hidden, targets).logprobs
-                responses = self._responses(pack, columns)
+                numbers = network.upload(pack.responses)
+                responses = PackResponses(numbers, len(pack.bounds), network.groups.cp)
                 columns |= self.objective.by_response(scored, columns, responses)
             logprobs = torch.empty_like(columns["weight"])
 
@@ -134,13 +136,22 @@ class Actor(Learner):
             pack.columns["old"] = old.numpy().copy()
         return sums
 
-    def _columns(self, pack: Pack) -> dict[str, Tensor]:
-        return {name: self.network.upload(values) for name, values in pack.columns.items()}
-
-    def _responses(self, pack: Pack, columns: dict[str, Tensor]) -> PackResponses:
-        network = self.network
-        numbers = columns[EPISODE].long() if EPISODE in columns else network.upload(pack.responses)
-        return PackResponses(numbers, len(pack.bounds), network.groups.cp)
+    def _add_episode_figures(self, update: Update) -> None:
+        """Gives the packs the loss's figures of whole responses, whose lines no one pack holds."""
+        groups = self.network.groups
+        has_old = any(groups.world.gather("old" in update.packs[0].columns))  # on the last stage
+        if not self.objective.needs_sequences(on_policy=not has_old):
+            return
+        self.network.score(update.packs, "current", lambda _: groups.world.pulse.tick())
+        if groups.pp.rank() < groups.layout.pp - 1:
+            return
+        columns, responses = joined(update, groups)
+        sizes = [len(pack.rows) for pack in update.packs]
+        for name, rows in self.objective.by_response(
+            columns["current"], columns, responses
+        ).items():
+            for pack, own in zip(update.packs, rows.split(sizes), strict=True):
+                pack.columns[name] = own.numpy()
 
     def _mean_importance(self, update: Update) -> float:
         """The mean of the update's importance weights over all ranks, or 1 if all are 0."""
@@ -150,13 +161,11 @@ class Actor(Learner):
         if self.objective.settings.old_logprobs == "engine":
             column = "current"
             network.score(update.packs, column)
-        sums = torch.zeros(2, dtype=torch.float64, device=network.device)
+        sums = torch.zeros(2, dtype=torch.float64)
         if groups.pp.rank() == groups.layout.pp - 1:
-            for pack in update.packs:
-                columns = self._columns(pack)
-                responses = self._responses(pack, columns)
-                sums += self.objective.importance_sums(columns[column], columns, responses)
-        total, count = groups.world.stack(sums.cpu().numpy()).sum(0)  # TP's copies cancel
+            columns, responses = joined(update, groups)
+            sums = self.objective.importance_sums(columns[column], columns, responses)
+        total, count = groups.world.stack(sums.numpy()).sum(0)  # TP's copies cancel
         return float(total / count) if total > 1e-8 * count else 1.0
 
     def _metrics(self, totals: Tensor, update: Update) -> dict[str, float]:

@@ -33,6 +33,7 @@ class Update:
     flops: float  # of one forward pass
     skipped_entropy: float  # the sum over the rest, estimated from the engine's log-probs
     teacher_tokens: dict[str | None, int]  # the computed tokens, by the role of their teacher
+    has_episode_lines: bool  # whether a response has several lines, which packs may part
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,6 @@ import numpy as np
 
 from megarl.data.summaries import Indices, Summaries
 
-EPISODE = "episode"  # the column that tells which of a pack's rows form one response
-
 
 class Lines:
     """The lines of all a step's samples, numbered in the order of the samples."""

@@ -10,7 +10,6 @@ import numpy as np
 
 from megarl.algorithms.advantages import Array
 from megarl.algorithms.losses import LOSSES, token_weights
-from megarl.algorithms.objective import Objective
 from megarl.cluster.groups import ProcessGroups
 from megarl.config.algorithm import Algorithm
 from megarl.config.teacher import Teacher
@@ -21,7 +20,7 @@ from megarl.data.summaries import Summaries
 from megarl.models.spec import ModelSpec
 from megarl.training.balance import Balance
 from megarl.training.batch import Batch, Indices, Old, Update
-from megarl.training.lines import EPISODE, Lines
+from megarl.training.lines import Lines
 
 _WITNESSES = 8  # samples that an update without any gradient still computes
 _BUNDLES_PER_RANK = 4  # at least, or the ranks can't be balanced
@@ -55,9 +54,9 @@ class _Plan(NamedTuple):
 
 
 class _Item(NamedTuple):
-    """What the plan puts into one pack as a whole."""
+    """A bundle, which goes into one pack as a whole."""
 
-    bundles: Bundles
+    lines: Indices
     length: int
     flops: float
 
@@ -181,6 +180,7 @@ class Packer:
             flops=flops,
             skipped_entropy=float(step.summaries.column("surprisal")[skipped].sum()),
             teacher_tokens=tokens,
+            has_episode_lines=bool((step.lines.counts[plan.members] > 1).any()),
         )
 
     def _pack(self, step: _Step, bundles: Bundles, weights: np.ndarray, old: Old) -> Pack:
@@ -190,9 +190,6 @@ class Packer:
         lengths = step.lines.lengths[lines]
         members = step.lines.sample_of[lines]
         columns = {"weight": weights[members].repeat(lengths)}
-        episodes, episode_of_line = np.unique(members, return_inverse=True)
-        if len(episodes) < len(lines) and self._needs_whole_episodes():
-            columns[EPISODE] = episode_of_line.astype(np.float32).repeat(lengths)
         if step.advantages is not None:
             columns["advantage"] = step.advantages[members].astype(np.float32).repeat(lengths)
         if step.lag:
@@ -271,16 +268,23 @@ class Packer:
                 step.lines, own, limit or self._bundle_limit(step.summaries, samples)
             )
             for places in self._fill(items):
-                packs.append((teacher, [each for i in places for each in items[i].bundles]))
+                packs.append((teacher, [items[i].lines for i in places]))
             flops += sum(item.flops for item in items)
         return _Plan(members, computed, packs, flops)
 
-    def _items(self, lines: Lines, own: Indices, limit: int) -> list[_Item]:
-        has_several = lines.counts[own] > 1
-        items = self._single_lines(lines, own[~has_several], limit)
-        whole = bool(has_several.any()) and self._needs_whole_episodes()
-        for sample in own[has_several]:
-            items += self._episode(lines, sample, whole)
+    def _items(self, lines: Lines, samples: Indices, limit: int) -> list[_Item]:
+        """The samples of one line, bundled by their prompts, and each line of the others."""
+        has_several = lines.counts[samples] > 1
+        places = lines.firsts[samples[~has_several]]
+        chosen = [lines.summary(place) for place in places]
+        items = [
+            _Item(places[each.members], each.length, self._flops(each, chosen))
+            for each in bundle(chosen, limit)
+        ]
+        for place in lines.of(samples[has_several]).tolist():
+            line = lines.summary(place)
+            flops = self.spec.flops(line.tokens - 1, line.response_tokens)
+            items.append(_Item(np.array([place]), line.tokens - 1, flops))
         return items
 
     def _fill(self, items: Sequence[_Item]) -> list[list[int]]:
@@ -303,32 +307,6 @@ class Packer:
                 break
             packs = plan_packs(lengths, costs, self.budget, multiple, int(counts.max()))
         return packs
-
-    def _single_lines(self, lines: Lines, samples: Indices, limit: int) -> list[_Item]:
-        """The samples of one line each, bundled by their prompts."""
-        places = lines.firsts[samples]
-        chosen = [lines.summary(place) for place in places]
-        return [
-            _Item([places[each.members]], each.length, self._flops(each, chosen))
-            for each in bundle(chosen, limit)
-        ]
-
-    def _episode(self, lines: Lines, sample: int, whole: bool) -> list[_Item]:
-        """An item for each line of an episode, or one for the `whole`."""
-        items = []
-        for place in range(lines.firsts[sample], lines.firsts[sample] + lines.counts[sample]):
-            line = lines.summary(place)
-            flops = self.spec.flops(line.tokens - 1, line.response_tokens)
-            items.append(_Item([np.array([place])], line.tokens - 1, flops))
-        if not whole:
-            return items
-        bundles = [each for item in items for each in item.bundles]
-        length = sum(item.length for item in items)
-        return [_Item(bundles, length, sum(item.flops for item in items))]
-
-    def _needs_whole_episodes(self) -> bool:
-        """Whether the loss has a ratio over a whole response, which one pack must then hold."""
-        return Objective(self.algorithm).needs_sequences(on_policy=False)
 
     def _flops(self, together: Bundle, summaries: Sequence[Summary]) -> float:
         """The cost of a bundle's forward pass, in which the prompt counts once."""

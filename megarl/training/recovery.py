@@ -16,7 +16,6 @@ from megarl.data.sample import Sample, Summary
 from megarl.memory.plan import RECOMPUTE
 from megarl.monitor.console import warn
 from megarl.training.batch import Indices, Update
-from megarl.training.lines import EPISODE
 from megarl.training.network import Network
 
 T = TypeVar("T")
@@ -58,7 +57,6 @@ class Recovery:
         """Shrinks the packs, or else recomputes more. Says which, or None if neither is left."""
         largest_pack = max(len(pack.tokens) for pack in update.packs)
         lengths = [_length(sample) for samples in update.samples for sample in samples]
-        lengths += [len(pack.tokens) for pack in update.packs if EPISODE in pack.columns]
         longest_sample = max(lengths, default=largest_pack)
         network = self._network
         # Routes that the trainer recorded exist only in the packs as they are.
@@ -96,7 +94,7 @@ def _split_packs(update: Update, limit: int) -> None:
 
 
 def _pieces(pack: Pack, members: Indices, samples: list[Sample], limit: int) -> Iterator[_Piece]:
-    if len(pack.tokens) <= limit or len(samples) < 2 or EPISODE in pack.columns:
+    if len(pack.tokens) <= limit or len(samples) < 2:
         yield _Piece(pack, members, samples)
         return
     bundles = bundle([Summary.of(sample) for sample in samples], limit)

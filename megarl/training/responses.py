@@ -1,17 +1,30 @@
-"""Figures of a pack's whole responses, whose rows the CP ranks share."""
+"""Figures of whole responses, whose rows the CP ranks share."""
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup, ReduceOp
+
+from megarl.cluster.groups import ProcessGroups
+from megarl.data.sample import Key
+from megarl.training.batch import Update
 
 
 class PackResponses:
     """Each method takes a value for each row, and gives each row its response's figure."""
 
-    def __init__(self, response_of_row: Tensor, count: int, cp_group: ProcessGroup) -> None:
+    def __init__(
+        self,
+        response_of_row: Tensor,
+        count: int,
+        cp_group: ProcessGroup,
+        device: torch.device | None = None,
+    ) -> None:
+        """`device` is where the group reduces, if the rows are elsewhere."""
         self._response_of_row = response_of_row
         self._count = count
         self._cp_group = cp_group
+        self._device = device or response_of_row.device
 
     def sum(self, values: Tensor) -> Tensor:
         sums = values.new_zeros(self._count, *values.shape[1:], dtype=torch.float64)
@@ -29,5 +42,23 @@ class PackResponses:
 
     def _for_rows(self, figures: Tensor, operation: ReduceOp.RedOpType) -> Tensor:
         if self._cp_group.size() > 1:
-            torch.distributed.all_reduce(figures, operation, group=self._cp_group)
+            reduced = figures.to(self._device)
+            torch.distributed.all_reduce(reduced, operation, group=self._cp_group)
+            figures = reduced.to(figures.device)
         return figures.index_select(0, self._response_of_row).float()
+
+
+def joined(update: Update, groups: ProcessGroups) -> tuple[dict[str, Tensor], PackResponses]:
+    """The columns and the responses of all of an update's packs as one, on the host."""
+    packs = update.packs
+    columns = {
+        name: torch.from_numpy(np.concatenate([pack.columns[name] for pack in packs]))
+        for name in packs[0].columns
+    }
+    numbers: dict[Key, int] = {}  # an episode's lines have one key
+    of_rows = []
+    for pack, lines in zip(packs, update.samples, strict=True):
+        of_lines = [numbers.setdefault(line.key, len(numbers)) for line in lines]
+        of_rows.append(np.array(of_lines, np.intp)[pack.responses])
+    rows = torch.from_numpy(np.concatenate(of_rows))
+    return columns, PackResponses(rows, max(len(numbers), 1), groups.cp, groups.world.device)

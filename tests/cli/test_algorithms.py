@@ -65,6 +65,29 @@ def test_remax_subtracts_the_reward_of_a_greedy_response_that_it_does_not_train_
     assert again["critic/advantages/mean"] == pytest.approx(total / tokens)
 
 
+RANKED_GAME = """
+class Game:
+    def reset(self, row): ...
+
+    def step(self, text):
+        return "", 0.0, True
+
+def place(completions):
+    return list(range(len(completions)))
+"""
+
+
+def test_remax_ranks_its_greedy_episode_with_the_group_and_does_not_count_it(tmp_path):
+    own = tmp_path / "own.py"
+    own.write_text(RANKED_GAME)
+    settings = ["algorithm.name=remax", "run={steps: 1, keep_samples: true}", "data.val=[]"]
+    settings += [f"rollout.environment={own}:Game", f"reward.function={own}:place"]
+    (step,), _ = train(tmp_path / "a", *settings, "rollout.prompts_per_step=2")
+    samples = read_jsonl(tmp_path / "a/samples/step_1.jsonl")
+    assert [sample["reward"] for sample in samples] == [*range(1, 9)] * 2
+    assert step["episodes/turns"] == len(samples)
+
+
 def test_ppo_waits_for_its_critic_and_repeats_in_another_layout(tmp_path):
     settings = ["algorithm.name=ppo", "run.steps=3", "critic.warmup_steps=1", "algorithm.epochs=2"]
     settings += ["critic.prompts_per_update=5", "critic.optimizer.lr=1e-3", "optimizer.eps=1e-5"]

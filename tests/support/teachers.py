@@ -11,7 +11,13 @@ from megarl.config.teacher import Teacher
 from megarl.data.summaries import summarise
 from megarl.models.folder import weight_files
 from megarl.models.spec import read_spec
-from tests.support.models import VOCAB, plain_distributions, plain_model, plain_scores
+from tests.support.models import (
+    VOCAB,
+    named_as_in_files,
+    plain_distributions,
+    plain_model,
+    plain_scores,
+)
 from tests.support.training import TEMPERATURE, stack
 
 
@@ -87,7 +93,7 @@ def plain_distillation(actor, older, samples, algorithm, teacher):
         losses.append(loss)
     loss = torch.cat(losses).mean()
     loss.backward()
-    gradients = {name: p.grad for name, p in model.named_parameters()}
+    gradients = named_as_in_files(model, {name: p.grad for name, p in model.named_parameters()})
     metrics = {
         "actor/loss": loss,
         "teacher/kl_per_token": torch.cat(values).mean(),

@@ -1,12 +1,14 @@
 """Every layout gives plain transformers' loss and gradients, and so one rank's."""
 
 from copy import deepcopy
+from unittest.mock import patch
 
 import pytest
 import torch
 
 from megarl.config.algorithm import Algorithm, Optimizer
 from megarl.config.memory import Memory
+from megarl.kernels.head import Head
 from megarl.models.ownership import Place, held
 from tests.support import steps
 from tests.support.models import (
@@ -222,6 +224,26 @@ def test_whole_steps_of_actor_and_critic(world, results, whole_steps, layout, na
     ours = results(layout, (layout, name))[0] if layout else steps.megarl_step(world, **arguments)
     for found, expected in zip(ours, steps.plain_step(**arguments), strict=True):
         assert_same_update(found, expected)
+
+
+def test_an_episode_that_needs_one_ratio_keeps_to_the_token_budget(world, whole_steps):
+    samples = whole_steps["GSPO in turns"]["samples"]
+    with stack(world, whole_steps["GSPO"]["actor"]) as s:
+        (update,) = s.pack(samples, Algorithm(**steps.GSPO), budget=1)
+    assert max(map(len, update.samples)) == 1
+    assert len(update.packs) > len(samples)
+
+
+@pytest.mark.parametrize(("limit", "passes"), [("token_k2", 0), ("seq_max_k2", 1)])
+def test_only_a_limit_on_responses_costs_the_head_a_pass(world, models, limit, passes):
+    with stack(world, models["tied"]["actor"]) as s:
+        from megarl.training.actor import Actor
+
+        settings = Algorithm(rejection={limit: 0.1})
+        (update,) = s.pack(BATCHES["ragged"], settings)
+        with patch.object(Head, "score", autospec=True, side_effect=Head.score) as score:
+            Actor(s.load(), settings, Optimizer()).compute_gradients(update)
+    assert score.call_count == passes
 
 
 @pytest.mark.parametrize("layout", [None, *SUPERVISED])

@@ -11,27 +11,31 @@ from tests.support.training import assert_same_update, nudged
 
 SAMPLES = with_inserted_tokens(make_samples([(5, [1, 17, 8]), (1, [30, 2]), (12, [9, 21])]))
 for sample in SAMPLES:
-    sample.data_source = "code" if sample.key.group == 1 else "math"
+    sample.data_source = "code" if sample.key == (1, 0) else "math"  # one rank has none
     if sample.key.group == 2:  # with no advantage, these still learn from the teacher
         sample.reward = 1.0
 
 TEACHERS = {  # the actor is 48 wide, with 2 layers and 101 ids
-    "wide": {"model_type": "qwen3", "hidden_size": 80, "num_hidden_layers": 3, "vocab_size": 128},
+    "wide": {"model_type": "qwen3", "hidden_size": 80, "num_hidden_layers": 4, "vocab_size": 128},
     "short": {"model_type": "granite", "hidden_size": 32, "vocab_size": 90}
     | {"logits_scaling": 0.5, "tie_word_embeddings": True},
-    "experts": {"model_type": "mixtral", "num_local_experts": 4, "num_experts_per_tok": 2},
+    "experts": {"model_type": "mixtral", "num_local_experts": 4, "num_experts_per_tok": 2}
+    | {"num_hidden_layers": 4},
 }
 DISTILL = {"name": "distill"}
 GRPO = {"kl": {"coef": 0.3}}
 BOTH = {"path": "wide", "by_source": {"code": "short"}}
+SPARSE = {"path": "wide", "by_source": {"code": "experts"}}
 CASES = {
     "reverse": (DISTILL, {"path": "wide"}),
     "forward": (DISTILL, {"path": "short", "loss": "forward_kl"}),
     "by source, beside GRPO": (GRPO, BOTH | {"coef": 0.5}),
     "forward by source": ({}, BOTH | {"loss": "forward_kl", "max_loss": 3.0}),
     "k1 by source": (DISTILL, BOTH | {"loss": "k1", "placement": "advantage", "max_loss": 1.0}),
-    "k2": (DISTILL, {"path": "experts", "loss": "k2"}),
+    "k2": (DISTILL, {"path": "wide", "loss": "k2"}),
     "k3 beside GRPO": (GRPO, {"path": "wide", "loss": "k3", "coef": 2.0}),
+    "a sparse teacher by source": (DISTILL, SPARSE),
+    "k3 by source": (DISTILL, SPARSE | {"loss": "k3"}),
     "abs": (DISTILL, {"path": "wide", "loss": "abs"}),
 }
 IN_LAYOUTS = ("by source, beside GRPO", "forward by source", "k1 by source")
@@ -87,5 +91,13 @@ def test_on_vocabulary_shards_in_stages_and_over_context(case, tmp_path):
         for number, axes in enumerate(layouts)
     }
     expected = {name: plain_distillation(**case(name)) for name in IN_LAYOUTS}
+
+    # Ranks that exchange tokens, and interleaved stages, constrain each teacher's count of packs.
+    actor = write_model(tmp_path / "actor", **TEACHERS["experts"])
+    deep = {"actor": actor, "older": nudged(actor, tmp_path / "older", 0.1)}
+    for name in ("a sparse teacher by source", "k3 by source"):
+        expected[name] = plain_distillation(**case(name) | deep)
+        for number, axes in enumerate([{"ep": 2}, {"pp": 2, "vpp": 2}]):
+            cases[name, number] = (megarl_distillation, case(name) | deep | axes)
     for (name, _), results in on_ranks(2, cases, tmp_path).items():
         assert_same_update(results[0], expected[name])
