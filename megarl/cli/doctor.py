@@ -43,11 +43,11 @@ def doctor(
             raise typer.Exit(run_ranks(size, command))
 
     stdout = reserve_stdout()
-    from megarl.doctor.checks import examine
+    from megarl.doctor.checks import OFFERED, examine
     from megarl.doctor.ranks import Ranks, follow, own_member
 
     if own_member().rank:
-        raise typer.Exit(follow(wait))
+        raise typer.Exit(follow(OFFERED, wait))
     ranks = Ranks(size, wait)
     report = examine(ranks, shared)
     # First, because a launcher ends all ranks once one has failed.

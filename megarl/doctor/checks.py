@@ -2,11 +2,22 @@
 
 from pathlib import Path
 
+from megarl.cluster.preflight import versions
 from megarl.doctor import nodes
 from megarl.doctor.findings import Report, rank_name
-from megarl.doctor.folder import check_folder
-from megarl.doctor.network import GLOO, NCCL, check_network
+from megarl.doctor.folder import check_folder, visit_folder
+from megarl.doctor.network import GLOO, NCCL, check_network, time_all_reduce
 from megarl.doctor.ranks import Ranks
+
+# All that rank 0 can have another rank do.
+OFFERED = (
+    nodes.try_gpu,
+    versions,
+    nodes.host_memory,
+    nodes.sandbox_kind,
+    visit_folder,
+    time_all_reduce,
+)
 
 
 def examine(ranks: Ranks, folder: Path) -> Report:

@@ -39,7 +39,8 @@ def check_folder(ranks: Ranks, report: Report, folder: Path) -> None:
         if isinstance(claim, Failure):
             _cannot_write(report, ranks.members[0].host, folder, claim)
             return
-        visits = ranks.ask({each.rank: partial(_visit, claim.scratch) for each in ranks.leaders})
+        check = partial(visit_folder, str(claim.scratch))
+        visits = ranks.ask({member.rank: check for member in ranks.leaders})
     ranks.ask({0: partial(shutil.rmtree, claim.scratch)})
 
     first = ranks.members[0].host
@@ -76,7 +77,8 @@ def _claim(folder: Path) -> _Claim:
     return _Claim(scratch, shutil.disk_usage(scratch).free)
 
 
-def _visit(scratch: Path) -> _Visit:
+def visit_folder(path: str) -> _Visit:
+    scratch = Path(path)
     if not (scratch / "lock").exists():
         return _Visit(is_shared=False)
     with open(scratch / uuid.uuid4().hex, "wb", buffering=0) as file:

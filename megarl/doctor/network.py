@@ -150,7 +150,8 @@ def _time_groups(
         if ranks.silent.isdisjoint(member.rank for member in group):
             name = uuid.uuid4().hex
             for index, member in enumerate(group):
-                checks[member.rank] = partial(_time, transport, name, index, len(group), seconds)
+                arguments = transport.name, name, index, len(group), seconds
+                checks[member.rank] = partial(time_all_reduce, *arguments)
     results = ranks.ask(checks, seconds)
     return {
         group: min((results[member.rank] for member in group), key=_as_number)
@@ -159,10 +160,11 @@ def _time_groups(
     }
 
 
-def _time(transport: Transport, name: str, rank: int, size: int, seconds: float) -> float:
+def time_all_reduce(library: str, name: str, rank: int, size: int, seconds: float) -> float:
     """The bus bandwidth of an all-reduce, which grows only while a slow link leaves time."""
+    transport = NCCL if library == NCCL.name else GLOO
     device = torch.device("cpu")
-    if transport == NCCL:
+    if transport is NCCL:
         device = local_device()
         torch.cuda.set_device(device)
     limit = 2 * seconds  # the probe's own limit comes first

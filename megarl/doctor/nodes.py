@@ -5,6 +5,7 @@ import shutil
 import time
 from collections import Counter
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from statistics import median_high
 from typing import NamedTuple, TypeVar
@@ -65,7 +66,7 @@ def check_versions(ranks: Ranks, report: Report, with_gpus: bool) -> None:
 
 def check_gpus(ranks: Ranks, report: Report) -> list[Member]:
     """Returns the ranks whose GPU works."""
-    results = ranks.ask({member.rank: _try_gpu for member in ranks.living})
+    results = ranks.ask({member.rank: partial(try_gpu) for member in ranks.living})
     gpus = {ranks.members[rank]: gpu for rank, gpu in results.items() if isinstance(gpu, Gpu)}
     for rank, result in results.items():
         place = rank_name(ranks.members[rank])
@@ -108,7 +109,7 @@ def judge_gpus(gpus: dict[Member, Gpu], report: Report) -> None:
 
 
 def check_memory(ranks: Ranks, report: Report, with_gpus: bool) -> None:
-    nodes = _on_nodes(ranks, report, "memory", _host_memory)
+    nodes = _on_nodes(ranks, report, "memory", host_memory)
     free = [memory.free_bytes for memory in nodes.values()] or [0]
     usual = median_high(free)
     fix = "End what else runs there, or raise the job's or the container's memory limit."
@@ -126,7 +127,8 @@ def check_memory(ranks: Ranks, report: Report, with_gpus: bool) -> None:
 
 def check_sandbox(ranks: Ranks, report: Report) -> None:
     kinds = set()
-    for rank, kind in ranks.ask({member.rank: _sandbox_kind for member in ranks.leaders}).items():
+    checks = {member.rank: partial(sandbox_kind) for member in ranks.leaders}
+    for rank, kind in ranks.ask(checks).items():
         if isinstance(kind, Failure):
             text = f"code rewards and the Python tool can't run: {kind.reason}"
             fix = "Install bubblewrap and allow user namespaces, or use Linux 5.13 with Landlock."
@@ -139,7 +141,9 @@ def check_sandbox(ranks: Ranks, report: Report) -> None:
 def _on_nodes(ranks: Ranks, report: Report, name: str, check: Callable[[], T]) -> dict[Member, T]:
     """The results of a check that only a broken node fails."""
     results = {}
-    for rank, result in ranks.ask({member.rank: check for member in ranks.leaders}).items():
+    for rank, result in ranks.ask(
+        {member.rank: partial(check) for member in ranks.leaders}
+    ).items():
         member = ranks.members[rank]
         if isinstance(result, Failure):
             text = f"its {name} can't be read: {result.reason}"
@@ -149,7 +153,7 @@ def _on_nodes(ranks: Ranks, report: Report, name: str, check: Callable[[], T]) -
     return results
 
 
-def _try_gpu() -> Gpu | None:
+def try_gpu() -> Gpu | None:
     """Multiplies matrices on this rank's card. None on a node that is meant to have none."""
     device = local_device()
     if device.type != "cuda":
@@ -170,12 +174,12 @@ def _try_gpu() -> Gpu | None:
     return Gpu(torch.cuda.get_device_name(), torch.cuda.device_count(), free, total, tflops)
 
 
-def _host_memory() -> HostMemory:
+def host_memory() -> HostMemory:
     free = min(psutil.virtual_memory().available, host_limit())
     shared = shutil.disk_usage("/dev/shm").free if os.path.isdir("/dev/shm") else 0
     return HostMemory(free, shared, local_ranks())
 
 
-def _sandbox_kind() -> str:
+def sandbox_kind() -> str:
     isolation, _ = choose("auto")
     return isolation.kind

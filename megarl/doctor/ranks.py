@@ -4,13 +4,13 @@ No message depends on a collective, so a rank that falls silent is named and lef
 """
 
 import itertools
+import json
 import os
-import pickle
 import queue
 import socket
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
 from datetime import timedelta
 from functools import partial
@@ -19,6 +19,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch.distributed as dist
 
 from megarl.cluster.store import serve_store
+from megarl.doctor.messages import Check, Order, read_answer, read_order, write_answer
 from megarl.doctor.probe import Failure, Probe
 from megarl.errors import RunError
 
@@ -69,7 +70,10 @@ class Ranks:
         self._store = _in_time(partial(connect, seconds, serve=True), seconds)
         self._round = 0
         self.members: dict[int, Member] = {0: own_member()}
-        self.members |= self._collect(list(range(1, size)), seconds)
+        for rank, answer in self._collect(list(range(1, size)), seconds).items():
+            member = read_answer(answer, own_member)
+            if not isinstance(member, Failure):
+                self.members[rank] = member
         self.silent: set[int] = set()  # they came, and then stopped answering
 
     @property
@@ -83,18 +87,22 @@ class Ranks:
         return [next(members) for _, members in nodes]
 
     def ask(
-        self, checks: Mapping[int, Callable[[], T]], seconds: float | None = None
+        self, checks: "Mapping[int, partial[T]]", seconds: float | None = None
     ) -> dict[int, T | Failure]:
-        """Runs a check on each of some ranks at once. One that falls silent has no result."""
+        """Runs a check on each of some ranks at once. One that falls silent has no result.
+
+        It must be one that `follow` offers, with positional arguments.
+        """
         seconds = seconds or self.seconds
         deadline = time.monotonic() + seconds + _GRACE_SECONDS
         others = [member.rank for member in self.living[1:]]
-        # The others get nothing to do, which tells them that rank 0 is alive.
-        self._send({rank: (pickle.dumps(checks.get(rank, bool)), seconds) for rank in others})
+        self._send({rank: Order.of(checks.get(rank), seconds) for rank in others})
         with closing(Probe[Any](checks.get(0, bool), seconds)) as probe:
             results = {0: probe.result()}
-            results |= self._collect(others, max(deadline - time.monotonic(), _GRACE_SECONDS))
-        self.silent |= set(others) - set(results)
+            answers = self._collect(others, max(deadline - time.monotonic(), _GRACE_SECONDS))
+        self.silent |= set(others) - set(answers)
+        for rank in checks.keys() & answers.keys():
+            results[rank] = read_answer(answers[rank], checks[rank].func)
         return {rank: results[rank] for rank in checks if rank in results}
 
     def dismiss(self, status: int) -> None:
@@ -103,64 +111,54 @@ class Ranks:
         self._send(dict.fromkeys(others, status))
         self._collect(others, _GRACE_SECONDS)
 
-    def _send(self, messages: Mapping[int, object]) -> None:
+    def _send(self, messages: Mapping[int, Order | int]) -> None:
         self._round += 1
 
         def send() -> None:
             for rank, message in messages.items():
-                _put(self._store, f"to/{rank}/{self._round}", message)
+                self._store.set(f"to/{rank}/{self._round}", json.dumps(message))
 
         _in_time(send, self.seconds)
 
-    def _collect(self, ranks: list[int], seconds: float) -> dict[int, Any]:
+    def _collect(self, ranks: list[int], seconds: float) -> dict[int, bytes]:
         """This round's answers, of the ranks that give theirs in time."""
         keys = {rank: f"from/{rank}/{self._round}" for rank in ranks}
 
-        def collect() -> dict[int, Any]:
+        def collect() -> dict[int, bytes]:
             deadline = time.monotonic() + seconds
-            answers: dict[int, Any] = {}
+            answers: dict[int, bytes] = {}
             while len(answers) < len(keys) and time.monotonic() < deadline:
                 time.sleep(_POLL_SECONDS)
                 for rank, key in keys.items():
                     if rank not in answers and self._store.check([key]):
-                        answers[rank] = pickle.loads(self._store.get(key))
+                        answers[rank] = self._store.get(key)
             return answers
 
         return _in_time(collect, seconds + self.seconds)
 
 
-def follow(seconds: float) -> int:
-    """On a rank other than 0: runs the checks that it is given. Returns the exit status."""
+def follow(offered: Sequence[Check], seconds: float) -> int:
+    """On a rank other than 0: runs these checks as it is told to. Returns the exit status."""
     member = own_member()
     patience = _PATIENCE * seconds + _GRACE_SECONDS
     store = _in_time(partial(connect, patience), patience)
 
     def answer(round_: int, result: object) -> None:
-        _put(store, f"from/{member.rank}/{round_}", result)
+        store.set(f"from/{member.rank}/{round_}", write_answer(result))
 
-    def next_message(round_: int, result: object) -> Any:
+    def next_message(round_: int, result: object) -> Order | int:
         answer(round_, result)
-        return pickle.loads(store.get(f"to/{member.rank}/{round_ + 1}"))
+        return read_order(store.get(f"to/{member.rank}/{round_ + 1}"))
 
     round_ = 0
     message = _in_time(partial(next_message, round_, member), patience)
     while not isinstance(message, int):
         round_ += 1
-        check, limit = message
         # It stays open until the next message: its peers in a collective may not have finished.
-        with closing(Probe(partial(_run_pickled, check), limit)) as probe:
+        with closing(Probe(partial(message.run, offered), message.seconds)) as probe:
             message = _in_time(partial(next_message, round_, probe.result()), patience)
     _in_time(partial(answer, round_ + 1, None), patience)
     return message
-
-
-def _put(store: dist.Store, key: str, value: object) -> None:
-    store.set(key, pickle.dumps(value))  # type: ignore[arg-type]  # it takes bytes too
-
-
-def _run_pickled(check: bytes) -> object:
-    """Unpickles in the probe, because another version of megarl may lack the check."""
-    return pickle.loads(check)()
 
 
 def _in_time(call: Callable[[], T], seconds: float) -> T:

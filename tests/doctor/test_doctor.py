@@ -2,6 +2,7 @@
 
 import json
 import os
+import pickle
 import signal
 import socket
 import time
@@ -13,7 +14,9 @@ import pytest
 from megarl.cluster import preflight
 from megarl.cluster.local import free_port
 from megarl.doctor import folder, network, nodes
+from megarl.doctor.checks import OFFERED
 from megarl.doctor.findings import Report
+from megarl.doctor.messages import read_answer, read_order
 from megarl.doctor.probe import Failure, Probe
 from megarl.doctor.ranks import Member, connect
 from tests.support.processes import megarl
@@ -36,7 +39,7 @@ def with_faults():
         preflight._version = lambda name: "1.0" if name == "torch" else version(name)
     if rank == 1:
         os.environ["GLOO_SOCKET_IFNAME"] = "nowhere"
-        folder._visit = lambda scratch: os.kill(os.getpid(), signal.SIGKILL)
+        folder.os.fsync = lambda _: os.kill(os.getpid(), signal.SIGKILL)
     if rank == 2:
         os.environ["SLURM_MEM_PER_NODE"] = "512"
         folder.fcntl.flock = lambda *_: None
@@ -46,7 +49,7 @@ def with_lost_ranks():
     rank = as_hosts()
     if rank == 1:
         signal.signal(signal.SIGUSR1, lambda *_: os._exit(0))  # so that the others aren't ended
-        nodes._sandbox_kind = lambda: os.kill(os.getppid(), signal.SIGUSR1)
+        nodes.choose = lambda _: os.kill(os.getppid(), signal.SIGUSR1)
     if rank == 2:
         os._exit(0)
 
@@ -92,6 +95,18 @@ def test_the_store_of_local_ranks_listens_on_loopback_alone(monkeypatch):
     assert connect(5).get("key") == b"value"
     listening = [each.laddr for each in psutil.Process().net_connections() if not each.raddr]
     assert [each.ip for each in listening if each.port == int(port)] == ["127.0.0.1"]
+
+
+def test_a_message_is_plain_data_that_names_an_offered_check():
+    order = read_order(b'["getpid", [], 5]')
+    assert order.run(OFFERED) == Failure("its megarl has no check getpid")
+    with pytest.raises(ValueError, match="no message of this megarl's doctor"):
+        read_order(pickle.dumps(0))
+    assert read_answer(b"[[3, 2, 1], null]", nodes.host_memory).shared_bytes == 2
+    for strange in (pickle.dumps(nodes.HostMemory(3, 2, 1)), b'[["much", 2, 1], null]'):
+        assert isinstance(read_answer(strange, nodes.host_memory), Failure)
+    card = read_answer(b'[["H100", 8, 1, 2, 700.5], null]', nodes.try_gpu)
+    assert isinstance(card, nodes.Gpu)
 
 
 def test_a_check_that_hangs_is_given_up():
