@@ -25,7 +25,8 @@ def load(
     """
 
     def fill(role_name: str, shards: Iterable[Shard]) -> None:
-        for part in shard_parts(role_name, roles[role_name].network, shards, held):
+        network = roles[role_name].network
+        for part in shard_parts(role_name, network, shards, held, reader.roles[role_name]):
             box = part.box
             reader.read(role_name, part.kind, box.name, box.offsets, part.tensor.view(box.sizes))
             on_progress()

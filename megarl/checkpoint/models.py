@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from torch import Tensor
 
 from megarl.checkpoint.boxes import Box, cut, cut_stack
-from megarl.checkpoint.tensors import KINDS, StoredRole
+from megarl.checkpoint.tensors import StoredRole
 from megarl.models.ownership import Piece, Place, owned
 from megarl.models.table import Entry, buffer_names, shapes_in
 from megarl.training.host_adam import Shard
@@ -30,7 +30,8 @@ def stored_form(role: Role) -> StoredRole:
     shapes = shapes_in(role.network.table)
     trained_in = str(role.network.dtype).removeprefix("torch.")
     if role.learner:
-        return StoredRole(shapes, "float32", trained_in, role.learner.adam_steps)
+        frozen = role.network.frozen_tower
+        return StoredRole(shapes, "float32", trained_in, role.learner.adam_steps, frozen)
     # Buffers have another dtype, and stay as the model's own files have them.
     for name in buffer_names(role.network.spec):
         shapes.pop(name, None)
@@ -50,7 +51,7 @@ def parts_to_write(roles: Mapping[str, Role]) -> list[Part]:
             shard._replace(state=(weight, *shard.state[1:]))
             for shard, weight in zip(shards, steady_weights, strict=True)
         ]
-        parts += shard_parts(name, role.network, steady_shards, owned)
+        parts += shard_parts(name, role.network, steady_shards, owned, stored_form(role))
     return parts
 
 
@@ -85,6 +86,7 @@ def shard_parts(
     network: "Network",
     shards: Iterable[Shard],
     pieces_of: Callable[[Entry, Place], list[Piece]],
+    stored: StoredRole,
 ) -> Iterator[Part]:
     """Cuts shards and their moments into parts. `pieces_of` is `held` to load, `owned` to save."""
     entries = {parameter: entry for entry, parameter in network.parameters}
@@ -98,7 +100,8 @@ def shard_parts(
             boxes = list(cut_stack(pieces, entry.dim, entry.stack, shape, shard.start, length))
         else:
             boxes = list(cut(pieces, entry.dim, shape, shard.start, length))
-        for kind, tensor in zip(KINDS, shard.state, strict=False):
+        kinds = stored.kinds(next(iter(entry.shapes)))
+        for kind, tensor in zip(kinds, shard.state, strict=False):
             flat = tensor.detach().view(-1)
             for box in boxes:
                 yield Part(role, kind, box, flat[box.span])

@@ -45,15 +45,16 @@ class StoredRole(NamedTuple):
     dtype: str  # as stored
     trained_in: str
     adam_steps: int  # with none, there are no moments
+    frozen: Sequence[str] = ()  # nor have these tensors any
 
-    @property
-    def kinds(self) -> tuple[str, ...]:
-        return KINDS if self.adam_steps else KINDS[:1]
+    def kinds(self, name: str) -> tuple[str, ...]:
+        """Those that are stored of a tensor."""
+        return KINDS if self.adam_steps and name not in self.frozen else KINDS[:1]
 
     @property
     def bytes(self) -> int:
-        elements = sum(map(math.prod, self.shapes.values()))
-        return elements * len(self.kinds) * getattr(torch, self.dtype).itemsize
+        sizes = (math.prod(shape) * len(self.kinds(name)) for name, shape in self.shapes.items())
+        return sum(sizes) * getattr(torch, self.dtype).itemsize
 
 
 def tensor_key(role: str, kind: str, name: str) -> str:
@@ -104,8 +105,8 @@ def index_files(
     shapes: dict[str, Shape] = {}
     dtypes: dict[str, torch.dtype] = {}
     for role_name, role in roles.items():
-        for kind in role.kinds:
-            for name, shape in role.shapes.items():
+        for name, shape in role.shapes.items():
+            for kind in role.kinds(name):
                 key = tensor_key(role_name, kind, name)
                 shapes[key] = shape
                 dtypes[key] = getattr(torch, role.dtype)

@@ -46,6 +46,8 @@ def host_parts(setup: Setup, stage: Stage) -> Parts:
     if setup.split and work.config.rollout.sync_changes:
         own = shard(work.spec, layout, fullest_stage(work.spec, layout)).dense * work.size
         parts["last sync"] = ranks * own + setup.engines_beside * _last_sync(setup)
+    if work.frozen_towers:
+        parts["frozen tower"] = ranks * 4 * work.frozen_towers
     if work.spec.router:
         parts["routes"] = _routes(setup, tokens, waiting_steps)
     return parts
@@ -129,6 +131,7 @@ def checkpoint_bytes(work: Workload) -> float:
     """A checkpoint's size: masters and moments, and a reference that a stage has replaced."""
     counts = {name: sum(work.learned(name, Layout())) for name in work.roles}
     size = ADAM_BYTES * sum(counts[name] for name in work.order.learners)
+    size += 4 * work.frozen_towers
     if any(stage.reset_reference for stage in work.stages):
         size += work.size * counts.get("reference", 0)
     return size

@@ -119,6 +119,14 @@ class Workload:
         return shard(spec if self.config.model.train_tower else spec.blind, layout, stage)
 
     @cached_property
+    def frozen_towers(self) -> float:
+        """Their parameters in the learners, which keep a float32 copy on the host to save it."""
+        if self.config.model.train_tower or not self.train:
+            return 0
+        whole = [self.roles[name] for name in self.order.learners if name not in self.adapters]
+        return sum(spec.tower.parameters for spec in whole if spec.tower)
+
+    @cached_property
     def engine_sequences(self) -> int:
         return self.config.rollout.vllm.get("max_num_seqs", ENGINE_SEQUENCES)
 

@@ -59,6 +59,7 @@ class Network:
         self.set_recompute(recompute)
         self.parameters = match_table(self.chunks, spec, groups.layout)
         self.table = weight_table(spec, groups.layout)  # of all ranks' `parameters`
+        self.frozen_tower: list[str] = []  # the names of its tensors, on every stage
         self._files = files
         self._rotary = Rotary(spec, self.device)
         self._sliding_rotary = None
@@ -92,6 +93,7 @@ class Network:
 
     def freeze_tower(self) -> None:
         """Call this before a learner takes the network."""
+        self.frozen_tower = sorted(self.spec.tower.tensors) if self.spec.tower else []
         for entry, parameter in self.parameters:
             if entry.parameter.startswith(TOWER):
                 parameter.requires_grad_(False)

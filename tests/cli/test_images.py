@@ -76,6 +76,8 @@ def test_a_run_with_a_frozen_tower_is_replayed_exported_and_reported(world, tmp_
     assert sum("url" in image for line in kept for image in line.get("images", ())) == 3
     for name, changed in changed_by_training("run").items():
         assert changed != name.startswith("model.visual."), name
+    index = json.loads(Path("run/checkpoints/step_2/tensors.json").read_text())
+    assert {key.split("/")[1] for key in index["boxes"] if ".visual." in key} == {"weight"}
 
     settings = ["rollout.replay=run", "run.dir=again", "rollout.max_response_tokens=64"]
     megarl("train", "recipe.yaml", *settings)
