@@ -2,7 +2,8 @@
 
     python tools/bench_decode.py 1.5B                  # a shape of tail_workload.py
     python tools/bench_decode.py DIR --rows 8 --kernels    # a model folder. Its config.json will do
-    python tools/bench_decode.py 7B --set rollout.fp8=true
+    python tools/bench_decode.py 7B --set rollout.fused_decode=true
+    python tools/bench_decode.py 1.5B --sweep          # its products' tiles. This starts no engine
 
 Each row has a prompt of its own, and about `--context` tokens in the KV cache. A figure is the
 median over whole bursts, so it includes the head, the sampler and the host's work for a burst.
@@ -17,8 +18,10 @@ from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
+import decode_sweep
 import numpy as np
 import tail_workload
+import torch
 from torch.autograd import DeviceType
 from torch.profiler import ProfilerActivity, profile
 
@@ -155,9 +158,10 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("model", help=f"a folder, or one of {', '.join(tail_workload.SHAPES)}")
-    parser.add_argument("--rows", type=int, nargs="+", default=ROWS)
+    parser.add_argument("--rows", type=int, nargs="+", help=f"{ROWS}, or 8 in a sweep")
     parser.add_argument("--context", type=int, default=CONTEXT, metavar="TOKENS")
     parser.add_argument("--kernels", action="store_true", help="list the GPU's kernels by time")
+    parser.add_argument("--sweep", action="store_true", help="time the fused products alone")
     parser.add_argument("--set", nargs="+", default=[], metavar="KEY=VALUE", dest="settings")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
@@ -165,7 +169,11 @@ def main() -> None:
         if args.model in tail_workload.SHAPES:
             folder = Path(scratch)
             (folder / "config.json").write_text(json.dumps(tail_workload.model_config(args.model)))
-        token_step_ms(folder, args.rows, args.settings, args.context, args.kernels)
+        if args.sweep:
+            for rows in args.rows or [8]:
+                decode_sweep.sweep(read_spec(folder, 1), rows, torch.device("cuda"))
+        else:
+            token_step_ms(folder, args.rows or ROWS, args.settings, args.context, args.kernels)
 
 
 if __name__ == "__main__":

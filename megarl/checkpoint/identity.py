@@ -34,6 +34,7 @@ _FREE = (
         "rollout.max_failed_share",
         "rollout.endpoint_host",
         "rollout.send_adapters",
+        "rollout.fused_decode",
     ),
     *("rollout.engine", "rollout.tp", "rollout.gpus", "rollout.samples_in_flight"),
 )

@@ -100,6 +100,11 @@ class Rollout(Agents):
         description="The engines quantise their matrices to FP8 at each sync. Approximate, so it "
         "turns `algorithm.importance` on.",
     )
+    fused_decode: bool = Field(
+        False,
+        description="The fast engine decodes up to 32 rows with megarl's own fused kernels. They "
+        "have never run on a GPU.",
+    )
     gpus: int = Field(
         0, ge=0, description="GPUs for engines alone, beside the trainer's. 0: they share its GPUs."
     )

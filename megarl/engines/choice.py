@@ -15,11 +15,14 @@ OLDEST_VLLM = "0.24.0"
 _FLOAT32_LOGITS = "0.26.0"  # the first vLLM that has them
 _RAN_ON_A_GPU = {"torch": "2.11.0", "vllm": FAST_VLLM}
 _LEAST_TEMPERATURE = 0.01  # vLLM's sampler raises a lower one to this
+_FUSED_FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
 
 
 def choose_engine(config: Config, spec: ModelSpec, gpu: bool, starts: bool) -> str:
     """`rollout.engine`, with `auto` decided. One that `starts` and can't run is refused."""
     engine = config.rollout.engine
+    if config.rollout.fused_decode and starts:
+        _check_fused_decode(config, spec, gpu)
     if engine == "embedded" or (engine == "auto" and not gpu):
         return "embedded"
     if not gpu:
@@ -102,6 +105,24 @@ def _check_fp8(config: Config, spec: ModelSpec) -> None:
     if config.model.dtype == "float32":
         raise InputError("vLLM's FP8 products give bfloat16. Set model.dtype=bfloat16.")
     check_fp8_widths("rollout.fp8", spec, "rollout.tp", config.rollout.tp)
+
+
+def _check_fused_decode(config: Config, spec: ModelSpec, gpu: bool) -> None:
+    """Refuses what the fused step can't run."""
+    rollout = config.rollout
+    is_fast = gpu and rollout.engine in ("auto", "vllm") and _installed("vllm") == FAST_VLLM
+    needs = {
+        f"one of the families {', '.join(_FUSED_FAMILIES)}": spec.family in _FUSED_FAMILIES,
+        "heads of size 16, 32, 64, 128 or 256": spec.head_dim in (16, 32, 64, 128, 256),
+        "hidden and MLP sizes that divide by 8": spec.hidden % 8 == 0 and spec.ffn % 8 == 0,
+        "rollout.tp=1": rollout.tp == 1,
+        "rollout.fp8=false": not rollout.fp8,
+        "model.dtype=bfloat16": config.model.dtype != "float32",
+        f"the fast engine, and so a GPU and vLLM {FAST_VLLM}": is_fast,
+    }
+    for need, is_met in needs.items():
+        if not is_met:
+            raise InputError(f"rollout.fused_decode needs {need}. Set rollout.fused_decode=false.")
 
 
 def _check_portable(config: Config, spec: ModelSpec) -> None:

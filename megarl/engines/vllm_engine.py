@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Collection
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -76,7 +77,8 @@ class VllmEngine(VllmBase):
             if all(spec.up_to(config.max_sequence_tokens).windows):
                 # A hit would skip tokens whose blocks, and routes, are gone.
                 own["enable_prefix_caching"] = False
-        super().__init__(config, spec, world, own)
+        with _decoding(config, spec, world):
+            super().__init__(config, spec, world, own)
         self._core = self._llm.engine_core.engine_core
         worker = self._core.model_executor.driver_worker
         recorder = None
@@ -249,3 +251,13 @@ class VllmEngine(VllmBase):
         outputs = list(self._finished.values())
         self._finished = {}
         return outputs
+
+
+def _decoding(config: Config, spec: ModelSpec, world: World) -> AbstractContextManager[None]:
+    """What vLLM must start in. Only `rollout.fused_decode` imports those kernels."""
+    if not config.rollout.fused_decode:
+        return nullcontext()
+    from megarl.engines.fused_step import FusedStep
+    from megarl.engines.vllm_fused import fused_decoding
+
+    return fused_decoding(FusedStep(spec, config.max_sequence_tokens, world.device))

@@ -200,3 +200,22 @@ def test_the_norms_of_latents_get_the_trainers_epsilon(monkeypatch):
     with latent_norms(spec_of(**MIXTURES["deepseek_v3"])):
         assert [norm.variance_epsilon for norm in Layer().norms] == [1e-6, 1e-6]
     assert [norm.variance_epsilon for norm in Layer().norms] == [1e-2, 1e-2]
+
+
+@pytest.mark.parametrize(
+    ("setting", "fields", "need"),
+    [
+        ("rollout.tp=2", {}, "rollout.tp=1"),
+        ("rollout.fp8=true", {}, "rollout.fp8=false"),
+        ("model.dtype=float32", {}, "model.dtype=bfloat16"),
+        ("rollout.engine=embedded", {}, "the fast engine"),
+        ("rollout.engine=vllm_portable", {}, "the fast engine"),
+        ("rollout.tp=1", {"model_type": "granite"}, "one of the families"),
+        ("rollout.tp=1", {"head_dim": 80}, "heads of size"),
+        ("rollout.tp=1", {"intermediate_size": 100}, "hidden and MLP sizes"),
+    ],
+)
+def test_fused_decoding_refuses_what_it_cant_run(setting, fields, need, installed):
+    assert chosen("rollout.fused_decode=true")[0] == "vllm"
+    with pytest.raises(InputError, match=f"rollout.fused_decode needs {need}"):
+        chosen("rollout.fused_decode=true", setting, spec=spec_of(**fields))

@@ -4,6 +4,7 @@ Prints the largest use of shared memory. Triton's driver is the one thing replac
 """
 
 import sys
+from functools import partial
 from types import SimpleNamespace
 
 import torch
@@ -11,9 +12,35 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
-from megarl.kernels import experts_triton, head_triton, layers_triton, sampling_triton
+from megarl.kernels import (
+    decode_triton,
+    experts_triton,
+    head_triton,
+    layers_triton,
+    sampling_triton,
+)
+from megarl.kernels.decode_tiles import Card
+from megarl.kernels.decode_torch import Heads, Projection, Stream
 from megarl.kernels.head import Head
 from megarl.kernels.head_torch import Factors
+
+CARDS = {
+    80: Card(108, 163 * 1024, overlaps=False),
+    86: Card(84, 99 * 1024, overlaps=False),
+    90: Card(132, 227 * 1024, overlaps=True),
+}
+
+
+def decode(card, rows):
+    """A layer's products at the shape of Qwen2.5-1.5B."""
+    decode_triton.card_of = lambda device: card
+    empty = partial(torch.empty, dtype=torch.bfloat16)
+    down = Projection(empty(1536, 8960))
+    stream = decode_triton.add_to_stream(Stream.of(empty(rows, 1536)), empty(rows, 8960), down)
+    heads = Heads(torch.empty(rows, 128), empty(9, 2, 32, 256), torch.arange(rows))
+    qkv = Projection(empty(2048, 1536), empty(2048), empty(1536))
+    decode_triton.attention_inputs(stream, qkv, heads)
+    decode_triton.gated(stream, Projection(empty(17920, 1536), None, empty(1536)))
 
 
 def main(arch):
@@ -48,6 +75,10 @@ def main(arch):
         experts_triton.accumulate(weight.float(), weight)
     ids = torch.zeros(16, dtype=torch.int64)
     sampling_triton.draw(torch.zeros(16, 151_936), reference, ids, ids, ids, reference)
+    decode(CARDS[arch], rows=32)
+    for kernel in kernels[-3:]:  # only pipelined loads of 16 bytes reach the memory's speed
+        assert "cp.async.cg" in kernel.asm["ptx"]
+        assert ("griddepcontrol.wait" in kernel.asm["ptx"]) == kernel.metadata.launch_pdl
     assert all(kernel.asm["cubin"] for kernel in kernels)
     print(max(kernel.metadata.shared for kernel in kernels))
 
