@@ -3,6 +3,8 @@
 import inspect
 import threading
 from collections.abc import Sequence
+from itertools import chain
+from operator import attrgetter
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -99,7 +101,8 @@ class Callbacks:
 
     def on_samples(self, step: int, held: Sequence["Sample"]) -> None:
         if "on_samples" in self._hooks:
-            samples = [self._readable(sample) for sample in self._monitor.collect(held)]
+            parcels = self._world.gather_to_first([self._readable(sample) for sample in held])
+            samples = sorted(chain.from_iterable(parcels), key=attrgetter("group", "member"))
             self._send("on_samples", events.SamplesEvent, step, samples=samples)
 
     def on_step(

@@ -10,7 +10,7 @@ from megarl.cluster.layout import Layout
 from megarl.config.algorithm import GROUP_ADVANTAGES
 from megarl.config.schema import Config
 from megarl.data.prompts import Prompts
-from megarl.data.route_files import attach_routes, route_files
+from megarl.data.route_files import check_routes, route_files
 from megarl.data.sample_files import read_samples, step_files
 from megarl.data.tokenizer import Tokenizer
 from megarl.errors import InputError, check_writable
@@ -278,17 +278,16 @@ def _replay_files(config: Config) -> list[Path]:
 
 
 def _check_replayed_samples(job: Job) -> list[str]:
-    """Reads every file of a replay. Returns a note if routes are missing."""
+    """Reads a replay's files, which running ranks share out. Returns a note on missing routes."""
     form = job.route_format
-    unrouted = []
-    for path in job.replay:
+    share = slice(int(os.environ.get("RANK", 0)), None, int(os.environ.get("WORLD_SIZE", 1)))
+    for path in job.replay[share]:
         samples = read_samples(
             path, job.spec.vocab, job.config.max_sequence_tokens, job.place_image
         )
         if form and route_files(path):
-            attach_routes(path, samples, range(len(samples)), form)
-        elif form:
-            unrouted.append(path)
+            check_routes(path, samples, form)
+    unrouted = [path for path in job.replay if form and not route_files(path)]
     if not unrouted:
         return []
     return [

@@ -4,9 +4,10 @@ A tensor is named by its sample's line, counted from 0. A small step has one fil
 `step_N.routes.safetensors`. A large one has parts, `step_N.routes.RANK.safetensors`.
 """
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from safetensors import SafetensorError, safe_open
@@ -46,41 +47,43 @@ def write_routes(samples_file: Path, by_line: Mapping[int, Routes], part: int | 
         partial.unlink(missing_ok=True)
 
 
-def attach_routes(
-    samples_file: Path, samples: Sequence[Sample], lines: Iterable[int], form: RouteFormat
-) -> None:
-    """Gives the file's `samples` at `lines` their routes, if the step has any."""
-    paths = route_files(samples_file)
-    if not paths:
-        return
-    wanted = {str(line) for line in lines}
-    names = []
-    for path in paths:
-        for name, routes in _read(path, wanted):
-            names.append(name)
-            if routes is None:
-                continue
-            sample = samples[int(name)]
-            problem = _problem(routes, sample, form)
-            if problem:
-                raise InputError(f"{path}: tensor {name} {problem}. {_ADVICE}")
-            sample.inputs[ROUTES] = routes.astype(route_dtype(form.experts), copy=False)
+def check_routes(samples_file: Path, samples: Sequence[Sample], form: RouteFormat) -> None:
+    """Refuses a step's routes unless they fit its `samples`, which get them."""
+    names = {path: route_names(path) for path in route_files(samples_file)}
+    found = [name for own in names.values() for name in own]
     # An episode that failed before its first turn has no routes.
     expected = [str(line) for line, sample in enumerate(samples) if len(sample.response_ids)]
-    if sorted(names) != sorted(expected):
+    if sorted(found) != sorted(expected):
         raise InputError(
             f"{samples_file} has {len(samples)} sample(s), so its routes must be named 0 to "
-            f"{len(samples) - 1}, each once. There are {len(names)} in "
-            f"{', '.join(path.name for path in paths)}. {_ADVICE}"
+            f"{len(samples) - 1}, each once. There are {len(found)} in "
+            f"{', '.join(path.name for path in names)}. {_ADVICE}"
         )
+    for path, own in names.items():
+        attach_routes(path, {line: samples[line] for line in map(int, own)}, form)
 
 
-def _read(path: Path, wanted: set[str]) -> Iterator[tuple[str, np.ndarray | None]]:
-    """The name of every tensor, with its values if it is wanted."""
+def route_names(path: Path) -> list[str]:
+    with _opened(path) as file:
+        return list(file.keys())
+
+
+def attach_routes(path: Path, by_line: Mapping[int, Sample], form: RouteFormat) -> None:
+    """Gives samples their routes, which must be in this file."""
+    with _opened(path) as file:
+        for line, sample in by_line.items():
+            routes = file.get_tensor(str(line))
+            problem = _problem(routes, sample, form)
+            if problem:
+                raise InputError(f"{path}: tensor {line} {problem}. {_ADVICE}")
+            sample.inputs[ROUTES] = routes.astype(route_dtype(form.experts), copy=False)
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[Any]:
     try:
         with safe_open(path, "np") as file:
-            for name in file.offset_keys():
-                yield name, file.get_tensor(name) if name in wanted else None
+            yield file
     except (SafetensorError, OSError, TypeError) as error:
         raise InputError(f"{path} can't be read ({error}). {_ADVICE}") from None
 

@@ -4,7 +4,7 @@ import json
 import math
 import re
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -78,13 +78,21 @@ def validation_record(sample: Sample, row: Row, tokenizer: "Tokenizer") -> dict[
 
 
 def write_records(path: Path, records: Iterable[dict[str, Any]]) -> None:
-    """Writes the records as JSONL. The file appears whole, or not at all."""
+    write_lines(path, as_lines(records))
+
+
+def as_lines(records: Iterable[dict[str, Any]]) -> Iterator[str]:
+    """The records as JSONL, with each image's content at its first line alone."""
+    return (json.dumps(record, default=str) + "\n" for record in without_repeats(records))
+
+
+def write_lines(path: Path, lines: Iterable[str]) -> None:
+    """The file appears whole, or not at all."""
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_suffix(".partial")
     try:
         with partial.open("w", encoding="utf-8") as file:
-            for record in without_repeats(records):
-                file.write(json.dumps(record, default=str) + "\n")
+            file.writelines(lines)
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
@@ -125,10 +133,37 @@ def read_samples(
 
     Each line is a sample of its own here. The lines of an episode have one key.
     """
+    files = files_of_step(path)
+    samples = [sample for file in files for sample in read_file(file, vocab, max_tokens, place)]
+    if not samples:
+        raise InputError(f"{path} has no samples. Remove it, or write it again.")
+    # The lines of parts come as one file would have them.
+    return samples if files == [path] else sorted(samples, key=lambda sample: sample.key)
+
+
+def files_of_step(path: Path) -> list[Path]:
+    """A step's one file, or else its parts."""
+    named = [match for part in part_files(path) if (match := _STEP_FILE.fullmatch(part.name))]
+    if path.exists() or not named:
+        return [path]
+    count = int(named[0][2])
+    parts = [part_path(path, number, count) for number in range(count)]
+    present = {match[0] for match in named}
+    for part in parts:
+        if part.name not in present:
+            raise InputError(f"rollout.replay: {part} is missing. Restore it.")
+    return parts
+
+
+def read_file(path: Path, vocab: int, max_tokens: int, place: Place | None) -> list[Sample]:
+    """`read_samples`, for one of `files_of_step`."""
+    is_part = ".part_" in path.name
+    if is_part and not path.stat().st_size:  # a rank may have held no sample
+        return []
     samples = []
-    members = _Members()
+    members = _Members(is_part)
     reader = ImageReader(place)
-    for where, record in _read_records(path):
+    for where, record in read_jsonl(path):
         try:
             sample = _parse(record, vocab, members)
             sample.images = reader.images(record)
@@ -143,27 +178,7 @@ def read_samples(
                 "Raise data.max_prompt_tokens or rollout.max_response_tokens."
             )
         samples.append(sample)
-    if not samples:
-        raise InputError(f"{path} has no samples. Remove it, or write it again.")
     return samples
-
-
-def _read_records(path: Path) -> Iterable[tuple[str, Any]]:
-    """A step's records, each with its place. Those of parts come as one file would have them."""
-    named = [match for part in part_files(path) if (match := _STEP_FILE.fullmatch(part.name))]
-    if path.exists() or not named:
-        return read_jsonl(path)
-    count = int(named[0][2])
-    records: list[tuple[str, Any]] = []
-    for part in (part_path(path, number, count) for number in range(count)):
-        if not part.exists():
-            raise InputError(f"rollout.replay: {part} is missing. Restore it.")
-        if part.stat().st_size:  # a rank may have held no sample
-            records += read_jsonl(part)
-    for where, record in records:
-        if not all(isinstance(record.get(name), int) for name in Key._fields):
-            raise InputError(f"{where}: group and member must be integers. {_ADVICE}")
-    return sorted(records, key=lambda found: (found[1]["group"], found[1]["member"]))
 
 
 def join_lines(lines: Iterable[Sample]) -> list[Sample]:
@@ -178,9 +193,13 @@ def join_lines(lines: Iterable[Sample]) -> list[Sample]:
 
 
 class _Members:
-    """Numbers each group's responses as they appear. Lines with one `member` are one episode."""
+    """Numbers each group's responses as they appear. Lines with one `member` are one episode.
 
-    def __init__(self) -> None:
+    A part may have only some of a group, so it keeps the numbers that it gives.
+    """
+
+    def __init__(self, is_part: bool) -> None:
+        self._is_part = is_part
         self._counts = Counter[int]()
         self._episodes: dict[tuple[int, int], tuple[Key, float]] = {}  # each with its reward
 
@@ -188,12 +207,14 @@ class _Members:
         member = record.get("member")
         if member is not None and not isinstance(member, int):
             raise ValueError("member must be an integer")
+        if self._is_part and (member is None or not 0 <= member < 2**31):
+            raise ValueError("in a part, member must be an integer from 0, of at most 31 bits")
         if member is not None and (group, member) in self._episodes:
             key, reward = self._episodes[group, member]
             if record["reward"] != reward:
                 raise ValueError("lines with one group and member must have one reward")
             return key
-        key = Key(group, self._counts[group])
+        key = Key(group, record["member"] if self._is_part else self._counts[group])
         self._counts[group] += 1
         if member is not None:
             self._episodes[group, member] = key, record["reward"]

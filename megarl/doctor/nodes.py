@@ -141,9 +141,8 @@ def check_sandbox(ranks: Ranks, report: Report) -> None:
 def _on_nodes(ranks: Ranks, report: Report, name: str, check: Callable[[], T]) -> dict[Member, T]:
     """The results of a check that only a broken node fails."""
     results = {}
-    for rank, result in ranks.ask(
-        {member.rank: partial(check) for member in ranks.leaders}
-    ).items():
+    checks = {member.rank: partial(check) for member in ranks.leaders}
+    for rank, result in ranks.ask(checks).items():
         member = ranks.members[rank]
         if isinstance(result, Failure):
             text = f"its {name} can't be read: {result.reason}"

@@ -1,6 +1,6 @@
 """Writes a step's samples while the ranks train on them."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from itertools import chain
@@ -45,10 +45,8 @@ class SampleWriter:
                 write = self._thread.submit(write_routes, path, by_line, part)
                 self._writes.append(("the routes", step, write))
         if world.size > 1 and batch.tokens.sum() > ONE_FILE_TOKENS:
-            # In the order in which they are read, since only an image's first line holds it.
-            in_order = sorted(held, key=lambda sample: sample.key)
-            self._write(part_path(path, world.rank, world.size), step, in_order)
-        elif samples := collect(held, world):
+            self._write(part_path(path, world.rank, world.size), step, in_order(held))
+        elif samples := _collect(held, world):
             self._write(path, step, samples)
 
     def wait(self) -> None:
@@ -65,10 +63,15 @@ class SampleWriter:
         self._writes.append(("the samples", step, write))
 
 
-def collect(held: Sequence[Sample], world: World) -> list[Sample]:
+def in_order(samples: Iterable[Sample]) -> list[Sample]:
+    """In the order in which they are read, since only an image's first line holds it."""
+    return sorted(samples, key=lambda sample: sample.key)
+
+
+def _collect(held: Sequence[Sample], world: World) -> list[Sample]:
     """Brings every rank's samples to rank 0, in order. Their routes stay behind."""
     parcels = world.gather_to_first([_without_inputs(sample) for sample in held])
-    return sorted(chain.from_iterable(parcels), key=lambda sample: sample.key)
+    return in_order(chain.from_iterable(parcels))
 
 
 def _without_inputs(sample: Sample) -> Sample:

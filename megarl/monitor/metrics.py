@@ -26,17 +26,6 @@ def means(records: Iterable[Metrics]) -> Metrics:
     return {tag: float(np.mean(found)) for tag, found in values.items()}
 
 
-def finite_means(records: Iterable[Metrics]) -> Metrics:
-    """The mean of each tag's finite values. A tag that has none is NaN."""
-    values: dict[str, list[float]] = {}
-    for record in records:
-        for tag, value in record.items():
-            finite = values.setdefault(tag, [])
-            if math.isfinite(value):
-                finite.append(value)
-    return {tag: float(np.mean(finite)) if finite else math.nan for tag, finite in values.items()}
-
-
 def spread(tag: str, values: ArrayLike, weights: ArrayLike | None = None) -> Metrics:
     """The mean, the maximum and the minimum, under `tag`. Only the mean is weighted."""
     array = np.asarray(values, float)
@@ -95,7 +84,7 @@ def source_metrics(batch: Summaries) -> Metrics:
 
 
 def _extra_means(batch: Summaries, sets: NDArray[np.intp], count: int) -> list[Metrics]:
-    """For each of `count` sets of samples, `finite_means` of the scored ones' extras."""
+    """For each of `count` sets of samples, the mean of each extra's finite, scored values."""
     is_scored = ~batch.column("left_out")
     found: list[Metrics] = [{} for _ in range(count)]
     for name in batch.extra_names:

@@ -4,6 +4,8 @@ import math
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from itertools import chain
+from operator import itemgetter
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +15,7 @@ from numpy.typing import ArrayLike
 from megarl.cluster.world import World
 from megarl.config.schema import Config
 from megarl.data.sample import Sample
-from megarl.data.sample_files import validation_record, write_records
+from megarl.data.sample_files import as_lines, validation_record, write_lines
 from megarl.data.summaries import Summaries
 from megarl.errors import RunError
 from megarl.job import Job
@@ -22,7 +24,7 @@ from megarl.monitor.alarm import GapAlarm
 from megarl.monitor.flow import Flow
 from megarl.monitor.guard import LogGuard
 from megarl.monitor.journal import Journal
-from megarl.monitor.kept_samples import SampleWriter, collect
+from megarl.monitor.kept_samples import SampleWriter, in_order
 from megarl.monitor.metrics import (
     Metrics,
     batch_metrics,
@@ -176,21 +178,21 @@ class Monitor:
             self.keep_validation(held, path)
 
     def keep_validation(self, held: Sequence[Sample], path: Path) -> None:
-        """Writes all ranks' validation samples, with their rows' answers."""
+        """Writes all ranks' validation samples, with their rows' answers. Each encodes its own."""
         job = self._job
-        samples = self.collect(held)
-        if self._world.rank == 0:
-            records = (
-                validation_record(line, job.val[sample.key.group].row, job.tokenizer)
-                for sample in samples
-                for line in sample.lines
-            )
-            with self.guard.writing("the validation samples", self._step):
-                write_records(path, records)
-
-    def collect(self, held: Sequence[Sample]) -> list[Sample]:
-        """Brings every rank's samples to rank 0, in order. Their routes stay behind."""
-        return collect(held, self._world)
+        what = "the validation samples"
+        lines = [(sample.key, line) for sample in in_order(held) for line in sample.lines]
+        records = (
+            validation_record(line, job.val[key.group].row, job.tokenizer) for key, line in lines
+        )
+        own = None
+        with self.guard.writing(what, self._step):
+            own = [(key, text) for (key, _), text in zip(lines, as_lines(records), strict=True)]
+        parcels = self._world.gather_to_first(own)
+        if self._world.rank == 0 and None not in parcels:
+            texts = sorted(chain.from_iterable(filter(None, parcels)), key=itemgetter(0))
+            with self.guard.writing(what, self._step):
+                write_lines(path, (text for _, text in texts))
 
     def show_samples(self, tag: str, held: Sequence[Sample]) -> None:
         if self._files and held:

@@ -1,73 +1,85 @@
 """avg@k and pass@k for each data source, with standard errors over its prompts."""
 
-from collections import defaultdict
-from collections.abc import Iterable
-from math import comb
+from math import comb, nan
 
 import numpy as np
 from numpy.typing import NDArray
 
-from megarl.data.sample import Summary
-from megarl.monitor.metrics import Metrics, finite_means
+from megarl.data.summaries import Mask, Summaries
+from megarl.monitor.metrics import Metrics
+
+Values = NDArray[np.float64]
 
 
-def best_of(values: NDArray[np.float64], k: int) -> NDArray[np.float64]:
+def best_of(values: Values, k: int) -> Values:
     """For each row, the expected best of k of its values. Of zeros and ones, that is pass@k."""
     n = values.shape[1]
     chance_of_being_best = [comb(smaller, k - 1) / comb(n, k) for smaller in range(n)]
     return np.sort(values, 1) @ np.array(chance_of_being_best)
 
 
-def validation_metrics(scored: Iterable[tuple[str, Summary]], n: int) -> Metrics:
-    """The validation tags. `scored` has `n` samples of each prompt in a row, with their sources."""
-    records_by_source = defaultdict(list)
-    for source, summary in scored:
-        record = {
-            "reward": summary.reward,
-            **summary.extras,
-            "response_length": summary.response_tokens,
-            "clip_ratio": summary.finish == "length",
-        }
-        records_by_source[source or "unnamed"].append({} if summary.left_out else record)
+def validation_metrics(batch: Summaries, n: int) -> Metrics:
+    """The validation tags. `batch` has `n` samples of each prompt."""
+    names = np.array([source or "unnamed" for source in batch.sources])
     metrics = Metrics()
-    for source, records in sorted(records_by_source.items()):
-        metrics |= _source_metrics(source, records, n)
+    for source in sorted(set(names.tolist())):
+        own = batch.only((names == source)[batch.column("source")])
+        if own:
+            metrics |= _source_metrics(source, own, n)
     return metrics
 
 
-def _source_metrics(source: str, records: list[Metrics], n: int) -> Metrics:
+def _source_metrics(source: str, batch: Summaries, n: int) -> Metrics:
     """The tags of one data source. Its core figure is `acc` if there is one, or else the reward.
 
-    An empty record is a response that is left out. A prompt counts in pass@k if it has k others.
+    A prompt counts in pass@k if k of its responses aren't left out.
     """
-    averages = finite_means(records)
-    core = "acc" if "acc" in averages else "reward"
-    table = _score_table(records, core, n)
-    counted = np.array([bool(record) for record in records]).reshape(-1, n)
-    scores = [row[kept] for row, kept in zip(table, counted, strict=True) if kept.any()]
-    figures = {f"mean@{n}": [row.mean() for row in scores]}
-    for k in _pass_sizes(n):
-        figures[f"pass@{k}"] = [best_of(row[None], k)[0] for row in scores if len(row) >= k]
+    figures = _figures(batch)
+    core = "acc" if "acc" in figures else "reward"
+    is_counted = ~batch.column("left_out")
+    scores = figures.pop(core, np.full(len(batch), np.nan))
+    has_score = np.isfinite(scores)
+    # A missing score counts as wrong, but with none at all there is nothing to measure.
+    scores = np.where(has_score, scores, 0 if has_score.any() else np.nan)
+    tables = _tables_by_count(scores.reshape(-1, n), is_counted.reshape(-1, n))
 
+    by_name = {f"mean@{n}": [table.mean(1) for table in tables]}
+    for k in _pass_sizes(n):
+        by_name[f"pass@{k}"] = [best_of(table, k) for table in tables if table.shape[1] >= k]
     metrics = Metrics()
-    for name, by_prompt in figures.items():
-        metrics[f"val-core/{source}/{core}/{name}"] = np.mean(by_prompt or [np.nan]).item()
+    for name, parts in by_name.items():
+        by_prompt = np.concatenate(parts or [[np.nan]])
+        metrics[f"val-core/{source}/{core}/{name}"] = by_prompt.mean().item()
         if len(by_prompt) > 1:
-            standard_error = np.std(by_prompt, ddof=1) / len(by_prompt) ** 0.5
+            standard_error = by_prompt.std(ddof=1).item() / len(by_prompt) ** 0.5
             metrics[f"val-aux/{source}/{core}/{name}/stderr"] = standard_error
-    for name, average in averages.items():
-        if name != core:
-            metrics[f"val-aux/{source}/{name}/mean@{n}"] = average
+    for name, values in figures.items():
+        finite = values[np.isfinite(values)]
+        metrics[f"val-aux/{source}/{name}/mean@{n}"] = finite.mean().item() if len(finite) else nan
     return metrics
 
 
-def _score_table(records: list[Metrics], name: str, n: int) -> NDArray[np.float64]:
-    """The figure `name` of each sample, with a row for each prompt."""
-    table = np.array([record.get(name, np.nan) for record in records], float).reshape(-1, n)
-    has_score = np.isfinite(table)
-    # A missing score counts as wrong, but with none at all there is nothing to measure.
-    table[~has_score] = 0 if has_score.any() else np.nan
-    return table
+def _figures(batch: Summaries) -> dict[str, Values]:
+    """Each figure that any response has. It is NaN where one lacks it, or is left out."""
+    own_reward = batch.extra("reward")  # a reward's field of that name comes first
+    columns = {"reward": own_reward} | {name: batch.extra(name) for name in batch.extra_names}
+    columns |= {
+        "reward": np.where(np.isnan(own_reward), batch.column("reward"), own_reward),
+        "response_length": batch.column("response_tokens"),
+        "clip_ratio": batch.is_cut,
+    }
+    left_out = batch.column("left_out")
+    figures = {name: np.where(left_out, np.nan, values) for name, values in columns.items()}
+    return {name: values for name, values in figures.items() if not np.isnan(values).all()}
+
+
+def _tables_by_count(scores: Values, is_counted: Mask) -> list[Values]:
+    """The scores that count, with a row for each prompt, and a table for each length of row."""
+    counts = is_counted.sum(1)
+    return [
+        scores[is_counted & (counts == count)[:, None]].reshape(-1, count)
+        for count in np.unique(counts[counts > 0])
+    ]
 
 
 def _pass_sizes(n: int) -> list[int]:

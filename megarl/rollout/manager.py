@@ -4,18 +4,16 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import nullcontext
 from enum import Enum, auto
 from functools import partial
-from pathlib import Path
 from typing import Any, NamedTuple, cast
 
+import numpy as np
 from torch import Tensor
 
 from megarl.algorithms.shaping import shaped
 from megarl.cluster.world import World
 from megarl.config.schema import Stage
 from megarl.data.episode import Course
-from megarl.data.route_files import attach_routes
 from megarl.data.sample import Sample
-from megarl.data.sample_files import join_lines, read_samples
 from megarl.data.sampler import Draw, Sampler
 from megarl.data.summaries import Rows, Summaries, summarise
 from megarl.engines.engine import Sampling
@@ -39,6 +37,7 @@ from megarl.rollout.ledger import Ledger, Problem, Tally, new_groups
 from megarl.rollout.order import VALIDATION_EPOCH, Order
 from megarl.rollout.own_groups import OwnGroups
 from megarl.rollout.remote.scheduler import ThreadScheduler
+from megarl.rollout.replay import replayed_samples
 from megarl.rollout.scheduler import LockstepScheduler, Parts, Scheduler
 from megarl.rollout.start import start_rewards
 from megarl.supervised import demonstrator_of
@@ -171,7 +170,7 @@ class RolloutManager:
         config = job.config
         if job.replay:
             with self._monitor.phase("gen"):
-                return Rollouts(self._read_replay(job.replay[step - 1]))
+                return Rollouts(replayed_samples(job.replay[step - 1], job, self._world))
         self._monitor.add({"training/epoch": self.trained // job.epoch_prompts})
         if config.algorithm.supervised:
             with self._monitor.phase("gen"):
@@ -199,19 +198,6 @@ class RolloutManager:
             held = with_baselines(held, self._world)
         return Rollouts(held, unfiltered)
 
-    def _read_replay(self, path: Path) -> list[Sample]:
-        """This rank's share of a file of samples, with their routes if those are followed."""
-        job = self._job
-        samples = read_samples(
-            path, job.spec.vocab, job.config.max_sequence_tokens, job.place_image
-        )
-        keys = list(dict.fromkeys(sample.key for sample in samples))
-        own = set(keys[self._world.rank :: self._world.size])
-        lines = [line for line, sample in enumerate(samples) if sample.key in own]
-        if job.route_format:
-            attach_routes(path, samples, lines, job.route_format)
-        return join_lines(samples[line] for line in lines)
-
     def validate(self, stage: Stage) -> Validation:
         """Generates and scores responses to `data.val`, all with one version of the weights."""
         job = self._job
@@ -222,7 +208,7 @@ class RolloutManager:
         orders, _ = self._collect(ids, "val-aux")
         held = _held(orders)
         summaries = summarise(held, self._world)
-        metrics = self._world.from_first(lambda: self._validation_metrics(summaries))
+        metrics = self._validation_metrics(summaries)
         if job.config.rollout.has_episodes:
             courses = [course for order in orders for course in order.courses]
             metrics |= validation_episode_metrics(courses, self._world)
@@ -230,11 +216,10 @@ class RolloutManager:
 
     def _validation_metrics(self, summaries: Summaries) -> Metrics:
         config = self._job.config
-        scored = [(summary.data_source, summary) for summary in summaries]
         if config.algorithm.distills:  # a source may have no reward at all
-            rewarded = {source for source, summary in scored if not summary.left_out}
-            scored = [(source, summary) for source, summary in scored if source in rewarded]
-        return validation_metrics(scored, config.eval.samples_per_prompt)
+            sources = summaries.column("source")
+            summaries = summaries.only(np.isin(sources, sources[~summaries.column("left_out")]))
+        return validation_metrics(summaries, config.eval.samples_per_prompt)
 
     def held_out(self, advance: Advance) -> Iterator[list[Sample]]:
         """This rank's part of the held-out chats, as many at a time as a step takes."""

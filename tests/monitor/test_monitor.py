@@ -47,11 +47,15 @@ def test_metrics_by_hand():
     assert metrics["response_length/clip_ratio"] == metrics["reward/acc/mean"] == 0.5
 
 
+def of_source(source, *summaries):
+    return Summaries.of([replace(summary, data_source=source) for summary in summaries])
+
+
 def test_validation_by_hand():
     """Two prompts, with 1 and 3 of 4 right. One wrong answer is a reward that failed."""
     right, wrong = BATCH
     samples = [right, wrong, wrong, replace(wrong, extras={}), right, right, wrong, right]
-    assert validation_metrics([("a/b", s) for s in samples], 4) == pytest.approx(
+    assert validation_metrics(of_source("a/b", *samples), 4) == pytest.approx(
         {
             "val-core/a/b/acc/mean@4": 0.5,
             "val-aux/a/b/acc/mean@4/stderr": 0.25,
@@ -76,9 +80,9 @@ def test_a_value_that_is_no_number_is_no_score():
     right, wrong = BATCH
     unknown = replace(right, extras={"acc": math.nan})
     assert batch_metrics(Summaries.of([right, unknown, wrong]))["reward/acc/mean"] == 0.5
-    some = validation_metrics([("a", right), ("a", unknown)], 1)
+    some = validation_metrics(of_source("a", right, unknown), 1)
     assert some["val-core/a/acc/mean@1"] == 0.5  # it counts as wrong
-    assert math.isnan(validation_metrics([("a", unknown)], 1)["val-core/a/acc/mean@1"])
+    assert math.isnan(validation_metrics(of_source("a", unknown), 1)["val-core/a/acc/mean@1"])
 
 
 @given(st.lists(st.floats(), min_size=1), st.integers(0, 3))

@@ -34,12 +34,12 @@ def test_a_last_member_trains_only_if_its_baseline_is_not_the_groups(name, lone)
 
 def test_validation_goes_by_the_responses_that_have_a_reward():
     batch = summaries([1, None, 0, 0], [None, 1, None, None], [None] * 4)
-    metrics = validation_metrics([("a", summary) for summary in batch], 4)
-    assert metrics["val-core/a/reward/mean@4"] == pytest.approx((1 / 3 + 1) / 2)
-    assert metrics["val-core/a/reward/pass@2"] == pytest.approx(2 / 3)
-    assert math.isnan(metrics["val-core/a/reward/pass@4"])
-    nothing = validation_metrics([("a", summary) for summary in batch[-4:]], 4)
-    assert math.isnan(nothing["val-core/a/reward/mean@4"])
+    metrics = validation_metrics(Summaries.of(batch), 4)
+    assert metrics["val-core/unnamed/reward/mean@4"] == pytest.approx((1 / 3 + 1) / 2)
+    assert metrics["val-core/unnamed/reward/pass@2"] == pytest.approx(2 / 3)
+    assert math.isnan(metrics["val-core/unnamed/reward/pass@4"])
+    nothing = validation_metrics(Summaries.of(batch[-4:]), 4)
+    assert math.isnan(nothing["val-core/unnamed/reward/mean@4"])
 
 
 def test_a_group_is_informative_if_its_rewarded_samples_differ_across_ranks():
