@@ -291,3 +291,14 @@ def for_users(messages: Iterable[Message]) -> list[Message]:
         return {"type": "image_url", "image_url": {"url": image.url}}
 
     return [as_parts(message, part) if IMAGES in message else message for message in messages]
+
+
+def without_images(messages: Iterable[Message]) -> list[Message]:
+    """Messages for what can't see: each image is the word `[image]`."""
+    written = []
+    for message in messages:
+        if IMAGES in message:
+            message = message | {"content": unmarked(message["content"])}
+            del message[IMAGES]
+        written.append(message)
+    return written

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
+from megarl.data.image import without_images
 from megarl.data.row import Messages, Row
 from megarl.rewards.score import Score, Status
 
@@ -25,11 +26,16 @@ class Response:
     prompt_messages: int = 0  # how many of `messages` are the prompt's
 
     @property
+    def row_prompt(self) -> str | Messages:
+        prompt = self.row.prompt
+        return prompt if isinstance(prompt, str) else without_images(prompt)
+
+    @property
     def conversation(self) -> Messages:
         """All the messages."""
         if self.messages is not None:
-            return self.messages
-        prompt = self.row.prompt
+            return without_images(self.messages)
+        prompt = self.row_prompt
         if isinstance(prompt, str):
             prompt = [{"role": "user", "content": prompt}]
         return [*prompt, {"role": "assistant", "content": self.text}]

@@ -12,7 +12,7 @@ from megarl.rewards.response import Response
 
 # Released functions must not see these, so only a parameter without a default gets one.
 _CONTEXT: dict[str, Callable[[Response], Any]] = {
-    "prompt": lambda response: response.row.prompt,
+    "prompt": lambda response: response.row_prompt,
     "messages": lambda response: response.conversation,
     "row": lambda response: response.row.columns,
     "finish": lambda response: response.finish,

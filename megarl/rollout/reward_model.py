@@ -7,7 +7,6 @@ import jinja2
 import torch
 import transformers
 
-from megarl.data.image import IMAGES, MARK
 from megarl.data.row import Messages
 from megarl.errors import InputError
 from megarl.models.classifier import BATCH_TOKENS, KEY, Classifier, load_tokenizer
@@ -77,9 +76,7 @@ class RewardModel:
         tokenizer = self._tokenizer
         options = {"truncation": limit is not None, "max_length": limit, "verbose": False}
         if tokenizer.chat_template:
-            text = tokenizer.apply_chat_template(
-                _without_images(response.conversation), tokenize=False
-            )
+            text = tokenizer.apply_chat_template(response.conversation, tokenize=False)
             return dict(tokenizer(text, add_special_tokens=False, **options))
         # As batches of one, or an empty response would count as no second text.
         pair = tokenizer([_text(response.prompt)], [_text(response.completion)], **options)
@@ -138,14 +135,5 @@ def _load(classifier: Classifier, dtype: torch.dtype, device: torch.device) -> A
     return model.eval()
 
 
-def _without_images(messages: Messages) -> Messages:
-    return [
-        each | {"content": each["content"].replace(MARK, ""), IMAGES: []}
-        if IMAGES in each
-        else each
-        for each in messages
-    ]
-
-
 def _text(messages: Messages) -> str:
-    return "\n\n".join(str(each.get("content") or "") for each in _without_images(messages))
+    return "\n\n".join(str(each.get("content") or "") for each in messages)

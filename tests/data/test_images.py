@@ -25,6 +25,7 @@ from megarl.data.packing import build_pack
 from megarl.data.tokenizer import Tokenizer
 from megarl.errors import InputError
 from megarl.inputs import load_prompts, open_files
+from megarl.rewards.response import Response
 from megarl.rewards.scorer import Scorer
 from tests.support.images import IMAGE_TOKEN, VOCAB, picture, seeing_samples, write_folder
 
@@ -176,6 +177,14 @@ def test_rows_that_seem_to_lack_their_images_are_counted(qwen):
     assert load(qwen, name, "data.images_key=figure")[1] == []
     _, (note,) = load(qwen, name, "data.images_key=figures")
     assert note.startswith('no row of set/rows.jsonl has an image in "figures"')
+
+
+def test_a_reward_gets_plain_messages_without_the_image_s_name():
+    (rows,) = open_files([write({"images": ["pictures/wide.png"]})], Data())
+    said = [{"role": "user", "content": "[image]Say"}]
+    episode = [*rows[0].prompt, {"role": "assistant", "content": "1"}]
+    for response in (Response(rows[0], "1"), Response(rows[0], "1", (), "stop", episode, 1)):
+        assert response.prompt == response.row_prompt == said
 
 
 def test_an_image_is_turned_upright_and_put_on_white():
