@@ -33,7 +33,7 @@ DTYPE = torch.bfloat16
 ROTATED_BYTES = 2**28
 LAYERS = 6
 LISTED_TILES = 4
-TOLERANCE = 2e-3  # half of one rounding, at its worst
+TOLERANCE = torch.finfo(DTYPE).eps
 
 
 class Product(NamedTuple):

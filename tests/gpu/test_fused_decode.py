@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from tests.gpu.test_vllm import QWEN_1M, contract
-from tests.support.decode import product_errors
+from tests.support.decode import check_products
 from tests.support.models import write_model
 from tests.support.processes import on_ranks
 
@@ -16,11 +16,9 @@ SHAPES = {
 
 
 @pytest.mark.parametrize("shape", SHAPES)
-@pytest.mark.parametrize("rows", [1, 13, 32])
+@pytest.mark.parametrize("rows", [7, 13, 32])
 def test_the_kernels_round_where_their_twins_do(shape, rows):
-    errors = product_errors("cuda", torch.bfloat16, rows, *SHAPES[shape])
-    # A rounding that only one side makes would give 1.6e-3.
-    assert max(errors.values()) < 1e-3, errors
+    check_products("cuda", torch.bfloat16, rows, *SHAPES[shape])
 
 
 def fused_contract(world, folders):

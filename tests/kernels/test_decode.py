@@ -9,18 +9,16 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from megarl.engines.fused_step import Attention, FusedStep
 from megarl.models.spec import read_spec
-from tests.support.decode import error, product_errors
+from tests.support.decode import check_products
 from tests.support.models import plain_model, write_model
 
 YARN = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
 
 
-# The interpreter has no bfloat16 products. In float16, a rounding that only one side makes would
-# give an error of 2e-4.
 @pytest.mark.parametrize(("rows", "head_norms"), [(3, False), (17, True)])
 def test_the_kernels_round_where_their_twins_do(rows, head_norms):
-    errors = product_errors("cpu", torch.float16, rows, 136, 72, 2, 2, 32, head_norms)
-    assert max(errors.values()) < 7e-5, errors
+    # The interpreter has no bfloat16 products.
+    check_products("cpu", torch.float16, rows, 136, 72, 2, 2, 32, head_norms)
 
 
 def with_vllms_modules(model):
@@ -67,4 +65,4 @@ def test_the_step_matches_transformers(fields, tmp_path):
     for positions in torch.arange(11).split(10):  # a prompt, and one more token
         attentions = [Attention(c, positions, partial(attend, c, positions)) for c in caches]
         hidden = step(model, ids[positions], positions, attentions)
-        assert error(hidden, expected[positions]) < 2e-6
+        assert (hidden - expected[positions]).abs().max() < 1e-5

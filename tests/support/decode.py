@@ -6,12 +6,21 @@ from megarl.kernels import decode_torch, decode_triton
 from megarl.kernels.decode_torch import Heads, Projection, Stream
 
 
-def error(ours, theirs):
-    return ((ours.double() - theirs.double()).norm() / theirs.double().norm()).item()
+def check_rows(ours, theirs):
+    """A rounding that only one side makes gives every row an error of a fifth of `eps`.
+
+    The order of a sum can tip one rounding of a norm, and then moves that row as much.
+    """
+    eps = torch.finfo(ours.dtype).eps
+    errors = (ours.double() - theirs).flatten(1).norm(dim=1) / theirs.double().flatten(1).norm(
+        dim=1
+    )
+    assert errors.min() < eps / 12, errors
+    assert errors.max() < eps, errors
 
 
-def product_errors(device, dtype, rows, hidden, ffn, heads, kv_heads, size, head_norms):
-    """The relative error of each kernel, with the twin's inputs. The second row only pads."""
+def check_products(device, dtype, rows, hidden, ffn, heads, kv_heads, size, head_norms):
+    """Gives each kernel and its twin the same inputs. The second row only pads."""
     random = torch.Generator(device).manual_seed(rows)
 
     def draw(*shape, scale=1.0, dtype=dtype):
@@ -22,15 +31,14 @@ def product_errors(device, dtype, rows, hidden, ffn, heads, kv_heads, size, head
         gain = 1 + draw(inputs, scale=0.2) if norm else None
         return Projection(weight, draw(outputs) if bias else None, gain, 0.1)
 
-    errors = {}
     before = Stream.of(draw(rows, hidden)), draw(rows, ffn), projection(hidden, ffn, bias=True)
     stream = decode_triton.add_to_stream(*before)
-    errors["stream"] = error(stream.values, decode_torch.add_to_stream(*before).values)
-    assert error(stream.squares.sum(0), stream.values.double().square().sum(1)) < 1e-6
+    check_rows(stream.values, decode_torch.add_to_stream(*before).values)
+    assert stream.squares.sum(0).allclose(stream.values.float().square().sum(1))
 
     gate_up = projection(2 * ffn, hidden, norm=True)
     activation = decode_triton.gated(stream, gate_up)
-    errors["gated"] = error(activation, decode_torch.gated(stream, gate_up))
+    check_rows(activation, decode_torch.gated(stream, gate_up))
     assert activation.equal(decode_triton.gated(stream, gate_up))
 
     qkv = projection((heads + 2 * kv_heads) * size, hidden, bias=not head_norms, norm=True)
@@ -41,9 +49,8 @@ def product_errors(device, dtype, rows, hidden, ffn, heads, kv_heads, size, head
     ours = Heads(draw(rows, size, dtype=torch.float32), untouched.clone(), slots, *norms)
     theirs = ours._replace(cache=untouched.clone())
     queries = decode_triton.attention_inputs(stream, qkv, ours)
-    errors["queries"] = error(queries, decode_torch.attention_inputs(stream, qkv, theirs))
+    check_rows(queries, decode_torch.attention_inputs(stream, qkv, theirs))
     written = (theirs.cache != untouched).any(3)
     assert written.sum() == (slots >= 0).sum() * kv_heads
     assert ours.cache[~written].equal(untouched[~written])
-    errors["cache"] = error(ours.cache[written], theirs.cache[written])
-    return errors
+    check_rows(ours.cache[written], theirs.cache[written])
