@@ -61,9 +61,9 @@ class Context:
         if self._endpoint is not None:
             self._endpoint.release(episode)
 
-    async def close(self) -> None:
-        """Ends the threads and the server that episodes started."""
-        await self.user_code.close()
+    async def close(self, seconds: float = 0.0) -> None:
+        """Ends the threads and the server. Users' code that still runs gets so long to clean up."""
+        await self.user_code.close(seconds)
         if self._endpoint is not None:
             await self._endpoint.close()
             self._endpoint = None

@@ -14,11 +14,10 @@ import time
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
 from contextlib import suppress
-from functools import partial
 from typing import Any
 
-_BLOCKED_S = 10.0  # a loop that takes no cancellation for this long is given up
-_UNWIND_S = 5.0  # for cancelled coroutines to clean up, at the end
+_BLOCKED_S = 5.0  # a loop that takes no cancellation for this long gets no more calls
+_POLL_S = 0.02
 
 
 class Lane:
@@ -57,6 +56,7 @@ class UserCode:
 
     def __init__(self) -> None:
         self._loop: _Loop | None = None
+        self._unfinished: set[Future[Any]] = set()  # a cancelled call may still be running
 
     async def call(
         self, function: Callable[[], Any], lane: Lane | None = None, blocks: bool = False
@@ -67,30 +67,58 @@ class UserCode:
         """
         if inspect.iscoroutinefunction(function):
             result = function()
-        elif lane is not None and not lane.busy:
-            result = await asyncio.wrap_future(lane.submit(function))
         else:
-            lane = Lane()
-            future = lane.submit(function)
-            lane.close()
-            result = await asyncio.wrap_future(future)
-        if not inspect.isawaitable(result):
-            return result
-        return await (_run_alone(result) if blocks else self._live_loop().run(result))
+            result = await self._in_thread(function, lane)
+        if inspect.isawaitable(result):
+            return await self._in_loop(result, blocks)
+        return result
 
-    async def close(self) -> None:
+    async def close(self, seconds: float) -> None:
+        """Gives the calls that still run so long to end, and so to clean up."""
+        deadline = time.monotonic() + seconds
+        while self._unfinished and time.monotonic() < deadline:
+            await asyncio.sleep(_POLL_S)
         if self._loop is not None:
-            await self._loop.close()
+            self._loop.close()
             self._loop = None
 
-    def _live_loop(self) -> "_Loop":
-        if self._loop is not None and self._loop.blocked:
+    async def _in_thread(self, function: Callable[[], Any], lane: Lane | None) -> Any:
+        if lane is not None and not lane.busy:
+            return await self._result(lane.submit(function))
+        lane = Lane()
+        future = lane.submit(function)
+        lane.close()
+        return await self._result(future)
+
+    async def _in_loop(self, awaitable: Awaitable[Any], alone: bool) -> Any:
+        loop = _Loop() if alone else await self._shared_loop()
+        future = loop.submit(awaitable)
+        try:
+            return await self._result(future)
+        except asyncio.CancelledError:
+            loop.cancel(future)
+            raise
+        finally:
+            if alone:
+                loop.close()
+
+    async def _result(self, future: Future[Any]) -> Any:
+        self._unfinished.add(future)
+        future.add_done_callback(self._unfinished.discard)
+        return await asyncio.wrap_future(future)
+
+    async def _shared_loop(self) -> "_Loop":
+        """A loop that answers. A call must not queue behind one that hangs: it may be a `close`."""
+        while self._loop is not None and (since := self._loop.unanswered_since) is not None:
+            if time.monotonic() - since < _BLOCKED_S:
+                await asyncio.sleep(_POLL_S)
+                continue
             print(
                 "An async tool, environment or agent blocks its event loop, which holds up all "
                 "async ones. Make it a plain function, or await what it waits for.",
                 file=sys.stderr,
             )
-            self._loop.stop()
+            self._loop.close()
             self._loop = None
         if self._loop is None:
             self._loop = _Loop()
@@ -98,66 +126,61 @@ class UserCode:
 
 
 class _Loop:
-    """An event loop in a daemon thread."""
+    """An event loop in a daemon thread. Its public methods are for another thread."""
 
     def __init__(self) -> None:
+        self.unanswered_since: float | None = None  # of a cancellation that it has yet to take
         self._loop = asyncio.new_event_loop()
-        self._stopping = asyncio.Event()
-        self._ended: Future[None] = Future()
-        self._ended.set_running_or_notify_cancel()
-        self._unanswered_since: float | None = None
+        self._tasks: dict[Future[Any], asyncio.Task[Any]] = {}
+        self._closing = asyncio.Event()
         threading.Thread(target=self._work, name="megarl-async", daemon=True).start()
 
-    @property
-    def blocked(self) -> bool:
-        since = self._unanswered_since
-        return since is not None and time.monotonic() - since > _BLOCKED_S
+    def submit(self, awaitable: Awaitable[Any]) -> Future[Any]:
+        """The future is done only when the awaitable is, even after `cancel`."""
+        future = Future[Any]()
+        future.set_running_or_notify_cancel()
+        self._loop.call_soon_threadsafe(self._start, awaitable, future)
+        return future
 
-    async def run(self, awaitable: Awaitable[Any]) -> Any:
-        future = asyncio.run_coroutine_threadsafe(_guarded(awaitable), self._loop)
-        try:
-            return await asyncio.wrap_future(future)
-        except asyncio.CancelledError:
-            if self._unanswered_since is None and not self._loop.is_closed():
-                self._unanswered_since = time.monotonic()
-                self._loop.call_soon_threadsafe(partial(setattr, self, "_unanswered_since", None))
-            raise
+    def cancel(self, future: Future[Any]) -> None:
+        if self.unanswered_since is None:
+            self.unanswered_since = time.monotonic()
+        with suppress(RuntimeError):  # it has closed, so the call has ended
+            self._loop.call_soon_threadsafe(self._cancel, future)
 
-    def stop(self, after_s: float = 0.0) -> None:
-        self._loop.call_soon_threadsafe(self._loop.call_later, after_s, self._stopping.set)
+    def close(self) -> None:
+        """Ends the thread after its calls."""
+        self._loop.call_soon_threadsafe(self._closing.set)
 
-    async def close(self) -> None:
-        self.stop()
-        with suppress(TimeoutError):
-            await asyncio.wait_for(asyncio.wrap_future(self._ended), _UNWIND_S)
+    def _start(self, awaitable: Awaitable[Any], future: Future[Any]) -> None:
+        def finish(task: asyncio.Task[Any]) -> None:
+            del self._tasks[future]
+            try:
+                future.set_result(task.result())
+            except BaseException as error:
+                future.set_exception(_ordinary(error))
+
+        self._tasks[future] = asyncio.create_task(_guarded(awaitable))
+        self._tasks[future].add_done_callback(finish)
+
+    def _cancel(self, future: Future[Any]) -> None:
+        self.unanswered_since = None
+        if future in self._tasks:
+            self._loop.call_soon(self._tasks[future].cancel)  # after it has begun
 
     def _work(self) -> None:
         with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
-            runner.run(self._stopping.wait())
-        self._ended.set_result(None)
+            runner.run(self._serve())
 
-
-async def _run_alone(awaitable: Awaitable[Any]) -> Any:
-    loop = _Loop()
-    unwind_s = 0.0
-    try:
-        return await loop.run(awaitable)
-    except asyncio.CancelledError:
-        unwind_s = _UNWIND_S
-        raise
-    finally:
-        loop.stop(unwind_s)
+    async def _serve(self) -> None:
+        await self._closing.wait()
+        await asyncio.gather(*self._tasks.values(), return_exceptions=True)
 
 
 async def _guarded(awaitable: Awaitable[Any]) -> Any:
     try:
         return await awaitable
     except (SystemExit, KeyboardInterrupt) as error:
-        raise _ordinary(error) from error
-    except asyncio.CancelledError as error:
-        task = asyncio.current_task()
-        if task is not None and task.cancelling():
-            raise
         raise _ordinary(error) from error
 
 

@@ -10,6 +10,14 @@ from megarl.cluster.status import report_exit
 
 _PATIENCE = 2.0  # seconds
 _SHOW_CURSOR = "\x1b[?25h"
+# What a run that stops must finish after its save. Whatever ends the job, such as a container's
+# runtime, may kill all that is left as soon as the ranks have gone.
+cleanups: set[Callable[[], None]] = set()
+
+
+def clean_up() -> None:
+    for cleanup in list(cleanups):
+        cleanup()
 
 
 def attempt(action: Callable[[], object], *errors: type[Exception]) -> None:

@@ -25,7 +25,7 @@ import torch.distributed as dist
 from megarl.cluster.clock import awake_time
 from megarl.cluster.gate import ERROR, STALL, Gate
 from megarl.cluster.guard import guarded
-from megarl.cluster.leaving import attempt, leave, tell
+from megarl.cluster.leaving import attempt, clean_up, leave, tell
 from megarl.cluster.pulse import Heartbeat, describe_lost_rank, describe_stall
 from megarl.cluster.signals import SUPERVISED, Interrupts, asks_to_stop, signal_name, signal_socket
 from megarl.cluster.stop import save_together, wait_for_all
@@ -334,6 +334,7 @@ class Watch:
             tell(f"error: {outcome.text}")
         elif rank == 0:
             tell(f"stopped by {cause}; {outcome.text}")
+        clean_up()
         wait_for_all(self._store, self._world)
 
         if reason == ERROR:

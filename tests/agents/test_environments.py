@@ -4,7 +4,7 @@ import threading
 
 import pytest
 
-from megarl.agents import environments, loading
+from megarl.agents import environments, loading, threads
 from megarl.agents.environments import SkyrlEnvironment, TrlEnvironment
 from megarl.config.data import Data
 from megarl.config.sandbox import Sandbox
@@ -135,6 +135,24 @@ def test_an_environment_that_hangs_is_closed(model, place):
     setattr(Hangs, place, lambda self, _: (hanging.set(), closed.wait(60)))
     outcome = model.run(with_environment(Hangs), model.script("a"), expire_on=hanging)
     assert (outcome.ending, closed.is_set()) == ("time", True)
+
+
+def test_an_async_environment_that_blocks_its_loop_is_closed(model, monkeypatch):
+    monkeypatch.setattr(threads, "_BLOCKED_S", 0.05)
+    hanging = threading.Event()
+    closed = threading.Event()
+
+    class Blocks(AsyncGuess):
+        async def step(self, text):
+            hanging.set()
+            closed.wait(60)
+
+        async def close(self):
+            closed.set()
+
+    row = {"prompt": "Hi", "secret": "a"}
+    outcome = model.run(with_environment(Blocks), model.script("a"), row, expire_on=hanging)
+    assert (outcome.ending, closed.is_set(), outcome.counts["close_errors"]) == ("time", True, 0)
 
 
 @pytest.mark.parametrize("hangs", [False, True])

@@ -10,6 +10,7 @@ import psutil
 import pytest
 
 from megarl.api.call import Call
+from megarl.cluster import leaving
 from megarl.config.load import validate
 from megarl.config.objects import FOLDER_VARIABLE
 from megarl.data.sample import ROUTES, Key, Sample
@@ -21,17 +22,18 @@ from tests.support.agents import call as tool_call
 
 DEADLOCK_SECONDS = 400
 GAME = """
-import ctypes, os, re, subprocess, time
+import ctypes, os, re, subprocess, threading
 from pathlib import Path
 
 class Game:
     def reset(self, row):
         self.kind, self.name = row["prompt"].split()
         self.turns = 0
+        self.closed = threading.Event()
     def step(self, text):
         self.turns += 1
         if self.kind == "hangs":
-            time.sleep(3600)
+            self.closed.wait()
         if self.kind == "raises":
             raise KeyError("no such room")
         if self.kind == "segfaults":
@@ -43,6 +45,33 @@ class Game:
         return "go on", 1, self.turns == 2
     def close(self):
         Path(f"closed.{self.name}").touch()
+        self.closed.set()
+"""
+CLEANERS = """
+import asyncio, atexit, subprocess, time
+from pathlib import Path
+
+TRAP = "trap 'touch terminated; exit' TERM; echo; sleep 3600 & wait"
+atexit.register(Path("exited").touch)
+
+def plain(episode):
+    child = subprocess.Popen(["sh", "-c", TRAP], stdout=subprocess.PIPE, start_new_session=True)
+    child.stdout.readline()
+    try:
+        episode.chat(episode.messages)
+    finally:
+        time.sleep(0.2)
+        Path("cleaned.plain").touch()
+
+async def waiting(episode):
+    try:
+        await episode.chat(episode.messages)
+    finally:
+        await asyncio.sleep(0.2)
+        Path("cleaned.async").touch()
+
+def agent(episode):
+    return plain(episode) if "plain" in episode.row["prompt"] else waiting(episode)
 """
 CLIENTS = """
 import asyncio, json
@@ -150,6 +179,22 @@ def test_a_hang_or_an_exception_costs_one_episode_and_pauses_are_off_the_clock(m
     routes = [1] * (len(sample.prompt_ids) + 1) + [2] * (len(sample.response_ids) - 2)
     assert sample.inputs[ROUTES].flatten().tolist() == routes
     assert sample.transcript.reward == 2
+
+
+def test_a_stop_lets_agents_and_their_programs_clean_up(model):
+    Path("cleaners.py").write_text(CLEANERS)
+    with closing(start(model, ["plain", "async"], agent="cleaners.py:agent")) as it:
+        calls = []
+        while len(calls) < 2:
+            progress = it.poll(0.05)
+            assert not progress.finished, progress.finished[0].course.error
+            calls += progress.calls
+        processes = [*workers(), *workers()[0].children(recursive=True)]
+        leaving.clean_up()
+        assert not any(process.is_running() for process in processes)
+        for name in ("cleaned.plain", "cleaned.async", "exited", "terminated"):
+            assert Path(name).exists(), name
+        assert it.poll(0) == ([], [], []) and not workers()  # the main thread starts no new one
 
 
 @pytest.mark.slow

@@ -1,5 +1,6 @@
 """A rank's episodes: it hands them to the worker, keeps their time, and outlives its deaths."""
 
+import threading
 import time
 from collections import deque
 from collections.abc import Iterable
@@ -10,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from megarl.agents.loading import references
+from megarl.cluster import leaving
 from megarl.config.functions import source_files
 from megarl.config.schema import Config
 from megarl.data.image import Image
@@ -89,7 +91,10 @@ class EpisodeHost:
         self._suspects = deque[EpisodeRequest]()  # to start again, before any other
         self._most_suspects = 0  # that may run at once. 0: there are none
         self._deaths = 0  # in a row
+        self._is_closed = False
+        self._lock = threading.Lock()  # a signal's thread may close it during a poll
         self._start_worker()
+        leaving.cleanups.add(self.close)
 
     def __len__(self) -> int:
         """The number of episodes that `poll` has yet to return."""
@@ -107,14 +112,11 @@ class EpisodeHost:
     def poll(self, seconds: float) -> Progress:
         """With no news from the worker, it first waits up to so long for some."""
         progress = Progress([], [], [])
-        self._advance_clock()
-        self._start_episodes()
-        for report in self._worker.receive(seconds):
-            self._handle(report, progress)
-        if self._worker.has_exited:
-            self._replace_worker(progress, is_stuck=False)
-        elif self._is_overdue():
-            self._replace_worker(progress, is_stuck=True)
+        with self._lock:
+            if not self._is_closed:
+                self._advance(seconds, progress)
+                return progress
+        time.sleep(seconds)
         return progress
 
     def answer(self, turns: Iterable[Sample]) -> None:
@@ -133,7 +135,21 @@ class EpisodeHost:
         self._last_poll = None
 
     def close(self) -> None:
-        self._worker.close()
+        """Returns once the environments are closed, and the worker's processes have ended."""
+        self._is_closed = True  # before the lock, which a polling thread would hardly ever yield
+        with self._lock:
+            self._worker.close()
+        leaving.cleanups.discard(self.close)
+
+    def _advance(self, seconds: float, progress: Progress) -> None:
+        self._advance_clock()
+        self._start_episodes()
+        for report in self._worker.receive(seconds):
+            self._handle(report, progress)
+        if self._worker.has_exited:
+            self._replace_worker(progress, is_stuck=False)
+        elif self._is_overdue():
+            self._replace_worker(progress, is_stuck=True)
 
     def _start_worker(self) -> None:
         self._worker = WorkerProcess(self._setup, self._next_call)

@@ -73,11 +73,8 @@ class WorkerProcess:
         with contextlib.suppress(OSError):
             self._socket.shutdown(socket.SHUT_RDWR)
         self._outbox.put(None)
-        try:
-            self._process.wait(2 * CLOSE_SECONDS)
-        except subprocess.TimeoutExpired:
-            os.killpg(self._process.pid, signal.SIGKILL)
-            self._process.wait()
+        if self._process.returncode is None:
+            self._wait()
         for thread in self._threads:
             thread.join()
         self._channel.close()
@@ -87,6 +84,14 @@ class WorkerProcess:
         if number in signal.valid_signals():
             return f"died of {signal_name(number)}"
         return f"exited with {code}"
+
+    def _wait(self) -> None:
+        """The supervisor leaves nothing in its group, unless it is stuck or was killed itself."""
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.wait(2 * CLOSE_SECONDS)
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self._process.pid, signal.SIGKILL)
+        self._process.wait()
 
     def _write(self) -> None:
         with contextlib.suppress(OSError):

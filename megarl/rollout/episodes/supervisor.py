@@ -20,6 +20,7 @@ from megarl.cluster.streams import outlive_readers
 from megarl.rewards.sandbox import kernel
 
 CLOSE_SECONDS = 10.0  # for the worker to close its environments, once its rank has hung up
+_TERM_SECONDS = 2.0  # between SIGTERM and SIGKILL
 _POLL_SECONDS = 0.05
 
 
@@ -55,7 +56,7 @@ def _run_worker(channel: int, first_call: int) -> NoReturn:
 
 
 def _wait_for(worker: int, channel: int) -> int:
-    """Returns the worker's exit code, or 1 if it is still there some time after a hang-up."""
+    """Returns the worker's exit code. It is killed if it is still there long after a hang-up."""
     hang_up = select.poll()
     hang_up.register(channel, select.POLLRDHUP)
     seconds_left = CLOSE_SECONDS
@@ -66,15 +67,24 @@ def _wait_for(worker: int, channel: int) -> int:
         if pid == 0 and hang_up.poll(1000 * _POLL_SECONDS):
             time.sleep(_POLL_SECONDS)
             seconds_left -= _POLL_SECONDS
+    os.kill(worker, signal.SIGKILL)
     return 1
 
 
 def _end_descendants() -> None:
+    """SIGTERM comes first, so that a client such as `docker run` can end what it stands for."""
+    _signal_descendants(signal.SIGTERM)
+    deadline = time.monotonic() + _TERM_SECONDS
     with contextlib.suppress(ChildProcessError):  # once none is left
         while True:
             if os.waitpid(-1, os.WNOHANG)[0]:
                 continue
-            for process in psutil.Process().children(recursive=True):
-                with contextlib.suppress(psutil.Error):
-                    process.kill()
+            if time.monotonic() > deadline:
+                _signal_descendants(signal.SIGKILL)
             time.sleep(_POLL_SECONDS)
+
+
+def _signal_descendants(number: int) -> None:
+    for process in psutil.Process().children(recursive=True):
+        with contextlib.suppress(psutil.Error):
+            process.send_signal(number)

@@ -1,6 +1,7 @@
 """The episode worker: a process in which each episode is a coroutine. It needs no torch."""
 
 import asyncio
+import atexit
 import contextlib
 import itertools
 import json
@@ -42,6 +43,8 @@ from megarl.rollout.episodes.messages import (
     Withdraw,
 )
 
+_UNWIND_SECONDS = 5.0  # at the end, for tools and agents to finish or to clean up
+
 
 @dataclass(frozen=True)
 class _NumberedTurn(Turn):
@@ -82,7 +85,7 @@ class Worker:
         for expiry in self._expiries.values():
             expiry.set()
         await asyncio.gather(*self._tasks)
-        await self._context.close()
+        await self._context.close(_UNWIND_SECONDS)
 
     async def _play(self, start: Start) -> None:
         episode = start.episode
@@ -176,6 +179,7 @@ def work(descriptor: int, first_call: int) -> NoReturn:
         sys.modules["__main__"].__spec__ = functions.__spec__
         # Not `asyncio.run`, which would wait at its end for the threads of tools that hang.
         asyncio.new_event_loop().run_until_complete(_serve(setup, channel, first_call))
+    atexit._run_exitfuncs()  # the users' code may have left its clean-up there
     os._exit(0)
 
 
