@@ -46,6 +46,7 @@ class Request(BaseModel):
     messages: list[Any]
     model: str = MODEL
     tools: list[Any] | None = None
+    functions: Any = None
     tool_choice: Any = None
     stop: Annotated[_Stops | None, BeforeValidator(_as_list)] = None
     max_tokens: int | None = Field(None, gt=0)
@@ -72,6 +73,8 @@ class Request(BaseModel):
         return any(given.get(name) not in (None, same) for name, same in _OVERRIDDEN.items())
 
     def ask(self) -> Ask:
+        if self.functions:
+            raise InputError("`functions` is OpenAI's old form of tools. Use `tools`.")
         tools = None if self.tool_choice == "none" else schemas_of(self.tools)
         stop = tuple(filter(None, self.stop or ()))
         max_tokens = self.max_completion_tokens or self.max_tokens

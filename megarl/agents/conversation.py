@@ -16,6 +16,7 @@ from megarl.data.prompts import Prompt
 from megarl.data.rendering import Chat
 from megarl.data.row import Messages, Tools
 from megarl.data.sample import Finish
+from megarl.errors import InputError
 
 _LONGEST_TOKEN_CHARS = 256  # text that can't fit even so is not worth tokenising
 LIMIT_MESSAGES = {
@@ -101,6 +102,8 @@ class Conversation:
 
     async def turn(self, ask: Ask) -> Reply:
         """Samples a turn. If the call is cancelled or refused, the lines stay as they were."""
+        if not ask.history:
+            raise InputError("The chat has only the assistant's message. Put a user's before it.")
         if ask.tools and ask.tools != self._row.tools:
             self._writer.check_tools()
         gists = [gist(message) for message in ask.messages]

@@ -1,10 +1,12 @@
 """The OpenAI-style server through which agents call the model. A key names the episode."""
 
 import asyncio
+import os
 import resource
 import secrets
 import socket
 import threading
+import urllib.request
 
 from aiohttp import web
 
@@ -17,6 +19,7 @@ from megarl.errors import InputError
 _BACKLOG = 4096  # a step's episodes all connect at once
 _SHUTDOWN_S = 1.0
 _LIMIT_CODES = {"tokens": "context_length_exceeded", "turns": "max_turns_exceeded"}
+_SERVED = "megarl serves /v1/chat/completions and /v1/models. Set the client to chat completions."
 
 
 class Endpoint:
@@ -29,6 +32,7 @@ class Endpoint:
         listener = listen(host)
         if host in ("0.0.0.0", "::"):
             host = socket.gethostname()
+        _bypass_proxies(host)
         authority = f"[{host}]" if ":" in host else host
         self.base_url = f"http://{authority}:{listener.getsockname()[1]}/v1"
         self._max_mib = settings.max_request_mib
@@ -88,7 +92,7 @@ class Endpoint:
             model = {"id": completions.MODEL, "object": "model", "created": 0, "owned_by": "megarl"}
             return web.json_response({"object": "list", "data": [model]})
         if (request.method, request.path) != ("POST", "/v1/chat/completions"):
-            return _error(404, "not_found", "megarl serves /v1/chat/completions and /v1/models.")
+            return _error(404, "not_found", _SERVED)
         try:
             return await _complete(completions.Request.read(await request.read()), episode)
         except web.HTTPRequestEntityTooLarge:
@@ -112,6 +116,14 @@ def listen(host: str) -> socket.socket:
             f"rollout.endpoint_host: can't listen on {host} ({error}). Name an address of this "
             "machine."
         ) from None
+
+
+def _bypass_proxies(host: str) -> None:
+    """Clients follow HTTP_PROXY even to loopback, where a proxy would never find the endpoint."""
+    proxies = urllib.request.getproxies()
+    if proxies.keys() & {"http", "all"} and not urllib.request.proxy_bypass(host):
+        hosts = ",".join(filter(None, [proxies.get("no"), host]))
+        os.environ.update(no_proxy=hosts, NO_PROXY=hosts)
 
 
 async def _complete(request: completions.Request, episode: Episode) -> web.Response:

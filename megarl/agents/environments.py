@@ -6,8 +6,9 @@ import inspect
 import math
 import numbers
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
-from typing import Any, ClassVar, NamedTuple, SupportsFloat
+from typing import Any, ClassVar, NamedTuple
 
 from megarl.agents.episode import Episode
 from megarl.agents.messages import checked
@@ -34,7 +35,8 @@ class Step(NamedTuple):
 class Environment:
     """One episode's instance of a user's class. Its plain methods all run in one thread."""
 
-    methods: ClassVar[tuple[str, ...]] = ("reset", "step")  # those that the class must have
+    # The methods that the class must have, each with its argument. None: it gets keywords.
+    methods: ClassVar[dict[str, str | None]] = {"reset": "row", "step": "text"}
 
     def __init__(
         self, factory: Callable[..., Any], kwargs: dict[str, Any], episode: Episode
@@ -50,12 +52,9 @@ class Environment:
         """Refuses a class that lacks a method, or that doesn't take these arguments."""
         if not callable(factory):
             raise InputError(f"{label} must be a class.")
-        for method in cls.methods:
-            if inspect.isclass(factory) and not hasattr(factory, method):
-                raise InputError(
-                    f"{label} has no method {method}. Before a class of TRL's write trl:, "
-                    "before one of skyrl-gym's write skyrl:, and before others nothing."
-                )
+        if inspect.isclass(factory):
+            for method, argument in cls.methods.items():
+                _check_method(factory, method, argument, label)
         try:
             inspect.signature(factory).bind(**kwargs)
         except TypeError as error:
@@ -83,7 +82,8 @@ class Environment:
 
     async def step(self, text: str) -> Step:
         result = await self._call("step", text)
-        if not isinstance(result, tuple | list) or len(result) != 3:
+        is_triple = isinstance(result, tuple | list) and len(result) == 3
+        if not is_triple or isinstance(result[2], float | dict):  # a reward or an info, misplaced
             raise InputError(f"step must return (observation, reward, done), not {result!r:.200}.")
         observation, reward, done = result
         self._earn(reward)
@@ -99,8 +99,11 @@ class Environment:
         task.add_done_callback(_closing.discard)
         try:
             await asyncio.wait_for(asyncio.shield(task), _CLOSE_S)
-        except Exception:
+        except Exception as error:
             self._episode.outcome.counts["close_errors"] += 1
+            fact = "raised an error" if task.done() else f"took over {_CLOSE_S:g} s"
+            warning = f"an environment's close {fact}. episodes/close_errors counts these."
+            self._episode.context.warn_once(warning, error if task.done() else None)
 
     async def _close(self) -> None:
         try:
@@ -127,7 +130,7 @@ class Environment:
 class TrlEnvironment(Environment):
     """A class of TRL's, whose public methods are tools."""
 
-    methods = ("reset",)
+    methods: ClassVar[dict[str, str | None]] = {"reset": None}
 
     @classmethod
     def check(cls, factory: Any, kwargs: dict[str, Any], label: str) -> None:
@@ -164,7 +167,7 @@ class TrlEnvironment(Environment):
 class SkyrlEnvironment(Environment):
     """A text environment of skyrl-gym."""
 
-    methods = ("init", "step")
+    methods: ClassVar[dict[str, str | None]] = {"init": "prompt", "step": "action"}
 
     @classmethod
     def check(cls, factory: Any, kwargs: dict[str, Any], label: str) -> None:
@@ -205,10 +208,11 @@ class _Attributes(dict[str, Any]):
         return _Attributes(value) if isinstance(value, dict) else value
 
 
-def as_reward(value: Any) -> float:
-    if not isinstance(value, SupportsFloat) or not math.isfinite(value):
-        raise InputError(f"A reward must be a finite number, not {value!r:.200}.")
-    return float(value)
+def as_reward(value: Any, fix: str = "") -> float:
+    with suppress(TypeError, ValueError, RuntimeError):  # no number, or an array of several
+        if math.isfinite(value):
+            return float(value)
+    raise InputError(f"A reward must be a finite number, not {value!r:.200}.{fix}")
 
 
 def numbers_in(values: dict[str, Any]) -> dict[str, float]:
@@ -224,9 +228,30 @@ def _as_messages(value: Any) -> Messages:
             raise InputError(f"An environment's observation{error}") from None
     if isinstance(value, str):
         return [{"role": "user", "content": value}]
-    if isinstance(value, dict | list):
-        return checked([value] if isinstance(value, dict) else value)
-    raise InputError(f"An environment must give text or messages, not {value!r:.200}.")
+    messages = [value] if isinstance(value, dict) else value
+    if isinstance(messages, list) and messages and all(map(_has_role, messages)):
+        return checked(messages)
+    raise InputError(
+        f"An environment must give text or messages, not {value!r:.200}. Write it out as text."
+    )
+
+
+def _has_role(value: Any) -> bool:
+    return isinstance(value, dict) and "role" in value
+
+
+def _check_method(owner: type, name: str, argument: str | None, label: str) -> None:
+    kinds = (
+        "Before a class of TRL's write trl:, before one of skyrl-gym's skyrl:, and else nothing."
+    )
+    if not hasattr(owner, name):
+        raise InputError(f"{label} has no method {name}. {kinds}")
+    method = inspect.getattr_static(owner, name)
+    if argument and inspect.isfunction(method):
+        try:
+            inspect.signature(method, follow_wrapped=False).bind("self", argument)
+        except TypeError:
+            raise InputError(f"{label} must have {name}(self, {argument}). {kinds}") from None
 
 
 def _can_close(owner: Any) -> bool:
@@ -241,5 +266,6 @@ def _can_close(owner: Any) -> bool:
 
 def _tool_names(environment: type) -> list[str]:
     reserved = ["reset", "get_reward", "close" if _can_close(environment) else ""]
-    names = [name for name, _ in inspect.getmembers(environment, inspect.isfunction)]
+    # As in TRL, a static method is no tool.
+    names = [name for name, _ in inspect.getmembers_static(environment, inspect.isfunction)]
     return [name for name in names if not name.startswith("_") and name not in reserved]

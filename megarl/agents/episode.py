@@ -4,7 +4,6 @@ import asyncio
 import copy
 import threading
 import time
-import traceback
 from collections.abc import Awaitable, Callable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
@@ -17,9 +16,8 @@ from megarl.agents.generation import Generate
 from megarl.agents.messages import checked
 from megarl.agents.outcome import Outcome
 from megarl.agents.schemas import schemas_of
-from megarl.agents.threads import UserCode
+from megarl.agents.threads import UserCode, describe_error
 from megarl.agents.writer import Message, Writer
-from megarl.config import user_code
 from megarl.config.agents import Agents
 from megarl.config.data import Data
 from megarl.data.prompts import Prompt
@@ -27,6 +25,7 @@ from megarl.data.rendering import Chat
 from megarl.data.row import Messages
 from megarl.data.tokenizer import Tokenizer
 from megarl.errors import InputError
+from megarl.monitor.console import warn
 
 if TYPE_CHECKING:
     from megarl.agents.endpoint import Endpoint
@@ -46,6 +45,13 @@ class Context:
         self.user_code = UserCode()
         self._endpoint: Endpoint | None = None
         self._starting = threading.Lock()
+        self._warned: set[str] = set()
+
+    def warn_once(self, fact: str, error: Exception | None) -> None:
+        """Shows the first of a kind of fault, of which the others are only counted."""
+        if fact not in self._warned:
+            self._warned.add(fact)
+            warn(f"{fact}\n{describe_error(error).rstrip()}" if error else fact)
 
     def endpoint(self, loop: asyncio.AbstractEventLoop) -> "Endpoint":
         """The endpoint, which starts to serve on `loop` when an agent first asks for it."""
@@ -207,7 +213,7 @@ async def run_episode(
     error = playing.exception()
     if error is None:
         return outcome
-    report = user_code.readable("".join(traceback.format_exception(error)))
+    report = describe_error(error)
     # A limit is an ordinary end. Through the endpoint it comes as any exception of the client's.
     refusal = LIMIT_MESSAGES.get(outcome.ending)
     if refusal is None or refusal not in report:

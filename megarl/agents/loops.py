@@ -16,6 +16,8 @@ from megarl.data.row import Messages, Row, Tools
 from megarl.data.values import decoded, is_empty
 from megarl.errors import InputError, did_you_mean
 
+_AGENT_RETURNS = ' An agent returns one, or a dict with "score", or None for the configured reward.'
+
 
 class EnvironmentClass(NamedTuple):
     """What builds an episode's environment."""
@@ -49,7 +51,7 @@ class OwnAgent:
             outcome.extras.pop("score", None)
             result = result["score"]
         if result is not None:
-            outcome.reward = as_reward(result)
+            outcome.reward = as_reward(result, _AGENT_RETURNS)
             outcome.reward_is_final = True
 
 

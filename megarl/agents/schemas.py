@@ -6,6 +6,7 @@ import json
 import re
 import typing
 from collections.abc import Callable
+from types import GenericAlias
 from typing import Any
 
 from pydantic import ConfigDict, TypeAdapter, ValidationError
@@ -15,6 +16,7 @@ from megarl.data.row import Tools
 from megarl.errors import InputError
 
 _LATER_SECTION = re.compile(r"\n\s*(?:Returns|Raises):|\Z")
+_END_OF_SENTENCE = re.compile(r"[.!](?: |$)")
 _CACHED_FUNCTIONS = 1024
 
 
@@ -29,20 +31,22 @@ def schemas_of(tools: Any) -> Tools | None:
 
 def schema_of(function: Callable[..., Any]) -> dict[str, Any]:
     """The schema that a function's hints and Google-style docstring give."""
-    if not (inspect.isfunction(function) or inspect.ismethod(function)):
-        raise InputError(f"The tool {function!r} must be a function or a method.")
+    inner = inspect.unwrap(function)  # of a decorator such as `functools.cache`
+    if not (inspect.isfunction(inner) or inspect.ismethod(inner)):
+        raise InputError(f"The tool {function!r} must be a function or a method. Call it from one.")
     return _schema(getattr(function, "__func__", function))
 
 
 def bound_arguments(function: Callable[..., Any], arguments: dict[str, Any]) -> dict[str, Any]:
     """The arguments as the function's hints want them. A TypeError says what is wrong."""
-    inspect.signature(function).bind(**arguments)
+    signature = inspect.signature(function)
+    signature.bind(**arguments)
     adapters = _adapters(getattr(function, "__func__", function))
     converted = dict(arguments)
-    for name, adapter in adapters.items():
-        if name in arguments:
+    for name, value in arguments.items():
+        if name in adapters and value is not signature.parameters[name].default:  # `a: int = None`
             try:
-                converted[name] = adapter.validate_python(arguments[name])
+                (converted[name],) = adapters[name].validate_python([value])
             except ValidationError as error:
                 raise TypeError(f"{name}: {error.errors()[0]['msg']}") from None
     return converted
@@ -68,9 +72,10 @@ def _schema(function: Callable[..., Any]) -> dict[str, Any]:
     try:
         return get_json_schema(_with_described_arguments(function))
     except Exception as error:  # transformers' own exceptions, and those of evaluating hints
+        cause = _END_OF_SENTENCE.split(str(error))[0]
         raise InputError(
-            f"The tool {function.__name__} has no schema: {error}. "
-            "Give it a docstring, and a type hint for each argument."
+            f"The tool {function.__name__} has no schema: {cause}. Give it a docstring whose "
+            "`Args:`, if any, lists every argument, and give each a hint that JSON can hold."
         ) from None
 
 
@@ -94,6 +99,6 @@ def _adapters(function: Callable[..., Any]) -> dict[str, TypeAdapter[Any]]:
     hints = typing.get_type_hints(function)
     hints.pop("return", None)
     settings = ConfigDict(arbitrary_types_allowed=True, coerce_numbers_to_str=True)
-    # A class with its own settings takes none. It gets the JSON value as it is.
-    plain = {name: hint for name, hint in hints.items() if not hasattr(hint, "__annotations__")}
-    return {name: TypeAdapter(hint, config=settings) for name, hint in plain.items()}
+    # In a list, since a class with settings of its own would refuse these.
+    lists = {name: GenericAlias(list, hint) for name, hint in hints.items()}
+    return {name: TypeAdapter(hint, config=settings) for name, hint in lists.items()}

@@ -8,13 +8,17 @@ known to block gets a loop of its own.
 import asyncio
 import inspect
 import queue
-import sys
 import threading
 import time
+import traceback
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
 from contextlib import suppress
 from typing import Any
+
+from megarl.config import user_code
+from megarl.errors import InputError
+from megarl.monitor.console import warn
 
 _BLOCKED_S = 5.0  # a loop that takes no cancellation for this long gets no more calls
 _POLL_S = 0.02
@@ -113,10 +117,9 @@ class UserCode:
             if time.monotonic() - since < _BLOCKED_S:
                 await asyncio.sleep(_POLL_S)
                 continue
-            print(
+            warn(
                 "An async tool, environment or agent blocks its event loop, which holds up all "
-                "async ones. Make it a plain function, or await what it waits for.",
-                file=sys.stderr,
+                "async ones. Make it a plain function, or await what it waits for."
             )
             self._loop.close()
             self._loop = None
@@ -175,6 +178,17 @@ class _Loop:
     async def _serve(self) -> None:
         await self._closing.wait()
         await asyncio.gather(*self._tasks.values(), return_exceptions=True)
+
+
+def describe_error(error: BaseException) -> str:
+    """An error's traceback from the users' code on. Of bad input that megarl found, the message."""
+    report = traceback.TracebackException.from_exception(error)
+    calls = [place for place, frame in enumerate(report.stack, 1) if frame.filename == __file__]
+    if calls:
+        del report.stack[: calls[-1]]
+    elif isinstance(error, InputError):
+        return str(error)
+    return user_code.readable("".join(report.format()))
 
 
 async def _guarded(awaitable: Awaitable[Any]) -> Any:

@@ -166,6 +166,8 @@ async def _run(episode: Episode, tools: dict[str, Tool], call: Call) -> str | Sh
                 if timeout.expired():
                     reply = f"Error: {tool.name} gave no result within {seconds:g} seconds."
                     raise ToolFault("tool_timeouts", reply) from None
+                fact = f"the tool {tool.name} raised an error, which the model is told."
+                episode.context.warn_once(f"{fact} episodes/tool_errors counts them.", error)
                 reply = user_code.readable(f"Error: {type(error).__name__}: {error}")
                 raise ToolFault("tool_errors", reply) from None
 

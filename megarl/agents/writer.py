@@ -19,7 +19,7 @@ from megarl.config.data import Data
 from megarl.data.image import IMAGES, MARK, images_in, unmarked
 from megarl.data.image_processor import Placed
 from megarl.data.rendering import Chat, Rendered, closed_text
-from megarl.data.row import Messages, Tools
+from megarl.data.row import SYSTEM_ROLES, Messages, Tools
 from megarl.data.tokenizer import Tokenizer
 from megarl.errors import InputError
 
@@ -55,6 +55,9 @@ class Writer:
         self._writes_calls = self._shows_stand_in(called)
         reply = {"role": "tool", "content": _STAND_IN, "tool_call_id": _CALL_ID}
         self._writes_replies = self._shows_stand_in([_user("?"), _calling("?", ["f"]), reply])
+        answered = [_user("?"), {"role": "assistant", "content": "?"}]
+        system = {"role": "system", "content": _STAND_IN}
+        self._appends_system = self._shows_stand_in([*answered, system])
         stops = [tokenizer.decode_prompt([stop]) for stop in tokenizer.stop_ids]
         ends = filter(None, [*stops, self._template.end_of_turn if self._template else ""])
         self._end = re.compile("|".join(map(re.escape, ends)) or "(?!)")
@@ -89,6 +92,11 @@ class Writer:
                 raise InputError("An image needs a chat template, and this prompt has none.")
             text = "\n" + _joined(new)
             return Written(self._encoder.encode(Rendered(text, False), self.tokenizer.eos), "")
+        if not self._appends_system and any(one["role"] in SYSTEM_ROLES for one in new):
+            raise InputError(
+                "The model's chat template can't put a system message between two turns. "
+                "Give it the role user."
+            )
         outline = self._writable([_outline(message) for message in history[:-1]])
         outline.append(self._stand_in(history[-1]))
         chat = Chat(outline, tools=self._shown(row, tools), kwargs=row.kwargs)
@@ -177,10 +185,11 @@ class Writer:
         return message
 
     def _shows_stand_in(self, messages: Messages) -> bool:
+        """Whether the template writes the stand-in, and after the user's "?"."""
         if self._template is None:
             return False
         try:
-            return _STAND_IN in closed_text(self._template, Chat(messages))
+            return _STAND_IN in closed_text(self._template, Chat(messages)).partition("?")[2]
         except InputError:
             return False
 

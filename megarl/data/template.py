@@ -20,6 +20,7 @@ _DATE = re.compile(r"""strftime_now\(\s*(['"])([^'"]*)\1\s*\)""")
 _SET_BY_MEGARL = ("messages", "add_generation_prompt", "continue_final_message")
 _USER = {"role": "user", "content": "\0"}
 _ASSISTANT = {"role": "assistant", "content": "\1"}
+_DEVELOPER = {"role": "developer", "content": "\2"}
 
 
 class ChatTemplate:
@@ -30,7 +31,10 @@ class ChatTemplate:
         self._now = datetime.now()  # a prompt's text must not change at midnight
         # Some templates for images take a message's text only as a part.
         self._needs_parts = False
+        self._shows_developer = True
         self._needs_parts = "\0" not in self._probe([_USER], "new") and "image" in self.source
+        # `developer` is OpenAI's newer name for `system`. Many templates drop such a message.
+        self._shows_developer = "\2" in self._probe([_DEVELOPER, _USER], "new")
         self.preamble = self.apply([_USER]).partition("\0")[0]  # all before the user's text
         self.markers = tuple(_MARKER.findall(self.preamble))  # none, if it uses plain words
         self.user_marker = self.markers[-1] if self.markers else self.preamble.strip()
@@ -52,15 +56,9 @@ class ChatTemplate:
                     f"the template argument {name} follows from the prompt. Remove it."
                 )
         read = {name: value for name, value in kwargs.items() if name in self.names}
-        messages = [
-            as_parts(message, lambda _: {"type": "image"})
-            if self._needs_parts or IMAGES in message
-            else message
-            for message in messages
-        ]
         try:
             return self._tokenizer.apply_chat_template(
-                messages,
+                [self._readable(message) for message in messages],
                 tools=tools,
                 chat_template=self._dated(self._tokenizer.get_chat_template(tools=tools)),
                 tokenize=False,
@@ -132,6 +130,14 @@ class ChatTemplate:
         call = {"type": "function", "id": "123456789", "function": function}
         message = {"role": "assistant", "content": "", "tool_calls": [call]}
         return arguments in self._probe([_USER, message], "closed")
+
+    def _readable(self, message: dict[str, Any]) -> dict[str, Any]:
+        """A message in the form that this template takes."""
+        if message["role"] == "developer" and not self._shows_developer:
+            message = message | {"role": "system"}
+        if self._needs_parts or IMAGES in message:
+            return as_parts(message, lambda _: {"type": "image"})
+        return message
 
     def _probe(self, messages: Messages, ending: Ending) -> str:
         """A sample chat's text, or nothing if the template refuses it."""

@@ -102,6 +102,11 @@ class TrlReward(UserReward):
     may_abstain = True
 
     def check_columns(self, columns: Collection[str]) -> None:
+        if "environments" in self._required and "environments" not in [*columns, *self._kwargs]:
+            raise InputError(
+                f"{self._label} needs environments, which live in another process than rewards. "
+                "Move its code into the method get_reward of the environment's class."
+            )
         self._require_only(list(dict.fromkeys([*_TRL_ARGUMENTS, *columns, *_ROW_ARGUMENTS])))
 
     def _offer(self, responses: Sequence[Response]) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import socket
 import threading
 from functools import partial
 from urllib.parse import urlsplit
@@ -134,6 +135,8 @@ def test_bad_requests_get_clear_errors_and_the_episode_goes_on(model):
         ({"messages": [user([image])]}, 400, "no base64"),
         ({"messages": [user("a"), broken, user("b")]}, 400, "not a JSON object"),
         ({"messages": [user("a")], "tools": [{}]}, 400, "A tool must be"),
+        ({"messages": [user("a")], "functions": [{"name": "f"}]}, 400, "Use `tools`"),
+        ({"messages": [{"role": "assistant", "content": ""}]}, 400, "only the assistant's"),
         ({"messages": [user("a")], "max_tokens": 0}, 400, "max_tokens"),
         ({"messages": [user("a" * 20000)]}, 400, "maximum context length"),
         ({"messages": [user("a" * 2**20)]}, 413, "rollout.max_request_mib"),
@@ -150,7 +153,20 @@ def test_bad_requests_get_clear_errors_and_the_episode_goes_on(model):
             client.chat.completions.create(model="m", messages=[user("a")])
 
     outcome = run(model, agent, model.script("b"), max_request_mib=1)
-    assert (outcome.ending, outcome.counts) == ("done", {"turns": 1, "refused_requests": 9})
+    assert (outcome.ending, outcome.counts) == ("done", {"turns": 1, "refused_requests": 11})
+
+
+def test_a_client_passes_by_the_machines_proxy(model, monkeypatch):
+    def agent(episode):
+        with client_of(episode) as client:
+            client.chat.completions.create(model="m", messages=[user("a")])
+
+    with socket.socket() as proxy:  # it refuses connections
+        proxy.bind(("127.0.0.1", 0))
+        monkeypatch.setenv("http_proxy", f"http://127.0.0.1:{proxy.getsockname()[1]}")
+        for name in ("no_proxy", "NO_PROXY"):
+            monkeypatch.setenv(name, "example.org")
+        assert run(model, agent, model.script("b")).texts == ["b"]
 
 
 def test_a_client_that_raises_at_the_turn_limit_is_still_scored(model):

@@ -2,6 +2,7 @@
 
 import threading
 
+import numpy as np
 import pytest
 
 from megarl.agents import environments, loading, threads
@@ -98,7 +99,10 @@ def test_a_row_chooses_its_environment(model):
     [
         (KeyError("lost"), "KeyError: 'lost'"),
         (("o", 1, False, False, {}), "must return (observation, reward, done)"),
+        (("o", False, 0.5), "must return (observation, reward, done)"),
         ((None, 1, False), "text or messages"),
+        (({"board": 1}, 1, False), "Write it out as text"),
+        (("o", np.ones(2), True), "finite number"),
         (("o", float("inf"), True), "finite number"),
     ],
 )
@@ -119,6 +123,7 @@ def test_a_crash_ends_the_episode_and_the_environment_is_closed(model, result, s
     outcome = model.run(with_environment(Broken), model.script("a"))
     assert (outcome.ending, len(outcome.lines), closed) == ("error", 1, [True])
     assert said in outcome.error
+    assert "megarl/agents" not in outcome.error
 
 
 @pytest.mark.parametrize("place", ["reset", "step"])
@@ -156,7 +161,7 @@ def test_an_async_environment_that_blocks_its_loop_is_closed(model, monkeypatch)
 
 
 @pytest.mark.parametrize("hangs", [False, True])
-def test_a_failure_to_close_is_counted_and_costs_nothing(model, monkeypatch, hangs):
+def test_a_failure_to_close_is_counted_and_costs_nothing(model, monkeypatch, capsys, hangs):
     monkeypatch.setattr(environments, "_CLOSE_S", 0.05)
     over = threading.Event()
 
@@ -168,6 +173,7 @@ def test_a_failure_to_close_is_counted_and_costs_nothing(model, monkeypatch, han
     outcome = model.run(with_environment(Stuck), model.script("a"), {"prompt": "Hi", "secret": "a"})
     over.set()
     assert (outcome.ending, outcome.reward, outcome.counts["close_errors"]) == ("done", 1, 1)
+    assert ("close took over" if hangs else "environment's close") in capsys.readouterr().err
 
 
 class Counter:
@@ -189,6 +195,9 @@ class Counter:
         return float(self.count == self.target)
 
     def _hidden(self): ...
+
+    @staticmethod
+    def helper(text): ...
 
 
 @pytest.mark.parametrize("limit", [{}, {"max_turns": 2}])

@@ -116,6 +116,23 @@ def test_observations(real, name):
     assert outcome.messages[-1]["content"] == "buzz"
 
 
+@pytest.mark.parametrize("name", STOPS)
+def test_no_instruction_is_dropped(real, name):
+    def agent(episode):
+        messages = [{"role": "developer", "content": "FIRST"}, user("Hi")]
+        reply = episode.chat(messages)
+        episode.chat([*messages, reply, {"role": "system", "content": "LATER"}, user("On")])
+
+    model = real(name)
+    generate = model.script(ANSWERS[name][0], end="")
+    outcome = model.run(own(agent), generate)
+    assert "FIRST" in model.text(generate.calls[0])
+    if name in ("Qwen3.5", "gemma-3", "gpt-oss", "DeepSeek-R1-Distill"):
+        assert "Give it the role user" in outcome.error
+    else:
+        assert "LATER" in model.inserted(outcome)[0]
+
+
 @pytest.mark.parametrize("name", CALLS)
 def test_two_rounds_of_calls_equal_the_templates_own_rendering(real, name):
     model = real(name)

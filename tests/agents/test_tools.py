@@ -1,6 +1,8 @@
 """Plain tools, `builtin:python` and verl's files, and a row's choice among them."""
 
 import asyncio
+import enum
+import functools
 import sys
 import threading
 
@@ -63,6 +65,22 @@ def test_every_call_gets_a_reply_and_a_fault_is_counted(model, turn, reply, even
     usual = {"turns": 2, "observations": 1, "tool_calls": 1}
     assert outcome.counts == usual | ({event: 1} if event else {})
     assert (outcome.ending, outcome.num_turns, outcome.texts[-1]) == ("done", 4, "done")
+
+
+def test_a_decorated_tool_gets_what_its_hints_name_and_its_first_error_is_shown(model, capsys):
+    class Unit(enum.Enum):
+        METRE = "m"
+
+    @functools.cache
+    def measure(unit: Unit, size: int = None) -> str:  # noqa: RUF013
+        """Measures."""
+        return f"{1 / (2 if size is None else size)} {unit.name}"
+
+    turn = call("measure", unit="m", size=None) + 2 * call("measure", unit="m", size=0)
+    outcome = model.run(with_tools(measure), model.script(turn, "done"))
+    assert replies(outcome) == ["0.5 METRE", *2 * ["Error: ZeroDivisionError: division by zero"]]
+    printed = capsys.readouterr().err
+    assert printed.count("Traceback") == printed.count("File ") == printed.count("in measure") == 1
 
 
 def test_tools_that_hang_time_out(model):
@@ -271,6 +289,7 @@ def test_verls_function_tools(model, verl_folder):
         ({"tools": "missing.yaml"}, "missing.yaml can't be read"),
         ({"tools": "list.yaml"}, "must have a list `tools`"),
         ({"environment": "mine.py:Empty"}, "no method reset.*trl:"),
+        ({"environment": "mine.py:Gym"}, r"must have reset\(self, row\)"),
         ({"environment": "mine.py"}, "Write file.py:name"),
         ({"environment": "trl:mine.py:Game"}, "step has no schema"),
         ({"environment": "mine.py:Game", "environment_kwargs": {"a": 1}}, "can't be built"),
@@ -283,6 +302,7 @@ def test_bad_settings_are_refused_at_start_up(model, tmp_path, monkeypatch, sett
     (tmp_path / "mine.py").write_text(
         "def bare(a): ...\ndef starry(*a: int): 'Doc.'\ndef good(): 'Doc.'\nclass Empty: ...\n"
         "class Game:\n def reset(self, row): ...\n def step(self, text): ...\n"
+        "class Gym(Game):\n def reset(self): ...\n"
     )
     with pytest.raises(InputError, match=said):
         loading.load_agent(model.context(**settings), Sandbox())

@@ -11,6 +11,7 @@ from megarl.rollout.calls import EpisodeRequest
 from megarl.rollout.episodes.messages import Ended, LineRecord
 
 NO_CALL = "It ended without a call of the model."
+NO_ROOM = "Its first messages leave no room for a response. Raise data.max_prompt_tokens."
 
 
 def new_part(turn: Sample, known: int) -> Sample:
@@ -29,7 +30,8 @@ def episode_sample(request: EpisodeRequest, ended: Ended, turns: Mapping[int, Sa
     course = ended.course
     if not ended.lines:
         if not course.failed:
-            course = replace(course, ending="error", error=NO_CALL)
+            error = NO_ROOM if course.ending == "tokens" else NO_CALL
+            course = replace(course, ending="error", error=error)
         return replace(_empty(request), course=course, transcript=ended.transcript)
     first, *later = [_line(request.key, line, turns) for line in ended.lines]
     last_turn = turns[max(call for line in ended.lines for call in line.calls)]
