@@ -1,6 +1,7 @@
 """Whole runs with episodes: the tiny model, real ranks and a real worker."""
 
 import json
+import signal
 from pathlib import Path
 
 import numpy as np
@@ -44,6 +45,24 @@ async def agent(episode):
 def reward(solution_str, messages):
     assert messages[-1]["content"] == solution_str
     return len(solution_str) / 100
+"""
+INTERRUPTS = """
+import signal, threading, time, uuid
+from pathlib import Path
+import psutil
+
+class Game:
+    def reset(self, row):
+        self.closed = threading.Event()
+        self.session = Path(f"session.{uuid.uuid4()}")
+        self.session.touch()
+    def step(self, text):
+        psutil.Process().parent().parent().send_signal(signal.SIGTERM)  # the rank
+        self.closed.wait()
+    def close(self):
+        time.sleep(1)
+        self.session.unlink()
+        self.closed.set()
 """
 
 
@@ -149,6 +168,14 @@ def test_code_that_cannot_work_is_refused_before_any_weight_is_loaded():
 def test_too_many_failures_stop_the_run():
     done = train("stopped", "rollout.max_failed_share=0.2", status=1)
     assert "3 of 12 episodes failed" in done.stderr and "no such room" in done.stderr
+
+
+@pytest.mark.slow
+def test_a_stopped_run_has_closed_its_environments_when_it_exits():
+    Path("interrupts.py").write_text(INTERRUPTS)
+    settings = ["rollout.agent=null", "rollout.environment=interrupts.py:Game"]
+    train("interrupted", *settings, status=128 + signal.SIGTERM)
+    assert not list(Path().glob("session.*"))
 
 
 @pytest.mark.slow
