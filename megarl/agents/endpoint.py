@@ -2,7 +2,6 @@
 
 import asyncio
 import os
-import resource
 import secrets
 import socket
 import threading
@@ -26,8 +25,6 @@ class Endpoint:
     """Listens from the moment that it is made, in any thread, and serves on `loop`."""
 
     def __init__(self, settings: Agents, loop: asyncio.AbstractEventLoop) -> None:
-        _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # two an episode
         host = settings.endpoint_host
         listener = listen(host)
         if host in ("0.0.0.0", "::"):

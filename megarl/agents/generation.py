@@ -47,6 +47,6 @@ class Line:
         """Appends a turn, after the tokens that the template put before it."""
         self.response_ids.extend(inserted)
         start = len(self.response_ids)
-        self.response_ids.extend(int(token) for token in turn.ids)
+        self.response_ids.extend(turn.ids)
         self.spans.append((start, len(self.response_ids)))
         self.turns.append(turn)

@@ -16,7 +16,6 @@ from megarl.config import imports
 from megarl.config.agents import Agents
 from megarl.config.functions import BUILTIN, anchor, is_users, load_name, source_files
 from megarl.config.sandbox import Sandbox
-from megarl.data.row import Row
 from megarl.errors import InputError
 
 LoadedAgent = BuiltinAgent | OwnAgent
@@ -47,11 +46,6 @@ def load_agent(context: Context, sandbox: Sandbox) -> LoadedAgent:
         if not context.writer.shows_tools:
             notes.append("The chat template shows no tools, so the prompt must describe them.")
     return BuiltinAgent(by_name(tools), _environments(settings), notes)
-
-
-def check_row(agent: LoadedAgent, row: Row) -> None:
-    """Refuses a row that names a tool or an environment that the run lacks."""
-    agent.check_row(row)
 
 
 def references(settings: Agents) -> list[str]:

@@ -117,17 +117,21 @@ class Tokenizer:
 
     def decode(self, ids: Iterable[int]) -> str:
         """The text without special tokens, or ids that only the model has."""
-        known = [int(i) for i in ids if i < self.size]
-        return self._inner.decode(known, skip_special_tokens=True)
+        return self._inner.decode(self._known(ids), skip_special_tokens=True)
 
     def decode_response(self, ids: Iterable[int]) -> str:
         """What a reward sees: think tags and the like stay, and the end of the turn goes."""
-        return self.decode_prompt(i for i in ids if i not in self._framing_ids)
+        framing = self._framing_ids
+        kept = [i for i in self._known(ids) if i not in framing]
+        return self._inner.decode(kept, skip_special_tokens=False)
 
     def decode_prompt(self, ids: Iterable[int]) -> str:
         """The text with all its markers, for people to read."""
-        known = [int(i) for i in ids if i < self.size]
-        return self._inner.decode(known, skip_special_tokens=False)
+        return self._inner.decode(self._known(ids), skip_special_tokens=False)
+
+    def _known(self, ids: Iterable[int]) -> list[int]:
+        size = self.size
+        return [i for i in map(int, ids) if i < size]
 
     @cached_property
     def _framing_ids(self) -> frozenset[int]:

@@ -48,6 +48,11 @@ def time_limit(settings: Reward, task: Task | None = None) -> float:
         return _MATH_SECONDS
     return _OTHER_SECONDS
 
+_NO_REWARD = (
+    'Its episode earned no reward of its own, and it has no "answer" for a built-in one. Return a '
+    "reward from the agent or the environment, or set reward.function."
+)
+
 
 class Scorer:
     """Scores in this process, with no limits. A run scores through a `Grader`."""
@@ -142,6 +147,8 @@ class Scorer:
         if source is None:
             responses = [self._with_extra_info(response) for response in task.responses]
             return self._functions[task.reference](responses)
+        if task.row.ground_truth is None:  # start-up lets it pass if episodes may bring rewards
+            raise CallError(_NO_REWARD, retry_after=None)
         (response,) = task.responses
         return builtin.score(task.row, response.text, source, self._settings, self._before_algebra)
 

@@ -75,6 +75,11 @@ class UserReward:
     def _require_only(self, offered: Collection[str]) -> None:
         known = [*offered, *self._kwargs]
         for name in self._required:
+            if name == "environments" and name not in known:  # TRL's
+                raise InputError(
+                    f"{self._label} needs environments, which live in another process than "
+                    "rewards. Move its code into the method get_reward of the environment's class."
+                )
             if name not in known:
                 raise InputError(
                     f"{self._label} needs {name}, which it would not get."
@@ -102,11 +107,6 @@ class TrlReward(UserReward):
     may_abstain = True
 
     def check_columns(self, columns: Collection[str]) -> None:
-        if "environments" in self._required and "environments" not in [*columns, *self._kwargs]:
-            raise InputError(
-                f"{self._label} needs environments, which live in another process than rewards. "
-                "Move its code into the method get_reward of the environment's class."
-            )
         self._require_only(list(dict.fromkeys([*_TRL_ARGUMENTS, *columns, *_ROW_ARGUMENTS])))
 
     def _offer(self, responses: Sequence[Response]) -> dict[str, Any]:

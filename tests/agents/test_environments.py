@@ -91,7 +91,7 @@ def test_a_row_chooses_its_environment(model):
     agent = loading.load_agent(model.context(**settings), Sandbox())
     for choice, said in [({"environment": "smal"}, "Did you mean small"), ({}, 'no "environment"')]:
         with pytest.raises(InputError, match=said):
-            loading.check_row(agent, model.prompt(row | choice).row)
+            agent.check_row(model.prompt(row | choice).row)
 
 
 @pytest.mark.parametrize(

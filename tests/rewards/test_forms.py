@@ -126,7 +126,7 @@ def test_trls_form_gets_columns_and_completions_in_the_prompts_kind(grader_of):
     with pytest.raises(InputError, match=r"needs levels.*Did you mean level\?"):
         grader_of("def score(completions, levels, **rest): pass")
     with pytest.raises(InputError, match="into the method get_reward"):
-        grader_of("def score(completions, environments): pass")
+        grader_of("def score(environments, **kwargs): pass")
 
 
 @pytest.mark.parametrize(

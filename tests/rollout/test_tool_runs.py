@@ -95,8 +95,11 @@ def test_start_up_counts_the_tokens_of_the_tools_schemas(tmp_path):
 def test_rows_need_no_answer_where_an_environment_gives_the_reward(tmp_path):
     tokenizer = Model(tmp_path).tokenizer
     config = load_config("tiny_agent", ["data={train: [rows.jsonl], max_prompt_tokens: 99}"])
-    _, notes = load_prompts(config, "train", tokenizer, 999, OptionalScorer(config.reward))
+    scorer = OptionalScorer(config.reward)
+    prompts, notes = load_prompts(config, "train", tokenizer, 999, scorer)
     assert notes == []
+    forgotten = scorer.score(prompts[0].row, "4")
+    assert forgotten.is_broken and "earned no reward of its own" in forgotten.detail
 
 
 def write_coin_model(folder):

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from megarl.agents.episode import Context
-from megarl.agents.loading import check_row, load_agent
+from megarl.agents.loading import load_agent
 from megarl.agents.loops import BuiltinAgent
 from megarl.config.schema import Config
 from megarl.data.prompts import find_overlong
@@ -38,7 +38,7 @@ def check_episodes(config: Config, tokenizer: Tokenizer, files: list[str]) -> li
     for rows in open_files(files, config.data):
         for batch in rows.batches(np.arange(len(rows))):
             for row in batch:
-                check_row(agent, row)
+                agent.check_row(row)
         if isinstance(agent, BuiltinAgent) and agent.tools:
             notes += _check_room(rows, agent, context, config.rollout.stages[0].tokens)
     return notes
