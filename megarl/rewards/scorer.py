@@ -48,6 +48,7 @@ def time_limit(settings: Reward, task: Task | None = None) -> float:
         return _MATH_SECONDS
     return _OTHER_SECONDS
 
+
 _NO_REWARD = (
     'Its episode earned no reward of its own, and it has no "answer" for a built-in one. Return a '
     "reward from the agent or the environment, or set reward.function."
