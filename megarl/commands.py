@@ -81,10 +81,13 @@ def _evaluate_model(
     config: Config, nproc: int | None, command: list[str], samples: Path | None
 ) -> dict[str, float]:
     from megarl.preparation import prepare
+    from megarl.teaching import check_evaluation
 
     ranks = rank_count(nproc)
     config = config.colocated(ranks).replace(parallel=Parallel().model_dump())
     job = prepare(config, ranks, train=False)
+    if not (samples or config.eval.keep_samples):
+        check_evaluation(job)
     if starts_ranks(nproc):
         sys.exit(run_ranks(ranks, command))
     if config.eval.keep_samples and not samples:

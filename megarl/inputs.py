@@ -57,7 +57,8 @@ def load_prompts(
             prompts[overlong[0]]  # raises, with the row's file, line and length
         fate = "dropped" if data.overlong == "drop" else data.overlong.replace("_", " at the ")
         notes.append(f"{fact} (data.max_prompt_tokens) and were {fate}")
-    found_remarks = remarks(files, data, tokenizer, config.reward, config.rollout.brings_rewards)
+    is_optional = config.rollout.brings_rewards or config.algorithm.distills
+    found_remarks = remarks(files, data, tokenizer, config.reward, is_optional)
     return prompts, notes + omissions + found_remarks
 
 
@@ -93,9 +94,12 @@ def remarks(
     data: Data,
     tokenizer: Tokenizer | None,
     reward: Reward,
-    own_rewards: bool = False,
+    optional_reward: bool = False,
 ) -> list[str]:
-    """Rows that load, but that their author hardly meant. Episodes may bring `own_rewards`."""
+    """Rows that load, but that their author hardly meant.
+
+    A reward is optional where episodes bring their own, and in distillation.
+    """
     notes = [note for rows in files for note in rows.notes]
 
     def remark(text: str, applies: Callable[[Rows, Kind], object], fix: str = "") -> None:
@@ -127,7 +131,7 @@ def remarks(
         )
     rules = {kind.source: rules_for(reward, kind.source) for rows in files for kind in rows.kinds}
     for source in rules:
-        if own_rewards and not any(part.reference for part in reward.parts_for(source)):
+        if optional_reward and not any(part.reference for part in reward.parts_for(source)):
             rules[source] = []
     remark("have no answer", lambda _, k: rules[k.source] and k.answer == "missing")
     remark("have an empty answer", lambda _, k: rules[k.source] and k.answer == "empty")

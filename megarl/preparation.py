@@ -8,7 +8,9 @@ from pathlib import Path
 from megarl.callbacks import load_callbacks
 from megarl.cluster.layout import Layout
 from megarl.config.algorithm import GROUP_ADVANTAGES
+from megarl.config.reward_model import RewardModel
 from megarl.config.schema import Config
+from megarl.config.teacher import Teacher
 from megarl.data.prompts import Prompts
 from megarl.data.route_files import check_routes, route_files
 from megarl.data.sample_files import read_samples, step_files
@@ -178,6 +180,12 @@ def _cautions(job: Job, train: bool) -> Iterator[str]:
         yield from _sampling_cautions(config)
     if job.replay and config.reward.shapes:
         yield "a replay takes its rewards as they were saved: they are not shaped again"
+    if train and not config.teacher.paths and config.teacher != Teacher():
+        yield "the settings under teacher are not used, since teacher.path is not set"
+    if not config.reward.model.path and config.reward.model != RewardModel():
+        yield "the settings under reward.model are not used, since reward.model.path is not set"
+    if config.reward.model.path and not job.needs_engine:
+        yield "reward.model.path is not used, since this run generates nothing to score"
     if train and config.algorithm.has_critic and config.critic.warmup_steps >= job.steps:
         yield "critic.warmup_steps covers the whole run: the actor will never learn"
 

@@ -15,6 +15,7 @@ from megarl.models.folder import about, weight_files
 from megarl.models.spec import ModelSpec, read_spec
 from megarl.models.splits import check_layout, layout_for
 from megarl.models.towers import check_sees_alike
+from megarl.rewards.builtin import has_reward
 
 
 def check_teachers(job: Job) -> list[str]:
@@ -35,6 +36,18 @@ def check_teachers(job: Job) -> list[str]:
                 f"{job.spec.vocab}: the KL is over the actor's"
             )
     return notes
+
+
+def check_evaluation(job: Job) -> None:
+    """Refuses an evaluation that would give no figure: of a distillation with no reward."""
+    config = job.config
+    if not config.algorithm.distills or config.rollout.brings_rewards:
+        return
+    if not any(has_reward(config.reward, prompt.row) for prompt in job.val):
+        raise InputError(
+            "No row of data.val has a reward, and an evaluation loads no teacher. Give the rows "
+            "answers, or set reward.function. Training logs their KL as val/teacher_kl."
+        )
 
 
 def teacher_files(config: Config) -> list[ModelFiles]:

@@ -6,6 +6,7 @@ from typing import Any
 
 from megarl.checkpoint.state import saved_config
 from megarl.config.schema import Config
+from megarl.monitor.metrics import HELD_OUT_KL
 
 # The settings of each section on which a score depends.
 _SETTINGS: dict[str, Any] = {
@@ -20,6 +21,8 @@ _SETTINGS: dict[str, Any] = {
         "model": True,
     },
 }
+# Those on which the held-out KL to the teacher depends too.
+_KL_SETTINGS = {"teacher": {"path", "revision", "by_source", "loss"}, "rollout": {"temperature"}}
 
 
 def describe(config: Config, rows: str, reward_code: dict[str, str]) -> list[Any]:
@@ -50,7 +53,10 @@ def same_validation_rows(first: Mapping[str, Any], second: Mapping[str, Any]) ->
 
 def _settings(config: Config) -> dict[str, Any]:
     functions = config.reward.with_references(lambda reference: Path(reference).name)
-    return config.model_dump(mode="json", include=_SETTINGS) | {"functions": functions}
+    settings = config.model_dump(mode="json", include=_SETTINGS) | {"functions": functions}
+    if config.algorithm.distills or config.run.best_metric == HELD_OUT_KL:
+        settings["kl"] = config.model_dump(mode="json", include=_KL_SETTINGS)
+    return settings
 
 
 def _digests(state: Mapping[str, Any]) -> dict[str, Any]:

@@ -38,7 +38,12 @@ def find_classifier(settings: RewardModel) -> Classifier:
                 "save_pretrained."
             )
         read_headers(folder)  # refuses a missing or truncated file
-        load_tokenizer(folder)
+        added = load_tokenizer(folder).num_special_tokens_to_add(pair=True)
+        if settings.max_tokens and settings.max_tokens <= added:
+            raise InputError(
+                f"its tokenizer adds {added} tokens of its own, so reward.model.max_tokens="
+                f"{settings.max_tokens} leaves none for the text. Raise that."
+            )
         return _read(folder, settings)
 
 

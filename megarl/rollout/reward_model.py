@@ -37,8 +37,8 @@ class RewardModel:
         self._model = _load(classifier, dtype, device)
         config = self._model.config.get_text_config()
         self._pad_id = None if config.pad_token_id == -1 else config.pad_token_id  # -1: older files
-        positions = getattr(config, "max_position_embeddings", None) or 2**31
-        self._max_tokens = min(max_tokens or 2**31, positions, self._tokenizer.model_max_length)
+        limits = (max_tokens, _positions(self._model), self._tokenizer.model_max_length)
+        self._max_tokens = min(limit for limit in limits if limit)
         # In a split run it scores from a thread, while the trainer has the main stream.
         self._lane = Lane(device)
         self._weights = Weights(self._model.parameters(), offloaded, device)
@@ -133,6 +133,15 @@ def _load(classifier: Classifier, dtype: torch.dtype, device: torch.device) -> A
     if device.type == "cuda":  # its passes are on another stream
         torch.cuda.current_stream(device).synchronize()
     return model.eval()
+
+
+def _positions(model: Any) -> int | None:
+    """The most tokens that the model has positions for. RoBERTa's start after its padding id."""
+    for name, module in model.named_modules():
+        padding = getattr(module, "padding_idx", None)
+        if name.endswith("position_embeddings") and padding is not None:
+            return int(module.num_embeddings - padding - 1)
+    return getattr(model.config.get_text_config(), "max_position_embeddings", None)
 
 
 def _text(messages: Messages) -> str:

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from megarl.builtin.tiny_model import tiny_model
+from megarl.checkpoint.measure import describe, same_measure
 from megarl.cluster.layout import Layout
 from megarl.config.load import load_config
 from megarl.errors import InputError
@@ -57,6 +58,28 @@ def job(*overrides):
 def test_settings_that_cannot_work_are_refused(overrides, message):
     with pytest.raises(InputError, match=message):
         job(*overrides)
+
+
+@pytest.mark.parametrize("setting", ["teacher.loss=k3", "reward.model.label=1"])
+def test_the_settings_of_a_model_that_is_not_named_are_noted(setting):
+    (note,) = job(setting).notes
+    assert f"since {setting.rpartition('.')[0]}.path is not set" in note
+
+
+def test_rows_without_answers_serve_distillation_but_no_evaluation():
+    Path("bare.jsonl").write_text('{"prompt": "12"}')
+    settings = [*DISTILL, "teacher.path=builtin:tiny", "data={train: bare.jsonl, val: bare.jsonl}"]
+    assert not job(*settings).notes
+    assert "No row of data.val has a reward" in megarl("eval", "tiny", *settings, status=2).stderr
+
+
+def test_a_held_out_kl_competes_only_with_those_to_the_same_teacher():
+    def state(*overrides):
+        config = load_config("tiny", [*DISTILL, *overrides])
+        return {"config": config.model_dump(mode="json"), "measure": describe(config, "rows", {})}
+
+    assert same_measure(state(), state("teacher.coef=2"))
+    assert not same_measure(state(), state("teacher.path=other"))
 
 
 def test_only_the_padding_of_a_vocabulary_may_differ():

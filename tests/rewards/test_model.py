@@ -58,6 +58,18 @@ def test_a_long_conversation_loses_its_start_and_is_counted(tmp_path):
     assert [score.extras["truncated"] for score in scores] == [0, 1, 0, 0, 0]
 
 
+def test_roberta_has_fewer_positions_than_its_config_says(tmp_path):
+    write_classifier(tmp_path, "roberta", max_position_embeddings=13)
+    expected = plain_logits(tmp_path, PAIRS, last_tokens=12)[:, 0]
+    assert values(load(tmp_path)(RESPONSES)) == pytest.approx(expected.tolist(), abs=1e-4)
+
+
+def test_a_limit_that_leaves_no_text_is_refused(tmp_path):
+    write_classifier(tmp_path, "bert", template=None)
+    with pytest.raises(InputError, match=r"adds 3 tokens .* reward.model.max_tokens=3"):
+        find_classifier(settings.RewardModel(path=str(tmp_path), max_tokens=3))
+
+
 def test_a_conversation_that_the_template_refuses_fails_alone(tmp_path):
     with_tool = replace(RESPONSES[0], messages=[{"role": "tool", "content": "4"}])
     failed, scored = load(write_classifier(tmp_path))([with_tool, RESPONSES[0]])
