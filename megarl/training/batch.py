@@ -34,6 +34,7 @@ class Update:
     skipped_entropy: float  # the sum over the rest, estimated from the engine's log-probs
     teacher_tokens: dict[str | None, int]  # the computed tokens, by the role of their teacher
     has_episode_lines: bool  # whether a response has several lines, which packs may part
+    alignment: int  # a rank's share of each pack's tokens is a multiple of this
 
 
 @dataclass(frozen=True)

@@ -181,6 +181,7 @@ class Packer:
             skipped_entropy=float(step.summaries.column("surprisal")[skipped].sum()),
             teacher_tokens=tokens,
             has_episode_lines=bool((step.lines.counts[plan.members] > 1).any()),
+            alignment=self.alignment,
         )
 
     def _pack(self, step: _Step, bundles: Bundles, weights: np.ndarray, old: Old) -> Pack:

@@ -58,11 +58,13 @@ class Recovery:
         largest_pack = max(len(pack.tokens) for pack in update.packs)
         lengths = [_length(sample) for samples in update.samples for sample in samples]
         longest_sample = max(lengths, default=largest_pack)
+        longest_sample += -longest_sample % update.alignment
         network = self._network
         # Routes that the trainer recorded exist only in the packs as they are.
         can_split = not (network.routes and network.routes.records)
         if can_split and largest_pack > longest_sample:
-            self.limit = max(largest_pack * 2 // 3, longest_sample)
+            smaller = largest_pack * 2 // 3
+            self.limit = max(smaller - smaller % update.alignment, longest_sample)
             return f"packs of {self.limit} tokens"
         if network.recompute != RECOMPUTE[-1]:
             network.set_recompute(RECOMPUTE[RECOMPUTE.index(network.recompute) + 1])
@@ -87,15 +89,16 @@ def _split_packs(update: Update, limit: int) -> None:
     """Splits the packs above `limit` in place, so later epochs find the columns that this adds."""
     pieces: list[_Piece] = []
     for pack, members, samples in zip(update.packs, update.members, update.samples, strict=True):
-        pieces += _pieces(pack, members, samples, limit)
+        pieces += _pieces(_Piece(pack, members, samples), limit, update.alignment)
     update.packs[:] = [piece.pack for piece in pieces]
     update.members[:] = [piece.members for piece in pieces]
     update.samples[:] = [piece.samples for piece in pieces]
 
 
-def _pieces(pack: Pack, members: Indices, samples: list[Sample], limit: int) -> Iterator[_Piece]:
+def _pieces(whole: _Piece, limit: int, alignment: int) -> Iterator[_Piece]:
+    pack, members, samples = whole
     if len(pack.tokens) <= limit or len(samples) < 2:
-        yield _Piece(pack, members, samples)
+        yield whole
         return
     bundles = bundle([Summary.of(sample) for sample in samples], limit)
     lengths = [each.length for each in bundles]
@@ -104,6 +107,7 @@ def _pieces(pack: Pack, members: Indices, samples: list[Sample], limit: int) -> 
         order = [i for together in bundled for i in together]
         rows = np.concatenate([np.flatnonzero(pack.responses == i) for i in order])
         columns = {name: values[rows] for name, values in pack.columns.items()}
-        smaller = build_pack([[samples[i] for i in together] for together in bundled], columns)
+        laid_out = [[samples[i] for i in together] for together in bundled]
+        smaller = build_pack(laid_out, columns, multiple=alignment)
         smaller.teacher = pack.teacher
         yield _Piece(smaller, members[order], [samples[i] for i in order])

@@ -4,10 +4,13 @@ from collections import defaultdict
 
 import pytest
 
+from megarl.config.algorithm import Algorithm
+from megarl.config.teacher import Teacher
+from megarl.data.summaries import summarise
 from tests.support.models import make_samples, with_inserted_tokens, write_model
 from tests.support.processes import on_ranks
 from tests.support.teachers import megarl_distillation, plain_distillation
-from tests.support.training import assert_same_update, nudged
+from tests.support.training import assert_same_update, nudged, stack
 
 SAMPLES = with_inserted_tokens(make_samples([(5, [1, 17, 8]), (1, [30, 2]), (12, [9, 21])]))
 for sample in SAMPLES:
@@ -80,6 +83,23 @@ def test_a_teacher_reads_only_its_own_samples(world, case, name, monkeypatch):
     for source, width in {"math": 80, "code": 32}.items():
         own = sum(len(sample.logprobs) for sample in SAMPLES if sample.data_source == source)
         assert sum(rows[width]) == 2 * own  # once for the update, and once as in validation
+
+
+def test_packs_that_are_split_for_memory_keep_their_teacher_and_alignment(world, case):
+    with stack(world, case("reverse")["actor"]) as s:
+        from megarl.training.packer import Packer
+        from megarl.training.recovery import Recovery
+
+        packer = Packer(s.spec, s.groups, Algorithm(), 999, teacher=Teacher(**BOTH), alignment=16)
+        (update,) = packer(SAMPLES, summarise(SAMPLES, world), None).updates
+        recovery = Recovery(s.load())
+        recovery.limit = 32
+        recovery.run(update, lambda: None)
+    assert len(update.packs) > 2
+    for pack, samples in zip(update.packs, update.samples, strict=True):
+        assert len(pack.tokens) % 16 == 0
+        roles = {"teacher_2" if sample.data_source == "code" else "teacher" for sample in samples}
+        assert roles == {pack.teacher}
 
 
 @pytest.mark.slow
