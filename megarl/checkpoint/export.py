@@ -27,7 +27,7 @@ from megarl.models.entry import Shape
 from megarl.models.families import family_named
 from megarl.models.spec import read_json, read_spec
 from megarl.models.stored import tensors_in
-from megarl.models.table import buffer_names
+from megarl.models.table import float32_names
 from megarl.models.transposed_stacks import stacks_of
 from megarl.reshard.buckets import plan_buckets
 
@@ -131,9 +131,9 @@ def _write_weights(source: _Source, folder: Path, dtype: str, shard_bytes: int) 
     if family.transposed_stacks or family.exports_stacks:
         source = _with_transposed_stacks(source, alternating=family.transposed_stacks)
     shapes = source.shapes
-    buffers = buffer_names(spec)
+    in_float32 = float32_names(spec)
     in_files = {name: family.file_names(name)[0] for name in shapes}
-    dtypes = {name: "float32" if name in buffers else dtype for name in shapes}
+    dtypes = {name: "float32" if name in in_float32 else dtype for name in shapes}
     sizes = {
         name: math.prod(shape) * getattr(torch, dtypes[name]).itemsize
         for name, shape in shapes.items()

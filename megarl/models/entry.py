@@ -50,6 +50,8 @@ class Entry:
     tied: bool = False  # it is on the first pipeline stage, and the last has a copy
     stack: Stack | None = None
     buffer: bool = False  # it never changes, and is float32 whatever the model's precision
+    # Releases keep it in float32. Passes and engines round it, but its master and exports don't.
+    stored_in_float32: bool = False
 
     def prefixed(self, megatron: str, hugging_face: str) -> "Entry":
         """The same entry with a prefix before each kind of name."""

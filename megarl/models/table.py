@@ -48,3 +48,9 @@ def shapes_in(table: list[Entry]) -> dict[str, Shape]:
 def buffer_names(spec: ModelSpec) -> set[str]:
     """The tensors that never change, and that are float32 whatever the model's precision."""
     return {name for entry in weight_table(spec, Layout()) if entry.buffer for name in entry.shapes}
+
+
+def float32_names(spec: ModelSpec) -> set[str]:
+    """The tensors that an export holds in float32, whatever its precision."""
+    table = weight_table(spec, Layout())
+    return set(shapes_in([entry for entry in table if entry.buffer or entry.stored_in_float32]))

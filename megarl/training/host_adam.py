@@ -82,7 +82,7 @@ class HostAdam:
                 weight = shard.weight.detach()[span]
                 state = unused[: 3 * len(weight)].view(3, -1)
                 unused = unused[state.numel() :]
-                state[0].copy_(weight.float())
+                state[0].copy_(main[span])
                 self._chunks.append(_Chunk(main, span, weight, state))
                 self.shards.append(
                     Shard(shard.parameter, shard.start + start, weight, state.unbind())

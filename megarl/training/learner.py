@@ -69,6 +69,7 @@ class Learner(ABC):
         distributed = self._optimizer.chained_optimizers
         self._adams = [each.optimizer for each in distributed]
         self._shards = [shard for each in distributed for shard in _owned_shards(each)]
+        _unround_masters(self._shards, network)
         self._frozen = _frozen_shards(network)
         self._host_adam = None
         if "optimizer" in memory.offloaded:
@@ -326,6 +327,18 @@ def _owned_shards(distributed: MegatronOptimizer) -> list[Shard]:
         start = distributed._get_model_param_range_map(parameter)["param"].start
         shards.append(Shard(parameter, start, weight, (master,)))
     return shards
+
+
+@torch.no_grad()
+def _unround_masters(shards: Sequence[Shard], network: Network) -> None:
+    """Megatron copies the masters from the rounded weights. Some are more exact in the files."""
+    entries = {parameter: entry for entry, parameter in network.parameters}
+    for shard in shards:
+        entry = entries[shard.parameter]
+        if entry.stored_in_float32:
+            (master,) = shard.state
+            values = network.read_unrounded(entry, shard.parameter).flatten()
+            master.copy_(values[shard.start : shard.start + len(master)])
 
 
 def _frozen_shards(network: Network) -> list[Shard]:

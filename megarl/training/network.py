@@ -73,6 +73,12 @@ class Network:
         """Reads this rank's shard of each weight from the model's files."""
         load_shards(self.parameters, self._files, Place.of(self.groups))
 
+    def read_unrounded(self, entry: Entry, parameter: Tensor) -> Tensor:
+        """What `load` gives a parameter, in float32."""
+        values = torch.empty_like(parameter, dtype=torch.float32)
+        load_shards([(entry, values)], self._files, Place.of(self.groups))
+        return values
+
     def place_weights(self, offloaded: bool) -> Weights:
         """Call this once, when the parameters have their final storage."""
         return Weights((parameter for _, parameter in self.parameters), offloaded, self.device)

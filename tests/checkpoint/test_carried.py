@@ -14,15 +14,15 @@ from tests.support.models import plain_model
 from tests.support.quantized import FP8, all_tensors, in_fp8, write_copy
 
 
-def exported(world, folder, root):
+def exported(world, folder, root, dtype="float32", **settings):
     """The export of a run whose model's files went away before its checkpoint."""
-    with training(world, folder) as t:
+    with training(world, folder, dtype=dtype, **settings) as t:
         saver = t.saver(root / "checkpoints")
         for path in folder.glob("*.safetensors"):
             path.unlink()
         save(saver, 1, without(t.models, "critic"))
     checkpoint, _ = newest_whole(root / "checkpoints", Team())
-    export(checkpoint, root / "export", "float32")
+    export(checkpoint, root / "export", dtype)
     return root / "export"
 
 
@@ -31,6 +31,17 @@ def test_transformers_loads_the_same_model_from_an_export(world, name, tmp_path)
     folder = write_family(tmp_path / "model", name)
     expected = plain_model(folder).state_dict()
     assert_equal(plain_model(exported(world, folder, tmp_path)).state_dict(), expected)
+
+
+@pytest.mark.parametrize("offload", ["none", ["optimizer"]])
+def test_bfloat16_training_keeps_a_delta_nets_float32_vectors(world, offload, tmp_path):
+    source = write_family(tmp_path / "source", "qwen3_5_text")
+    vectors = ("A_log", "dt_bias", "linear_attn.norm.weight")
+    tensors = all_tensors(source)
+    tensors = {name: t if name.endswith(vectors) else t.bfloat16() for name, t in tensors.items()}
+    folder = write_copy(source, tmp_path / "model", tensors)
+    out = exported(world, folder, tmp_path, "bfloat16", memory={"offload": offload})
+    assert_equal(all_tensors(out), tensors)
 
 
 def test_an_export_keeps_the_released_names_and_the_tower(world, tmp_path):

@@ -1,7 +1,7 @@
 """The gated delta net, which takes attention's place in most layers of a hybrid model."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from megarl.cluster.layout import Layout
@@ -51,12 +51,15 @@ class DeltaNet(Block):
         tp = layout.tp
         heads = self.heads
         output_shape = (self.hidden, heads.value_heads * heads.value_dim)
-        entries = [
-            self._projection(tp),
-            self._convolution(tp),
+        vectors = [
             split("a_log", "A_log", (heads.value_heads,), 0, tp),
             split("dt_bias", "dt_bias", (heads.value_heads,), 0, tp),
             replicated("norm", "norm.weight", (heads.value_dim,)),
+        ]
+        entries = [
+            self._projection(tp),
+            self._convolution(tp),
+            *(replace(entry, stored_in_float32=True) for entry in vectors),
             split("linear_proj.weight", "out_proj.weight", output_shape, 1, tp),
         ]
         return [entry.prefixed("self_attention.", "linear_attn.") for entry in entries]
