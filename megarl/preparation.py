@@ -178,6 +178,11 @@ def _cautions(job: Job, train: bool) -> Iterator[str]:
     config = job.config
     if job.train:
         yield from _sampling_cautions(config)
+    if job.spec.rope.is_long(config.max_sequence_tokens):
+        yield (
+            "the length limit is beyond original_max_position_embeddings, so every sequence takes "
+            "LongRoPE's long factors, as in vLLM; transformers gives shorter ones the short factors"
+        )
     if job.replay and config.reward.shapes:
         yield "a replay takes its rewards as they were saved: they are not shaped again"
     if train and not config.teacher.paths and config.teacher != Teacher():

@@ -132,13 +132,20 @@ def _without_folder(reference: str) -> str:
 
 def _check_models(job: Job, now: State, checkpoint: Checkpoint) -> None:
     then = checkpoint.state["identity"]["model"]
+    earlier = saved_config(checkpoint.state)
+    rope = job.spec.rope
+    if rope.is_long(earlier.max_sequence_tokens) != rope.is_long(job.config.max_sequence_tokens):
+        raise InputError(
+            f"{checkpoint.path} was trained with up to {earlier.max_sequence_tokens} tokens, and "
+            f"LongRoPE has other factors at this run's limit. Set the lengths back, {AFRESH}."
+        )
     folder = checkpoint.path / MODEL
     if (folder / "config.json").is_file():  # parsed again, it has the fields added since
-        then = then | _fields(read_spec(folder, max_tokens=1))
+        then = then | _fields(read_spec(folder, earlier.max_sequence_tokens))
     fields = now["identity"]["model"]
     changed = [name for name, value in fields.items() if then.get(name, value) != value]
     if changed:
-        model = saved_config(checkpoint.state).model
+        model = earlier.model
         pinned = f" and model.revision={model.revision}" if model.revision else ""
         raise InputError(
             f"{checkpoint.path} was trained from another model ({model.path}; they differ in "

@@ -63,7 +63,7 @@ class Family:
                     f"{name} limits sequences to {limit} tokens, and this run allows {max_tokens}. "
                     "Lower data.max_prompt_tokens or rollout.max_response_tokens."
                 )
-        return spec
+        return replace(spec, rope=spec.rope.up_to(max_tokens))
 
     def widens(self, config: Json) -> bool:
         """Whether the files are quantised in a way that loading undoes."""
@@ -213,6 +213,7 @@ class Family:
             rope["attn_factor"] = spec.rope.amplitude / usual
         if spec.rope.kind == "longrope":
             rope["short_mscale"] = spec.rope.amplitude
+            rope["long_mscale"] = spec.rope.amplitude
         return config
 
 
@@ -245,8 +246,9 @@ def _with_text_config(config: Json) -> Json:
 
 def _check_factors(spec: ModelSpec) -> None:
     pairs = int(spec.head_dim * spec.rotary_share) // 2
-    if spec.rope.kind == "longrope" and len(spec.rope.scaling["short_factor"]) != pairs:
-        raise InputError(f"RoPE's short_factor must list {pairs} numbers, one for each pair.")
+    for name in ("short_factor", "long_factor"):
+        if spec.rope.kind == "longrope" and len(spec.rope.scaling[name]) != pairs:
+            raise InputError(f"RoPE's {name} must list {pairs} numbers, one for each pair.")
 
 
 def _length_limits(config: Json, spec: ModelSpec) -> Iterator[tuple[str, int]]:
@@ -256,6 +258,4 @@ def _length_limits(config: Json, spec: ModelSpec) -> Iterator[tuple[str, int]]:
         size = chunks["chunk_size"] - chunks.get("local_size", 0)
         size = min(size, chunks.get("original_max_position_embeddings") or size)
         yield "dual_chunk_attention_config (not implemented)", size
-    if spec.rope.kind == "longrope":  # beyond it, transformers and vLLM use different factors
-        yield "LongRoPE, whose long factors are not implemented,", spec.rope.max_positions
     yield "max_position_embeddings", spec.rope.max_positions

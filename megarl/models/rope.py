@@ -1,7 +1,7 @@
 """Rotary position embeddings: what config.json asks for, and the frequencies that follow."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from megarl.errors import InputError
@@ -60,9 +60,8 @@ class Rope:
             return cls(kind, theta, trained_positions)
         original = int(config.get(_ORIGINAL) or given.get(_ORIGINAL, trained_positions))
         if kind == "longrope":
-            return cls(
-                kind, theta, original, _longrope_settings(given, original, trained_positions)
-            )
+            settings = _longrope_settings(given, original, trained_positions)
+            return cls(kind, theta, trained_positions, settings)
         factor = float(given["factor"])
         if kind == "linear":
             return cls(kind, theta, int(trained_positions * factor), {"factor": factor})
@@ -71,6 +70,19 @@ class Rope:
             scaling |= {key: float(given[key]) for key in ("low_freq_factor", "high_freq_factor")}
             return cls(kind, theta, trained_positions, scaling)
         return cls(kind, theta, int(original * factor), scaling | _yarn_settings(given, factor))
+
+    def is_long(self, max_tokens: int) -> bool:
+        """Whether a run with sequences of up to `max_tokens` takes LongRoPE's long factors."""
+        return self.kind == "longrope" and max_tokens > self.scaling[_ORIGINAL]
+
+    def up_to(self, max_tokens: int) -> "Rope":
+        """The RoPE of such a run. As in vLLM, its short sequences take the long factors too.
+
+        transformers would choose by each batch's length, and so change them within a response.
+        """
+        if not self.is_long(max_tokens):
+            return self
+        return replace(self, scaling=self.scaling | {"short_factor": self.scaling["long_factor"]})
 
     @property
     def amplitude(self) -> float:
@@ -83,7 +95,7 @@ class Rope:
 
     def stretch(self, head_dim: int) -> list[float]:
         """For each pair of channels, what scaling multiplies its frequency by."""
-        if self.kind == "longrope":  # its long factors apply only beyond `max_positions`
+        if self.kind == "longrope":  # `up_to` has chosen the factors
             return [1 / factor for factor in self.scaling["short_factor"]]
         factor = self.scaling.get("factor", 1.0)
         multipliers = []

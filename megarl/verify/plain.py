@@ -76,7 +76,10 @@ class PlainModel:
         transformers.logging.set_verbosity_error()  # it would list the layers left out
         transformers.logging.disable_progress_bar()
         config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
-        _shrink(config.get_text_config(), spec.layers, spec.window)
+        text = config.get_text_config()
+        _shrink(text, spec.layers, spec.window)
+        if spec.rope.kind == "longrope":  # the checks' short sequences take the run's factors
+            text.rope_parameters["short_factor"] = spec.rope.scaling["short_factor"]
         # Its grouped products don't take float32 on every GPU.
         options: dict[str, Any] = {"experts_implementation": "eager"} if spec.router else {}
         options |= {"dtype": stored_dtype, "trust_remote_code": False}

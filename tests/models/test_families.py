@@ -14,6 +14,7 @@ from megarl.config.algorithm import Algorithm, Optimizer
 from megarl.engines.embedded import EmbeddedEngine
 from megarl.memory.parameters import parameters
 from megarl.models.families import model_types
+from megarl.models.folder import weight_files
 from megarl.models.spec import read_spec
 from tests.support.engines import PLAIN, draws, generate, load
 from tests.support.families import FAMILIES, MIXTURES, RELEASED, write_family
@@ -159,6 +160,25 @@ def test_vllm_is_given_the_same_model(folder):
     model.load_state_dict(named_as_in_files(plain, plain.named_parameters()), strict=False)
     ids = torch.arange(20)[None]
     assert torch.allclose(model(ids).logits, plain(ids).logits, atol=1e-5)
+
+
+def test_a_long_run_takes_longropes_long_factors(world, tmp_path):
+    """transformers takes them for these sequences, and the engine's begin below the bound."""
+    folder = write_family(tmp_path, "phi3", original_max_position_embeddings=24)
+    spec = read_spec(folder, 25)
+    assert spec.rope != read_spec(folder, 24).rope
+    engine = EmbeddedEngine(spec, torch.float32, world.device)
+    load(engine, plain_model(folder), world.device, torch.float32)
+    samples = generate(engine, world, draws(9, 1), 2, PLAIN)
+    model = plain_model(folder, torch.float64)
+    for sample in samples:
+        logprobs, _ = plain_scores(model, sample, PLAIN.temperature)
+        assert sample.logprobs == pytest.approx(logprobs.detach().numpy(), abs=1e-4)
+    with stack(world, folder, temperature=PLAIN.temperature) as s:
+        (update,) = s.pack(samples)
+        s.network(spec, weight_files(folder, spec), "none").score(update.packs, "ours")
+    (pack,) = update.packs
+    assert pack.columns["ours"] == pytest.approx(pack.columns["engine"], abs=1e-4)
 
 
 def test_the_embedded_engine(world, folder):

@@ -41,8 +41,9 @@ class Phi3(Family):
     def engine_config(self, spec: ModelSpec) -> Json:
         config = super().engine_config(spec)
         config["rope_parameters"]["partial_rotary_factor"] = spec.rotary_share
-        # Its usual padding token may lie outside the vocabulary.
-        return config | {_ORIGINAL: spec.rope.max_positions, "pad_token_id": None}
+        config[_ORIGINAL] = spec.rope.scaling.get(_ORIGINAL, spec.rope.max_positions)
+        config["pad_token_id"] = None  # the usual one may lie outside the vocabulary
+        return config
 
 
 FAMILY = Phi3()
