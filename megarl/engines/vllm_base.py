@@ -17,7 +17,7 @@ from megarl.engines import vllm_process
 from megarl.engines.expert_names import expert_tensor
 from megarl.engines.experts import EngineExperts
 from megarl.engines.vllm_arguments import engine_arguments
-from megarl.engines.vllm_experts import DOWN, GATE_UP, check_ranks, stacked_weights
+from megarl.engines.vllm_experts import DOWN, GATE_UP, on_any_ranks, stacked_weights
 from megarl.engines.vllm_fp8 import fp8_experts, fp8_matrices, fp8_parameters
 from megarl.engines.vllm_latent import latent_norms
 from megarl.engines.vllm_rope import without_rope
@@ -50,7 +50,6 @@ class VllmBase(ABC):
         self._spec = spec
         self._world = world
         self._tp = config.rollout.tp
-        check_ranks(spec, world.size)
         if config.rollout.fp8:
             check_fp8_card("rollout.fp8", torch.cuda.get_device_capability(world.device))
         known = [argument.name for argument in fields(EngineArgs)]
@@ -62,6 +61,7 @@ class VllmBase(ABC):
             _windows(spec),
             without_rope(spec.layers_without_rope),
             latent_norms(spec),
+            on_any_ranks(spec),
         ):
             self._llm = LLMEngine.from_engine_args(EngineArgs(**arguments))
         (self._model,) = self._llm.apply_model(lambda model: model)

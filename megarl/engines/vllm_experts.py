@@ -1,6 +1,9 @@
 """vLLM's experts: the arguments that they need, and their weights."""
 
+from contextlib import AbstractContextManager, nullcontext
+from types import SimpleNamespace
 from typing import Any
+from unittest.mock import patch
 
 from torch import Tensor, nn
 
@@ -50,13 +53,15 @@ def stacked_weights(model: nn.Module, spec: ModelSpec, shard: ExpertShard) -> Ex
     return ExpertWeights(shard, layers)
 
 
-def check_ranks(spec: ModelSpec, ranks: int) -> None:
-    """vLLM's gpt-oss asserts this of all ranks in its process group, though a replica has fewer."""
-    if spec.family == "gpt_oss" and spec.expert_ffn % ranks:
-        raise InputError(
-            f"vLLM runs gpt-oss only where the number of ranks, {ranks}, divides the experts' "
-            f"width of {spec.expert_ffn}. Change that number, or set rollout.gpus."
-        )
+def on_any_ranks(spec: ModelSpec) -> AbstractContextManager[object]:
+    """Hides the trainer's ranks from vLLM's gpt-oss while it is built.
+
+    It asserts that their number divides an expert's width, though only a replica's ranks cut that.
+    """
+    if spec.family != "gpt_oss":
+        return nullcontext()
+    alone = SimpleNamespace(is_initialized=lambda: False)
+    return patch("vllm.model_executor.models.gpt_oss.dist", alone)
 
 
 def holds_bias(model: nn.Module, shard: ExpertShard, name: str, tensor: Tensor) -> bool:

@@ -100,6 +100,8 @@ def _engine_problem(tp: int, layout: Layout, spec: ModelSpec) -> str | None:
         return f"rollout.tp={tp} {problem}."
     if (spec.vocab + -spec.vocab % 64) % tp:  # vLLM pads to 64 rows, whatever its TP size
         return f"rollout.tp={tp} can't split this model's vocabulary of {spec.vocab}."
+    if spec.family == "gpt_oss" and tp > spec.kv_heads:  # vLLM's class can't copy one
+        return f"rollout.tp={tp} can't split this model's {spec.kv_heads} KV heads."
     if spec.router and layout.engine_ep and spec.router.experts % tp:
         return f"rollout.tp={tp} can't share out this model's {spec.router.experts} experts."
     if spec.router and not layout.engine_ep and spec.expert_ffn % tp:
