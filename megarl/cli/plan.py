@@ -48,6 +48,11 @@ def plan(
 
     hardware = _hardware(gpus, gpu_memory, host_memory, gpus_per_node, gpu)
     config = _load(recipe, overrides or [], hardware.local)
+    if gpu and config.has_fp8 and not hardware.card.fp8:
+        key = "model.fp8" if config.model.fp8 else "rollout.fp8"
+        raise InputError(
+            f"{key} needs a GPU with FP8, and an {hardware.card.name} has none. Remove it."
+        )
     work = read_workload(_with_model_folder(config))
     fixed = _fixed_axes(config)
     plans = placements(work, hardware, fixed)

@@ -19,6 +19,7 @@ class Card(NamedTuple):
     tflops: float  # dense bf16
     bandwidth: float  # of its memory, in GB/s
     link: float  # to the other cards of its node, one way, in GB/s that collectives reach
+    fp8: bool = True
 
 
 # The first name that is part of a device's decides.
@@ -31,9 +32,9 @@ CARDS = [
     Card("H800", 989, 3350, 150),
     Card("H20", 148, 4000, 300),
     Card("B200", 2250, 8000, 600),
-    Card("A100", 312, 1555, 200),
-    Card("A800", 312, 1935, 140),
-    Card("A40", 150, 696, 15),
+    Card("A100", 312, 1555, 200, fp8=False),
+    Card("A800", 312, 1935, 140, fp8=False),
+    Card("A40", 150, 696, 15, fp8=False),
     Card("L40S", 362, 864, 15),
     Card("L40", 181, 864, 15),
 ]

@@ -8,6 +8,7 @@ from megarl.cluster.layout import Layout
 from megarl.memory.hardware import Hardware
 from megarl.memory.parameters import parameters
 from megarl.memory.workload import Workload
+from megarl.models.fp8 import unaligned_width
 from megarl.models.splits import layout_for, layout_works
 
 
@@ -69,7 +70,12 @@ def _divisors(number: int) -> list[int]:
 
 
 def _works(work: Workload, layout: Layout) -> bool:
-    teachers = work.config.teacher.roles
+    config = work.config
+    if config.model.fp8 and unaligned_width(work.spec, layout.tp):
+        return False
+    if config.rollout.fp8 and not work.embedded and unaligned_width(work.spec, layout.engine_tp):
+        return False
+    teachers = config.teacher.roles
     return all(
         layout_works(layout_for(spec, layout) if role in teachers else layout, spec)
         for role, spec in work.roles.items()

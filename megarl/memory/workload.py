@@ -15,7 +15,7 @@ from megarl.memory.adapters import AdapterSizes
 from megarl.memory.parameters import Shard, parameters, shard
 from megarl.models.classifier import BATCH_TOKENS, Classifier, classifier_size
 from megarl.models.folder import about, about_the_critic, find_config
-from megarl.models.fp8 import check_fp8_model
+from megarl.models.fp8 import check_fp8_model, check_fp8_widths
 from megarl.models.peft_folder import Start, starting_adapters
 from megarl.models.spec import ModelSpec, read_spec
 
@@ -247,6 +247,8 @@ def read_workload(config: Config) -> Workload:
 
     actor = spec(config.model.path, config.model.revision)
     check_fp8_model(config, actor)
+    if config.rollout.fp8 and config.rollout.engine != "embedded":
+        check_fp8_widths("rollout.fp8", actor, "rollout.tp", config.rollout.tp)
     critic = None
     if config.algorithm.has_critic:
         with about_the_critic():

@@ -30,6 +30,16 @@ def check_fp8_model(config: Config, spec: ModelSpec) -> None:
 
 def check_fp8_widths(key: str, spec: ModelSpec, tp_key: str, tp: int) -> None:
     """Refuses `key` if a rank's part of a matrix doesn't suit FP8's kernels."""
+    misfit = unaligned_width(spec, tp)
+    if misfit:
+        fix = f"Lower {tp_key}, or remove {key}" if tp > 1 else "Remove it"
+        raise InputError(
+            f"{key} needs widths that are multiples of {ALIGNMENT}, and {misfit}. {fix}."
+        )
+
+
+def unaligned_width(spec: ModelSpec, tp: int) -> str | None:
+    """Names a width that doesn't suit FP8's kernels on so many TP ranks, if there is one."""
     has_mlp = len(spec.expert_layers) < spec.layers
     widths = {
         "the hidden size": spec.hidden,
@@ -40,11 +50,8 @@ def check_fp8_widths(key: str, spec: ModelSpec, tp_key: str, tp: int) -> None:
     }
     for name, width in widths.items():
         if width % ALIGNMENT:
-            fix = f"Lower {tp_key}, or remove {key}" if tp > 1 else "Remove it"
-            raise InputError(
-                f"{key} needs widths that are multiples of {ALIGNMENT}, and {name} is {width}. "
-                f"{fix}."
-            )
+            return f"{name} is {width}"
+    return None
 
 
 def check_fp8_card(key: str, capability: tuple[int, int]) -> None:

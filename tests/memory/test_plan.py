@@ -257,6 +257,16 @@ def test_the_command_needs_a_config_file_alone_and_no_torch(tmp_path):
     assert first["fits"] and 30 < first["gpu_peak_gib"] < 40 and first["host_peak_gib"] > 0
     assert "Nothing fits" in megarl(*plan, "--gpu-memory=8", status=1).stdout
     assert "parallel.tp=3" in megarl(*plan, "--gpu-memory=40", "parallel.tp=3", status=2).stderr
+    without_fp8 = megarl(*plan, "--gpu-memory=80", "--gpu=A100", "rollout.fp8=true", status=2)
+    assert "rollout.fp8 needs a GPU with FP8" in without_fp8.stderr
+
+
+@pytest.mark.parametrize(("key", "axis"), [("model.fp8", "tp"), ("rollout.fp8", "engine_tp")])
+def test_with_fp8_no_layout_cuts_a_matrix_that_its_kernels_refuse(key, axis):
+    spec = replace(QWEN_7B, ffn=16 * 2 * 591)
+    for setting, sizes in (("false", {1, 2, 4}), ("true", {1, 2})):
+        layouts = open_layouts(workload(f"{key}={setting}", spec=spec), cards(8, 80), {})
+        assert {getattr(layout, axis) for layout in layouts} == sizes
 
 
 R1, SEVEN = "DeepSeek-R1-Distill-Qwen-1.5B", "Qwen2.5-7B"
