@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 from megarl.kernels.layers import rotate
-from megarl.models.backend import Kernel
+from megarl.models.backend import Kernel, kernel_for_heads
 from megarl.models.blocks.attention import Attention
 from megarl.models.builders.tower import ImageRows
 from megarl.models.heads import local_heads
@@ -61,8 +61,8 @@ class PackedAttention(torch.nn.Module):
         heads, kv_heads = local_heads(block.heads, block.kv_heads, tp)
         self.ulysses = Ulysses(heads, kv_heads, pg_collection.cp)
         self.block = block
-        self.kernel = kernel
-        if kernel == "Transformer Engine":
+        self.kernel = kernel_for_heads(kernel, block.head_dim)
+        if self.kernel == "Transformer Engine":
             from transformer_engine.pytorch import DotProductAttention
 
             self.fused = DotProductAttention(

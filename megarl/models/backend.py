@@ -16,6 +16,8 @@ Kernel = Literal["Transformer Engine", "FlashAttention (torch)", "SDPA (torch)"]
 _AMPERE = 8  # compute capability
 # On other cards cuDNN has no packed attention, and Transformer Engine's fallback is quadratic.
 _CUDNN_PACKS = (9, 10)
+_HOPPER = 9
+_CUDNN_HEAD_LIMIT = 128  # of its backward pass. Only on Hopper does that take wider heads
 
 
 @dataclass(frozen=True)
@@ -55,6 +57,13 @@ def choose_backend(model: Model, device: torch.device) -> Backend:
         attention = "Transformer Engine"
     reason = "as set" if model.backend == "te" else "installed"
     return Backend("te", reason, attention, dtype, model.fp8)
+
+
+def kernel_for_heads(usual: Kernel, head_dim: int) -> Kernel:
+    """The back end's `usual` attention kernel, unless that can't train heads of this size."""
+    if usual != "Transformer Engine" or head_dim <= _CUDNN_HEAD_LIMIT:
+        return usual
+    return usual if torch.cuda.get_device_capability()[0] == _HOPPER else "FlashAttention (torch)"
 
 
 def _te_obstacle(gpu: bool, half: bool) -> str | None:
