@@ -155,7 +155,7 @@ def resolve(job: Job, world: World, train: bool = True) -> tuple[Config, Backend
     critic = job.critic.spec if job.critic else None
     teachers = tuple(teacher.spec for teacher in job.teachers)
     if any(spec and spec.delta_layers for spec in (job.spec, critic, *teachers)):
-        check_kernels(world.device, backend.dtype)
+        check_kernels(world.device, backend.dtype, train)
     work = Workload(
         config, job.spec, critic, train, job.needs_engine, teachers, job.reward_model, job.adapters
     )

@@ -32,10 +32,21 @@ def uses_fla(device: torch.device, dtype: torch.dtype) -> bool:
     return device.type == "cuda" and dtype == torch.bfloat16
 
 
-def check_kernels(device: torch.device, dtype: torch.dtype) -> None:
-    if uses_fla(device, dtype) and importlib.util.find_spec("fla") is None:
+def check_kernels(device: torch.device, dtype: torch.dtype, trains: bool) -> None:
+    """Refuses what fla-core would refuse only in a step."""
+    if not uses_fla(device, dtype):
+        return
+    if importlib.util.find_spec("fla") is None:
         raise InputError(
             "On a GPU this model's delta nets need fla-core. Install megarl's extra `fla`."
+        )
+    from fla import backends, utils
+
+    needs_tilelang = trains and utils.IS_NVIDIA_HOPPER and not utils.TRITON_ABOVE_3_7_1
+    if needs_tilelang and not backends.TileLangBackend.is_available():
+        raise InputError(
+            "On Hopper, the backward pass of this model's delta nets needs tilelang and nvcc. "
+            "Install megarl's extra `fla`, and a CUDA toolkit or the package nvidia-cuda-nvcc."
         )
 
 

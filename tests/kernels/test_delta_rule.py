@@ -15,6 +15,6 @@ def test_values_and_gradients_equal_the_definitions():
 
 def test_a_gpu_without_fla_is_refused(monkeypatch):
     monkeypatch.setattr(delta_rule.importlib.util, "find_spec", lambda name: None)
-    delta_rule.check_kernels(torch.device("cpu"), torch.bfloat16)
+    delta_rule.check_kernels(torch.device("cpu"), torch.bfloat16, True)
     with pytest.raises(InputError, match="extra `fla`"):
-        delta_rule.check_kernels(torch.device("cuda"), torch.bfloat16)
+        delta_rule.check_kernels(torch.device("cuda"), torch.bfloat16, True)
