@@ -81,6 +81,10 @@ class GptOss(Mixture):
             config["layer_types"] = [FULL] * spec.layers
         return config
 
+    def vllm_config(self, spec: ModelSpec) -> Json:
+        """Where no layer slides, vLLM would give all of them transformers' unused window."""
+        return super().vllm_config(spec) | {"sliding_window": spec.window}
+
     def ignored_by_vllm(self, spec: ModelSpec) -> dict[str, bool]:
         is_yarn = spec.rope.kind == "yarn"
         usual_amplitude = yarn_amplitude(spec.rope.scaling.get("factor", 1.0))
