@@ -23,7 +23,7 @@ Json = dict[str, Any]
 PROMPTS = 8
 SAMPLES_PER_PROMPT = 8
 PROMPT_TOKENS = 256
-RESPONSE_TOKENS = 1152  # with a prompt, enough for bench_decode.py's sequences
+RESPONSE_TOKENS = 1216  # with a prompt, enough for bench_decode.py's sequences
 
 
 def _sizes(layers: int, hidden: int, ffn: int, heads: int, kv_heads: int) -> Json:

@@ -133,24 +133,26 @@ class PackedAttention(torch.nn.Module):
         return output.view_as(q)
 
     def _flash(self, q: Tensor, k: Tensor, v: Tensor, segments: Segments) -> Tensor:
-        longest = max(segments.key_lengths)
-        lookback = self._lookback(longest)
         output, *_ = torch.ops.aten._flash_attention_forward(
-            q,
-            k,
-            v,
-            cum_seq_q=segments.bounds,
-            cum_seq_k=segments.key_bounds,
-            max_q=longest,
-            max_k=longest,
-            dropout_p=0.0,
-            is_causal=True,
-            return_debug_mask=False,
-            scale=self.block.scale,
-            window_size_left=lookback,
-            window_size_right=None if lookback is None else 0,
+            q, k, v, return_debug_mask=False, **self._flash_settings(segments)
         )
         return output
+
+    def _flash_settings(self, segments: Segments) -> dict[str, Any]:
+        """The arguments that torch's kernel takes in both directions."""
+        longest = max(segments.key_lengths)
+        lookback = self._lookback(longest)
+        return {
+            "cum_seq_q": segments.bounds,
+            "cum_seq_k": segments.key_bounds,
+            "max_q": longest,
+            "max_k": longest,
+            "dropout_p": 0.0,
+            "is_causal": True,
+            "scale": self.block.scale,
+            "window_size_left": lookback,
+            "window_size_right": None if lookback is None else 0,
+        }
 
     def _sdpa(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         """One segment, as [1, heads, tokens, size]."""

@@ -30,20 +30,7 @@ class SinkAttention(PackedAttention):
         return self.sinks[heads.start : heads.stop, None].float()
 
     def _flash(self, q: Tensor, k: Tensor, v: Tensor, segments: Segments) -> Tensor:
-        longest = max(segments.key_lengths)
-        lookback = self._lookback(longest)
-        settings = {
-            "cum_seq_q": segments.bounds,
-            "cum_seq_k": segments.key_bounds,
-            "max_q": longest,
-            "max_k": longest,
-            "dropout_p": 0.0,
-            "is_causal": True,
-            "scale": self.block.scale,
-            "window_size_left": lookback,
-            "window_size_right": None if lookback is None else 0,
-        }
-        return FlashWithSinks.apply(q, k, v, self._own_sinks(), settings)
+        return FlashWithSinks.apply(q, k, v, self._own_sinks(), self._flash_settings(segments))
 
     def _sdpa(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         _, heads, queries, size = q.shape

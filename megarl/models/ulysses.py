@@ -19,7 +19,6 @@ class Ulysses:
         self._shares = head_shares(heads, kv_heads, group.size())
         self._own = self._shares[group.rank()]
         self.own_heads = self._own.queries
-        self.own_heads = self._own.queries
         self.heads = len(self._own.queries)
         self.kv_heads = self._own.kernel_kv_heads
 
