@@ -64,7 +64,9 @@ class Call:
                 stored = (
                     self._store_tools(value) if key == "tools" else self._store_named(value, key)
                 )
-                settings.append(f"rollout.{key}={json.dumps(stored, ensure_ascii=False)}")
+                # A setting that takes only text would keep JSON's quotes.
+                text = stored if key == "agent" else json.dumps(stored, ensure_ascii=False)
+                settings.append(f"rollout.{key}={text}")
         self._settings = load_config(recipe, settings).model_dump(mode="json")
 
     def add_callbacks(self, callbacks: object) -> None:

@@ -13,6 +13,7 @@ import pytest
 
 import megarl
 from megarl import events
+from megarl.api.call import Call
 from megarl.api.fingerprint import fingerprint
 from megarl.api.pickling import store_rows
 from megarl.config import objects
@@ -221,3 +222,10 @@ def test_a_fingerprint_visits_shared_values_once():
         return leaf
 
     assert fingerprint([tree(1), np]) != fingerprint([tree(2), np])
+
+
+def test_an_agent_and_an_environment_are_named_by_their_references():
+    for key, code in {"agent": lambda episode: 1.0, "environment": Deaf}.items():
+        with Call("train", None) as call:
+            call.configure("tiny", [], None, None, None, {key: code})
+            assert call._settings["rollout"][key] == f"object:{key}"
