@@ -105,14 +105,16 @@ def _evaluate_model(
     return metrics
 
 
-def export(run_dir: Path, out_dir: Path, best: bool, dtype: str | None, adapter: bool) -> Path:
+def export(
+    run_dir: Path, out_dir: Path, best: bool, dtype: str | None, adapter: bool, base: str | None
+) -> Path:
     """Writes a checkpoint as a Hugging Face or a PEFT folder, and returns its absolute path."""
     target = Path(os.path.realpath(os.path.expanduser(out_dir)))
     _check_export_target(target)
     checkpoint = _choose(Path(os.path.expanduser(run_dir)), best)
     from megarl.checkpoint.export import export, export_adapters
 
-    dtype, size = (export_adapters if adapter else export)(checkpoint, target, dtype)
+    dtype, size = (export_adapters if adapter else export)(checkpoint, target, dtype, base)
     score = "" if checkpoint.score is None else f" (validation score {checkpoint.score:.4g})"
     say(f"step {checkpoint.step}{score} is in {target}: {size / 2**20:,.1f} MiB of {dtype}")
     return target

@@ -103,20 +103,22 @@ def export(
     best: bool = False,
     dtype: str | None = None,
     adapter: bool = False,
+    base: PathLike | None = None,
 ) -> Path:
     """Writes a run's newest checkpoint as a Hugging Face folder, and returns that folder.
 
     `best` takes the best by validation instead. `dtype` defaults to the one that the run trained
-    in. `adapter` writes only a LoRA run's adapters, as a PEFT folder. The errors are those of
-    `train`.
+    in. `adapter` writes only a LoRA run's adapters, as a PEFT folder. `base` is such a run's base
+    model, if that has moved. The errors are those of `train`.
     """
     if isinstance(run_dir, Run):
         run_dir = run_dir.dir
     if dtype is not None and dtype not in commands.EXPORT_DTYPES:
         choices = ", ".join(map(repr, commands.EXPORT_DTYPES))
         raise InputError(f"dtype is {dtype!r}, but must be one of {choices}.")
+    model = None if base is None else str(_path(base, "base"))
     return commands.export(
-        _path(run_dir, "run_dir"), _path(out_dir, "out_dir"), best, dtype, adapter
+        _path(run_dir, "run_dir"), _path(out_dir, "out_dir"), best, dtype, adapter, model
     )
 
 

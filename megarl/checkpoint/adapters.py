@@ -1,6 +1,7 @@
 """The actor in a checkpoint that holds only adapters."""
 
 from functools import partial
+from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -32,25 +33,34 @@ def read_factor(reader: Reader, name: str) -> Tensor:
     return factor
 
 
+def base_model(checkpoint: Checkpoint, moved_to: str | None) -> tuple[str, str | None]:
+    """The path and the revision of the model under the actor's adapters."""
+    model = saved_config(checkpoint.state).model
+    if moved_to is None:
+        return model.path, model.revision
+    folder = Path(moved_to).expanduser()
+    return str(folder.absolute()) if folder.is_dir() else moved_to, None
+
+
 def merged_actor(
-    checkpoint: Checkpoint, reader: Reader, dtype: str
+    checkpoint: Checkpoint, reader: Reader, dtype: str, moved_to: str | None
 ) -> tuple[MergedFiles, StoredWeights]:
     """The actor's weights for an export in `dtype`, and the base's carried tensors."""
-    model = saved_config(checkpoint.state).model
+    path, revision = base_model(checkpoint, moved_to)
     spec = read_spec(checkpoint.path / MODEL, max_tokens=1)
-    advice = "Put that model back, or export only the adapters with --adapter."
+    advice = "Say where it is with `megarl export --base`, or export only them with --adapter."
     try:
-        folder = model_folder(model.path, weights=True, revision=model.revision)
+        folder = model_folder(path, weights=True, revision=revision)
         base = weight_files(folder, spec)
     except InputError as error:
+        reason = str(error).removeprefix("model.path: ")
         raise InputError(
-            f"{checkpoint.path} holds adapters, whose base {model.path} can't be read ({error}) "
-            + advice
+            f"{checkpoint.path} holds adapters, whose base can't be read: {reason} {advice}"
         ) from None
     if weights_digest(base) != checkpoint.state["identity"]["adapters"]["actor"]["base"]:
         raise InputError(
-            f"{checkpoint.path} holds adapters, and {model.path} is no longer the model that they "
-            f"were trained on. {advice}"
+            f"{checkpoint.path} holds adapters, and {path} is not the model that they were "
+            f"trained on. {advice}"
         )
     # In the precision that it trained in, the export is the model that the engines had.
     precision = (

@@ -13,13 +13,12 @@ from typing import NamedTuple
 import safetensors.torch
 import torch
 
-from megarl.checkpoint.adapters import merged_actor, read_factor, saved_adapters
+from megarl.checkpoint.adapters import base_model, merged_actor, read_factor, saved_adapters
 from megarl.checkpoint.boxes import BOX_ELEMENTS
 from megarl.checkpoint.carried import CARRIED, Carried
 from megarl.checkpoint.disk import sync_folder, write_file
 from megarl.checkpoint.folder import MODEL, Checkpoint
 from megarl.checkpoint.safetensors_header import safetensors_header
-from megarl.checkpoint.state import saved_config
 from megarl.checkpoint.tensors import Reader, as_bytes
 from megarl.errors import InputError, RunError
 from megarl.models import peft_folder
@@ -44,36 +43,43 @@ class _Source(NamedTuple):
 
 
 def export(
-    checkpoint: Checkpoint, out: Path, dtype: str | None = None, shard_bytes: int = SHARD_BYTES
+    checkpoint: Checkpoint,
+    out: Path,
+    dtype: str | None = None,
+    base: str | None = None,
+    shard_bytes: int = SHARD_BYTES,
 ) -> tuple[str, int]:
     """Writes the actor to `out`, and returns the dtype and the size of the weights in bytes.
 
-    `out` must be absent or empty. It appears whole, or not at all.
+    `out` must be absent or empty. It appears whole, or not at all. `base` is where the model under
+    any adapters now is.
     """
+    if base is not None:
+        _check_has_adapters(checkpoint, "--base")
     with _drafting(checkpoint, out) as draft:
         reader = Reader(checkpoint.path)
         dtype = dtype or reader.roles["actor"].trained_in
         _copy_model_files(checkpoint.path / MODEL, draft, dtype)
         source = _Source(reader.roles["actor"].shapes, partial(_saved_rows, reader))
         if saved_adapters(checkpoint):
-            merged, carried = merged_actor(checkpoint, reader, dtype)
+            merged, carried = merged_actor(checkpoint, reader, dtype, base)
             source = _Source(merged.shapes, merged.rows)
             if carried:
                 write_file(draft / CARRIED, Carried(carried).blocks(lambda: None))
         return dtype, _write_weights(source, draft, dtype, shard_bytes)
 
 
-def export_adapters(checkpoint: Checkpoint, out: Path, dtype: str | None = None) -> tuple[str, int]:
+def export_adapters(
+    checkpoint: Checkpoint, out: Path, dtype: str | None = None, base: str | None = None
+) -> tuple[str, int]:
     """`export` for the actor's adapters alone, as a PEFT folder. By default they are float32."""
+    _check_has_adapters(checkpoint, "--adapter")
     adapters = saved_adapters(checkpoint)
-    if not adapters:
-        raise InputError(
-            f"{checkpoint.path} has no adapters: the whole model trained. Leave out --adapter."
-        )
     dtype = dtype or "float32"
-    model = saved_config(checkpoint.state).model
     spec = read_spec(checkpoint.path / MODEL, max_tokens=1)
-    base = {"base_model_name_or_path": model.path, "revision": model.revision}
+    path, revision = base_model(checkpoint, base)
+    config = peft_folder.peft_config(spec, adapters)
+    config |= {"base_model_name_or_path": path, "revision": revision}
     with _drafting(checkpoint, out) as draft:
         reader = Reader(checkpoint.path)
         tensors = peft_folder.peft_tensors(
@@ -81,8 +87,15 @@ def export_adapters(checkpoint: Checkpoint, out: Path, dtype: str | None = None)
         )
         content = safetensors.torch.save(tensors, {"format": "pt"})
         write_file(draft / peft_folder.WEIGHTS, [content])
-        _write_json(draft / peft_folder.CONFIG, peft_folder.peft_config(spec, adapters) | base)
+        _write_json(draft / peft_folder.CONFIG, config)
         return dtype, len(content)
+
+
+def _check_has_adapters(checkpoint: Checkpoint, option: str) -> None:
+    if not saved_adapters(checkpoint):
+        raise InputError(
+            f"{checkpoint.path} has no adapters: the whole model trained. Leave out {option}."
+        )
 
 
 @contextmanager

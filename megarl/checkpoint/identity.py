@@ -19,8 +19,9 @@ from megarl.config.schema import Config
 from megarl.data.prompts import rows_digest
 from megarl.errors import InputError
 from megarl.job import Job
+from megarl.models import peft_folder
 from megarl.models.spec import ModelSpec, read_spec
-from megarl.models.stored import weights_digest
+from megarl.models.stored import tensors_in, weights_digest
 
 AFRESH = "name another run.dir, or start afresh with run.resume=false"
 # What may change between attempts without a word, because nothing learned depends on it, or
@@ -28,6 +29,7 @@ AFRESH = "name another run.dir, or start afresh with run.resume=false"
 _FREE = (
     *("memory.", "parallel.", "eval.", "run.", "data.train", "data.val"),
     *("model.path", "model.revision", "model.backend", "critic.path", "critic.revision"),
+    *("model.lora.path", "critic.lora.path"),
     *("reward.workers", "reward.nodes", "reward.calls_in_flight", "reward.retries"),
     *(
         "reward.judge.url",
@@ -56,6 +58,10 @@ def experiment(job: Job) -> State:
     }
     if job.adapters:
         identity["adapters"] = _adapters(job)
+    if config.model.lora.path:
+        identity["first_adapters"] = weights_digest(
+            tensors_in(Path(config.model.lora.path, peft_folder.WEIGHTS))
+        )
     reward_code = _code_digests([*config.reward.references, *references(config.rollout)])
     validation_rows = rows_digest(job.val) + (rows_digest(job.held_out) if job.held_out else "")
     return {
@@ -82,6 +88,11 @@ def differences(job: Job, now: State, checkpoint: Checkpoint) -> Iterator[str]:
             f"this resume changes the experiment: the rows of data.train differ (it had "
             f"{prompt_count(then)} prompts, and has {prompt_count(now)}). Its position in them "
             "stays, so some may be skipped or repeated"
+        )
+    if then["identity"].get("first_adapters") != now["identity"].get("first_adapters"):
+        yield (
+            "this resume may change the experiment: model.lora.path holds other adapters than the "
+            "run began with, and a KL term takes them as its reference"
         )
     if not measure.same_validation_rows(then, now):
         yield "the rows of data.val differ, so new validation scores don't compare with old ones"

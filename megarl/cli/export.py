@@ -19,6 +19,9 @@ def export(
     adapter: Annotated[
         bool, typer.Option("--adapter", help="Only a LoRA run's adapters, as a PEFT folder.")
     ] = False,
+    base: Annotated[
+        str | None, typer.Option(metavar="MODEL", help="A LoRA run's base model, if it has moved.")
+    ] = None,
 ) -> None:
     """Write a run's newest checkpoint as a Hugging Face folder."""
-    commands.export(run_dir, out_dir, best, dtype.value if dtype else None, adapter)
+    commands.export(run_dir, out_dir, best, dtype.value if dtype else None, adapter, base)

@@ -82,12 +82,11 @@ def _main_grad(parameter: Tensor) -> Tensor:
     return parameter.main_grad  # type: ignore[attr-defined]
 
 
-def follow_adapter(module: torch.nn.Module, name: str) -> None:
+def follow_adapter(module: torch.nn.Module, name: str, parameter: Any) -> None:
     """Makes a module compute with whatever adapter is its parameter's `adapted` at the time."""
-    parameter = module.get_parameter(name)
     if hasattr(parameter, "adapted"):
         return
-    parameter.adapted = None  # type: ignore[attr-defined]
+    parameter.adapted = None
     if parameter.ndim == 3:  # the experts' kernel looks for it
         return
     if isinstance(module, tensor_parallel.ColumnParallelLinear | tensor_parallel.RowParallelLinear):
@@ -96,7 +95,7 @@ def follow_adapter(module: torch.nn.Module, name: str) -> None:
 
     # Any other module reads the merged matrix. It is a small one, so its gradient costs little.
     def merged(_: torch.nn.Module) -> Tensor:
-        adapted = parameter.adapted  # type: ignore[attr-defined]
+        adapted = parameter.adapted
         return _Merged.apply(adapted.a, adapted) if adapted else parameter
 
     module.__class__ = type(type(module).__name__, (type(module),), {name: property(merged)})

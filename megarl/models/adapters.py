@@ -5,7 +5,7 @@ As in transformers, a layer's experts are two modules, whose tensors have a firs
 the experts: `gate_up_proj` and `down_proj`.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -19,6 +19,8 @@ from megarl.models.table import weight_table
 A = ".lora_A"  # after a module's name: [rank, inputs]
 B = ".lora_B"  # [outputs, rank]
 _EXPERT_MODULES = {"gate_and_up": "gate_up_proj", "down": "down_proj"}
+_ROUTERS = ("gate", "router")  # the last parts of their modules' names
+_GATES = (*_ROUTERS, "shared_expert_gate")
 
 
 class Adapter(NamedTuple):
@@ -39,19 +41,31 @@ class Site(NamedTuple):
     expert: int | None = None  # None: it has all experts, or none
 
 
+def is_router(module: str) -> bool:
+    return module.rpartition(".")[2] in _ROUTERS
+
+
+def _is_projection(module: str) -> bool:
+    return "proj" in module.rpartition(".")[2]
+
+
+def _dense_module(tensor: str) -> str:
+    """transformers renames Mixtral's and Granite's routers as it loads them."""
+    module = tensor.removesuffix(".weight").removesuffix(".layer")
+    return module.replace(".block_sparse_moe.gate", ".mlp.gate")
+
+
 def _run_sites(entry: Entry) -> dict[str, Site]:
     """The site of each of an entry's runs, by name. Empty if it can have no adapter."""
     names = dict.fromkeys(run.name for run in entry.runs if run.name != PADDING)
     if not entry.parameter.startswith("decoder.layers."):
         return {}
     if entry.stack is None:
-        modules = {name: name.removesuffix(".weight") for name in names}
+        modules = {name: _dense_module(name) for name in names if name.endswith(".weight")}
         return {
             name: Site(module)
             for name, module in modules.items()
-            if len(entry.shapes[name]) == 2
-            and "proj" in module.rpartition(".")[2]
-            and module != name
+            if _is_projection(module) or module.rpartition(".")[2] in _GATES
         }
     matrix = _EXPERT_MODULES.get(entry.parameter.rpartition(".")[2])
     if matrix is None:
@@ -86,7 +100,7 @@ def _matrices_of(entry: Entry) -> dict[str, Shape]:
 
 
 def matrices(spec: ModelSpec) -> dict[str, Shape]:
-    """The shape of each module that can be adapted: all of attention, MLPs and experts."""
+    """The shape of each module that can be adapted: projections, routers and other gates."""
     table = weight_table(spec, Layout())
     return {module: shape for entry in table for module, shape in _matrices_of(entry).items()}
 
@@ -95,8 +109,8 @@ def choose_adapters(settings: Lora, spec: ModelSpec, key: str = "model.lora") ->
     """New adapters for the modules that `targets` names."""
     adapter = Adapter(settings.rank, (settings.alpha or settings.rank) / settings.rank)
     if settings.targets == "all":
-        return dict.fromkeys(matrices(spec), adapter)
-    # An expert's matrix also goes by its name in the files.
+        return dict.fromkeys(filter(_is_projection, matrices(spec)), adapter)
+    # An expert's or a router's matrix also goes by its name in the files.
     names = {
         (name, site.module)
         for tensor, site in sites(spec).items()
@@ -112,13 +126,13 @@ def choose_adapters(settings: Lora, spec: ModelSpec, key: str = "model.lora") ->
     return {module: adapter for module in matrices(spec) if module in chosen}
 
 
-def check_stages(adapters: Adapters, spec: ModelSpec, layout: Layout) -> None:
-    """Refuses a part of the pipeline with nothing to train, save or send."""
-    adapted = {int(module.split(".")[2]) for module in adapters}
+def check_stages(trained: Iterable[str], spec: ModelSpec, layout: Layout) -> None:
+    """Refuses a part of the pipeline with none of the modules whose adapters train."""
+    adapted = {int(module.split(".")[2]) for module in trained}
     for layers in layout.layer_ranges(spec.layers):
         if adapted.isdisjoint(layers):
             raise InputError(
-                f"No adapter is in layers {layers[0]} to {layers[-1]}, which make a pipeline "
+                f"No adapter trains in layers {layers[0]} to {layers[-1]}, which make a pipeline "
                 "stage. Lower parallel.pp or parallel.vpp, or adapt more layers."
             )
 

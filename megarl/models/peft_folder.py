@@ -21,6 +21,7 @@ from megarl.models.adapters import (
     B,
     adapter_table,
     choose_adapters,
+    is_router,
     matrices,
     sites,
 )
@@ -37,7 +38,7 @@ WEIGHTS = "adapter_model.safetensors"
 _PREFIX = "base_model.model."
 _TENSOR = re.compile(rf"(?:{re.escape(_PREFIX)})?(?P<module>.+)(?P<factor>\.lora_[AB])\.weight")
 _LAYERS = re.compile(r"^((language_|text_)?model\.)+layers\.")
-_USUAL_ALPHA = 8
+_USUAL = 8  # peft's default for r and for lora_alpha
 # Fields that are read, that the tensors spell out, or that change nothing in a trained adapter.
 # Any other must be empty.
 _HARMLESS = {
@@ -119,21 +120,22 @@ def _read_folder(folder: Path, spec: ModelSpec) -> Start:
             adapters[module] = adapter
             readers |= {module + factor: partial(read, factor) for factor in (A, B)}
     except (TypeError, AttributeError, re.error) as error:
-        raise InputError(f"{CONFIG} has a malformed alpha ({error}). Correct it.") from None
-    if pairs:
-        module = next(iter(pairs.values())).module
-        if spec.router and module.endswith(("gate", "router")):
+        raise InputError(f"{CONFIG} has a malformed alpha or rank ({error}). Correct it.") from None
+    # peft's all-linear adapts a tower too, and training on text leaves those B's at 0.
+    for pair in pairs.values():
+        if not adapters or _read_dense(pair, B).any():
             raise InputError(
-                f"{folder} adapts the router {module}, as peft's all-linear does, and here routers "
-                "stay frozen. Merge it with peft, and give the result as the model."
+                f"{folder} adapts {pair.module}, which is no matrix of this language model's "
+                "layers. Name the model that it was trained on, or merge it with peft and give "
+                "the result as the model."
             )
-        raise InputError(
-            f"{folder} adapts {module}, which is no matrix of this "
-            "model's attention, MLPs or experts. Name the model that it was trained on, or merge "
-            "it with peft and give the result as the model."
-        )
     adapter_table(spec, Layout(), adapters)  # refuses what can't be computed
     notes = []
+    if pairs:
+        notes.append(
+            f"{len(pairs)} untrained adapters of {folder} lie outside the language model's layers "
+            f"and are left out, such as {next(iter(pairs))}"
+        )
     if config.get("lora_dropout"):
         notes.append(f"the lora_dropout of {folder} is not used: no model trains with dropout")
     return Start(adapters, readers, notes)
@@ -178,10 +180,29 @@ def _read_pairs(path: Path) -> dict[str, _Pair]:
 
 
 def _scale(config: dict[str, Any], module: str, rank: int) -> float:
-    patterns = config.get("alpha_pattern") or {}
-    alphas = [alpha for key, alpha in patterns.items() if re.match(rf"(.*\.)?({key})$", module)]
-    alpha = alphas[0] if alphas else config.get("lora_alpha", _USUAL_ALPHA)
+    """Of a module whose tensors have this rank."""
+
+    def setting(field: str, patterns: str) -> Any:
+        for pattern, value in (config.get(patterns) or {}).items():
+            if any(re.fullmatch(rf"(.*\.)?({pattern})", x) for x in (module, _target(module))):
+                return value
+        return config.get(field, _USUAL)
+
+    alpha = setting("lora_alpha", "alpha_pattern")
+    stated_rank = setting("r", "rank_pattern")
+    if module.endswith("experts.gate_up_proj") and rank == 2 * stated_rank:
+        alpha *= 2  # as peft does when it joins the adapters of gate_proj and up_proj
+    elif rank != stated_rank:
+        raise InputError(
+            f"The adapter of {module} has rank {rank}, and {CONFIG} says {stated_rank!r}. "
+            "Use the config that came with these tensors."
+        )
     return alpha / (math.sqrt(rank) if config.get("use_rslora") else rank)
+
+
+def _target(module: str) -> str:
+    """A router is no linear layer since transformers 5, so peft's config names its parameter."""
+    return f"{module}.weight" if is_router(module) else module
 
 
 def _match(
@@ -192,14 +213,18 @@ def _match(
 ) -> Iterator[tuple[str, Adapter, Callable[[str], "Tensor"]]]:
     """Takes each module's adapter out of `pairs`, and yields it with a reader of its factors."""
     tensors: dict[str, list[list[str]]] = {}  # of a module, for each expert
+    older_names = {}  # transformers 4 named modules as the files do
     for tensor, site in sites(spec).items():
-        if site.expert is not None:
+        name = tensor.removesuffix(".weight")
+        if site.expert is None:
+            older_names[site.module] = name
+        else:
             experts = tensors.setdefault(site.module, [[] for _ in range(shapes[site.module][0])])
-            experts[site.expert].append(tensor.removesuffix(".weight"))
+            experts[site.expert].append(name)
 
     for module, shape in shapes.items():
         if len(shape) == 2:
-            if pair := pairs.pop(module, None):
+            if pair := pairs.pop(module, None) or pairs.pop(older_names[module], None):
                 rank = _rank(pair, shape)
                 yield module, Adapter(rank, scale(pair.module, rank)), partial(_read_dense, pair)
         elif pair := _take_stacked(pairs, module, shape):
@@ -295,7 +320,8 @@ def peft_config(spec: ModelSpec, adapters: Adapters) -> dict[str, Any]:
     """The fields of a folder's config that describe these adapters."""
     shapes = matrices(spec)
     ((usual, _),) = Counter(adapters.values()).most_common(1)
-    names = {module: _name_in_peft(spec, module) for module in adapters}
+    names = {module: _target(_name_in_peft(spec, module)) for module in adapters}
+    linear = [module for module in adapters if len(shapes[module]) == 2 and not is_router(module)]
     unusual = {re.escape(names[m]): each for m, each in adapters.items() if each != usual}
     config = {
         "peft_type": "LORA",
@@ -304,14 +330,14 @@ def peft_config(spec: ModelSpec, adapters: Adapters) -> dict[str, Any]:
         "lora_alpha": _alpha(usual),
         "rank_pattern": {name: each.rank for name, each in unusual.items()},
         "alpha_pattern": {name: _alpha(each) for name, each in unusual.items()},
-        "target_modules": [names[module] for module in adapters if len(shapes[module]) == 2],
+        "target_modules": [names[module] for module in linear],
         "lora_dropout": 0.0,
         "bias": "none",
         "use_rslora": False,
         "inference_mode": True,
     }
-    stacked = [names[module] for module in adapters if len(shapes[module]) == 3]
-    return config | {"target_parameters": stacked} if stacked else config
+    parameters = [names[module] for module in adapters if module not in linear]
+    return config | {"target_parameters": parameters} if parameters else config
 
 
 def _alpha(adapter: Adapter) -> float:

@@ -140,9 +140,11 @@ class _Logits(torch.autograd.Function):
         return float32_product(tokens, weight.T)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None]:
         (tokens,) = ctx.saved_tensors
         grad = grad.to(tokens.dtype)
+        if not ctx.weight.is_leaf:  # it is merged with an adapter
+            return grad @ ctx.weight, grad.T @ tokens
         if ctx.weight.requires_grad:
             add_product(ctx.weight.main_grad, grad.T, tokens)
         return grad @ ctx.weight, None

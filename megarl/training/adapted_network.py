@@ -11,7 +11,7 @@ from torch import Tensor
 
 from megarl.cluster.groups import ProcessGroups
 from megarl.models.adapted import Adapted, follow_adapter
-from megarl.models.adapters import A, adapter_table, factor_entries
+from megarl.models.adapters import A, adapter_table, factor_entries, is_router
 from megarl.models.backend import Backend
 from megarl.models.entry import Entry, Shape, Weight
 from megarl.models.gpt import Trunk
@@ -95,7 +95,7 @@ class AdaptedNetwork(Network):
         for module in shared.modules():
             for name, parameter in module.named_parameters(recurse=False):
                 if adapted := self._new_adapter(entries[parameter], parameter):
-                    follow_adapter(module, name)
+                    follow_adapter(module, name, parameter)
                     chunk.adapters.extend([adapted.a, adapted.b])
         if self.spec.values:
             chunk.share_embeddings_and_output_weights = False
@@ -110,8 +110,7 @@ class AdaptedNetwork(Network):
         if entries is None:
             return None
         place = Place.of(self.groups)
-        module = next(iter(entries[0].shapes)).removesuffix(A)
-        adapted = Adapted(parameter, entries, self.adapters[module].scale, place)
+        adapted = Adapted(parameter, entries, self.adapters[_module_of(entries[0])].scale, place)
         self._adapted[parameter] = adapted
         has_some_tokens = getattr(parameter, "sequence_parallel", False)
         for own, factor in zip(entries, (adapted.a, adapted.b), strict=True):
@@ -125,6 +124,11 @@ class AdaptedNetwork(Network):
                 allreduce=not entry.stack, tensor_model_parallel=True, shared=is_whole and rank > 0
             )
         return adapted
+
+    def freeze_routers(self) -> None:
+        for entry, parameter in self.parameters:
+            if is_router(_module_of(entry)):
+                parameter.requires_grad_(False)
 
     def load(self) -> None:
         self.fill(self._starting_tensor)
@@ -164,8 +168,8 @@ class AdaptedNetwork(Network):
         ]
 
     def sum_partial_gradients(self) -> None:
+        factors: list[Any] = [factor for factor in self._partial if factor.requires_grad]
         for group, is_dense in ((self.groups.tp, True), (self.groups.etp, False)):
-            factors: list[Any] = self._partial
             gradients = [each.main_grad for each in factors if each.allreduce == is_dense]
             if not gradients or group.size() == 1:
                 continue
@@ -181,6 +185,11 @@ class AdaptedNetwork(Network):
             if hasattr(parameter, "adapted"):
                 parameter.adapted = self._adapted.get(parameter)
         super().run(*arguments, **options)
+
+
+def _module_of(factor: Entry) -> str:
+    """The first, if several modules share the parameter."""
+    return next(iter(factor.shapes)).rpartition(".")[0]
 
 
 def random_factor(name: str, shape: Shape, seed: int) -> Tensor:

@@ -3,15 +3,20 @@
 import pytest
 import torch
 
-from megarl.models.spec import read_spec
-from tests.support.families import write_family
-from tests.support.lora import adapted_update, peft_model, peft_update, rewritten, write_adapters
+from tests.support.families import has_delta_nets, write_family
+from tests.support.lora import (
+    ALL_LINEAR,
+    adapted_update,
+    peft_model,
+    peft_update,
+    rewritten,
+    write_adapters,
+)
 from tests.support.models import make_samples, named_as_in_files
 from tests.support.processes import on_ranks
 from tests.support.training import assert_same_update
 
 SAMPLES = make_samples([(19, [1, 23, 4]), (3, [30, 2]), (1, [6]), (2, [6])])
-QUICK = ("granite", "qwen2_moe")
 LAYOUTS = {  # of four ranks
     "TP2xCP2": {"tp": 2, "cp": 2, "sequence_parallel": True, "recompute": "selective"},
     "PP2": {"pp": 2, "recompute": "full"},
@@ -23,29 +28,38 @@ SOME = {  # adapters on parts of fused matrices, in one layer
     "alpha_pattern": {"up_proj": 1},
     "use_rslora": True,
 }
+ROUTER = {"target_parameters": ["router.weight"], "alpha_pattern": {"router.weight": 9}}
+# The norm of a head with only four values magnifies float32's rounding, and transformers computes
+# a delta net in float32 whatever the model's type: it would itself be 3.5e-5 from the truth.
+WIDER_HEADS = {"linear_value_head_dim": 16}
 
 
 def make_case(folder, family, **options):
-    base = write_family(folder / "base", family)
+    base = write_family(folder / "base", family, **WIDER_HEADS if has_delta_nets(family) else {})
     return {"base": base, "adapters": write_adapters(base, folder / "adapters", **options)}
 
 
 def assert_like_peft(result, base, adapters):
     update, merged = result
-    # transformers computes the delta rule in float32, whatever the model's type.
-    tolerance = 5e-4 if read_spec(base, 1).delta_layers else 1e-4
-    assert_same_update(update, peft_update(base, adapters, SAMPLES), tolerance)
+    assert_same_update(update, peft_update(base, adapters, SAMPLES))
     model = peft_model(base, rewritten(base, adapters)).merge_and_unload()
     for name, weight in named_as_in_files(model, model.named_parameters()).items():
         assert torch.allclose(merged[name].double(), weight, atol=1e-6), name
 
 
 @pytest.mark.parametrize(
-    "family",
-    [*QUICK, *(pytest.param(name, marks=pytest.mark.slow) for name in ("qwen3_next", "gpt_oss"))],
+    ("family", "options"),
+    [
+        ("granite", {}),
+        ("qwen2_moe", ALL_LINEAR),
+        pytest.param("mixtral", ALL_LINEAR, marks=pytest.mark.slow),
+        pytest.param("qwen3_next", {}, marks=pytest.mark.slow),
+        pytest.param("qwen3_5_text", {}, marks=pytest.mark.slow),
+        pytest.param("gpt_oss", {}, marks=pytest.mark.slow),
+    ],
 )
-def test_one_rank(world, family, tmp_path):
-    case = make_case(tmp_path, family)
+def test_one_rank(world, family, options, tmp_path):
+    case = make_case(tmp_path, family, **options)
     assert_like_peft(adapted_update(world, **case, samples=SAMPLES), **case)
 
 
@@ -53,13 +67,15 @@ def test_one_rank(world, family, tmp_path):
 def test_four_ranks(tmp_path):
     dense = make_case(tmp_path / "dense", "granite")
     some = make_case(tmp_path / "some", "llama", **SOME)
-    experts = make_case(tmp_path / "experts", "qwen2_moe")
+    experts = make_case(tmp_path / "experts", "qwen2_moe", **ALL_LINEAR)
     latent = make_case(tmp_path / "latent", "deepseek_v3")
     only_experts = make_case(tmp_path / "only", "granitemoe", target_modules=[])
+    router = make_case(tmp_path / "router", "granitemoe", **ROUTER)
     runs = {name: (dense, axes) for name, axes in LAYOUTS.items()} | {
         "TP4": (some, {"tp": 4}),  # which cuts the fused matrix across its heads
         "whole matrices": (latent, {"tp": 2, "sequence_parallel": True}),
         "EP2": (experts, {"tp": 2, "ep": 2, "sequence_parallel": True}),
+        "a router that sees all tokens": (router, {"tp": 2, "sequence_parallel": False}),
         "EP2xETP2": (only_experts, {"ep": 2, "etp": 2}),
     }
     cases = {

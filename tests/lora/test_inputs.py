@@ -13,14 +13,14 @@ from megarl.errors import InputError
 from megarl.locations import model_folder
 from megarl.memory.host import checkpoint_bytes
 from megarl.memory.workload import read_workload
-from megarl.models.adapters import Adapter, check_stages, choose_adapters, sites
+from megarl.models.adapters import Adapter, check_stages, choose_adapters, matrices, sites
 from megarl.models.folder import weight_files
 from megarl.models.merged import MergedFiles
 from megarl.models.peft_folder import CONFIG, WEIGHTS, read_start
 from megarl.models.spec import read_spec
 from megarl.preparation import prepare
 from tests.support.families import write_family
-from tests.support.lora import write_adapters
+from tests.support.lora import peft_model, write_adapters
 from tests.support.models import make_spec
 from tests.support.processes import megarl
 
@@ -46,6 +46,7 @@ def read(base, folder):
         ({"peft_type": "IA3"}, {}, "peft_type=IA3"),
         ({"from_the_future": 1}, {}, "from_the_future"),
         ({"lora_alpha": "8"}, {}, "malformed alpha"),
+        ({"r": 4}, {}, "has rank 3, and adapter_config.json says 4"),
         ({"alpha_pattern": {"k_proj": 1}}, {}, "q_proj and .*k_proj differ"),
         ({}, {"lm_head.lora_A.weight": (3, 48), "lm_head.lora_B.weight": (101, 3)}, "lm_head"),
         ({}, {"lm_head.weight": (101, 48)}, "no factor"),
@@ -56,17 +57,28 @@ def test_what_a_folder_has_and_megarl_lacks_is_refused(base, tmp_path, fields, t
     write_adapters(base, tmp_path)
     config = json.loads((tmp_path / CONFIG).read_text())
     (tmp_path / CONFIG).write_text(json.dumps(config | fields))
-    more = {name: torch.zeros(shape) for name, shape in tensors.items()}
+    more = {name: torch.ones(shape) for name, shape in tensors.items()}
     save_file(load_file(tmp_path / WEIGHTS) | more, tmp_path / WEIGHTS)
     with pytest.raises(InputError, match=f"model.lora.path: .*{message}"):
         read(base, tmp_path)
 
 
-def test_all_linear_adapts_a_router(tmp_path):
-    base = write_family(tmp_path / "base", "mixtral")
-    write_adapters(base, tmp_path, target_modules="all-linear", target_parameters=None)
-    with pytest.raises(InputError, match=r"adapts the router model.layers.0.mlp.gate"):
-        read(base, tmp_path)
+def test_untrained_adapters_on_a_tower_are_left_out(base, tmp_path):
+    expected = read(base, write_adapters(base, tmp_path)).adapters
+    tower = "base_model.model.model.visual.blocks.0.attn.qkv"
+    more = {f"{tower}.lora_A.weight": torch.ones(3, 8), f"{tower}.lora_B.weight": torch.zeros(8, 3)}
+    save_file(load_file(tmp_path / WEIGHTS) | more, tmp_path / WEIGHTS)
+    adapters, _, (note,) = read(base, tmp_path)
+    assert adapters == expected
+    assert "1 untrained adapters" in note
+
+
+def test_peft_doubles_the_alpha_of_joined_experts_that_its_config_names_apart(tmp_path):
+    base = write_family(tmp_path / "base", "mixtral", num_hidden_layers=1)
+    write_adapters(base, tmp_path, target_modules=["w1", "w3"], target_parameters=None)
+    experts = peft_model(base, tmp_path).get_base_model().model.layers[0].mlp.experts
+    expected = Adapter(experts.r["default"], experts.scaling["default"])
+    assert list(read(base, tmp_path).adapters.values()) == [expected] == [(6, 5 / 3)]
 
 
 def test_a_folder_is_no_model_and_names_its_base(tmp_path):
@@ -112,6 +124,16 @@ def test_targets_go_by_the_ends_of_names():
     assert chosen == {f"model.layers.{name}": Adapter(4, 2.0) for name in names}
     with pytest.raises(InputError, match=r"lm_head can't be adapted\. Choose from down_proj, "):
         choose_adapters(Lora(rank=4, targets=["lm_head"]), spec)
+
+
+def test_a_router_is_adapted_only_by_name_and_can_be_frozen():
+    model = "model.path=builtin:tiny-moe"
+    spec = read_spec(model_folder("builtin:tiny-moe"), 1)
+    routers = choose_adapters(Lora(rank=4, targets=["gate"]), spec)
+    assert routers.keys() == matrices(spec).keys() - choose_adapters(Lora(rank=4), spec).keys()
+    settings = [model, "model.lora={rank: 4, targets: [gate]}", "algorithm.freeze_router=true"]
+    with pytest.raises(InputError, match="No adapter trains"):
+        prepare(load_config("tiny", settings), 1)
 
 
 def test_every_pipeline_stage_needs_an_adapter():

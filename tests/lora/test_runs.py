@@ -10,12 +10,16 @@ import torch
 from safetensors.torch import load_file
 
 import megarl as api
+from megarl.checkpoint.folder import verify
+from megarl.checkpoint.identity import differences, experiment
 from megarl.checkpoint.tensors import Reader
 from megarl.cluster.ray_connect import QUIET, quiet_home
+from megarl.config.load import load_config
 from megarl.errors import InputError
 from megarl.locations import model_folder
-from megarl.models.peft_folder import WEIGHTS
-from tests.support.lora import peft_model, write_adapters
+from megarl.models.peft_folder import CONFIG, WEIGHTS
+from megarl.preparation import prepare
+from tests.support.lora import ALL_LINEAR, peft_model, write_adapters
 from tests.support.models import make_samples, plain_model, plain_scores
 from tests.support.processes import megarl, read_jsonl
 from tests.support.training import nudged
@@ -70,9 +74,26 @@ def test_both_exports_are_the_policy_that_sampled(tmp_path):
     assert largest_gap(plain_model(merged), lines) < 1e-4
     assert largest_gap(peft_model(base, start), lines) > 1e-3
 
-    nudged(base, base)
-    with pytest.raises(InputError, match="no longer the model that they were trained on"):
-        api.export(checkpoint, tmp_path / "wrong")
+    moved = base.rename(tmp_path / "moved")
+    with pytest.raises(InputError, match=r"can't be read.*--base"):
+        api.export(checkpoint, tmp_path / "again")
+    again = api.export(checkpoint, tmp_path / "again", base=moved)
+    assert all(x.read_bytes() == (again / x.name).read_bytes() for x in merged.iterdir())
+    renamed = api.export(checkpoint, tmp_path / "renamed", adapter=True, base=moved)
+    assert json.loads((renamed / CONFIG).read_text())["base_model_name_or_path"] == str(moved)
+
+    def warnings_of_a_resume(adapters):
+        settings = [f"model={{path: {moved}, lora: {{path: {adapters}}}}}"]
+        job = prepare(load_config(str(run / "config.yaml"), settings), 1)
+        changes = differences(job, experiment(job), verify(checkpoint))
+        return [change for change in changes if "lora" in change]
+
+    assert not warnings_of_a_resume(start.rename(tmp_path / "moved-start"))
+    assert "other adapters" in warnings_of_a_resume(adapters)[0]
+
+    nudged(moved, moved)
+    with pytest.raises(InputError, match="not the model that they were trained on"):
+        api.export(checkpoint, tmp_path / "wrong", base=moved)
 
 
 @pytest.mark.slow
@@ -110,15 +131,19 @@ def test_a_split_run_sends_only_the_adapters(tmp_path, monkeypatch):
     for name, value in (QUIET | quiet_home(tmp_path)).items():
         monkeypatch.setenv(name, value)
     base = model_folder("builtin:tiny-moe")
-    start = write_adapters(base, tmp_path / "start")
+    start = write_adapters(base, tmp_path / "start", **ALL_LINEAR)
     model = f"model={{path: {base}, lora: {{path: {start}}}}}"
-    settings = ["rollout.gpus=1", "run={steps: 2, save_every: 0}", "data.val=[]"]
+    settings = ["rollout.gpus=1", "run.steps=2", "data.val=[]", "algorithm.freeze_router=true"]
     done = train(tmp_path / "run", model, *settings)
     assert "differs from the trainer's" not in done.stderr
     adapter_bytes = sum(tensor.nbytes for tensor in load_file(start / WEIGHTS).values())
     for step in read_jsonl(tmp_path / "run/metrics.jsonl")[-2:]:
         assert step["training/rollout_logprob_gap"] < 1e-5
         assert step["perf/sync_bytes"] == adapter_bytes
+
+    trained = load_file(api.export(tmp_path / "run", tmp_path / "out", adapter=True) / WEIGHTS)
+    for name, tensor in load_file(start / WEIGHTS).items():
+        assert tensor.equal(trained[name]) == (".mlp.gate." in name), name
 
 
 @pytest.mark.slow

@@ -16,6 +16,8 @@ from tests.support.models import plain_model
 from tests.support.training import TEMPERATURE, plain_update, stack
 
 _TEXT_MATRIX = re.compile(r"model\.((language|text)_model\.)?layers\..*proj")
+# On most mixtures, peft adds the experts and the router.
+ALL_LINEAR = {"target_modules": "all-linear", "target_parameters": None}
 ALGORITHM = {"entropy_coef": 0.05, "kl": {"coef": 0.3, "estimator": "exact"}}
 
 
@@ -31,8 +33,9 @@ def write_adapters(base, folder, **options):
         "target_parameters": [name for name in stacks if name.endswith("proj")] or None,
     }
     peft.get_peft_model(model, peft.LoraConfig(**usual | options)).save_pretrained(folder)
-    # peft shortens the list as it saves, and then takes a shared expert for the routed ones.
-    peft.LoraConfig(**usual | options).save_pretrained(folder)
+    if options.get("target_modules") != ALL_LINEAR["target_modules"]:
+        # peft shortens the list as it saves, and then takes a shared expert for the routed ones.
+        peft.LoraConfig(**usual | options).save_pretrained(folder)
     random = torch.Generator().manual_seed(2)
     tensors = load_file(folder / WEIGHTS)
     for name, tensor in tensors.items():
