@@ -31,7 +31,9 @@ class Lora(Section):
     def _consistent(self) -> Self:
         has_details = self.alpha is not None or self.targets != "all"
         if self.path and (self.rank or has_details):
-            raise ValueError("lora.path sets the rank, alpha and targets. Remove those, or it.")
+            raise ValueError(
+                "lora.path sets the rank, alpha and targets. Remove those (lora.rank=0), or it."
+            )
         if has_details and not self.rank:
             raise ValueError("lora.alpha and lora.targets need adapters. Set lora.rank, as to 32.")
         return self
