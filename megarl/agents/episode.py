@@ -4,6 +4,7 @@ import asyncio
 import copy
 import threading
 import time
+import uuid
 from collections.abc import Awaitable, Callable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
@@ -85,6 +86,7 @@ class Episode:
     def __init__(
         self, prompt: Prompt, generate: Generate, context: Context, max_response_tokens: int
     ) -> None:
+        self.id = uuid.uuid4().hex
         self.prompt = prompt
         self.context = context
         self.ended = False

@@ -100,5 +100,5 @@ def _adapters(function: Callable[..., Any]) -> dict[str, TypeAdapter[Any]]:
     hints.pop("return", None)
     settings = ConfigDict(arbitrary_types_allowed=True, coerce_numbers_to_str=True)
     # In a list, since a class with settings of its own would refuse these.
-    lists = {name: GenericAlias(list, hint) for name, hint in hints.items()}
+    lists: dict[str, Any] = {name: GenericAlias(list, hint) for name, hint in hints.items()}
     return {name: TypeAdapter(hint, config=settings) for name, hint in lists.items()}

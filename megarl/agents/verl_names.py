@@ -3,6 +3,7 @@
 import sys
 import uuid
 from collections.abc import Callable
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
@@ -95,8 +96,13 @@ def install() -> None:
         return
     if not imports.is_installed("verl"):
         schemas = [ToolResponse, *_Schema.__subclasses__()]
+        # A checkout may lack verl's dependencies. Its other modules are still found.
+        checkout = imports.usual_spec("verl")
+        folders = (checkout.submodule_search_locations if checkout else None) or []
         for package in ("verl", "verl.tools", "verl.utils"):
             _provide(package)
+            below = package.split(".")[1:]
+            sys.modules[package].__path__ = [str(Path(folder, *below)) for folder in folders]
         _provide("verl.tools.schemas", *schemas)
         _provide("verl.tools.base_tool", BaseTool, ToolResponse, OpenAIFunctionToolSchema)
         _provide("verl.utils.rollout_trace", rollout_trace_op)

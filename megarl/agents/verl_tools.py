@@ -34,7 +34,10 @@ class ClassTool(Tool):
         create_kwargs = without_nulls(by_tool.get(self.name) or {}).get("create_kwargs", {})
         outcome = episode.outcome
         agent_data = SimpleNamespace(
-            messages=list(outcome.messages), extra_fields=outcome.extra_info, tools_kwargs=by_tool
+            request_id=episode.id,
+            messages=list(outcome.messages),
+            extra_fields=outcome.extra_info,
+            tools_kwargs=by_tool,
         )
         call = partial(self._execute, arguments, create_kwargs, agent_data)
         return _reply(await episode.context.user_code.call(call), episode)

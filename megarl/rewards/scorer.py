@@ -25,6 +25,10 @@ if TYPE_CHECKING:
 
 _MATH_SECONDS = 5.0
 _OTHER_SECONDS = 600.0
+_NO_REWARD = (
+    'Its episode earned no reward of its own, and it has no "answer" for a built-in one. Return a '
+    "reward from the agent or the environment, or set reward.function."
+)
 
 
 def over_limit(task: Task, status: Status, reason: str) -> list[Score]:
@@ -47,12 +51,6 @@ def time_limit(settings: Reward, task: Task | None = None) -> float:
     if task and builtin.math_rule(task.reference, task.row.data_source):
         return _MATH_SECONDS
     return _OTHER_SECONDS
-
-
-_NO_REWARD = (
-    'Its episode earned no reward of its own, and it has no "answer" for a built-in one. Return a '
-    "reward from the agent or the environment, or set reward.function."
-)
 
 
 class Scorer:

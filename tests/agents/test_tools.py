@@ -174,7 +174,7 @@ def test_a_row_chooses_its_tools(model, columns, shown):
 def test_a_row_that_names_a_missing_tool_is_refused(model):
     row = model.prompt({"prompt": "Hi", "tool_selection": ["ad"]}).row
     with pytest.raises(InputError, match=r"row 1 names ad.*Did you mean add"):
-        loading.check_row(with_tools(add), row)
+        with_tools(add).check_row(row)
 
 
 def test_python_runs_in_the_sandbox(model, tmp_path):
@@ -208,7 +208,9 @@ class Check(BaseTool):
     @rollout_trace_op
     async def execute(self, instance_id, parameters, **kwargs):
         right = parameters["answer"] == self.truths[instance_id]
-        seen = len(kwargs["agent_data"].messages)
+        data = kwargs["agent_data"]
+        seen = len(data.messages)
+        data.extra_fields.setdefault("ids", set()).add(data.request_id)
         text = f"{self.config['word']} {right}, {len(self.truths)} open, {seen} messages"
         return ToolResponse(text=text), 0.5 * right, {}
 
@@ -265,9 +267,22 @@ def test_verls_class_tools(model, verl_folder):
         "Is True, 1 open, 6 messages",
     ]
     assert outcome.reward is None
+    assert len(outcome.extra_info.pop("ids")) == 1
     assert outcome.extra_info == {"tool_rewards": [0, 0.5], "turn_scores": [], "num_turns": 8}
     assert '"properties": {"answer": {"type": "string"}}' in model.text(generate.calls[0])
     assert loading.references(Agents(tools=file)) == [f"{verl_folder}/checker.py:Check"]
+
+
+def test_a_checkout_of_verl_lends_its_other_modules(model, verl_folder, monkeypatch):
+    package = verl_folder / "checkout" / "verl"
+    (package / "utils").mkdir(parents=True)
+    (package / "__init__.py").write_text("import a_missing_dependency")
+    (package / "utils" / "maths.py").write_text("TWO = 2")
+    monkeypatch.syspath_prepend(package.parent)
+    source = VERL_FUNCTIONS.replace("2 * x", "TWO * x") + "from verl.utils.maths import TWO"
+    (verl_folder / "functions.py").write_text(source)
+    generate = model.script(call("calc", x=4), "")
+    assert replies(model.run(None, generate, tools=str(verl_folder / "functions.py"))) == ["8"]
 
 
 def test_verls_function_tools(model, verl_folder):
