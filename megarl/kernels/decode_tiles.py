@@ -7,7 +7,7 @@ shares and many loads in flight. The rule here is reasoned, and not yet measured
 
 import math
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -48,7 +48,7 @@ class Tiles(NamedTuple):
 def card_of(device: torch.device) -> Card:
     if device.type != "cuda":  # Triton's interpreter
         return Card(multiprocessors=4, shared_bytes=2**16, overlaps=False)
-    card = torch.cuda.get_device_properties(device)
+    card: Any = torch.cuda.get_device_properties(device)  # torch's stubs lack a field
     return Card(card.multi_processor_count, card.shared_memory_per_block_optin, card.major >= 9)
 
 
