@@ -1,6 +1,7 @@
 """Where the images of a pack's samples go, and the positions that M-RoPE gives their tokens."""
 
 from collections.abc import Sequence
+from itertools import compress
 from typing import NamedTuple
 
 import numpy as np
@@ -75,5 +76,5 @@ def share_of(
     tokens = np.array([len(image.places) for image in images])
     middles = tokens.cumsum() - tokens / 2
     owners = middles * ranks // tokens.sum()
-    own = [images[index] for index in np.flatnonzero(owners == rank)]
+    own = list(compress(images, owners == rank))
     return own, (int(tokens[owners < rank].sum()), int(tokens[owners > rank].sum()))
