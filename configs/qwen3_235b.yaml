@@ -8,4 +8,4 @@ rollout:
   prompts_per_step: 16
   max_response_tokens: 11264
   tp: 8
-parallel: {tp: 4, pp: 16, cp: 2, ep: 8}
+parallel: {tp: 2, pp: 32, ep: 4}

@@ -15,6 +15,6 @@ rollout:
 algorithm:
   name: grpo
   prompts_per_update: 16
-parallel: {ep: 8}
+parallel: {tp: 2, ep: 8}
 run:
   eval_every: 10

@@ -1,14 +1,18 @@
 """Megatron's process groups for a layout."""
 
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
+import yaml
 from megatron.core import parallel_state, tensor_parallel
 from torch.distributed import ProcessGroup
 
-from megarl.cluster.layout import Layout
+from megarl.cluster.layout import SYNC_CHANNELS, Layout
 from megarl.cluster.world import World
+
+_SYNC_GROUPS = ("mp", "tp_ep_pp")  # Megatron's names for `model` and `expert_model`
 
 
 @dataclass(frozen=True)
@@ -42,15 +46,17 @@ class ProcessGroups:
 @contextmanager
 def form_groups(world: World, layout: Layout) -> Iterator[ProcessGroups]:
     """Sets up Megatron's global groups for the length of the block. All ranks call it."""
-    parallel_state.initialize_model_parallel(
-        tensor_model_parallel_size=layout.tp,
-        pipeline_model_parallel_size=layout.pp,
-        virtual_pipeline_model_parallel_size=layout.vpp if layout.vpp > 1 else None,
-        context_parallel_size=layout.cp,
-        expert_model_parallel_size=layout.ep,
-        expert_tensor_parallel_size=layout.etp,
-        distributed_timeout_minutes=int(world.timeout.total_seconds() // 60),
-    )
+    with _nccl_settings(world, layout) as nccl_settings:
+        parallel_state.initialize_model_parallel(
+            tensor_model_parallel_size=layout.tp,
+            pipeline_model_parallel_size=layout.pp,
+            virtual_pipeline_model_parallel_size=layout.vpp if layout.vpp > 1 else None,
+            context_parallel_size=layout.cp,
+            expert_model_parallel_size=layout.ep,
+            expert_tensor_parallel_size=layout.etp,
+            distributed_timeout_minutes=int(world.timeout.total_seconds() // 60),
+            nccl_communicator_config_path=nccl_settings,
+        )
     tensor_parallel.model_parallel_cuda_manual_seed(0)  # no dropout, so it is never drawn from
     yield ProcessGroups(
         world,
@@ -70,3 +76,16 @@ def form_groups(world: World, layout: Layout) -> Iterator[ProcessGroups]:
     )
     world.barrier()
     parallel_state.destroy_model_parallel()
+
+
+@contextmanager
+def _nccl_settings(world: World, layout: Layout) -> Iterator[str | None]:
+    """A file for Megatron, which narrows the groups that the weight sync uses."""
+    if world.device.type != "cuda" or layout.ranks == 1:
+        yield None
+        return
+    settings = {name: {"max_ctas": SYNC_CHANNELS} for name in _SYNC_GROUPS}
+    with tempfile.NamedTemporaryFile("w", suffix=".yaml") as file:
+        yaml.safe_dump(settings, file)
+        file.flush()
+        yield file.name

@@ -5,6 +5,9 @@ from itertools import accumulate, pairwise
 
 from megarl.config.schema import Config
 
+# NCCL's channels in the groups of a weight sync. Its own 32 would take 2.6 GiB of each of 8 GPUs.
+SYNC_CHANNELS = 8
+
 
 @dataclass(frozen=True)
 class Layout:

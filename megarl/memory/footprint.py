@@ -10,6 +10,7 @@ from megarl.config.schema import Stage
 from megarl.kernels.chunks import chunk_rows
 from megarl.memory.activations import stage_activations
 from megarl.memory.hardware import GIB
+from megarl.memory.nccl import engine_nccl, trainer_nccl
 from megarl.memory.parameters import fullest_stages, parameters, shard
 from megarl.memory.setup import Packing, Setup
 from megarl.memory.workload import Workload
@@ -42,8 +43,6 @@ GRAPHS = 0.22 * GIB  # its CUDA graphs, which stay too
 WORKSPACES = 0.1 * GIB  # of cuBLAS, cuDNN and Transformer Engine
 QUANTISING = 0.1 * GIB  # a chunk of weights in float32, on its way to FP8
 ENGINE_BUFFERS = 0.45 * GIB  # beside its weights
-COMMUNICATOR = 0.475 * GIB  # NCCL's buffers for one group of ranks
-THIN_COMMUNICATOR = 0.03 * GIB  # between nodes of one GPU, where it opens few channels
 
 
 class _Work(NamedTuple):
@@ -135,14 +134,13 @@ def engine_gpu(setup: Setup) -> Parts:
     active = max(starting, _Work(0, logits), key=sum)
     buckets = 2 * _largest_bucket(work)  # one arrives while the last is loaded
     buckets += _quantising(work, setup.layout)
-    communicators = 2 if tp > 1 else 1
     return dict.fromkeys(PARTS, 0.0) | {
         "weights": _engine_weights(work, tp),
         "activations": active.activations,
         "head": active.head,
         "KV cache": setup.kv_bytes,
         "buffers": WORKSPACES + ENGINE_BUFFERS + buckets + _expert_workspace(work, setup.layout),
-        "overhead": CONTEXT + _engine_context(work) + COMMUNICATOR * communicators,
+        "overhead": CONTEXT + _engine_context(work) + engine_nccl(setup),
     }
 
 
@@ -210,23 +208,6 @@ def _generating(work: Workload, tp: int) -> _Work:
     return _Work(prefill, LOGIT_BYTES * spec.vocab * rows * copies)
 
 
-def _communicators(setup: Setup) -> float:
-    """NCCL's buffers for all the groups that a trainer is in."""
-    layout = setup.layout
-    # Gradients and their norm are reduced even where a rank is alone in its group.
-    always = [layout.dp * layout.cp, layout.ranks]
-    engines = 1 + layout.engine_gpus if setup.split else layout.engine_tp
-    others = [layout.tp, layout.cp, engines, layout.tp * layout.pp, *[layout.pp] * 3]
-    if setup.work.spec.router:
-        exchange = layout.ep * layout.etp
-        one_copy = exchange * layout.pp
-        always.append(layout.expert_dp)
-        others += [exchange, one_copy, one_copy]  # for tokens, and two for the weight sync
-    shared = sum(size > 1 for size in always + others)
-    each = THIN_COMMUNICATOR if setup.hardware.local + setup.engines_beside == 1 else COMMUNICATOR
-    return COMMUNICATOR * always.count(1) + each * shared
-
-
 class _Rank:
     """One trainer's GPU, on a given stage of the pipeline."""
 
@@ -258,7 +239,7 @@ class _Rank:
                 self._optimizer += each * work.learned(name, layout, pp_stage).optimized(layout)
 
         self._has_engine = work.generate and not setup.split
-        self._overhead = CONTEXT + _communicators(setup)
+        self._overhead = CONTEXT + trainer_nccl(setup)
         self._workspaces = WORKSPACES
         self._engine_weights = 0.0
         self._generating = _IDLE

@@ -48,7 +48,8 @@ class ExpertSource:
         self.weights = _trainer_weights(shards, spec, groups)
         self.copy = groups.expert_dp.rank()
         self.copies = groups.layout.expert_dp
-        self._group = groups.expert_model
+        # The same ranks, if there is one stage. NCCL's buffers for the tokens then serve here too.
+        self._group = groups.expert_model if groups.layout.pp > 1 else groups.experts
         self._ranks = dist.get_process_group_ranks(self._group)
         holders = groups.world.gather(Holder(tuple(self.weights.layers), self.weights.shard))
         self._holders = tuple(holders[rank] for rank in self._ranks)

@@ -18,9 +18,11 @@ from megarl.kernels import experts_torch
 from megarl.memory import cost, report
 from megarl.memory.hardware import GIB, USABLE, Hardware, find_card
 from megarl.memory.layouts import open_layouts
+from megarl.memory.nccl import trainer_nccl
 from megarl.memory.parameters import most_parameters, shard, used_parameters
 from megarl.memory.placement import placements
 from megarl.memory.plan import choose
+from megarl.memory.setup import Setup
 from megarl.memory.startup import plan_on_gpus
 from megarl.memory.workload import Workload
 from megarl.models.blocks.block import PassSettings
@@ -252,6 +254,23 @@ def test_the_plan_chooses_ep_and_keeps_what_is_set():
     assert fixed.seconds > free.seconds
     with pytest.raises(InputError, match=r"parallel\.ep=3 can't split this model's 128 experts"):
         placements(workload("parallel.ep=3"), h100s(8), {"ep": 3})
+
+
+def test_an_all_to_all_costs_nccls_buffers_for_each_peer_over_nvlink():
+    def gib(card, *overrides, **axes):
+        hardware = replace(h100s(16), card=find_card(card))
+        setup = Setup(
+            workload(*overrides), hardware, Layout(16, **axes), frozenset(), False, True, 0
+        )
+        return trainer_nccl(setup) / GIB
+
+    def added(*overrides, **axes):
+        return gib("H100", *overrides, **axes) - gib("H100 PCIe", *overrides, **axes)
+
+    assert added() == 0
+    assert added(ep=16) == pytest.approx(7 * 32 * 12 / 1024)  # the other eight are on another node
+    assert added(tp=4) == pytest.approx(3 * 8 * 12 / 1024)
+    assert added("rollout.sync_whole=true", tp=4) == 0
 
 
 def test_a_run_without_ep_is_told_of_a_layout_with_it():

@@ -1,11 +1,16 @@
 """tests/training/test_layouts.py checks the values in every layout; this, the bounds and order."""
 
 import math
+from dataclasses import replace
 
 import torch
+import torch.distributed as dist
 from hypothesis import given
 from hypothesis import strategies as st
 
+from megarl.cluster.layout import Layout
+from megarl.config.schema import Model
+from megarl.models.backend import choose_backend
 from megarl.models.table import tensor_shapes
 from megarl.reshard.buckets import plan_buckets
 from tests.support.models import write_model
@@ -44,3 +49,21 @@ def test_two_buckets_of_memory_and_the_next_is_under_way_during_a_load(world, tm
         assert BUCKET < allocated <= 2 * BUCKET < model / 8
         loads = order.count("load")
         assert order == ["c10d::allreduce_", *["c10d::allreduce_", "load"] * (loads - 1), "load"]
+
+
+def test_on_gpus_megatron_narrows_the_groups_of_the_sync(world, monkeypatch):
+    choose_backend(Model(path=""), world.device)
+    from megatron.core import parallel_state
+
+    from megarl.cluster.groups import form_groups
+
+    settings = {}  # None keeps gloo's options
+    monkeypatch.setattr(
+        parallel_state, "get_nccl_options", lambda name, of: settings.update({name: of.get(name)})
+    )
+    before = set(dist.distributed_c10d._world.pg_map)
+    with form_groups(replace(world, device=torch.device("cuda")), Layout(ranks=2)):
+        narrowed = {name: own for name, own in settings.items() if own}
+    for group in set(dist.distributed_c10d._world.pg_map) - before:
+        dist.destroy_process_group(group)
+    assert narrowed == {"mp": {"max_ctas": 8}, "tp_ep_pp": {"max_ctas": 8}}

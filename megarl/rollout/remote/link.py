@@ -17,6 +17,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from megarl.cluster.clock import awake_time
+from megarl.cluster.layout import SYNC_CHANNELS
 from megarl.cluster.ray_connect import variables
 from megarl.cluster.world import WATCHED
 from megarl.reshard.canvas import Canvas
@@ -74,6 +75,7 @@ class Link:
         if self._device.type == "cuda":
             options = dist.ProcessGroupNCCL.Options()
             options._timeout = WATCHED
+            options.config.max_ctas = SYNC_CHANNELS
             # In this mode the group has no watchdog, which would end the process on an error.
             with variables({"TORCH_NCCL_BLOCKING_WAIT": "1"}):
                 self._group = dist.ProcessGroupNCCL(self._store, self._rank, self._size, options)
