@@ -14,6 +14,7 @@ from megarl.algorithms.schedules import Stages
 from megarl.checkpoint.state import State, Stateful, collect, restore
 from megarl.cluster.groups import ProcessGroups
 from megarl.config.schema import Config, Stage
+from megarl.config.teacher import HELD_OUT_KL
 from megarl.data.sample import Sample
 from megarl.data.summaries import summarise
 from megarl.job import Job
@@ -24,7 +25,7 @@ from megarl.memory.report import overrides
 from megarl.models import fp8
 from megarl.models.backend import Backend
 from megarl.models.table import shapes_in, tensor_shapes
-from megarl.monitor.metrics import HELD_OUT_KL, HELD_OUT_LOSS, Metrics, peak_tflops
+from megarl.monitor.metrics import HELD_OUT_LOSS, Metrics, peak_tflops
 from megarl.monitor.monitor import Monitor
 from megarl.reshard.changes import Bucket, SentWeights, Shards
 from megarl.reshard.dense_exchange import dense_buckets

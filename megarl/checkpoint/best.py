@@ -5,8 +5,9 @@ import re
 from collections.abc import Callable, Mapping
 from statistics import fmean
 
+from megarl.config.teacher import HELD_OUT_KL
 from megarl.errors import InputError, did_you_mean
-from megarl.monitor.metrics import HELD_OUT_KL, HELD_OUT_LOSS
+from megarl.monitor.metrics import HELD_OUT_LOSS
 
 _CORE = re.compile(r"val-core/.*/mean@[0-9]+")
 _LOSSES = (HELD_OUT_LOSS, HELD_OUT_KL)  # lower is better

@@ -6,7 +6,7 @@ from typing import Any
 
 from megarl.checkpoint.state import saved_config
 from megarl.config.schema import Config
-from megarl.monitor.metrics import HELD_OUT_KL
+from megarl.config.teacher import HELD_OUT_KL
 
 # The settings of each section on which a score depends.
 _SETTINGS: dict[str, Any] = {

@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from megarl.config.schema import Config
 
 TEACHER = "teacher"  # the first teacher's role, and the name of all in `memory.offload`
+HELD_OUT_KL = "val/teacher_kl"  # the tag of a validation's KL to the teacher
 EXACT_LOSSES = ("reverse_kl", "forward_kl")  # over the whole vocabulary
 
 

@@ -14,7 +14,6 @@ from megarl.memory.hardware import find_card
 
 Metrics = dict[str, float]
 HELD_OUT_LOSS = "val/loss"
-HELD_OUT_KL = "val/teacher_kl"
 
 
 def means(records: Iterable[Metrics]) -> Metrics:
