@@ -109,7 +109,7 @@ class Image:
             fix = "Resize the file, and remove that field."
             if name.endswith("_pixels"):
                 fix = f"Remove that field, or set data.image_kwargs.{name}={value} for all images."
-            raise InputError(f"{self} asks for {name}={value}, and no image is sized apart. {fix}")
+            raise InputError(f"{self} has its own {name}={value}, which megarl can't apply. {fix}")
 
     def loaded(self, folder: Path) -> "Image":
         """The image with its content."""
