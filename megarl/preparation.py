@@ -191,6 +191,8 @@ def _cautions(job: Job, train: bool) -> Iterator[str]:
         yield "the settings under reward.model are not used, since reward.model.path is not set"
     if config.reward.model.path and not job.needs_engine:
         yield "reward.model.path is not used, since this run generates nothing to score"
+    if train and config.critic.lora.is_on and not config.algorithm.has_critic:
+        yield "critic.lora is not used, since this algorithm has no critic"
     if train and config.algorithm.has_critic and config.critic.warmup_steps >= job.steps:
         yield "critic.warmup_steps covers the whole run: the actor will never learn"
 

@@ -120,7 +120,7 @@ def _read_folder(folder: Path, spec: ModelSpec) -> Start:
             adapters[module] = adapter
             readers |= {module + factor: partial(read, factor) for factor in (A, B)}
     except (TypeError, AttributeError, re.error) as error:
-        raise InputError(f"{CONFIG} has a malformed alpha or rank ({error}). Correct it.") from None
+        raise InputError(f"{CONFIG} has a malformed pattern or rank ({error}). Correct it.") from None
     # peft's all-linear adapts a tower too, and training on text leaves those B's at 0.
     for pair in pairs.values():
         if not adapters or _read_dense(pair, B).any():
@@ -189,6 +189,8 @@ def _scale(config: dict[str, Any], module: str, rank: int) -> float:
         return config.get(field, _USUAL)
 
     alpha = setting("lora_alpha", "alpha_pattern")
+    if not isinstance(alpha, int | float) or not 0 < alpha < math.inf:
+        raise InputError(f"{CONFIG} gives {module} the alpha {alpha!r}. Set a positive number.")
     stated_rank = setting("r", "rank_pattern")
     if module.endswith("experts.gate_up_proj") and rank == 2 * stated_rank:
         alpha *= 2  # as peft does when it joins the adapters of gate_proj and up_proj

@@ -45,7 +45,9 @@ def read(base, folder):
         ({"init_lora_weights": "pissa"}, {}, "init_lora_weights=pissa"),
         ({"peft_type": "IA3"}, {}, "peft_type=IA3"),
         ({"from_the_future": 1}, {}, "from_the_future"),
-        ({"lora_alpha": "8"}, {}, "malformed alpha"),
+        ({"lora_alpha": "8"}, {}, "the alpha '8'"),
+        ({"lora_alpha": 0}, {}, "the alpha 0"),
+        ({"alpha_pattern": {"(": 1}}, {}, "malformed pattern"),
         ({"r": 4}, {}, "has rank 3, and adapter_config.json says 4"),
         ({"alpha_pattern": {"k_proj": 1}}, {}, "q_proj and .*k_proj differ"),
         ({}, {"lm_head.lora_A.weight": (3, 48), "lm_head.lora_B.weight": (101, 3)}, "lm_head"),
@@ -88,6 +90,7 @@ def test_a_folder_is_no_model_and_names_its_base(tmp_path):
     config = write_adapters(model_folder("builtin:tiny"), tmp_path) / CONFIG
     with pytest.raises(InputError, match=r"holds only adapters.*model.lora.path"):
         notes(f"model.path={tmp_path}")
+    assert "critic.lora is not used" in notes("critic.lora.rank=2")
     for name, is_noted in (("builtin:tiny", False), ("owner/tuned", True)):
         fields = json.loads(config.read_text()) | {"base_model_name_or_path": name}
         config.write_text(json.dumps(fields))

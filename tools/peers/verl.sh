@@ -9,7 +9,8 @@
 # step. VERL_EXPERTS=grouped_mm takes transformers' own instead. Report the faster of the two.
 #
 # Nor have those for LoRA, which follows the workload's recipe. By default vLLM serves the adapters.
-# VERL_LORA_MERGE=True sends it merged weights instead. Report the faster of the two.
+# VERL_LORA_MERGE=True sends it merged weights instead. Report the faster of the two. With bfloat16
+# weights, verl's adapters have no float32 masters, so it does a little less work than megarl.
 #
 # Nor have those for turns-1.5B, which verl plays through the agent loop in verl_turns.py.
 # VERL_AGENT_WORKERS sets the number of its workers. Report the fastest.
