@@ -15,6 +15,7 @@ from torch.distributed import ProcessGroup
 from torch.nn.functional import pad
 
 from megarl.kernels.matmul import add_product, float32_product
+from megarl.kernels.merge import add_change
 from megarl.models.adapters import A, B, shard_shape
 from megarl.models.blocks.experts import ROW_ALIGNMENT
 from megarl.models.entry import Entry
@@ -44,8 +45,7 @@ class Adapted:
     def merged(self, base: Tensor | None = None) -> Tensor:
         """The merged matrix, as a new tensor. `base` stands in for a parameter that is parked."""
         base = self.base if base is None else base
-        merge = torch.addmm if base.ndim == 2 else torch.baddbmm
-        return merge(base, self._wide_b(), self.a, alpha=self.scale)
+        return add_change(base, self._wide_b() @ self.a, self.scale)
 
     def add_gradients(self, by_outputs: Tensor, inputs: Tensor) -> None:
         """From the gradient of a product's outputs, and its inputs. Both have a row a token."""

@@ -8,6 +8,7 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
+from megarl.kernels.merge import add_change
 from megarl.models.adapters import A, Adapters, B, sites
 from megarl.models.spec import ModelSpec
 from megarl.models.stored import Slices, Stored, StoredWeights
@@ -55,7 +56,7 @@ class MergedFiles:
         return whole
 
     def rows(self, name: str, first: int, count: int) -> Tensor:
-        """A part of a tensor's first dimension. The caller rounds the merged float32 rows."""
+        """A part of a tensor's first dimension. If it has no adapter, it is as stored."""
         base = self._open(name)[first : first + count]
         site = self._sites.get(name)
         if site is None:
@@ -67,12 +68,9 @@ class MergedFiles:
             b = b[site.expert, site.first_row :]
         if base.ndim == 3:
             a = a[first : first + count]
-        change = b[first : first + count] @ a
-        return (
-            base.to(self._device, self._precision)
-            .float()
-            .add(change, alpha=self._adapters[site.module].scale)
-        )
+        change = (b[first : first + count] @ a).to(self._precision)
+        base = base.to(self._device, self._precision)
+        return add_change(base, change, self._adapters[site.module].scale)
 
     def _open(self, name: str) -> Slices:
         """Each file is opened once, because its header may list thousands of experts."""

@@ -120,7 +120,9 @@ def _read_folder(folder: Path, spec: ModelSpec) -> Start:
             adapters[module] = adapter
             readers |= {module + factor: partial(read, factor) for factor in (A, B)}
     except (TypeError, AttributeError, re.error) as error:
-        raise InputError(f"{CONFIG} has a malformed pattern or rank ({error}). Correct it.") from None
+        raise InputError(
+            f"{CONFIG} has a malformed pattern or rank ({error}). Correct it."
+        ) from None
     # peft's all-linear adapts a tower too, and training on text leaves those B's at 0.
     for pair in pairs.values():
         if not adapters or _read_dense(pair, B).any():

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from megarl.kernels.merge import add_change
 from megarl.models.adapters import A, B
 from megarl.models.entry import Shape
 from megarl.models.peft_folder import Start
@@ -52,8 +53,8 @@ class PlainAdaptedModel(PlainModel):
             return base
         names = (module + A, module + B)
         a, b = (self._factors[x] if perturbed else readers[x]().to(base.dtype) for x in names)
-        change = self._start.adapters[module].scale * b.float() @ a.float()
-        return (base.float() + change).to(base.dtype)
+        change = (b.float() @ a.float()).to(base.dtype)
+        return add_change(base, change, self._start.adapters[module].scale)
 
     def _trained_gradients(self, computed: dict[str, Tensor]) -> dict[str, Tensor]:
         gradients = {}

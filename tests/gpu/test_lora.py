@@ -1,7 +1,9 @@
 """Adapters in bf16 against peft, and through vLLM."""
 
 import pytest
+import torch
 
+from megarl.kernels.merge import add_change
 from tests.support.families import write_family
 from tests.support.lora import adapted_update, peft_update, write_adapters
 from tests.support.models import make_samples, plain_model
@@ -29,6 +31,13 @@ def test_bf16_update(tmp_path, backend):
     cases = {family: (adapted_update, each | options) for family, each in inputs.items()}
     for family, ((update, _),) in on_ranks(1, cases, tmp_path).items():
         assert_same_update(update, peft_update(**inputs[family]), 0.08)
+
+
+def test_the_merge_kernel_rounds_as_the_cpu_does():
+    base, change = torch.randn(2, 3, 500, 77).bfloat16()
+    expected = add_change(base, change, 2.0**-10)
+    assert add_change(base.cuda(), change.cuda(), 2.0**-10).cpu().equal(expected)
+    assert add_change(base.cuda(), change.cuda() * torch.nan, 1.0).isnan().all()
 
 
 def test_a_sleeping_engine_wakes_with_the_base_and_the_adapters(smollm2, tmp_path):

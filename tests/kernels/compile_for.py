@@ -17,12 +17,14 @@ from megarl.kernels import (
     experts_triton,
     head_triton,
     layers_triton,
+    merge_triton,
     sampling_triton,
 )
 from megarl.kernels.decode_tiles import Card
 from megarl.kernels.decode_torch import Heads, Projection, Stream
 from megarl.kernels.head import Head
 from megarl.kernels.head_torch import Factors
+from megarl.kernels.merge import HASH
 
 CARDS = {
     80: Card(108, 163 * 1024, overlaps=False),
@@ -73,6 +75,7 @@ def main(arch):
         experts_triton.activate(hidden, reference, 7.0)
         experts_triton.activate_backward(hidden, reference, activation, 7.0)
         experts_triton.accumulate(weight.float(), weight)
+    merge_triton.add_change(*torch.zeros(2, 16, 128, dtype=torch.bfloat16), 1.0, HASH)
     ids = torch.zeros(16, dtype=torch.int64)
     sampling_triton.draw(torch.zeros(16, 151_936), reference, ids, ids, ids, reference)
     decode(CARDS[arch], rows=32)

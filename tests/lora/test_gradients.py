@@ -3,6 +3,11 @@
 import pytest
 import torch
 
+from megarl.config.lora import Lora
+from megarl.models.folder import weight_files
+from megarl.models.merged import MergedFiles
+from megarl.models.peft_folder import read_start
+from megarl.models.spec import read_spec
 from tests.support.families import has_delta_nets, write_family
 from tests.support.lora import (
     ALL_LINEAR,
@@ -61,6 +66,21 @@ def assert_like_peft(result, base, adapters):
 def test_one_rank(world, family, options, tmp_path):
     case = make_case(tmp_path, family, **options)
     assert_like_peft(adapted_update(world, **case, samples=SAMPLES), **case)
+
+
+def test_in_bfloat16_the_trainer_merges_as_exports_and_replicas_do(world, tmp_path):
+    case = make_case(tmp_path, "qwen2_moe", **ALL_LINEAR, lora_alpha=0.01)
+    _, trainers = adapted_update(world, **case, samples=SAMPLES[1:2], dtype="bfloat16")
+    spec = read_spec(case["base"], 1)
+    base = weight_files(case["base"], spec)
+    adapters, readers, _ = read_start(Lora(path=str(case["adapters"])), spec)
+    files = MergedFiles(spec, base, adapters, lambda name: readers[name](), torch.bfloat16)
+    changed = 0
+    differing = 0
+    for name, weight in trainers.items():
+        changed += (weight != base[name].open()[:].bfloat16()).sum()
+        differing += (weight != files.whole(name)).sum()
+    assert differing < changed / 1000  # B @ A may be summed in another order
 
 
 @pytest.mark.slow

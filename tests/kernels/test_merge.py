@@ -1,0 +1,39 @@
+"""The rounding of a merged matrix. Without a GPU, the kernel runs under Triton's interpreter."""
+
+import pytest
+import torch
+
+from megarl.kernels.merge import HASH, add_change
+
+
+def matrices(*shape):
+    random = torch.Generator().manual_seed(0)
+    base, change = torch.randn(2, *shape, generator=random)
+    return (0.02 * base).bfloat16(), change.bfloat16()
+
+
+@pytest.mark.parametrize("scale", [2.0**-20, 2.0**-17, 2.0**-7])
+def test_a_change_survives_on_average_however_small(scale):
+    base, change = matrices(1000, 1000)
+    merged = add_change(base, change.clone(), scale).double()
+    exact = scale * change.double()
+    kept = ((merged - base) * exact).sum() / exact.square().sum()
+    assert kept == pytest.approx(1, abs=0.05)
+    step = 2.0**-7 * (base + exact).abs()
+    assert ((merged - base - exact).abs() <= step).all()
+
+
+def test_without_a_change_the_base_stays():
+    base, change = matrices(100, 100)
+    base[0, :2] = torch.tensor([0, torch.inf])
+    assert add_change(base, torch.zeros_like(change), 1.0).equal(base)
+
+
+def test_the_kernel_gives_the_same_bits():
+    merge_triton = pytest.importorskip("megarl.kernels.merge_triton")
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    base, change = matrices(3, 50, 31)
+    expected = add_change(base, change.clone(), 2.0**-14)
+    merged = merge_triton.add_change(base.to(device), change.to(device), 2.0**-14, HASH)
+    assert merged.cpu().equal(expected)
+    assert not expected.equal(base)
