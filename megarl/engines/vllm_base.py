@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from megarl.cluster.allocator import stop_expandable_segments
 from megarl.cluster.world import World
 from megarl.config.schema import Config
 from megarl.data.sample import Key
@@ -55,7 +56,7 @@ class VllmBase(ABC):
         known = [argument.name for argument in fields(EngineArgs)]
         arguments = engine_arguments(config, spec, own_arguments, known)
         vllm_process.use_cache_of(world.device)
-        vllm_process.stop_expandable_segments()
+        stop_expandable_segments()
         with (
             vllm_process.keeping_config_class(spec.vllm_config()["model_type"]),
             _windows(spec),

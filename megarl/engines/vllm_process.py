@@ -7,9 +7,6 @@ from pathlib import Path
 
 import torch
 
-# torch reads the first of these that is set.
-_ALLOCATOR_VARIABLES = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
-
 
 def set_import_variables() -> None:
     """Sets what vLLM may read as it is imported."""
@@ -33,21 +30,6 @@ def use_cache_of(device: torch.device) -> None:
     name = f"device{device.index or 0}"
     if root.name != name:
         os.environ["VLLM_CACHE_ROOT"] = str(root / name)
-
-
-def stop_expandable_segments() -> None:
-    """Turns off the user's `expandable_segments`. The trainer turns it on after the engine's start.
-
-    vLLM's all-reduce shares buffers by CUDA IPC, which refuses such memory. The variables change
-    too, because vLLM reads them to put the option back.
-    """
-    for variable in reversed(_ALLOCATOR_VARIABLES):
-        options = os.environ.get(variable, "").replace(" ", "").split(",")
-        if "expandable_segments:True" in options:
-            options[options.index("expandable_segments:True")] = "expandable_segments:False"
-            os.environ[variable] = ",".join(options)
-            # With the other options, since this call resets some that it isn't given.
-            torch._C._accelerator_setAllocatorSettings(os.environ[variable])
 
 
 @contextmanager

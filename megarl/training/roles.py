@@ -5,11 +5,11 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 
 from megarl.algorithms import kl
 from megarl.algorithms.order import POLICY, Pass, Training, step_order
 from megarl.algorithms.schedules import learning_rate
+from megarl.cluster.allocator import start_expandable_segments
 from megarl.cluster.groups import ProcessGroups
 from megarl.config.schema import Config, Stage
 from megarl.config.teacher import TEACHER
@@ -66,8 +66,7 @@ class Roles:
         self._optimizers_are_stale = False
 
         if groups.world.device.type == "cuda":
-            # Packs differ in size, and fixed segments would fragment. vLLM's pools need those.
-            torch._C._accelerator_setAllocatorSettings("expandable_segments:True")
+            start_expandable_segments()  # only now, because vLLM's pools need fixed ones
 
         def build(spec: ModelSpec, files: StoredWeights, is_policy: bool = False) -> Network:
             layers = backend if is_policy else replace(backend, fp8=False)

@@ -9,6 +9,7 @@ import pytest
 import torch
 from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedConfig, Qwen3_5Config
 
+from megarl.cluster import allocator
 from megarl.config.load import load_config
 from megarl.engines import choice, vllm_process
 from megarl.engines.vllm_arguments import engine_arguments
@@ -165,15 +166,17 @@ def test_each_device_has_its_own_compile_cache(monkeypatch):
 
 
 @pytest.mark.parametrize("variable", ["PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF"])
-def test_expandable_segments_are_off_for_the_start(variable, monkeypatch):
+def test_expandable_segments_are_off_for_the_start_and_other_options_stay(variable, monkeypatch):
     calls = []
     monkeypatch.setattr(torch._C, "_accelerator_setAllocatorSettings", calls.append)
     monkeypatch.setenv(variable, "max_split_size_mb:64")
-    vllm_process.stop_expandable_segments()
+    allocator.stop_expandable_segments()
     assert not calls
     monkeypatch.setenv(variable, "max_split_size_mb:64, expandable_segments:True")
-    vllm_process.stop_expandable_segments()
+    allocator.stop_expandable_segments()
     assert calls == [os.environ[variable]] == ["max_split_size_mb:64,expandable_segments:False"]
+    allocator.start_expandable_segments()
+    assert calls[1:] == ["max_split_size_mb:64,expandable_segments:True"]
 
 
 def test_transformers_gets_back_the_config_class_that_vllm_replaces(monkeypatch):
