@@ -22,7 +22,9 @@ class Teacher(Section):
     )
     revision: str | None = Field(None, description="As `model.revision`, for `teacher.path`.")
     by_source: dict[str, str] = Field(
-        {}, description="A teacher for each `data_source` named here. It wins over `path`."
+        {},
+        description="A teacher for each `data_source` named here. It wins over `path`. A hub "
+        "model here isn't pinned to a commit.",
     )
     coef: Amount = Field(1.0, description="Weight of the teacher's term in the loss.")
     loss: Literal["reverse_kl", "forward_kl", "k1", "k2", "k3", "abs"] = Field(
