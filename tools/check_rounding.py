@@ -1,7 +1,8 @@
 """How much of a bfloat16 run's update is left in the rounded weights that it computes with.
 
-    megarl train quickstart model.dtype=bfloat16 run.keep_samples=true run.dir=RUN ...
-    python tools/check_rounding.py RUN STEP [STEP ...]
+    megarl train quickstart model.dtype=bfloat16 model.lora.rank=32 optimizer.lr=1e-5 \\
+        optimizer.schedule=constant run.keep_samples=true run.dir=RUN
+    python tools/check_rounding.py RUN 16
 
 Each step needs a checkpoint. Its float32 export is the exact policy, which is also what unmerged
 adapters compute, and its bfloat16 export is the rounded one. transformers scores the step's samples
