@@ -14,7 +14,7 @@ rollout:
   samples_per_prompt: 8
   max_response_tokens: 128
 optimizer:
-  lr: 5e-6
+  lr: 2e-5  # SmolLM2's weights are large, and bfloat16 would round away much smaller steps
 run:
   steps: 40
   eval_every: 10
