@@ -249,8 +249,10 @@ def _meet(backend: str, patience: timedelta, timeout: timedelta) -> dist.Process
             "name their network in GLOO_SOCKET_IFNAME and NCCL_SOCKET_IFNAME. Late ranks get "
             "run.start_minutes."
         ) from None
+    # Public from torch 2.14, which warns of the private name.
+    set_timeout = getattr(dist, "set_timeout", None) or dist.distributed_c10d._set_pg_timeout
     for group in (host, dist.group.WORLD):
-        dist.distributed_c10d._set_pg_timeout(timeout, group)
+        set_timeout(timeout, group)
     return host
 
 
