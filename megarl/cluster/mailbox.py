@@ -49,7 +49,8 @@ class Mailbox:
 
     def __init__(self, network: Network) -> None:
         self.network = network
-        self._inbox = queue.SimpleQueue[bytes]()
+        # Not a SimpleQueue, whose `get` can miss its timeout for ever after a signal.
+        self._inbox = queue.Queue[bytes]()
         self._outboxes: dict[Address, _Outbox] = {}  # which only the loop's thread changes
         self._arrived: dict[bytes, int] = {}  # messages, by the name of a peer's outbox
         listener, self.address = _listen(network.first_host)

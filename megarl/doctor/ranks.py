@@ -163,7 +163,7 @@ def follow(offered: Sequence[Check], seconds: float) -> int:
 
 def _in_time(call: Callable[[], T], seconds: float) -> T:
     """Calls the store on a thread, because its own time limit doesn't cover a frozen host."""
-    outcomes = queue.SimpleQueue[T | Exception]()
+    outcomes = queue.Queue[T | Exception]()
 
     def run() -> None:
         try:

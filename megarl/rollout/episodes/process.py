@@ -44,7 +44,8 @@ class WorkerProcess:
             theirs.close()
         self._channel = Connection(os.dup(self._socket.fileno()))
         self._outbox = queue.SimpleQueue[Setup | Command | None]()
-        self._inbox = queue.SimpleQueue[Report | None]()
+        # Not a SimpleQueue, whose `get` can miss its timeout for ever after a signal.
+        self._inbox = queue.Queue[Report | None]()
         self._outbox.put(setup)
         self._threads = [
             threading.Thread(target=carry, name="episodes", daemon=True)
