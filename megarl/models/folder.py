@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from functools import partial
 from pathlib import Path
 
 from safetensors import SafetensorError
@@ -91,15 +92,19 @@ def _find(path: str, patterns: list[str], revision: str | None) -> Path:
     from huggingface_hub.errors import GatedRepoError
     from huggingface_hub.utils import disable_progress_bars
 
+    download = partial(snapshot_download, path, revision=revision, allow_patterns=patterns)
     try:
         with nullcontext() if _WEIGHTS in patterns else disable_progress_bars():
-            return Path(snapshot_download(path, revision=revision, allow_patterns=patterns))
+            return Path(download())
     except GatedRepoError:
         raise InputError(
             f"model.path: {path} is gated. Accept its licence at https://huggingface.co/{path}, "
             "and run `hf auth login` or set HF_TOKEN."
         ) from None
     except Exception as error:  # the hub client raises its HTTP library's errors too
+        # Without the hub, the client opens a cached commit only if told to stay local.
+        with suppress(OSError, ValueError):
+            return Path(download(local_files_only=True))
         reason = str(error).strip().partition("\n")[0]
         wanted = f"its revision {revision} " if revision else ""
         raise InputError(

@@ -73,3 +73,18 @@ def test_a_gated_model_is_called_gated(monkeypatch):
     monkeypatch.setattr("huggingface_hub.snapshot_download", download)
     with pytest.raises(InputError, match=r"is gated\. Accept its licence.*HF_TOKEN"):
         find_model("someone/gated")
+
+
+def test_a_cached_commit_needs_no_hub(refs, monkeypatch):
+    """The client asks for a commit's list of files, unless the cache has one. Older ones don't."""
+
+    def unreachable(*arguments, **options):
+        raise ConnectionError("no route")
+
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(Path("hub").resolve()))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
+    for method in ("repo_info", "list_repo_tree"):
+        monkeypatch.setattr(f"huggingface_hub.HfApi.{method}", unreachable)
+    assert find_model("someone/tiny", weights=True, revision=OLD).name == OLD
+    with pytest.raises(InputError, match="no route"):
+        find_model("someone/tiny", revision="c" * 40)
