@@ -10,6 +10,8 @@ _MAX_FP8_GAP = 0.3
 _BASELINE_STEPS = 3
 _FACTOR = 2.0
 _MARGIN = 0.002
+# Of a step that skips more of its tokens than this, too few are left to show a growth.
+_MOST_SKIPPED = 0.8
 
 
 class GapAlarm:
@@ -27,21 +29,23 @@ class GapAlarm:
     def restore(self, state: dict[str, Any]) -> None:
         self.healthy = state["healthy_gaps"]
 
-    def check(self, gap: float) -> str | None:
+    def check(self, gap: float, skipped: float = 0.0) -> str | None:
         """A warning, if the gap is large or has grown.
 
         It compares with the first steps, because an engine that misses its syncs drifts slowly.
+        `skipped` is the share of the step's tokens that the trainer didn't compute.
         """
         advice = (
             "The engine may not have the trainer's weights: run `megarl verify` on this recipe."
         )
         subject = f"the log-prob gap between engine and trainer is {gap:.4f}"
-        if self.healthy:
+        is_steady = skipped <= _MOST_SKIPPED
+        if self.healthy and is_steady:
             usual = statistics.median(self.healthy)
             if gap > _FACTOR * usual + _MARGIN:
                 return f"{subject}, up from {usual:.4f}. {advice}"
         if gap > self._max_gap and not self._truncated:
             return f"{subject}, more than rounding explains. {advice}"
-        if len(self.healthy) < _BASELINE_STEPS:
+        if is_steady and len(self.healthy) < _BASELINE_STEPS:
             self.healthy.append(gap)
         return None

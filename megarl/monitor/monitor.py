@@ -247,7 +247,7 @@ class Monitor:
         gap = self.metrics.get("training/rollout_logprob_gap")
         if gap is None or self._job.replay:  # whose log-probs come from another run's engine
             return
-        warning = self.alarm.check(gap)
+        warning = self.alarm.check(gap, self.metrics.get("perf/skipped_token_ratio", 0.0))
         if warning:
             console.warn(warning)
 

@@ -40,6 +40,16 @@ def test_the_gap_alarm(truncated, gaps, first_warning):
     assert next((i for i, gap in enumerate(gaps) if alarm.check(gap)), None) == first_warning
 
 
+def test_a_few_samples_ring_the_alarm_only_for_a_large_gap():
+    """These are a healthy run's gaps, from the 8 of its 256 samples that it computed."""
+    alarm = GapAlarm(truncated=False)
+    assert not alarm.check(0.006)
+    for gap in (0.0031, 0.0026, 0.0172, 0.0185):
+        assert not alarm.check(gap, skipped=248 / 256)
+    assert not alarm.check(0.013)  # the low ones did not become the usual
+    assert "more than rounding" in alarm.check(0.2, skipped=248 / 256)
+
+
 def test_metrics_by_hand():
     metrics = batch_metrics(Summaries.of(BATCH))
     assert metrics["critic/score/mean"] == 0.75
