@@ -44,6 +44,8 @@ from megarl.verify.sizing import PROMPT_TOKENS, RESPONSE_TOKENS
 
 # A limit is this many times the error that rounding causes in transformers itself.
 ROUNDING_FACTOR = 3
+# The plain model rounds only its matrices to FP8. The trainer rounds inputs and gradients too.
+_FP8_GRADIENT_FACTOR = 2
 MIN_LIMITS = {torch.float32: 1e-4, torch.bfloat16: 1e-2}
 _MIN_LOSS_SCALE = 1e-2  # an on-policy loss can be near 0, where a relative error means nothing
 _MIN_ROUTES_LIMIT = 1e-2  # near-ties fall either way even in float32
@@ -286,7 +288,7 @@ class Verifier:
         rounded = oracle.rounded.gradients
         exact_norm = _total_norm(exact.values())
         rounding = _total_norm(rounded[name].float() - exact[name] for name in rounded)
-        limit = self._limit(rounding / exact_norm)
+        limit = self._gradient_limit(rounding / exact_norm)
         return Check("gradient norm", "relative", abs(norm / exact_norm - 1), limit)
 
     def _check_each_gradient(self, gradients: Shards, oracle: _Oracle | None) -> list[Check]:
@@ -317,7 +319,7 @@ class Verifier:
             error, rounding, norm = np.sqrt(np.sum(list(errors.values()), axis=0)).tolist()
             norm = max(norm, 1e-30)
             worst = max(errors, key=errors.__getitem__)
-            limit = self._limit(rounding / norm)
+            limit = self._gradient_limit(rounding / norm)
             checks.append(Check("each gradient", "relative", error / norm, limit, worst))
         return checks
 
@@ -392,6 +394,10 @@ class Verifier:
             shards, trainer.job.spec, trainer.groups, bucket_bytes, table=table
         ):
             yield from bucket.items()
+
+    def _gradient_limit(self, rounding_error: float) -> float:
+        factor = _FP8_GRADIENT_FACTOR if self._trainer.config.model.fp8 else 1
+        return self._limit(factor * rounding_error)
 
     def _limit(self, rounding_error: float) -> float:
         return max(ROUNDING_FACTOR * rounding_error, MIN_LIMITS[self._network.dtype])

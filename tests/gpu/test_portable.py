@@ -71,4 +71,5 @@ def test_a_run_with_partial_rollouts_has_a_small_gap_and_says_that_bursts_are_of
     settings = ["rollout={engine: vllm_portable, max_staleness: 1}", "run.steps=4"]
     done = megarl("train", "tiny", *settings, f"run.dir={tmp_path}")
     assert "bursts are off" in done.stderr
-    assert read_jsonl(tmp_path / "metrics.jsonl")[0]["training/rollout_logprob_gap"] < 0.03
+    _validation, first, *_ = read_jsonl(tmp_path / "metrics.jsonl")
+    assert first["training/rollout_logprob_gap"] < 0.03
