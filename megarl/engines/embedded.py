@@ -23,6 +23,7 @@ from megarl.engines.transformers_images import auto_class, memory_name, with_ima
 from megarl.errors import RunError
 from megarl.memory import kv_cache
 from megarl.memory.workload import EMBEDDED_CACHE
+from megarl.models.plain_delta_rule import use_plain_delta_rule
 from megarl.models.spec import ModelSpec
 from megarl.models.table import tensor_shapes
 from megarl.models.tile_positions import keep_tile_positions_exact
@@ -92,6 +93,7 @@ class EmbeddedEngine:
         with device:
             self._model = auto_class(spec).from_config(config, dtype=dtype).eval()
         keep_tile_positions_exact(self._model)
+        use_plain_delta_rule()
         tensors = self._model.state_dict()
         self._weights = {
             name: tensors[memory_name(spec, transformers_name(name))]

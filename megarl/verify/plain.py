@@ -22,6 +22,7 @@ from megarl.engines.expert_names import in_transformers, transformers_name
 from megarl.engines.fp8 import rounded
 from megarl.engines.transformers_images import auto_class, with_images
 from megarl.models.folder import weight_files
+from megarl.models.plain_delta_rule import use_plain_delta_rule
 from megarl.models.spec import ModelSpec, read_spec
 from megarl.models.table import buffer_names, tensor_shapes
 from megarl.models.tile_positions import keep_tile_positions_exact
@@ -89,6 +90,7 @@ class PlainModel:
             self._model = auto_class(spec).from_pretrained(folder, config=config, **options)
         self._model.to(device)
         keep_tile_positions_exact(self._model)
+        use_plain_delta_rule()
         _resize_vocabulary(self._model, spec.vocab)
         # Or the padding token's row would get no gradient, though here it is an ordinary token.
         self._model.get_input_embeddings().padding_idx = None

@@ -24,7 +24,7 @@ from megarl.models.spec import read_spec
 from megarl.models.splits import check_layout
 from tests.support.families import FAMILIES, FULL, LINEAR, RELEASED, SLIDING, write_family
 from tests.support.models import BASE, make_samples, plain_model
-from tests.support.processes import megarl, read_jsonl
+from tests.support.processes import megarl, python, read_jsonl
 
 TOWER = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 1, "patch_size": 2}
 TOWER |= {"out_hidden_size": BASE["hidden_size"], "num_position_embeddings": 4}
@@ -126,3 +126,28 @@ def test_the_plan_counts_a_real_models_parameters(shared_data, name):
     with torch.device("meta"):
         model = whole.from_config(AutoConfig.from_pretrained(folder))
     assert parameters(read_spec(folder, 1)) == pytest.approx(model.num_parameters(), rel=1e-4)
+
+
+WITH_BROKEN_FLA = """
+import sys, types, torch
+from pathlib import Path
+from megarl.models.spec import read_spec
+from megarl.verify.plain import PlainModel
+
+def kernel(q, k, v, g, beta, **options):
+    raise SystemExit("fla-core was called")
+
+rule = types.ModuleType("fla.ops.gated_delta_rule")
+rule.chunk_gated_delta_rule = rule.fused_recurrent_gated_delta_rule = kernel
+sys.modules |= {"fla": types.ModuleType("fla"), rule.__name__: rule}
+from transformers.integrations import hub_kernels
+vars(hub_kernels).get("_PACKAGE_SUPPORTED_DEVICES", {}).clear()  # as in 5.17
+folder = Path(sys.argv[1])
+plain = PlainModel(folder, read_spec(folder, 8), torch.float32, 1.0, torch.device("cpu"))
+print(plain._model(torch.tensor([[3, 4, 5]])).logits.isfinite().all())
+"""
+
+
+def test_the_plain_model_leaves_fla_alone(tmp_path):
+    done = python("-c", WITH_BROKEN_FLA, write_family(tmp_path, "qwen3_5_text"))
+    assert done.stdout == "tensor(True)\n", done.stderr

@@ -9,6 +9,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageText
 from transformers.core_model_loading import revert_weight_conversion
 
 from megarl.data.sample import Key, Sample, spans_of
+from megarl.models.plain_delta_rule import use_plain_delta_rule
 from megarl.models.rope import Rope
 from megarl.models.spec import ModelSpec
 from tests.support.experts import following
@@ -51,6 +52,7 @@ def write_model(folder, seed=0, **fields):
 
 
 def plain_model(folder, dtype=torch.float32):
+    use_plain_delta_rule()
     sees = AutoConfig.from_pretrained(folder).model_type in SEEING
     kind = AutoModelForImageTextToText if sees else AutoModelForCausalLM
     # Its grouped products take no float64.
