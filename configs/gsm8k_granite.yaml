@@ -19,5 +19,5 @@ algorithm:
 optimizer:
   lr: 4e-6
 run:
-  steps: 40
-  eval_every: 20
+  steps: 30
+  eval_every: 10

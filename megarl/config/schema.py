@@ -102,8 +102,7 @@ class Rollout(Agents):
     )
     fused_decode: bool = Field(
         False,
-        description="The fast engine decodes up to 32 rows with megarl's own fused kernels. They "
-        "have never run on a GPU.",
+        description="The fast engine decodes up to 32 rows with megarl's own fused kernels.",
     )
     gpus: int = Field(
         0, ge=0, description="GPUs for engines alone, beside the trainer's. 0: they share its GPUs."

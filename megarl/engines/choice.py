@@ -13,7 +13,7 @@ from megarl.models.spec import ModelSpec
 FAST_VLLM = "0.26.0"  # the fast engine drives its scheduler and model runner, which change often
 OLDEST_VLLM = "0.24.0"
 _FLOAT32_LOGITS = "0.26.0"  # the first vLLM that has them
-_RAN_ON_A_GPU = {"torch": "2.11.0", "vllm": FAST_VLLM}
+_RAN_ON_A_GPU = {"torch": ("2.11.0",), "vllm": (OLDEST_VLLM, FAST_VLLM)}
 _LEAST_TEMPERATURE = 0.01  # vLLM's sampler raises a lower one to this
 _FUSED_FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
 
@@ -50,8 +50,7 @@ def engine_notes(engine: str, spec: ModelSpec) -> list[str]:
         reason = _burst_obstacle(spec) or "rollout.engine is vllm_portable"
         notes.append(
             f"bursts are off, because {reason}. vLLM's own sampler takes a token at a time, "
-            "which is slower, above all for small models. This engine has never run on a GPU: "
-            "watch the log-prob gap."
+            "which is slower, above all for small models."
         )
         if Version(_installed("vllm")) < Version(_FLOAT32_LOGITS):
             notes.append(
@@ -62,7 +61,7 @@ def engine_notes(engine: str, spec: ModelSpec) -> list[str]:
     untried = [
         f"{name} {_installed(name)}"
         for name in libraries
-        if _installed(name) != _RAN_ON_A_GPU[name]
+        if _installed(name) not in _RAN_ON_A_GPU[name]
     ]
     if untried:
         notes.append(

@@ -4,16 +4,15 @@
 #   verl.sh WORKLOAD_DIR STEPS OUT.jsonl          # synchronous
 #   verl.sh WORKLOAD_DIR STEPS OUT.jsonl async    # verl's colocate_async mode
 #
-# The settings for tail-MoE have never run: they come from reading verl's source. Its FSDP2 engine
-# replays no routes. Its experts are Liger's fused ones, which tune about 180 kernels in the first
-# step. VERL_EXPERTS=grouped_mm takes transformers' own instead. Report the faster of the two.
+# For tail-MoE, its experts are Liger's fused ones, which tune about 180 kernels in the first step.
+# VERL_EXPERTS=grouped_mm takes transformers' own, which are slower. It replays no routes.
 #
-# Nor have those for LoRA, which follows the workload's recipe. By default vLLM serves the adapters.
-# VERL_LORA_MERGE=True sends it merged weights instead. Report the faster of the two. With bfloat16
-# weights, verl's adapters have no float32 masters, so it does a little less work than megarl.
+# It plays turns-1.5B through the agent loop in verl_turns.py, on VERL_AGENT_WORKERS workers.
 #
-# Nor have those for turns-1.5B, which verl plays through the agent loop in verl_turns.py.
-# VERL_AGENT_WORKERS sets the number of its workers. Report the fastest.
+# The settings for LoRA have never run: they come from reading verl's source. They follow the
+# workload's recipe. By default vLLM serves the adapters, and VERL_LORA_MERGE=True sends it merged
+# weights instead. Report the faster of the two. With bfloat16 weights, verl's adapters have no
+# float32 masters, so it does a little less work than megarl.
 #
 # verl has pins of its own. If they are in a folder apart, name it in VERL_SITE.
 set -euo pipefail
