@@ -17,7 +17,9 @@ def contract(world, folders, caches_prefixes):
     settings += ["rollout.max_response_tokens=240", "algorithm.routing_replay=none"]
     settings += [f"rollout.vllm.enable_prefix_caching={caches_prefixes}"]
     engine = PortableEngine(load_config("tiny", settings), read_spec(folders[0], 256), world)
-    return check_engine(engine, world, folders, torch.bfloat16, 0.05)
+    # bfloat16 alone moves transformers' own log-probs by 0.04, or by 0.08 with experts.
+    tolerance = 0.15 if read_spec(folders[0], 256).router else 0.05
+    return check_engine(engine, world, folders, torch.bfloat16, tolerance)
 
 
 @pytest.mark.parametrize(

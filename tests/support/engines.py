@@ -128,7 +128,8 @@ def check_engine(engine, world, folders, dtype, tolerance, tp=1):
     assert [s.key for s in samples] == [(g, m) for g in range(2) for m in range(8)]
     assert len({tuple(ids) for ids in tokens(samples)}) == 16, "samples repeat"
     assert all(len(s.response_ids) == 32 and s.finish == "length" for s in samples)
-    assert gap(first, samples) < tolerance, "log-probs must include the temperature"
+    first_gap = gap(first, samples)
+    assert first_gap < tolerance, f"the gap is {first_gap}: do log-probs include the temperature?"
 
     stops = tuple(range(0, 100, 7))
     stopped = run(stop_ids=stops)
