@@ -22,6 +22,7 @@ def add_change(base: Tensor, change: Tensor, scale: float) -> Tensor:
         return merge_triton.add_change(base.contiguous(), change.contiguous(), scale, HASH)
     dither = base.view(torch.int16).int().mul_(HASH).bitwise_and_(0xFFFF)
     total = base.float().add_(change, alpha=scale)
-    # A bfloat16 is the upper half of a float32, into which the dither may carry.
+    # A bfloat16 is the upper half of a float32, into which the dither may carry. A NaN needs no
+    # guard as in the kernel: a CPU's keeps the empty lower half that it had as a bfloat16.
     bits = total.view(torch.int32).add_(dither).bitwise_right_shift_(16)
     return bits.short().view(torch.bfloat16)

@@ -29,6 +29,14 @@ def test_without_a_change_the_base_stays():
     assert add_change(base, torch.zeros_like(change), 1.0).equal(base)
 
 
+def test_no_carry_turns_a_nan_into_a_number():
+    every = torch.arange(-(2**15), 2**15).short().view(torch.bfloat16)
+    for bits in (0x7FFF, -1, 0x7FC0, 0x7F81):
+        nan = torch.full_like(every, bits, dtype=torch.int16).view(torch.bfloat16)
+        assert add_change(every, nan.clone(), 1.0).isnan().all()
+        assert add_change(nan, every.clone(), 1.0).isnan().all()
+
+
 def test_the_kernel_gives_the_same_bits():
     merge_triton = pytest.importorskip("megarl.kernels.merge_triton")
     device = "cuda" if torch.cuda.is_available() else "cpu"
