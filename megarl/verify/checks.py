@@ -6,10 +6,9 @@ A model with experts follows the engine's routes, whatever the recipe says.
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cache, partial
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -23,7 +22,6 @@ from megarl.data.sample import ROUTES, Floats, Sample
 from megarl.data.sampler import Draw
 from megarl.data.summaries import summarise
 from megarl.engines.engine import Sampling
-from megarl.engines.expert_names import expert_tensor
 from megarl.models.entry import Entry, Weight
 from megarl.models.ownership import Place, held, in_shard, in_tensor
 from megarl.reshard.stream import stream_weights
@@ -37,38 +35,17 @@ from megarl.training.batch import Update
 from megarl.training.network import Network
 from megarl.training.teachers import graded_by
 from megarl.verify.adapters import PlainAdaptedModel, perturbed_factor
+from megarl.verify.oracle import ROUNDING_FACTOR, Oracle
 from megarl.verify.plain import Expected, PlainModel, PlainTeachers, perturb
 from megarl.verify.replay import share_differing
 from megarl.verify.report import Check, first_failure_or_worst
 from megarl.verify.sizing import PROMPT_TOKENS, RESPONSE_TOKENS
 
-# A limit is this many times the error that rounding causes in transformers itself.
-ROUNDING_FACTOR = 3
-# The plain model rounds only its matrices to FP8. The trainer rounds inputs and gradients too.
-_FP8_GRADIENT_FACTOR = 2
-MIN_LIMITS = {torch.float32: 1e-4, torch.bfloat16: 1e-2}
-_MIN_LOSS_SCALE = 1e-2  # an on-policy loss can be near 0, where a relative error means nothing
 _MIN_ROUTES_LIMIT = 1e-2  # near-ties fall either way even in float32
 _PACKS_PER_RANK = 4
 _SCORE_LIMITS = {torch.float32: 1e-4, torch.bfloat16: 5e-2}  # of a reward model, whose logit rounds
 
 Shards = Sequence[tuple[Entry, Tensor]]
-
-
-class _Oracle(NamedTuple):
-    """The plain model's update, in float32 and in the trainer's dtype."""
-
-    exact: Expected
-    rounded: Expected  # with model.fp8, from matrices that are rounded to FP8
-    sampled: Expected  # likewise with rollout.fp8, for the checks of the engine
-
-
-class _GradientError(NamedTuple):
-    """Squared norms, which add up over several tensors."""
-
-    error: float
-    rounding: float  # the plain model's own error in the trainer's dtype
-    exact: float  # of the gradient itself
 
 
 class Verifier:
@@ -180,7 +157,7 @@ class Verifier:
             sample.data_source = prompts[sample.key.group % len(prompts)].row.data_source
         return samples
 
-    def _check_update(self, samples: list[Sample], oracle: _Oracle | None) -> list[Check]:
+    def _check_update(self, samples: list[Sample], oracle: Oracle | None) -> list[Check]:
         """Returns, on rank 0, the checks of an update."""
         actor = self._trainer.roles.actor
         reference = self._trainer.roles.by_name["reference"].network
@@ -204,34 +181,35 @@ class Verifier:
         if oracle is None:
             return []
 
-        gap_limit = self._gap_limit(oracle.exact.logprobs, oracle.rounded.logprobs)
+        gap_limit = oracle.gap_limit(oracle.exact.logprobs, oracle.rounded.logprobs)
+        teacher_checks = [oracle.check_teacher_kl(metrics[TEACHER_KL])] if self._teachers else []
         return [
             Check("reference log-probs", "mean gap", reference_gap, gap_limit),
             Check("actor log-probs", "mean gap", actor_gap, gap_limit),
-            *self._check_teacher_kl(metrics, oracle),
-            self._check_loss(metrics["actor/loss"], oracle),
+            *teacher_checks,
+            oracle.check_loss(metrics["actor/loss"]),
             first_failure_or_worst(gradient_checks),
-            self._check_gradient_norm(norm, oracle),
+            oracle.check_gradient_norm(norm),
             copies_check,
         ]
 
-    def _check_routing(self, samples: list[Sample], oracle: _Oracle | None) -> list[Check]:
+    def _check_routing(self, samples: list[Sample], oracle: Oracle | None) -> list[Check]:
         """Checks the experts that the engine chose, and those that the actor chooses by itself."""
         expected = self._world.broadcast(oracle.exact.unrouted if oracle else [])
         gap = self._logprob_gap(self._network, _without_routes(samples), expected)
         if oracle is None:
             return []
-        exact, rounded, sampled = oracle
+        exact = oracle.exact
         share = share_differing([sample.inputs[ROUTES] for sample in samples], exact.preferred)
-        rounding = share_differing(sampled.preferred, exact.preferred)
+        rounding = share_differing(oracle.sampled.preferred, exact.preferred)
         share_limit = max(ROUNDING_FACTOR * rounding, _MIN_ROUTES_LIMIT)
-        gap_limit = self._gap_limit(exact.unrouted, rounded.unrouted)
+        gap_limit = oracle.gap_limit(exact.unrouted, oracle.rounded.unrouted)
         return [
             Check("engine routes", "share unequal", share, share_limit),
             Check("actor without replay", "mean gap", gap, gap_limit),
         ]
 
-    def _check_engine_logprobs(self, samples: list[Sample], oracle: _Oracle | None) -> list[Check]:
+    def _check_engine_logprobs(self, samples: list[Sample], oracle: Oracle | None) -> list[Check]:
         """Compares the engine's log-probs with the actor's."""
         logprobs = [sample.logprobs for sample in samples]
         gap = self._logprob_gap(self._network, samples, logprobs)
@@ -240,15 +218,14 @@ class Verifier:
             unrouted_gap = self._logprob_gap(self._network, _without_routes(samples), logprobs)
         if oracle is None:
             return []
-        exact, _, sampled = oracle
-        limit = self._gap_limit(exact.logprobs, sampled.logprobs)
+        limit = oracle.gap_limit(oracle.exact.logprobs, oracle.sampled.logprobs)
         checks = [Check("engine log-probs", "mean gap", gap, limit)]
         if unrouted_gap is not None:
-            limit = self._gap_limit(exact.unrouted, sampled.unrouted)
+            limit = oracle.gap_limit(oracle.exact.unrouted, oracle.sampled.unrouted)
             checks.append(Check("engine without replay", "mean gap", unrouted_gap, limit))
         return checks
 
-    def _plain_update(self, samples: list[Sample]) -> _Oracle | None:
+    def _plain_update(self, samples: list[Sample]) -> Oracle | None:
         """What the update should give. Only rank 0 knows."""
         if self._plain is None:
             return None
@@ -260,68 +237,21 @@ class Verifier:
         def expect(dtype: torch.dtype, fp8: bool) -> Expected:
             return plain.expect(samples, advantages, config.algorithm, dtype, self._teachers, fp8)
 
-        return _Oracle(
+        return Oracle(
             exact=expect(torch.float32, False),
             rounded=expect(self._network.dtype, config.model.fp8),
             sampled=expect(self._network.dtype, config.has_fp8),
+            dtype=self._network.dtype,
+            trains_in_fp8=config.model.fp8,
         )
 
-    def _gap_limit(self, exact: list[Floats], rounded: list[Floats]) -> float:
-        return self._limit(float(np.abs(np.concatenate(exact) - np.concatenate(rounded)).mean()))
-
-    def _check_teacher_kl(self, metrics: dict[str, float], oracle: _Oracle) -> list[Check]:
-        if not self._teachers:
-            return []
-        exact = oracle.exact.teacher_kl
-        scale = max(abs(exact), _MIN_LOSS_SCALE)
-        limit = self._limit(abs(oracle.rounded.teacher_kl - exact) / scale)
-        return [Check("teacher KL", "relative", abs(metrics[TEACHER_KL] - exact) / scale, limit)]
-
-    def _check_loss(self, loss: float, oracle: _Oracle) -> Check:
-        exact = oracle.exact.loss
-        scale = max(abs(exact), _MIN_LOSS_SCALE)
-        limit = self._limit(abs(oracle.rounded.loss - exact) / scale)
-        return Check("loss", "relative", abs(loss - exact) / scale, limit)
-
-    def _check_gradient_norm(self, norm: float, oracle: _Oracle) -> Check:
-        exact = oracle.exact.gradients
-        rounded = oracle.rounded.gradients
-        exact_norm = _total_norm(exact.values())
-        rounding = _total_norm(rounded[name].float() - exact[name] for name in rounded)
-        limit = self._gradient_limit(rounding / exact_norm)
-        return Check("gradient norm", "relative", abs(norm / exact_norm - 1), limit)
-
-    def _check_each_gradient(self, gradients: Shards, oracle: _Oracle | None) -> list[Check]:
-        """One check a tensor, except that one matrix of all a layer's experts counts as one.
-
-        An expert may have seen a token or two, too few to tell how much rounding should matter.
-        """
-        tower = self._trainer.job.spec.tower
-        pools: dict[object, dict[str, _GradientError]] = defaultdict(dict)
-        for name, gradient in self._whole_tensors(gradients):
-            # The other ranks only take part in the stream, and a buffer has no gradient.
-            if oracle is None or name not in oracle.exact.gradients:
-                continue
-            exact = oracle.exact.gradients[name].to(gradient.device)
-            rounded = oracle.rounded.gradients[name]
-            expert = expert_tensor(name)
-            pool = (expert.layer, expert.matrices) if expert else name
-            if tower and name in tower.tensors:  # a key's bias has no gradient of its own
-                pool = name.rpartition(".")[0]
-            pools[pool][name] = _GradientError(
-                _square(gradient.to(exact) - exact),
-                _square(rounded.to(exact) - exact),
-                _square(exact),
-            )
-
-        checks = []
-        for errors in pools.values():
-            error, rounding, norm = np.sqrt(np.sum(list(errors.values()), axis=0)).tolist()
-            norm = max(norm, 1e-30)
-            worst = max(errors, key=errors.__getitem__)
-            limit = self._gradient_limit(rounding / norm)
-            checks.append(Check("each gradient", "relative", error / norm, limit, worst))
-        return checks
+    def _check_each_gradient(self, gradients: Shards, oracle: Oracle | None) -> list[Check]:
+        whole = self._whole_tensors(gradients)
+        if oracle:
+            return oracle.check_each_gradient(whole, self._trainer.job.spec.tower)
+        for _ in whole:  # the other ranks only take part in the stream
+            pass
+        return []
 
     def _check_gradient_copies(self, gradients: Shards) -> Check:
         """Checks that the ranks which share a norm or a tied embedding have the same gradient."""
@@ -395,13 +325,6 @@ class Verifier:
         ):
             yield from bucket.items()
 
-    def _gradient_limit(self, rounding_error: float) -> float:
-        factor = _FP8_GRADIENT_FACTOR if self._trainer.config.model.fp8 else 1
-        return self._limit(factor * rounding_error)
-
-    def _limit(self, rounding_error: float) -> float:
-        return max(ROUNDING_FACTOR * rounding_error, MIN_LIMITS[self._network.dtype])
-
 
 def _advantages(samples: Sequence[Sample]) -> np.ndarray:
     rewards = [sample.reward for sample in samples]
@@ -411,11 +334,3 @@ def _advantages(samples: Sequence[Sample]) -> np.ndarray:
 
 def _without_routes(samples: Sequence[Sample]) -> list[Sample]:
     return [replace(sample, inputs={}) for sample in samples]
-
-
-def _square(tensor: Tensor) -> float:
-    return float(tensor.norm()) ** 2
-
-
-def _total_norm(tensors: Iterable[Tensor]) -> float:
-    return sum(float(tensor.double().square().sum()) for tensor in tensors) ** 0.5
