@@ -11,6 +11,7 @@ from megarl.config.algorithm import Critic
 from megarl.config.functions import anchor
 from megarl.config.schema import Config, Model
 from megarl.config.teacher import Teacher
+from megarl.errors import InputError
 from megarl.models.folder import about, hub_commit
 
 __all__ = ["anchor_paths", "model_folder", "pin_revisions"]
@@ -33,12 +34,27 @@ def pin_revisions(config: Config) -> tuple[Config, list[str]]:
         if model.revision and not commit:
             notes.append(f"{name}.revision is not used, since {name}.path loads no hub model")
         config = config.replace(**{name: {"revision": commit}})
+    teacher = config.teacher
+    by_source = {source: _pinned(teacher, path) for source, path in teacher.by_source.items()}
+    config = config.replace(teacher={"by_source": by_source})
     classifier = config.reward.model
     if classifier.path:
         with about("reward.model.path"):
             commit = hub_commit(classifier.path, classifier.revision)
         config = config.replace(reward={"model": {"revision": commit}})
     return config, notes
+
+
+def _pinned(teacher: Teacher, path: str) -> str:
+    """A path of `teacher.by_source`, which for a hub model becomes owner/model@commit."""
+    if path == teacher.path or path in tiny_model.CONFIGS:
+        return path
+    model, revision = teacher.model_of(path)
+    with about(teacher.key_of(path)):
+        commit = hub_commit(model, revision)
+        if revision and not commit:
+            raise InputError(f"{model} is a folder, which has no revisions. Remove @{revision}.")
+    return f"{model}@{commit}" if commit else path
 
 
 def anchor_paths(config: Config) -> Config:

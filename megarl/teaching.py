@@ -62,7 +62,8 @@ def teacher_files(config: Config) -> list[ModelFiles]:
 
 
 def teacher_folder(config: Config, path: str, weights: bool = False) -> Path:
-    return model_folder(path, weights, config.teacher.revision_of(path))
+    model, revision = config.teacher.model_of(path)
+    return model_folder(model, weights, revision)
 
 
 def _check_tokens(job: Job, tokenizer: Tokenizer, spec: ModelSpec) -> None:

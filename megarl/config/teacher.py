@@ -1,5 +1,7 @@
 """The settings of distillation."""
 
+import os
+import re
 from typing import TYPE_CHECKING, Literal, Self
 
 from pydantic import Field, model_validator
@@ -12,6 +14,7 @@ if TYPE_CHECKING:
 TEACHER = "teacher"  # the first teacher's role, and the name of all in `memory.offload`
 HELD_OUT_KL = "val/teacher_kl"  # the tag of a validation's KL to the teacher
 EXACT_LOSSES = ("reverse_kl", "forward_kl")  # over the whole vocabulary
+_WITH_REVISION = re.compile(r"(\w[^/@]*/[^/@]+)@(.+)")
 
 
 class Teacher(Section):
@@ -24,7 +27,7 @@ class Teacher(Section):
     by_source: dict[str, str] = Field(
         {},
         description="A teacher for each `data_source` named here. It wins over `path`. A hub "
-        "model here isn't pinned to a commit.",
+        "model may name its revision: `owner/model@v1`.",
     )
     coef: Amount = Field(1.0, description="Weight of the teacher's term in the loss.")
     loss: Literal["reverse_kl", "forward_kl", "k1", "k2", "k3", "abs"] = Field(
@@ -64,8 +67,12 @@ class Teacher(Section):
         source = next(source for source, named in self.by_source.items() if named == path)
         return f"teacher.by_source.{source}"
 
-    def revision_of(self, path: str) -> str | None:
-        return self.revision if path == self.path else None
+    def model_of(self, path: str) -> tuple[str, str | None]:
+        """The model and the revision that one of `paths` stands for."""
+        if path == self.path:
+            return path, self.revision
+        match = _WITH_REVISION.fullmatch(path)
+        return (match[1], match[2]) if match and not os.path.isdir(path) else (path, None)
 
     @property
     def summary(self) -> str:

@@ -258,7 +258,7 @@ def read_workload(config: Config) -> Workload:
     teachers = []
     for path in config.teacher.paths:
         with about(config.teacher.key_of(path)):
-            teachers.append(spec(path, config.teacher.revision_of(path)))
+            teachers.append(spec(*config.teacher.model_of(path)))
     generate = config.generates_samples or bool(config.data.val)
     reward_model = None
     if config.reward.model.path and generate:

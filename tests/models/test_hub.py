@@ -9,9 +9,14 @@ import yaml
 from huggingface_hub.errors import GatedRepoError
 from safetensors.numpy import load_file, save_file
 
+from megarl.checkpoint.identity import changed_settings
+from megarl.config.load import load_config
 from megarl.errors import InputError
 from megarl.locations import model_folder
+from megarl.memory.workload import read_workload
 from megarl.models.folder import find_model
+from megarl.preparation import prepare
+from megarl.teaching import teacher_folder
 from tests.support.runs import train, write_inputs
 
 OLD, NEW = "a" * 40, "b" * 40
@@ -61,6 +66,31 @@ def test_an_unknown_revision_is_named_and_an_unused_one_is_noted():
     refused = train("model={path: someone/tiny, revision: v9}", before=_offline, status=2)
     assert "its revision v9" in refused.stderr
     assert "model.revision is not used" in train("model.revision=v1", "run.steps=1").stderr
+
+
+def test_the_teacher_of_a_source_is_pinned_too(refs, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(Path("hub").resolve()))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+
+    def job(teacher, *settings):
+        settings = [f"teacher.by_source.digits={teacher}", *settings]
+        return prepare(load_config("recipe.yaml", settings), 1)
+
+    first = job("someone/tiny").config
+    (refs / "main").write_text(NEW)
+    assert teacher_folder(first, first.teacher.paths[0], weights=True).name == OLD
+    assert read_workload(first).teachers
+    (change,) = changed_settings(first, job("someone/tiny").config)
+    assert change.endswith(f'.digits was "someone/tiny@{OLD}" and is "someone/tiny@{NEW}"')
+    for revision in ("v1", OLD):
+        assert not list(changed_settings(first, job(f"someone/tiny@{revision}").config))
+
+    assert len(job("someone/tiny", "teacher.path=someone/tiny").teachers) == 1
+    folder = shutil.copytree(model_folder("builtin:tiny"), Path("my/model@v1"))
+    assert read_workload(load_config("recipe.yaml", [f"teacher.by_source.a={folder}"])).teachers
+    folder.rename("my/model")
+    with pytest.raises(InputError, match=r"by_source.digits: my/model is a folder.* Remove @v1"):
+        job(folder)
 
 
 def test_a_gated_model_is_called_gated(monkeypatch):
