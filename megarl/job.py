@@ -45,6 +45,7 @@ class Job:
     origin: tuple[int, ...] = (0, 0)  # the step and prompt since which steps have had this size
     kept_epoch: int = 0  # an epoch's prompts before a resume, which must not shift the epochs
     held_out: Sequence[Prompt] = ()  # a supervised run's rows of data.val that have responses
+    replayed_sources: frozenset[str] = frozenset()  # of the steps that this rank has checked
     teachers: Sequence[ModelFiles] = ()  # in the order of the config's `teacher.paths`
     reward_model: Classifier | None = None
     callbacks: Sequence[object] = ()

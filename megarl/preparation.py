@@ -74,7 +74,7 @@ def prepare(config: Config, ranks: int, train: bool = True) -> Job:
         scorer = OptionalScorer(config.reward)
     tokenizer = Tokenizer(folder)
     job = Job(config, layout, folder, spec, {}, tokenizer, [], [], replay, [], adapters=adapters)
-    replay_notes = _check_replayed_samples(job)
+    job = replace(job, replayed_sources=_check_replayed_samples(job))
     job = _with_rows(job, scorer, train)
     if train:
         _check_training(job)
@@ -84,7 +84,8 @@ def prepare(config: Config, ranks: int, train: bool = True) -> Job:
     if critic_spec and job.has_images:
         with about_the_critic():
             check_sees_alike(critic_spec.tower, spec.tower)
-    notes = [*job.notes, *revision_notes, *replay_notes, *scorer.notes, *_cautions(job, train)]
+    notes = [*job.notes, *revision_notes, *_route_notes(job), *scorer.notes]
+    notes += _cautions(job, train)
     notes += [note for start in adapters.values() for note in start.notes]
     notes += base_notes(config.model.lora, config.model.path)
     if config.reward.model.path and job.needs_engine:
@@ -292,8 +293,9 @@ def _replay_files(config: Config) -> list[Path]:
     return files
 
 
-def _check_replayed_samples(job: Job) -> list[str]:
-    """Reads a replay's files, which running ranks share out. Returns a note on missing routes."""
+def _check_replayed_samples(job: Job) -> frozenset[str]:
+    """Reads a replay's files, which running ranks share out. Returns the data sources in them."""
+    sources: set[str] = set()
     form = job.route_format
     share = slice(int(os.environ.get("RANK", 0)), None, int(os.environ.get("WORLD_SIZE", 1)))
     for path in job.replay[share]:
@@ -302,7 +304,12 @@ def _check_replayed_samples(job: Job) -> list[str]:
         )
         if form and route_files(path):
             check_routes(path, samples, form)
-    unrouted = [path for path in job.replay if form and not route_files(path)]
+        sources.update(sample.data_source for sample in samples)
+    return frozenset(sources)
+
+
+def _route_notes(job: Job) -> list[str]:
+    unrouted = [path for path in job.replay if job.route_format and not route_files(path)]
     if not unrouted:
         return []
     return [

@@ -30,6 +30,7 @@ from megarl.memory.workload import Workload
 from megarl.models.backend import Backend, choose_backend
 from megarl.monitor.console import say, warn
 from megarl.monitor.monitor import Monitor
+from megarl.teaching import data_sources, idle_teacher_notes
 
 if TYPE_CHECKING:
     from megarl.trainer import Trainer
@@ -42,6 +43,7 @@ def run(job: Job) -> Path:
         job = _same_dir(job, world)
         check_agreement(world, flatten(job.config.model_dump()) | {"the prompts": len(job.train)})
         check_gpus_connect(world)
+        job = _with_teacher_notes(job, world)
         with claim(world, job.run_dir, settings.saves) as lock_notes:
             # Nodes can differ, as in their sandboxes, and only rank 0 speaks.
             notes = itertools.chain.from_iterable(world.gather(job.notes + lock_notes))
@@ -107,6 +109,14 @@ def _same_dir(job: Job, world: World) -> Job:
     """The job with rank 0's run directory. The default one has each rank's own time in it."""
     folder = world.from_first(lambda: job.config.run.dir)
     return replace(job, config=job.config.replace(run={"dir": folder}))
+
+
+def _with_teacher_notes(job: Job, world: World) -> Job:
+    """The job with notes on idle teachers. Only together do the ranks know a replay's sources."""
+    if not job.config.teacher.by_source:
+        return job
+    sources = set[str]().union(*world.gather(data_sources(job)))
+    return replace(job, notes=[*job.notes, *idle_teacher_notes(job.config.teacher, sources)])
 
 
 @contextmanager

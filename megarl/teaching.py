@@ -1,12 +1,11 @@
 """Finding a run's teachers, and checking them before any weight is loaded."""
 
-from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 
 from megarl.config.schema import Config
+from megarl.config.teacher import Teacher
 from megarl.data.prompts import Prompts
-from megarl.data.sample_files import read_samples
 from megarl.data.tokenizer import Tokenizer
 from megarl.errors import InputError, did_you_mean
 from megarl.job import Job, ModelFiles
@@ -21,7 +20,8 @@ from megarl.rewards.builtin import has_reward
 def check_teachers(job: Job) -> list[str]:
     """Refuses a teacher that can't grade the actor's tokens. Returns notes for the user."""
     config = job.config
-    notes = _check_sources(job)
+    _check_sources(job)
+    notes = []
     for path in config.teacher.paths:
         with about(config.teacher.key_of(path)):
             folder = teacher_folder(config, path)
@@ -80,35 +80,36 @@ def _check_tokens(job: Job, tokenizer: Tokenizer, spec: ModelSpec) -> None:
             )
 
 
-def _check_sources(job: Job) -> list[str]:
-    """Refuses rows that have no teacher. Returns notes on teachers that have no rows."""
+def _check_sources(job: Job) -> None:
+    """Refuses rows that have no teacher."""
     settings = job.config.teacher
-    if not settings.by_source:
-        return []
-    sources = set(_sources(job))
-    untaught = sorted(sources - settings.by_source.keys())
-    if untaught and not settings.path:
+    if settings.path:
+        return
+    untaught = sorted(data_sources(job) - settings.by_source.keys())
+    if untaught:
         raise InputError(
             f"No teacher is named for the data_source {untaught[0]!r}."
             f"{did_you_mean(untaught[0], settings.by_source)} Add it to teacher.by_source, or "
             "set teacher.path for all other sources."
         )
+
+
+def data_sources(job: Job) -> set[str]:
+    """Those of the job's rows, and of this rank's share of a replay."""
+    sources = set(job.replayed_sources)
+    for rows in (job.train, job.val):
+        if isinstance(rows, Prompts):
+            sources.update(rows.sources)
+        else:
+            sources.update(prompt.row.data_source for prompt in rows)
+    return sources
+
+
+def idle_teacher_notes(settings: Teacher, sources: set[str]) -> list[str]:
+    """Notes on teachers that have no rows, given the `data_sources` of all ranks."""
     return [
         f"teacher.by_source names {source!r}, and none of these rows has that data_source."
         f"{did_you_mean(source, sources)}"
         for source in settings.by_source
         if source not in sources
     ]
-
-
-def _sources(job: Job) -> Iterable[str]:
-    for rows in (job.train, job.val):
-        if isinstance(rows, Prompts):
-            yield from rows.sources
-        else:
-            yield from (prompt.row.data_source for prompt in rows)
-    for path in job.replay:
-        samples = read_samples(
-            path, job.spec.vocab, job.config.max_sequence_tokens, job.place_image
-        )
-        yield from (sample.data_source for sample in samples)

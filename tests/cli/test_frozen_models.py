@@ -1,6 +1,7 @@
 """Teachers and reward models, through the commands."""
 
 import json
+import re
 import shutil
 from dataclasses import replace
 from pathlib import Path
@@ -11,6 +12,7 @@ from megarl.builtin.tiny_model import tiny_model
 from megarl.checkpoint.measure import describe, same_measure
 from megarl.cluster.layout import Layout
 from megarl.config.load import load_config
+from megarl.data.sample_files import write_records
 from megarl.errors import InputError
 from megarl.memory import footprint
 from megarl.memory.hardware import GIB, Hardware, usual_card
@@ -110,6 +112,36 @@ def test_distillation_needs_no_reward_and_is_replayed_and_reported():
     assert losses == pytest.approx([step["teacher/loss"] for step in steps], rel=1e-4)
     megarl("report", "run")
     assert "Held-out KL to the teacher" in Path("run/report.html").read_text()
+
+
+def write_steps(*sources):
+    """A replay with one step for each source."""
+    line = {"prompt_ids": [1, 5], "response_ids": [6], "logprobs": [-1], "versions": [0, 0]}
+    line |= {"reward": 0, "group": 0, "finish": "stop"}
+    for step, source in enumerate(sources, 1):
+        write_records(Path(f"kept/step_{step}.jsonl"), [line | {"data_source": source}])
+
+
+def test_each_rank_finds_teachers_for_its_own_share_of_a_replay(monkeypatch):
+    write_steps("a", "b")
+    settings = ["rollout.replay=kept", "run.steps=2", "data.val=[]"]
+    settings += ["teacher.by_source.a=builtin:tiny"]
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    monkeypatch.setenv("RANK", "1")
+    with pytest.raises(InputError, match="No teacher is named for the data_source 'b'"):
+        job(*settings)
+    monkeypatch.setenv("RANK", "0")
+    Path("kept/step_2.jsonl").write_text("unread")
+    job(*settings)
+
+
+@pytest.mark.slow
+def test_a_teacher_is_called_idle_only_if_no_rank_has_its_source():
+    write_steps("a", "b")
+    teachers = "teacher.by_source={a: builtin:tiny, b: builtin:tiny, c: builtin:tiny}"
+    settings = [*SHORT, "rollout.replay=kept", "data.val=[]", teachers]
+    notes = megarl("train", "tiny", *settings, ranks=2).stderr
+    assert re.findall(r"teacher.by_source names '(\w)'", notes) == ["c"]
 
 
 def test_a_run_trains_on_a_reward_model_weighted_with_a_function():
