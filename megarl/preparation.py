@@ -19,7 +19,7 @@ from megarl.errors import InputError, check_writable
 from megarl.inputs import load_prompts
 from megarl.job import Job, ModelFiles
 from megarl.locations import anchor_paths, model_folder, pin_revisions
-from megarl.models.adapters import check_stages, is_router
+from megarl.models.adapters import check_stages, trained_layers
 from megarl.models.classifier import find_classifier
 from megarl.models.folder import (
     about_the_critic,
@@ -66,7 +66,7 @@ def prepare(config: Config, ranks: int, train: bool = True) -> Job:
     adapters = starting_adapters(config, spec, critic_spec)
     for role, start in adapters.items() if train else ():
         freezes = role == "actor" and config.algorithm.freeze_router
-        trained = [module for module in start.adapters if not (freezes and is_router(module))]
+        trained = trained_layers(start.adapters, freezes)
         check_stages(trained, critic_spec if role == "critic" and critic_spec else spec, layout)
 
     scorer = Scorer(config.reward, is_optional=config.algorithm.distills)

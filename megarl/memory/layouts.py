@@ -8,6 +8,7 @@ from megarl.cluster.layout import Layout
 from megarl.memory.hardware import Hardware
 from megarl.memory.parameters import parameters
 from megarl.memory.workload import Workload
+from megarl.models.adapters import idle_stages
 from megarl.models.fp8 import unaligned_width
 from megarl.models.splits import layout_for, layout_works
 
@@ -75,6 +76,9 @@ def _works(work: Workload, layout: Layout) -> bool:
         return False
     if config.rollout.fp8 and not work.embedded and unaligned_width(work.spec, layout.engine_tp):
         return False
+    for role, layers in work.adapted_layers.items():
+        if idle_stages(layers, work.roles[role], layout):
+            return False
     teachers = config.teacher.roles
     return all(
         layout_works(layout_for(spec, layout) if role in teachers else layout, spec)

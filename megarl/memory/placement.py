@@ -12,6 +12,7 @@ from megarl.memory.layouts import engine_sizes, open_layouts
 from megarl.memory.plan import Plan, choose, engine_alone
 from megarl.memory.setup import Packing
 from megarl.memory.workload import Workload
+from megarl.models.adapters import check_stages
 from megarl.models.splits import check_layout
 
 SHARES = 16  # of many GPUs, the engines get about sixteenths
@@ -73,9 +74,12 @@ def _divided(work: Workload, everything: Hardware, engines: int) -> tuple[Worklo
 def _plan(work: Workload, everything: Hardware, fixed: dict[str, int], engines: int) -> Plan:
     work, hardware = _divided(work, everything, engines)
     layouts = open_layouts(work, hardware, fixed)
-    if not layouts:  # the check says why
+    if not layouts:  # the checks say why
+        given = Layout.of(work.config, hardware.gpus)
         for spec in work.roles.values():
-            check_layout(Layout.of(work.config, hardware.gpus), spec)
+            check_layout(given, spec)
+        for role, layers in work.adapted_layers.items():
+            check_stages(layers, work.roles[role], given)
     return choose(work, hardware, layouts)
 
 

@@ -13,6 +13,7 @@ from megarl.config.schema import Config, Stage
 from megarl.memory import kv_cache
 from megarl.memory.adapters import AdapterSizes
 from megarl.memory.parameters import Shard, parameters, shard
+from megarl.models.adapters import Adapters, trained_layers
 from megarl.models.classifier import BATCH_TOKENS, Classifier, classifier_size
 from megarl.models.folder import about, about_the_critic, find_config
 from megarl.models.fp8 import check_fp8_model, check_fp8_widths
@@ -87,17 +88,31 @@ class Workload:
         return self.size * tokens * self.reward_model.widest if self.reward_model else 0
 
     @cached_property
-    def adapters(self) -> dict[str, AdapterSizes]:
-        """Of the roles that have any."""
+    def _learners_adapters(self) -> dict[str, Adapters]:
         starts = (
             starting_adapters(self.config, self.spec, self.critic)
             if self.starts is None
             else self.starts
         )
+        return {role: start.adapters for role, start in starts.items() if role in self.roles}
+
+    @cached_property
+    def adapted_layers(self) -> dict[str, set[int]]:
+        """The layers in which an adapter trains, for each learner that has adapters."""
+        if not self.train:
+            return {}
+        freezes = self.config.algorithm.freeze_router
+        return {
+            role: trained_layers(adapters, freezes and role == POLICY)
+            for role, adapters in self._learners_adapters.items()
+        }
+
+    @cached_property
+    def adapters(self) -> dict[str, AdapterSizes]:
+        """Of the roles that have any."""
         sizes = {
-            role: AdapterSizes.of(self.roles[role], start.adapters)
-            for role, start in starts.items()
-            if role in self.roles
+            role: AdapterSizes.of(self.roles[role], adapters)
+            for role, adapters in self._learners_adapters.items()
         }
         if POLICY in sizes and "reference" in self.roles:
             sizes["reference"] = sizes[POLICY]

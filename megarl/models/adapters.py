@@ -5,7 +5,7 @@ As in transformers, a layer's experts are two modules, whose tensors have a firs
 the experts: `gate_up_proj` and `down_proj`.
 """
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -126,15 +126,25 @@ def choose_adapters(settings: Lora, spec: ModelSpec, key: str = "model.lora") ->
     return {module: adapter for module in matrices(spec) if module in chosen}
 
 
-def check_stages(trained: Iterable[str], spec: ModelSpec, layout: Layout) -> None:
-    """Refuses a part of the pipeline with none of the modules whose adapters train."""
-    adapted = {int(module.split(".")[2]) for module in trained}
-    for layers in layout.layer_ranges(spec.layers):
-        if adapted.isdisjoint(layers):
-            raise InputError(
-                f"No adapter trains in layers {layers[0]} to {layers[-1]}, which make a pipeline "
-                "stage. Lower parallel.pp or parallel.vpp, or adapt more layers."
-            )
+def trained_layers(adapters: Adapters, freezes_routers: bool = False) -> set[int]:
+    """The layers in which an adapter trains."""
+    trained = (module for module in adapters if not (freezes_routers and is_router(module)))
+    return {int(module.split(".")[2]) for module in trained}
+
+
+def idle_stages(trained: set[int], spec: ModelSpec, layout: Layout) -> list[range]:
+    """The parts of the pipeline that have none of the `trained_layers`."""
+    return [layers for layers in layout.layer_ranges(spec.layers) if trained.isdisjoint(layers)]
+
+
+def check_stages(trained: set[int], spec: ModelSpec, layout: Layout) -> None:
+    """Refuses a layout that has `idle_stages`."""
+    idle = idle_stages(trained, spec, layout)
+    if idle:
+        raise InputError(
+            f"No adapter trains in layers {idle[0][0]} to {idle[0][-1]}, which make a pipeline "
+            "stage. Lower parallel.pp or parallel.vpp, or adapt more layers."
+        )
 
 
 def factor_entries(entry: Entry, adapters: Adapters) -> tuple[Entry, Entry] | None:

@@ -11,9 +11,19 @@ from megarl.config.load import load_config
 from megarl.config.lora import Lora
 from megarl.errors import InputError
 from megarl.locations import model_folder
+from megarl.memory.hardware import GIB, Hardware, usual_card
 from megarl.memory.host import checkpoint_bytes
-from megarl.memory.workload import read_workload
-from megarl.models.adapters import Adapter, check_stages, choose_adapters, matrices, sites
+from megarl.memory.layouts import open_layouts
+from megarl.memory.placement import placements
+from megarl.memory.workload import Workload, read_workload
+from megarl.models.adapters import (
+    Adapter,
+    check_stages,
+    choose_adapters,
+    matrices,
+    sites,
+    trained_layers,
+)
 from megarl.models.folder import weight_files
 from megarl.models.merged import MergedFiles
 from megarl.models.peft_folder import CONFIG, WEIGHTS, read_start
@@ -141,10 +151,25 @@ def test_a_router_is_adapted_only_by_name_and_can_be_frozen():
 
 def test_every_pipeline_stage_needs_an_adapter():
     spec = make_spec(layers=4)
-    last = choose_adapters(Lora(rank=4, targets=["3.mlp.up_proj"]), spec)
+    last = trained_layers(choose_adapters(Lora(rank=4, targets=["3.mlp.up_proj"]), spec))
     check_stages(last, spec, Layout())
     with pytest.raises(InputError, match="layers 0 to 1"):
         check_stages(last, spec, Layout(2, pp=2))
+
+
+@pytest.mark.parametrize("learner", ["model", "critic"])
+def test_the_plan_leaves_no_stage_without_an_adapter(learner):
+    spec = make_spec(layers=4)
+    lora = f"{learner}.lora={{rank: 4, targets: [0.mlp.up_proj, 3.mlp.up_proj]}}"
+    hardware = Hardware(4, 80 * GIB, usual_card(80 * GIB))
+
+    def work(*settings):
+        config = load_config("tiny", ["algorithm.name=ppo", lora, *settings])
+        return Workload(config, spec, spec.as_critic())
+
+    assert {layout.pp for layout in open_layouts(work(), hardware, {})} == {1, 2}
+    with pytest.raises(InputError, match="No adapter trains in layers 1 to 1"):
+        placements(work("parallel.pp=4"), hardware, {"pp": 4})
 
 
 def test_the_plan_counts_what_peft_trains(base, tmp_path):
