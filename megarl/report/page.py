@@ -137,6 +137,8 @@ def _health_card(findings: Findings) -> Element:
         card.append(element("p", findings.all_clear()))
     for straggler in findings.stragglers:
         card.append(element("p", str(straggler), css="flag"))
+    for line in findings.no_straggler_lines():
+        card.append(element("p", line))
     if findings.routing:
         card.append(element("p", str(findings.routing)))
     return card

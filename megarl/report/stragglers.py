@@ -25,18 +25,23 @@ class Straggler:
 
 
 def find_stragglers(run: Run) -> list[Straggler]:
-    """Judges the newest start's detailed steps, the slowest replica first."""
-    warm = set(run.steps[run.warmed_up() & (run.steps >= max(run.launches))])
-    records = [record for record in run.detailed if record.step in warm]
-    found = []
-    for kind in ("trainer", "engine"):
-        found += _judge([record.paces[kind] for record in records if record.paces.get(kind)])
+    """The replicas that are slow in the `judged_paces`, the slowest first."""
+    found = [each for steps in judged_paces(run).values() for each in _judge(steps)]
     return sorted(found, key=lambda straggler: -straggler.slowdown)
 
 
+def judged_paces(run: Run) -> dict[str, list[dict[str, PaceRow]]]:
+    """The newest start's detailed steps, for each kind of replica that has enough to judge."""
+    warm = set(run.steps[run.warmed_up() & (run.steps >= max(run.launches))])
+    records = [record for record in run.detailed if record.step in warm]
+    paces = {
+        kind: [record.paces[kind] for record in records if record.paces.get(kind)]
+        for kind in ("trainer", "engine")
+    }
+    return {kind: steps for kind, steps in paces.items() if len(steps) >= WINDOWS}
+
+
 def _judge(steps: Sequence[dict[str, PaceRow]]) -> list[Straggler]:
-    if len(steps) < WINDOWS:
-        return []
     names = list(steps[-1])
     absent = (0.0,) * len(steps[-1][names[0]])  # as while a replica restarts
     table = np.array([[step.get(name, absent) for name in names] for step in steps])

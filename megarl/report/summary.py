@@ -11,7 +11,7 @@ from megarl.report.experts import Routing, recent_routing
 from megarl.report.health import FEWEST_STEPS, SIGNS, Flag, flags, judged
 from megarl.report.run import Run
 from megarl.report.step import Step, mean_step
-from megarl.report.stragglers import Straggler, find_stragglers
+from megarl.report.stragglers import Straggler, find_stragglers, judged_paces
 
 _KIND_NAMES = {"work": "work done", "speed": "speed", "other": "other"}
 _SMALLEST_PART = 1 / 200  # of a step; a smaller one would be printed as 0%
@@ -136,6 +136,13 @@ class Findings:
             line += f" run.eval_every={4 * every} would save {share * 3 / 4:.0%}."
         return [line]
 
+    def no_straggler_lines(self) -> list[str]:
+        """A line if replicas were compared, and none was slow."""
+        kinds = judged_paces(self.run)
+        if self.stragglers or not kinds:
+            return []
+        return [f"No straggler among the {' and '.join(kinds)} replicas."]
+
     def all_clear(self) -> str:
         """What a run without flags was checked for."""
         signs = judged(self.run)
@@ -163,6 +170,7 @@ class Findings:
         lines += [f"  {line}" for line in self.advice_lines()]
         lines += self.validation_lines()
         lines += map(str, self.stragglers)
+        lines += self.no_straggler_lines()
         if self.routing:
             lines.append(str(self.routing))
         lines += [f"Flag, {flag.name}: {flag.text}" for flag in self.flags]

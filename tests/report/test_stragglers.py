@@ -48,6 +48,16 @@ def test_a_straggler_is_steady_and_is_shown(tmp_path):
     assert not find_stragglers(run)
 
 
+def test_the_report_says_where_it_looked_and_found_none(tmp_path):
+    def texts(row, steps):
+        findings = Findings.of(run_with(tmp_path, row, steps))
+        return findings.as_text(), page([findings], None)
+
+    assert all("No straggler among the engine replicas." in text for text in texts(USUAL, 6))
+    slow, _ = CASES["the same work in more time"]
+    assert not any("No straggler" in text for text in (*texts(USUAL, 5), *texts(slow, 6)))
+
+
 def slow_down():
     """Every pass and engine step sleeps, to drown the machine's noise. Two sleep for longer."""
     from megarl.engines.embedded import EmbeddedEngine
