@@ -5,6 +5,7 @@ Each token's weight already holds the counts of the whole update, so the gradien
 
 import gc
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import NamedTuple, TypeVar
 
 import numpy as np
@@ -12,7 +13,7 @@ import torch
 
 from megarl.data.packing import Pack, build_pack
 from megarl.data.planning import bundle, plan_packs
-from megarl.data.sample import Sample, Summary
+from megarl.data.sample import ROUTES, Sample, Summary
 from megarl.memory.plan import RECOMPUTE
 from megarl.monitor.console import warn
 from megarl.training.batch import Indices, Update
@@ -60,9 +61,7 @@ class Recovery:
         longest_sample = max(lengths, default=largest_pack)
         longest_sample += -longest_sample % update.alignment
         network = self._network
-        # Routes that the trainer recorded exist only in the packs as they are.
-        can_split = not (network.routes and network.routes.records)
-        if can_split and largest_pack > longest_sample:
+        if largest_pack > longest_sample:
             smaller = largest_pack * 2 // 3
             self.limit = max(smaller - smaller % update.alignment, longest_sample)
             return f"packs of {self.limit} tokens"
@@ -100,6 +99,7 @@ def _pieces(whole: _Piece, limit: int, alignment: int) -> Iterator[_Piece]:
     if len(pack.tokens) <= limit or len(samples) < 2:
         yield whole
         return
+    samples = [_with_recorded_routes(sample, pack, i) for i, sample in enumerate(samples)]
     bundles = bundle([Summary.of(sample) for sample in samples], limit)
     lengths = [each.length for each in bundles]
     for chosen in plan_packs(lengths, costs=lengths, budget=limit):
@@ -111,3 +111,13 @@ def _pieces(whole: _Piece, limit: int, alignment: int) -> Iterator[_Piece]:
         smaller = build_pack(laid_out, columns, multiple=alignment)
         smaller.teacher = pack.teacher
         yield _Piece(smaller, members[order], [samples[i] for i in order])
+
+
+def _with_recorded_routes(sample: Sample, pack: Pack, segment: int) -> Sample:
+    """The sample with any routes that the trainer recorded for it, which only its pack has."""
+    if pack.routes is None or ROUTES in sample.inputs:
+        return sample
+    tokens = pack.keys[pack.key_bounds[segment] : pack.key_bounds[segment + 1]]
+    if not pack.routes.is_known[tokens].all():
+        return sample
+    return replace(sample, inputs=sample.inputs | {ROUTES: pack.routes.experts[tokens]})
