@@ -22,12 +22,12 @@ class Routing:
     rerouted_ratio: float | None  # None: nothing was replayed, so nothing was compared
 
     def __str__(self) -> str:
-        load = f"In a layer, the busiest has {self.load_imbalance:.2f}× the mean load."
+        load = f"a layer's busiest has {self.load_imbalance:.2f}× the mean load."
         if not self.replayed_ratio or self.rerouted_ratio is None:
             return f"Experts: {load} No routes are replayed."
         return (
-            f"Experts: {load} {self.replayed_ratio:.0%} of tokens are replayed, and the trainer "
-            f"would have routed {self.rerouted_ratio:.1%} of those otherwise."
+            f"Experts: {load} {self.replayed_ratio:.0%} of tokens are replayed. In a layer, the "
+            f"trainer would have routed {self.rerouted_ratio:.1%} of those otherwise."
         )
 
 

@@ -35,7 +35,7 @@ _CURVE_TITLES = {
     health.GAP: "Log-prob gap to the engine",
     health.STALE_GAP: "Log-prob gap of stale tokens",
     experts.IMBALANCE: "The busiest expert's load, over the mean",
-    experts.REROUTED: "Tokens that the trainer would route otherwise",
+    experts.REROUTED: "Tokens that a layer would route otherwise",
     experts.BALANCE_LOSS: "Balancing loss",
     "actor/grad_norm": "Gradient norm",
     "critic/vf_loss": "Value loss",

@@ -47,7 +47,8 @@ class ExpertLoad:
         self._z_weight = self._z_coef / update.computed_tokens
         if not self._balance_coef:
             return
-        if all(self._network.groups.world.gather(all(map(_has_all_routes, update.packs)))):
+        is_known = not self._routes.layers or all(map(_has_all_routes, update.packs))
+        if all(self._network.groups.world.gather(is_known)):
             counts = self._count_routes(update)
         else:
             counts = self._count_by_forward_pass(update)
@@ -98,7 +99,7 @@ class ExpertLoad:
         counts = np.zeros((self._network.spec.layers, self._rule.experts))
         packs = update.packs if groups.tp.rank() == 0 else []  # the others have the same
         for pack in packs:
-            if pack.routes is None:  # it has no rows
+            if pack.routes is None:  # it has no rows, or this stage no experts
                 continue
             for column, layer in enumerate(self._routes.layers):
                 choices = pack.routes.experts[pack.rows, column].ravel()

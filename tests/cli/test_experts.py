@@ -1,6 +1,7 @@
 """Whole runs of `builtin:tiny-moe`."""
 
 import pytest
+from safetensors.numpy import load_file, save_file
 
 from megarl.config.load import load_config
 from megarl.errors import InputError
@@ -47,6 +48,20 @@ def test_ppo_with_expert_parallelism_is_the_same_run(tmp_path, replay):
     assert alone[0]["experts/rerouted_ratio"] > 0  # in its second update
 
 
+def test_the_reference_follows_the_given_routes_and_the_critic_does_not(tmp_path):
+    """In float32 the engine's routes are the trainer's own, so the kept ones are changed."""
+    settings = ["run.steps=1", "data.val=[]", "algorithm.name=ppo", "algorithm.kl.coef=0.1"]
+    settings += ["rollout.prompts_per_step=2", "algorithm.kl.placement=loss"]
+    (kept,) = train(tmp_path / "kept", *settings, "run.keep_samples=true")
+    path = tmp_path / "kept/samples/step_1.routes.safetensors"
+    save_file({line: (routes + 1) % 8 for line, routes in load_file(path).items()}, path)
+    (moved,) = train(tmp_path / "moved", *settings, f"rollout.replay={tmp_path / 'kept'}")
+    assert moved["experts/rerouted_ratio"] > 0.5
+    assert moved["training/rollout_logprob_gap"] > 1e-3
+    assert moved["actor/kl_loss"] < 1e-8
+    assert moved["critic/grad_norm"] == pytest.approx(kept["critic/grad_norm"], rel=1e-5)
+
+
 def test_a_rank_that_runs_out_of_memory_ends_the_run_and_leaves_none_waiting(tmp_path):
     settings = [MODEL, f"run.dir={tmp_path}", "data.val=[]", "parallel.ep=2"]
     done = megarl("train", "tiny", *settings, ranks=2, status=1, before=fail_on_the_last_rank)
@@ -55,7 +70,8 @@ def test_a_rank_that_runs_out_of_memory_ends_the_run_and_leaves_none_waiting(tmp
 
 
 @pytest.mark.parametrize(
-    "setting", ["routing_replay=engine", "balance_coef=0.1", "freeze_router=true"]
+    "setting",
+    ["routing_replay=engine", "balance_coef=0.1", "router_z_coef=0.1", "freeze_router=true"],
 )
 def test_a_dense_model_refuses_the_settings_of_experts(tmp_path, setting):
     config = load_config("tiny", [f"run.dir={tmp_path}", f"algorithm.{setting}"])

@@ -298,7 +298,7 @@ def test_experts_are_shown_by_their_newest_steps(tmp_path):
     html = page([findings], None)
     for text in (findings.as_text(), html):
         assert "2.25× the mean load. 75% of tokens are replayed" in text
-        assert "would have routed 5.0% of those otherwise" in text
+        assert "In a layer, the trainer would have routed 5.0% of those otherwise" in text
     assert "experts/load_imbalance" in html and "experts/rerouted_ratio" in html
     assert not findings.flags
 

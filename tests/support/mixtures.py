@@ -50,12 +50,14 @@ class Oracle:
         samples = make_samples(self.groups)
         if kind == "two":
             samples = samples[3:5]
+        if kind == "three crowded":  # of one length, so that four ranks need rounds
+            samples = make_samples([(3, [9, 9, 9])])
         if kind in ("replayed", "mixed"):
             samples = with_random_routes(with_inserted_tokens(samples), self.spec)
         if kind == "mixed":  # one has no routes, and one has others than its group for the prompt
             samples[3].inputs = {}
             samples[2:3] = with_random_routes(samples[2:3], self.spec, seed=1)
-        if kind == "crowded":
+        if "crowded" in kind:
             samples = with_random_routes(samples, self.spec, among=self.spec.router.top_k)
         with torch.no_grad():
             exact = [plain_scores(self.model, sample, TEMPERATURE)[0] for sample in samples]
@@ -102,6 +104,13 @@ def through_megatron(world, folder, older, samples, budget, balance, recompute, 
         (update,) = s.pack(samples, algorithm, budget)
         actor.network.score(update.packs, "ours")
         actor.reference.score(update.packs, "old")
+        has_gradients = []  # of each of the actor's runs in the update
+        run = actor.network.run
+        patch.setattr(
+            actor.network,
+            "run",
+            lambda *a: has_gradients.append(torch.is_grad_enabled()) or run(*a),
+        )
         metrics = actor.compute_gradients(update) | {"norm": actor.gradient_norm()}
         gradients = s.whole(actor.gradient_shards())
         gradients = {name: g for name, g in gradients.items() if "e_score" not in name}
@@ -111,5 +120,6 @@ def through_megatron(world, folder, older, samples, budget, balance, recompute, 
             "update": (metrics, gradients if world.rank == 0 else None),
             "error": np.concatenate([[0], *errors]).max(),
             "rows": max(rows),
+            "counting_passes": has_gradients.count(False),
             "tokens": max(len(pack.tokens) for pack in update.packs),
         }

@@ -46,6 +46,7 @@ CASES = {
     "qwen3 EP1 with TP2": Case("qwen3_moe", "own", MORE_LAYOUTS["EP1 with TP2, ETP1"]),
     "glm EP2 with a dense stage": Case("glm4_moe", "replayed", {"ep": 2, "pp": 2}, "selective", 1),
     "glm EP4, all on one rank": Case("glm4_moe", "crowded", {"ep": 4}),
+    "glm EP4, crowded and idle": Case("glm4_moe", "three crowded", {"ep": 4}),
     "granite ETP2, idle ranks": Case("granitemoe", "two", {"ep": 2, "etp": 2}),
     "qwen2 TP2 without SP": Case("qwen2_moe", "mixed", {"ep": 4, "tp": 2}, balance=1),
     "qwen3_next TP2 and CP2": Case("qwen3_next", "own", {"ep": 2, "tp": 2, "cp": 2, **SP}),
@@ -127,15 +128,28 @@ def test_a_rank_that_every_token_picks_gets_a_bounded_number_of_rows(results):
     assert even < ranks[0]["rows"] <= 2 * even + rounding
 
 
-def test_the_trainer_can_replay_its_own_routes(world, oracles):
+def test_routes_spare_the_balancing_loss_a_pass_even_if_a_stage_has_no_experts(results):
+    assert {rank["counting_passes"] for rank in results["glm EP2 with a dense stage"]} == {0}
+    assert {rank["counting_passes"] for rank in results["qwen3 EP2 with VPP2"]} == {1}
+
+
+@pytest.mark.parametrize("is_split", [False, True])
+def test_the_trainer_can_replay_its_own_routes(world, oracles, is_split):
+    """A critic that runs out of memory splits the packs that it shares with the actor."""
     oracle = oracles("qwen3_moe")
     algorithm = Algorithm(routing_replay="trainer")
     with stack(world, oracle.folder) as s:
         from megarl.training.actor import Actor
+        from megarl.training.recovery import Recovery
 
         actor = Actor(s.load(), algorithm, Optimizer())
-        (update,) = s.pack(oracle.samples("replayed"), algorithm, budget=45)
+        (update,) = s.pack(oracle.samples("replayed"), algorithm)
         actor.network.score(update.packs, "old")
+        if is_split:
+            recovery = Recovery(s.load())
+            recovery.limit = 45
+            recovery.run(update, lambda: None)
+        assert (len(update.packs) > 1) == is_split
         actor.network.copy_from(s.load(oracle.older))
         actor.network.score(update.packs, "later")
         rerouted = actor.compute_gradients(update)["experts/rerouted_ratio"]
