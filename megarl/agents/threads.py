@@ -8,11 +8,12 @@ known to block gets a loop of its own.
 import asyncio
 import inspect
 import queue
+import sys
 import threading
 import time
 import traceback
 from collections.abc import Awaitable, Callable
-from concurrent.futures import Future
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any
 
@@ -109,7 +110,9 @@ class UserCode:
     async def _result(self, future: Future[Any]) -> Any:
         self._unfinished.add(future)
         future.add_done_callback(self._unfinished.discard)
-        return await asyncio.wrap_future(future)
+        with suppress(Exception):  # asyncio's copy of a TimeoutError has no traceback
+            await asyncio.wrap_future(future)
+        return future.result()
 
     async def _shared_loop(self) -> "_Loop":
         """A loop that answers. A call must not queue behind one that hangs: it may be a `close`."""
@@ -134,6 +137,8 @@ class _Loop:
     def __init__(self) -> None:
         self.unanswered_since: float | None = None  # of a cancellation that it has yet to take
         self._loop = asyncio.new_event_loop()
+        # For `asyncio.to_thread`, whose own pool has 32 threads at most.
+        self._loop.set_default_executor(ThreadPoolExecutor(sys.maxsize))
         self._tasks: dict[Future[Any], asyncio.Task[Any]] = {}
         self._closing = asyncio.Event()
         threading.Thread(target=self._work, name="megarl-async", daemon=True).start()
@@ -200,7 +205,7 @@ async def _guarded(awaitable: Awaitable[Any]) -> Any:
 
 def _ordinary(error: BaseException) -> Exception:
     """An exception that ends one call. `sys.exit` and its like would end the whole loop."""
-    if isinstance(error, Exception) and not isinstance(error, StopIteration):
+    if isinstance(error, Exception) and not isinstance(error, StopIteration | CancelledError):
         return error
     ordinary = RuntimeError(f"it raised {error!r}")
     ordinary.__cause__ = error

@@ -3,8 +3,10 @@
 import asyncio
 import inspect
 import os
+import sys
 import traceback
 from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -77,6 +79,8 @@ class Scorer:
     def loop(self) -> asyncio.AbstractEventLoop:
         """One for all calls, because a function may keep a client or a semaphore between them."""
         loop = asyncio.new_event_loop()
+        # For `asyncio.to_thread`, whose own pool would allow 32 calls in flight at most.
+        loop.set_default_executor(ThreadPoolExecutor(sys.maxsize))
         asyncio.set_event_loop(loop)
         return loop
 

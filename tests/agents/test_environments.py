@@ -98,6 +98,7 @@ def test_a_row_chooses_its_environment(model):
     ("result", "said"),
     [
         (KeyError("lost"), "KeyError: 'lost'"),
+        (TimeoutError("no answer"), "in step"),  # asyncio would copy it without its traceback
         (("o", 1, False, False, {}), "must return (observation, reward, done)"),
         (("o", False, 0.5), "must return (observation, reward, done)"),
         ((None, 1, False), "text or messages"),

@@ -102,6 +102,19 @@ def test_tools_that_hang_time_out(model):
     assert set(outcome.tool_seconds) == {"plain", "waiting"}
 
 
+def test_calls_that_wait_in_asyncios_threads_never_queue_for_one(model):
+    count = 40  # asyncio's own pool has 32 threads at most
+    together = threading.Barrier(count, timeout=20)
+
+    async def meet() -> str:
+        """Waits for the others."""
+        await asyncio.to_thread(together.wait)
+        return "met"
+
+    outcome = model.run(with_tools(meet), model.script(count * call("meet"), "done"), tokens=9999)
+    assert replies(outcome) == count * ["met"]
+
+
 def test_calls_of_the_last_turn_and_of_a_cut_turn_are_not_run(model):
     turn = call("add", a=1)
     outcome = model.run(with_tools(add), model.script(turn), max_turns=3)

@@ -18,11 +18,12 @@ from tests.support.rewards import TextPool
 ROW = Row("?", "default", "4", {}, "a.jsonl, line 9")
 # The response is a call of one of these coroutines.
 REWARD = '''
-import asyncio, collections, os, pathlib, signal, subprocess, sys, time
+import asyncio, collections, os, pathlib, signal, subprocess, sys, threading, time
 HERE = pathlib.Path(__file__).parent
 running = peak = 0
 tries = collections.Counter()
 crowded = asyncio.Event()
+together = threading.Barrier(40, timeout=20)  # asyncio's own pool has 32 threads at most
 
 async def crowd(size, value):
     """Returns once `size` calls have been under way together, and in no particular order."""
@@ -90,6 +91,8 @@ def test_hundreds_are_in_flight_up_to_the_limit_and_each_gets_its_own_score(pool
     scores = scored(pool, [f"crowd(300, {value})" for value in range(1000)])
     assert [score.value for score in scores] == list(range(1000))
     assert {score.extras["peak"] for score in scores} == {300}
+    in_threads = scored(pool, 40 * ["asyncio.to_thread(together.wait)"])
+    assert sorted(score.value for score in in_threads) == list(range(40))
 
 
 def test_pools_divide_the_limit():
