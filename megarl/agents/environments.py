@@ -4,7 +4,6 @@ import asyncio
 import copy
 import inspect
 import math
-import numbers
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -20,6 +19,7 @@ from megarl.data.rendering import Chat
 from megarl.data.row import SYSTEM_ROLES, Messages
 from megarl.data.values import Malformed
 from megarl.errors import InputError
+from megarl.rewards.score import as_number
 
 _CLOSE_S = 10.0  # how long an episode waits for `close`, which then goes on without it
 _closing: set[asyncio.Task[None]] = set()  # a loop holds its tasks only weakly
@@ -216,8 +216,8 @@ def as_reward(value: Any, fix: str = "") -> float:
 
 
 def numbers_in(values: dict[str, Any]) -> dict[str, float]:
-    real = {name: value for name, value in values.items() if isinstance(value, numbers.Real)}
-    return {str(name): float(value) for name, value in real.items() if math.isfinite(value)}
+    numbers = {str(name): as_number(value) for name, value in values.items()}
+    return {name: number for name, number in numbers.items() if number is not None}
 
 
 def _as_messages(value: Any) -> Messages:

@@ -61,7 +61,7 @@ def read_result(result: Any, row: Row) -> Score:
     """The score in what a function returned for one response."""
     first = result[0] if isinstance(result, tuple | list) and result else result
     fields = dict(first) if isinstance(first, Mapping) else {"score": first}
-    value = _number(fields.pop("score", None))
+    value = as_number(fields.pop("score", None))
     if value is None or not math.isfinite(value):
         advice = 'Return a finite number, or a dict with one under "score".'
         reason = f"It returned {result!r:.200}. {advice}"
@@ -70,7 +70,7 @@ def read_result(result: Any, row: Row) -> Score:
     invalid = []
     for key, field in fields.items():
         name = f"extra_{key}" if key in _TAKEN else str(key)
-        number = _number(field)
+        number = as_number(field)
         if number is None:
             continue
         if math.isfinite(number):
@@ -80,7 +80,7 @@ def read_result(result: Any, row: Row) -> Score:
     return Score(value, extras, invalid=tuple(invalid))
 
 
-def _number(value: Any) -> float | None:
+def as_number(value: Any) -> float | None:
     """Python's numbers and bools, and an array or a tensor of one element."""
     try:
         if getattr(value, "ndim", 0):

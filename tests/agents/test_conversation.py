@@ -3,8 +3,11 @@
 import asyncio
 import contextlib
 import sys
+import math
 import threading
+from concurrent.futures import Future
 
+import numpy as np
 import pytest
 
 from megarl.agents import threads
@@ -28,13 +31,14 @@ def test_an_extension_continues_its_line_and_anything_else_starts_one(model):
         echoed = {"role": "assistant", "content": f" {first['content']}\n", "refusal": None}
         await episode.chat([*episode.messages, echoed, user("on")])
         await episode.chat([*episode.messages, first | {"content": "edited"}, user("on")])
-        return {"score": episode.row["level"], "acc": True}
+        return {"score": episode.row["level"], "acc": np.True_, "gap": math.inf, "note": "4"}
 
     outcome = model.run(own(agent), model.script("buzz"), {"prompt": "Hi", "level": 3})
     assert [len(line.turns) for line in outcome.lines] == [2, 1, 1]
     assert model.text(outcome.lines[0].response_ids) == f"buzz{END}{NEXT.format('on')}buzz{END}"
     assert "edited" in model.text(outcome.lines[2].prompt_ids)
-    assert (outcome.reward, outcome.reward_is_final, outcome.extras) == (3, True, {"acc": 1})
+    assert (outcome.reward, outcome.reward_is_final) == (3, True)
+    assert outcome.extras == {"acc": 1, "gap": math.inf}  # as from a reward, which warns of "gap"
     assert outcome.prompt_messages == 3
 
 
@@ -140,6 +144,12 @@ async def cancels_itself(episode):
     raise asyncio.CancelledError
 
 
+def waits_for_a_cancelled_job(episode):
+    job = Future()
+    job.cancel()
+    job.result()
+
+
 @pytest.mark.parametrize(
     ("agent", "said"),
     [
@@ -149,6 +159,7 @@ async def cancels_itself(episode):
         (lambda episode: next(iter([])), "StopIteration"),
         (lambda episode: float("nan"), "finite number"),
         (lambda episode: "1", "finite number"),
+        (waits_for_a_cancelled_job, "CancelledError"),  # which is not the episode's time limit
         (lambda episode: episode.chat("Hi"), "must be a list"),
     ],
 )
