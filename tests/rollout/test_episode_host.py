@@ -1,5 +1,6 @@
 """A real episode worker under a scripted engine: time limits, deaths, and what is left behind."""
 
+import re
 import time
 from collections import Counter
 from contextlib import closing
@@ -25,6 +26,9 @@ GAME = """
 import ctypes, os, re, subprocess, threading
 from pathlib import Path
 
+TRAP = "trap 'touch terminated; exit' TERM; echo; sleep 3600 & wait"
+serving = threading.Event()
+
 class Game:
     def reset(self, row):
         self.kind, self.name = row["prompt"].split()
@@ -36,7 +40,15 @@ class Game:
             self.closed.wait()
         if self.kind == "raises":
             raise KeyError("no such room")
+        if self.kind == "serves" and not Path("served").exists():  # until the worker dies
+            Path("served").touch()
+            server = subprocess.Popen(["sh", "-c", TRAP], stdout=subprocess.PIPE)
+            server.stdout.readline()
+            serving.set()
+            self.closed.wait()
         if self.kind == "segfaults":
+            if not Path("terminated").exists():
+                serving.wait(60)
             orphan = subprocess.Popen(["sleep", "3600"], start_new_session=True)
             Path(f"orphan.{orphan.pid}").touch()
             ctypes.string_at(0)
@@ -236,11 +248,15 @@ def test_an_episode_under_way_holds_the_routes_of_each_token_once(model):
 
 
 @pytest.mark.slow
-def test_an_episode_that_kills_its_worker_is_found_and_fails_alone(model):
-    with closing(start(model, ["plays", "segfaults", "plays"], environment="game.py:Game")) as it:
+def test_an_episode_that_kills_its_worker_is_found_and_fails_alone(model, capfd):
+    with closing(start(model, ["plays", "segfaults", "serves"], environment="game.py:Game")) as it:
         samples, _ = play(model, it)
     assert [sample.course.ending for sample in samples] == ["done", "error", "done"]
     assert "SIGSEGV" in samples[1].course.error
+    printed = capfd.readouterr().err
+    assert re.search(r'game.py", line \d+ in step', printed)
+    assert "without closing their environments" in printed
+    assert Path("terminated").exists()  # the program of an environment that was never closed
     orphans = [int(path.suffix[1:]) for path in Path().glob("orphan.*")]
     assert orphans and not any(map(psutil.pid_exists, orphans)) and not workers()
 

@@ -242,11 +242,13 @@ class EpisodeHost:
         self._asks = {}
         lost = [playing.request for playing in self._playing.values()]
         self._playing = {}
+        warn(
+            f"the episode worker {cause}. It left {len(lost)} episode(s) under way, without "
+            "closing their environments. A new one takes over"
+        )
         if len(lost) == 1:
             ending = "time" if is_stuck else "error"
             progress.finished.append(lost_sample(lost.pop(), ending, f"Its worker {cause}."))
-        else:
-            warn(f"the episode worker {cause}. A new one plays its {len(lost)} episodes again")
         self._queued.extendleft(reversed(self._suspects))  # they weren't running, so are cleared
         self._suspects = deque(lost)
         self._most_suspects = max(len(lost) // _NARROWING, 1)

@@ -3,6 +3,7 @@
 import asyncio
 import atexit
 import contextlib
+import faulthandler
 import itertools
 import json
 import os
@@ -166,6 +167,7 @@ def _plain(value: Any) -> Any:
 
 def work(descriptor: int, first_call: int) -> NoReturn:
     """Serves the rank at the other end of a socket, until it hangs up."""
+    faulthandler.enable(all_threads=False)  # a crash in C shows the line that led to it
     channel = Connection(descriptor)
     os.register_at_fork(after_in_child=channel.close)  # a tool may fork
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
