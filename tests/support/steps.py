@@ -119,7 +119,7 @@ def _grpo(sample, samples):
 
 
 def _plain_ppo(actor, older, head, samples):
-    model, frozen = plain_model(actor), plain_model(older)
+    model, frozen = plain_model(actor, torch.float64), plain_model(older, torch.float64)
     value_model, old_values = _ValueModel(actor, head), _ValueModel(older, head)
     now = [plain_scores(model, s, TEMPERATURE)[0] for s in samples]
     old = [plain_scores(frozen, s, TEMPERATURE)[0].detach() for s in samples]
@@ -162,7 +162,8 @@ def _plain_ppo(actor, older, head, samples):
 
 def _plain_gspo(actor, older, head, samples):
     """As its paper has it: one ratio for a response, with no stopped gradient."""
-    model, frozen, losses, clips = plain_model(actor), plain_model(older), [], []
+    model, frozen = plain_model(actor, torch.float64), plain_model(older, torch.float64)
+    losses, clips = [], []
     for s in samples:
         a = _grpo(s, samples)
         old = plain_scores(frozen, s, TEMPERATURE)[0].detach()
@@ -222,8 +223,8 @@ def _backward(model, loss, metrics):
 class _ValueModel(torch.nn.Module):
     def __init__(self, folder, head):
         super().__init__()
-        self.model = plain_model(folder).model
-        self.score = torch.nn.Linear(self.model.config.hidden_size, 1)
+        self.model = plain_model(folder, torch.float64).model
+        self.score = torch.nn.Linear(self.model.config.hidden_size, 1, dtype=torch.float64)
         self.load_state_dict(load_file(head), strict=False)
 
     def forward(self, sample):
