@@ -2,8 +2,8 @@
 
 import asyncio
 import contextlib
-import sys
 import math
+import sys
 import threading
 from concurrent.futures import Future
 
