@@ -85,6 +85,13 @@ async def waiting(episode):
 def agent(episode):
     return plain(episode) if "plain" in episode.row["prompt"] else waiting(episode)
 """
+HOLDER = '''
+import ctypes
+
+def hold() -> None:
+    """Keeps the interpreter's lock, as 9**9**9 would."""
+    ctypes.PyDLL(None).system(b"touch holding; until [ -e freed ]; do sleep 0.1; done")
+'''
 CLIENTS = """
 import asyncio, json
 from urllib.parse import urlsplit
@@ -268,6 +275,31 @@ def test_a_worker_that_is_stuck_in_c_is_replaced(model, monkeypatch):
         (sample,), _ = play(model, it)
     assert (sample.course.ending, sample.course.error) == ("time", "Its worker stopped answering.")
     assert not workers()
+
+
+@pytest.mark.slow
+def test_a_tool_that_is_stuck_in_c_has_the_tools_time_limit(model, monkeypatch):
+    Path("holder.py").write_text(HOLDER)
+    close = host.WorkerProcess.close
+
+    def free_and_close(worker):  # or the supervisor would wait ten seconds for it
+        Path("freed").touch()
+        return close(worker)
+
+    def end_the_tools_time(finished):
+        if Path("holding").exists():
+            monkeypatch.setattr(host, "GRACE_SECONDS", -600)
+
+    monkeypatch.setattr(host.WorkerProcess, "close", free_and_close)
+    with closing(start(model, ["plays"], tools=["holder.py:hold"], tool_timeout_s=600)) as it:
+        while not (calls := it.poll(0.05).calls):
+            assert it, "it ended without a call"
+        asked_at = it._heard_at
+        while it._heard_at == asked_at:  # a worker that only waits is still heard from
+            assert not it.poll(0.05).finished
+        it.answer([turn(model, calls[0], text=tool_call("hold"))])
+        (sample,), _ = play(model, it, end_the_tools_time)
+    assert sample.course.ending == "error" and "rollout.tool_timeout_s" in sample.course.error
 
 
 @pytest.mark.slow

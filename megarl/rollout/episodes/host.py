@@ -35,7 +35,7 @@ from megarl.rollout.episodes.messages import (
 from megarl.rollout.episodes.process import WorkerProcess
 from megarl.rollout.episodes.samples import episode_sample, lost_sample, new_part
 
-GRACE_SECONDS = 30.0  # for an expired episode to close its environment and end
+GRACE_SECONDS = 30.0  # for the worker to end an episode or a tool's call that has had its time
 MAX_DEATHS = 8  # of workers in a row, with no episode finished in between
 _NARROWING = 8  # after a death, so many times fewer episodes run at once
 _LONGEST_GAP_SECONDS = 10.0  # between two polls. The rest is taken for a suspension of the job
@@ -83,6 +83,7 @@ class EpisodeHost:
         self._time_limit = config.rollout.episode_timeout_s
         self._seconds = 0.0  # the episodes' clock
         self._last_poll: float | None = None  # None while the clock stands
+        self._heard_at = 0.0  # when the worker last reported
 
         self._queued = deque[EpisodeRequest]()
         self._playing: dict[Key, _Playing] = {}
@@ -145,11 +146,14 @@ class EpisodeHost:
         self._advance_clock()
         self._start_episodes()
         for report in self._worker.receive(seconds):
+            self._heard_at = self._seconds
             self._handle(report, progress)
         if self._worker.has_exited:
-            self._replace_worker(progress, is_stuck=False)
+            self._replace_worker(progress, "error")
         elif self._is_overdue():
-            self._replace_worker(progress, is_stuck=True)
+            self._replace_worker(progress, "time", "stopped answering")
+        elif self._is_held_by_tool():
+            self._replace_worker(progress, "error", "was blocked for over rollout.tool_timeout_s")
 
     def _start_worker(self) -> None:
         self._worker = WorkerProcess(self._setup, self._next_call)
@@ -226,10 +230,17 @@ class EpisodeHost:
                 self._worker.send(Expire(episode))
         return False
 
-    def _replace_worker(self, progress: Progress, is_stuck: bool) -> None:
-        cause = self._worker.close()
-        if is_stuck:
-            cause = "stopped answering"
+    def _is_held_by_tool(self) -> bool:
+        """A tool that keeps the interpreter's lock stops the worker, and so its own time limit."""
+        rollout = self._setup.config.rollout
+        if not (rollout.tools and self._is_ready):
+            return False
+        return self._seconds - self._heard_at > rollout.tool_timeout_s + GRACE_SECONDS
+
+    def _replace_worker(self, progress: Progress, ending: str, symptom: str = "") -> None:
+        """`symptom` is that of a worker that is still running."""
+        how_it_ended = self._worker.close()
+        cause = symptom or how_it_ended
         if not self._is_ready:
             raise RunError(f"The episode worker {cause} as it started. Its output may say why.")
         self._deaths += 1
@@ -247,7 +258,6 @@ class EpisodeHost:
             "closing their environments. A new one takes over"
         )
         if len(lost) == 1:
-            ending = "time" if is_stuck else "error"
             progress.finished.append(lost_sample(lost.pop(), ending, f"Its worker {cause}."))
         self._queued.extendleft(reversed(self._suspects))  # they weren't running, so are cleared
         self._suspects = deque(lost)

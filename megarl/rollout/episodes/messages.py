@@ -53,6 +53,11 @@ class Ready:
 
 
 @dataclass(frozen=True)
+class Alive:
+    """A worker's heartbeat."""
+
+
+@dataclass(frozen=True)
 class Ask:
     """An episode's call of the model."""
 
@@ -92,4 +97,4 @@ class Ended:
 
 
 Command = Start | Expire | Answer
-Report = Ready | Ask | Withdraw | Ended
+Report = Ready | Alive | Ask | Withdraw | Ended

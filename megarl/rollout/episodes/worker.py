@@ -31,6 +31,7 @@ from megarl.data.sample import Key
 from megarl.data.tokenizer import Tokenizer
 from megarl.errors import InputError
 from megarl.rollout.episodes.messages import (
+    Alive,
     Answer,
     Ask,
     Command,
@@ -44,6 +45,7 @@ from megarl.rollout.episodes.messages import (
     Withdraw,
 )
 
+_HEARTBEAT_SECONDS = 1.0
 _UNWIND_SECONDS = 5.0  # at the end, for tools and agents to finish or to clean up
 
 
@@ -210,7 +212,12 @@ async def _serve(setup: Setup, channel: Connection, first_call: int) -> None:
         finally:
             loop.call_soon_threadsafe(hung_up.set)
 
+    def beat() -> None:
+        send(Alive())
+        loop.call_later(_HEARTBEAT_SECONDS, beat)
+
     threading.Thread(target=read, daemon=True).start()
     send(Ready())
+    beat()
     await hung_up.wait()
     await worker.close()
