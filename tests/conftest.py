@@ -1,6 +1,7 @@
 import contextlib
 import gc
 import os
+import random
 from pathlib import Path
 
 import pytest
@@ -13,6 +14,7 @@ if "PYTEST_XDIST_WORKER" in os.environ:  # the workers share the cores
 with contextlib.suppress(OSError):  # some containers allow no other policy
     os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
+import numpy as np
 import torch
 
 # Before triton is imported. Ranks that a test starts inherit all of these.
@@ -35,6 +37,14 @@ def _no_idle_threads():
     from tests.support.processes import end_idle_threads
 
     end_idle_threads()
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup():
+    """Seeds a test and its fixtures of any scope, so that no draw depends on the tests before."""
+    random.seed(0)
+    np.random.seed(0)
+    torch.manual_seed(0)
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -62,6 +62,12 @@ def test_each_row_is_rounded_by_its_own_largest_value():
     torch.testing.assert_close(rounded(noise), round_by_table(noise))
 
 
+@pytest.mark.parametrize("rounding", [rounded, round_by_table])
+def test_a_value_halfway_between_two_numbers_goes_to_the_even_one(rounding):
+    matrix = torch.tensor([[448, 17, 19, -19, 31, 3 / 1024]])
+    assert rounding(matrix).tolist() == [[448, 16, 20, -20, 32, 2 / 512]]
+
+
 @pytest.mark.parametrize(("family", "tp"), [("llama", 2), ("qwen2_moe", 1), ("granitemoe", 1)])
 def test_the_embedded_engine_samples_from_the_rounded_model(family, tp, world, tmp_path):
     folder = write(tmp_path, family)

@@ -8,9 +8,13 @@ NUMBERS = torch.tensor([step / 512 for step in range(8)] + _NORMAL[:-1])
 
 
 def round_by_table(matrix):
-    """Each value as the nearest number, where a row's largest is 448."""
+    """Each value as the nearest number, where a row's largest is 448. Ties go to the even one."""
     scale = matrix.abs().amax(-1, keepdim=True) / 448
-    nearest = torch.bucketize((matrix.abs() / scale).contiguous(), (NUMBERS[1:] + NUMBERS[:-1]) / 2)
+    scaled = (matrix.abs() / scale).contiguous()
+    halfway = (NUMBERS[1:] + NUMBERS[:-1]) / 2
+    lower = torch.bucketize(scaled, halfway)
+    upper = torch.bucketize(scaled, halfway, right=True)
+    nearest = torch.where(lower % 2 == 0, lower, upper)
     return NUMBERS[nearest] * scale * matrix.sign()
 
 

@@ -115,6 +115,7 @@ def run_cases(cases, folder):
     with join_world() as world:
         for name, (function, arguments) in cases.items():
             print(f"rank {world.rank} begins {name}", flush=True)
+            torch.manual_seed(world.rank)
             results[name] = function(world, **arguments)
             end_idle_threads()
         (folder / f"rank{world.rank}").write_bytes(pickle.dumps(results))
