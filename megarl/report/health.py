@@ -22,6 +22,7 @@ ENTROPY = "actor/entropy"
 KLS = ("actor/kl_per_token", "actor/reward_kl_penalty")
 GAP = "training/rollout_logprob_gap"
 STALE_GAP = "staleness/logprob_gap"
+SKIPPED = "perf/skipped_token_ratio"
 EQUAL = "training/equal_reward_ratio"
 HELD_OUT = "val/loss"
 TEACHER_KL = "teacher/kl_per_token"
@@ -149,12 +150,8 @@ def _leaving_the_teacher(run: Run) -> Iterator[Flag]:
 
 
 def _growing_gap(run: Run) -> Iterator[Flag]:
-    gaps = _values(run, GAP)
-    if len(gaps) and not run.config.rollout.replay:  # whose log-probs are another run's
-        alarm = GapAlarm(run.config.rollout.truncated, run.config.has_fp8)
-        alarm.healthy = gaps[:3].tolist() if len(gaps) > 3 else []
-        recent = _window_medians(gaps) or gaps.tolist()
-        text = alarm.check(recent[-1])
+    if not run.config.rollout.replay:  # whose log-probs are another run's
+        text = _gap_warning(run)
         if text:
             yield Flag("growing log-prob gap", GAP, text[0].upper() + text[1:])
     # Where every token is stale, a wrong sync shows only here, on top of the policy's drift.
@@ -163,6 +160,19 @@ def _growing_gap(run: Run) -> Iterator[Flag]:
         text = f"The log-prob gap of stale tokens is {trend[-1]:.3g}, up from {trend[0]:.3g}."
         advice = "Lower rollout.max_staleness or optimizer.lr. `megarl verify` checks the sync."
         yield Flag("growing log-prob gap", STALE_GAP, f"{text} {advice}")
+
+
+def _gap_warning(run: Run) -> str | None:
+    """What the run's alarm says of the last window's median."""
+    measured = np.isin(run.steps, run.curves.get(GAP, EMPTY_CURVE)[0])
+    if not measured.any():
+        return None
+    gaps = _values(run, GAP, run.steps)
+    skipped = run.column(SKIPPED)[measured]
+    alarm = GapAlarm(run.config.rollout.truncated, run.config.has_fp8)
+    for gap, share in zip(gaps[:-1], skipped[:-1], strict=True):
+        alarm.check(gap, share)  # from which it takes its baseline
+    return alarm.check(_latest(gaps), _latest(skipped))
 
 
 def _equal_rewards(run: Run) -> Iterator[Flag]:
@@ -216,6 +226,11 @@ def _stage_start(run: Run) -> float:
 
 def _trend(run: Run, tag: str, since: float = 0) -> list[float]:
     return _window_medians(_typical_values(run, tag, since))
+
+
+def _latest(values: Column) -> float:
+    """The last window's median, or the last value of too short a curve."""
+    return (_window_medians(values) or values.tolist())[-1]
 
 
 def _window_medians(values: Column) -> list[float]:

@@ -16,6 +16,7 @@ from tests.report.written import step, write_run
 SPLIT, AHEAD = "rollout.gpus=2", "rollout.max_staleness=1"
 CORRECTED = "rollout.max_staleness=2 algorithm.importance.level=token"
 STALE_GAP = "staleness/logprob_gap"
+SKIPPED = "perf/skipped_token_ratio"
 # Of a 100 s step: its times, its settings, the cause, the advice, and the step after that.
 CASES = {
     # Four workers need 20 s for the queue of 80, of which generation hides 10.
@@ -241,6 +242,10 @@ HEALTHY = {
         ({KLS[0]: lambda t: None if t > 0.8 else 0.01}, ["runaway KL"]),
         (dict.fromkeys((CUT, EQUAL, "critic/score/min"), lambda t: None if t > 0.8 else 0.1), []),
         ({GAP: lambda t: 0.02 + 0.06 * t}, ["growing log-prob gap"]),
+        # The few samples that such steps compute show no growth, and are no baseline for one.
+        ({GAP: lambda t: 0.02 + 0.06 * t, SKIPPED: lambda t: 0.9 * (t > 0.3)}, []),
+        ({GAP: lambda t: 0.005 if t < 0.2 else 0.03, SKIPPED: lambda t: 0.9 * (t < 0.2)}, []),
+        ({GAP: lambda t: 0.02 + t, SKIPPED: lambda t: 0.9}, ["growing log-prob gap"]),
         ({STALE_GAP: lambda t: 0.04 + 0.3 * t}, ["growing log-prob gap"]),
         ({STALE_GAP: lambda t: 0.3 - 0.1 * t}, []),
         ({STALE_GAP: lambda t: 0.01 * t}, []),  # as the learning rate warms up
