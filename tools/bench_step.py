@@ -35,7 +35,8 @@ PARTIAL = [
     f"run.steps={2 * STALENESS + 1 + STEADY_STEPS}",
 ]
 PARTIAL_CACHE = "memory.kv_cache_gib=9"
-PARTIAL_TURNS_CACHE = "memory.kv_cache_gib=20"  # for two steps' episodes, which are longer
+# For two steps' episodes, which are longer. Smaller packs make room for that.
+PARTIAL_TURNS_CACHE = "memory={kv_cache_gib: 20, tokens_per_microbatch: 10240}"
 VERL_ASYNC_STEPS = 9
 # The steps in the mean of each asynchronous contender: 4 to 9 of 11, and 4 to 8 of 9.
 STEADY = {"partial": slice(STALENESS + 1, -STALENESS), "verl_async": slice(3, -1)}

@@ -35,8 +35,12 @@ vllm_process.set_import_variables()
 from vllm import EngineArgs, LLMEngine
 
 # These would warn of the trainer's own kernels, and of the tokenizer that we leave out on purpose.
-for _logger in ("vllm.utils.jit_monitor", "vllm.renderers.base"):
+for _logger in ("vllm.utils.jit_monitor", "vllm.triton_utils.jit_monitor", "vllm.renderers.base"):
     logging.getLogger(_logger).setLevel(logging.ERROR)
+# Nor does vLLM's seeding of this process matter, since every step seeds it again.
+logging.getLogger("vllm.engine.arg_utils").addFilter(
+    lambda record: "global random seed" not in record.getMessage()
+)
 
 
 class VllmBase(ABC):

@@ -23,7 +23,6 @@ from megarl.engines.engine import Request
 from megarl.engines.route_log import Passes
 from megarl.engines.vllm_routes import RouteRecorder
 from megarl.kernels.sampling_triton import draw
-from megarl.memory.workload import BURST_TOKENS
 
 
 @dataclass(frozen=True)
@@ -48,14 +47,14 @@ class Burst:
 class Decoder:
     """Launches bursts on `runner`, which is vLLM's GPUModelRunner."""
 
-    def __init__(self, runner: Any, recorder: RouteRecorder | None) -> None:
+    def __init__(self, runner: Any, recorder: RouteRecorder | None, burst_tokens: int) -> None:
         self._runner = runner
         self._recorder = recorder
         # Sliding layers and full ones are in groups of their own, each with its block table.
         kernels = {group.backend.get_name() for groups in runner.attn_groups for group in groups}
         self.attention = " and ".join(sorted(kernels))
         # Other kernels plan each step on the host, and can't be queued ahead.
-        self.max_steps = BURST_TOKENS if self.attention == "FLASH_ATTN" else 1
+        self.max_steps = burst_tokens if self.attention == "FLASH_ATTN" else 1
 
     @torch.inference_mode()
     def launch(self, scheduled: Any, requests: Mapping[str, Request]) -> Burst | None:

@@ -13,6 +13,7 @@ from megarl.config.schema import Config
 from megarl.data.sample import Finish, Key
 from megarl.engines.engine import Output, Request
 from megarl.engines.vllm_base import VllmBase, request_name
+from megarl.memory.workload import BURST_TOKENS, EPISODE_BURST_TOKENS
 from megarl.models.spec import ModelSpec
 from megarl.monitor.console import warn
 
@@ -85,7 +86,8 @@ class VllmEngine(VllmBase):
         if spec.router and records_routes:
             recorder = RouteRecorder(worker, spec.router.experts)
         self._routes = recorder.log if recorder else None
-        self._decoder = Decoder(worker.model_runner, recorder)
+        burst_tokens = EPISODE_BURST_TOKENS if config.rollout.has_episodes else BURST_TOKENS
+        self._decoder = Decoder(worker.model_runner, recorder, burst_tokens)
         self.tokens_per_step = self._decoder.max_steps
         self._core.scheduler.num_lookahead_tokens = self.tokens_per_step - 1
         if self.tokens_per_step == 1 and world.rank == 0:
