@@ -321,9 +321,10 @@ class Trainer:
         device = self.world.device
         layout = self.job.layout
         say = self.monitor.say
+        attention = " and ".join(self.roles.actor.network.attention_kernels) or backend.attention
         say(
             f"back end {backend.name} ({backend.reason}), {config.model.dtype}; "
-            f"attention: {backend.attention}; optimizer: {self.roles.actor.describe()}"
+            f"attention: {attention}; optimizer: {self.roles.actor.describe()}"
         )
         reference = "with" if "reference" in self.roles.by_name else "no"
         say(f"{self.world.size} {device.type} rank(s) as {layout}; {reference} reference model")

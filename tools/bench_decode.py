@@ -2,7 +2,7 @@
 
     python tools/bench_decode.py 1.5B                  # a shape of tail_workload.py
     python tools/bench_decode.py DIR --rows 8 --kernels    # a model folder. Its config.json will do
-    python tools/bench_decode.py 7B --set rollout.fused_decode=true
+    python tools/bench_decode.py 7B --set rollout.fused_decode=false
     python tools/bench_decode.py 1.5B --sweep          # its products' tiles. This starts no engine
 
 Each row has a prompt of its own, and about `--context` tokens in the KV cache. A figure is the

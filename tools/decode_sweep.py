@@ -7,7 +7,7 @@ product alone, with no norm, RoPE, activation or residual. The findings belong i
 import math
 from collections.abc import Callable
 from functools import partial
-from itertools import product
+from itertools import product, starmap
 from types import ModuleType
 from typing import NamedTuple
 
@@ -23,7 +23,7 @@ from megarl.kernels.decode_tiles import (
     card_of,
     choose_tiles,
     padded_outputs,
-    stage_bytes,
+    shared_bytes,
 )
 from megarl.kernels.decode_torch import Heads, Projection, Stream
 from megarl.memory.workload import KV_BLOCK
@@ -63,10 +63,10 @@ def sweep(spec: ModelSpec, rows: int, device: torch.device) -> None:
         best[name] = ranked[0]
         for tiles in dict.fromkeys([*ranked[:LISTED_TILES], chosen[name]]):
             mark = " (chosen)" if tiles == chosen[name] else ""
-            print(f"  {_rate(times[tiles], weights[0].nbytes)}  {tiles[:3]}{mark}", flush=True)
+            print(f"  {_rate(times[tiles], weights[0].nbytes)}  {tuple(tiles)}{mark}", flush=True)
 
     print("a layer without attention:")
-    variants = {"chosen tiles": chosen, "best tiles": best} | _overlaps(best, products, card)
+    variants = {"chosen tiles": chosen, "best tiles": best}
     layer_bytes = sum(weights[0].nbytes for _, weights, _ in products.values())
     for label, tiles in variants.items():
         time = _microseconds(partial(_layer, products, tiles), range(LAYERS))
@@ -114,27 +114,11 @@ def _candidates(chosen: Tiles, rows: int, card: Card, ragged: bool) -> list[Tile
     """About twenty, since each takes half a second to compile."""
     widths = {16, 32, 64, chosen.outputs} | ({math.ceil(chosen.outputs / 2)} if ragged else set())
     candidates = {chosen}
-    for outputs, depth, stages in product(widths, (128, 256, 512, 1024), (3, 5)):
-        fits = (stages - 1) * stage_bytes(outputs, depth, rows) <= card.shared_bytes
-        if fits and padded_outputs(outputs) * depth in (2**13, 2**14):
-            candidates.add(chosen._replace(outputs=outputs, depth=depth, stages=stages))
+    for tiles in starmap(Tiles, product(widths, (128, 256, 512, 1024), (3, 4))):
+        fits = shared_bytes(tiles, rows) <= card.shared_bytes
+        if fits and padded_outputs(tiles.outputs) * tiles.depth in (2**12, 2**13, 2**14):
+            candidates.add(tiles)
     return sorted(candidates)
-
-
-def _overlaps(
-    best: dict[str, Tiles], products: dict[str, Product], card: Card
-) -> dict[str, dict[str, Tiles]]:
-    """The best tiles, with other ways to overlap each kernel with the one before it."""
-    if not card.overlaps:
-        return {}
-    variants = {"no overlap": {name: t._replace(overlap=False) for name, t in best.items()}}
-    for early, mib in product((False, True), (0, 4, 8, 16)):
-        variant = variants[f"early={early}, prefetch {mib} MiB"] = {}
-        for name, tiles in best.items():
-            outputs, inputs = products[name].weights.shape[1:]
-            prefetch = min(mib * 2**19 // outputs, inputs)
-            variant[name] = tiles._replace(early=early, prefetch=prefetch)
-    return variants
 
 
 def _layer(products: dict[str, Product], tiles: dict[str, Tiles], index: int) -> None:

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Discriminator, Field, Tag, model_validator
 
 from megarl.config.agents import Agents
-from megarl.config.section import Count, Files, Positive, Section
+from megarl.config.section import Auto, Count, Files, Positive, Section
 
 
 class Stage(Section):
@@ -47,9 +47,10 @@ class Rollout(Agents):
         description="The engines quantise their matrices to FP8 at each sync. Approximate, so it "
         "turns `algorithm.importance` on.",
     )
-    fused_decode: bool = Field(
-        False,
-        description="The fast engine decodes up to 32 rows with megarl's own fused kernels.",
+    fused_decode: Auto | bool = Field(
+        "auto",
+        description="The fast engine decodes with megarl's own kernels. `auto`: on an H100 or "
+        "H200, where the model and the settings allow it.",
     )
     gpus: int = Field(
         0, ge=0, description="GPUs for engines alone, beside the trainer's. 0: they share its GPUs."

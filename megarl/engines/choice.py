@@ -16,12 +16,13 @@ _FLOAT32_LOGITS = "0.26.0"  # the first vLLM that has them
 _RAN_ON_A_GPU = {"torch": ("2.11.0",), "vllm": (OLDEST_VLLM, FAST_VLLM)}
 _LEAST_TEMPERATURE = 0.01  # vLLM's sampler raises a lower one to this
 _FUSED_FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
+_HOPPER = 9  # the only kind of card on which the fused step has been timed
 
 
 def choose_engine(config: Config, spec: ModelSpec, gpu: bool, starts: bool) -> str:
     """`rollout.engine`, with `auto` decided. One that `starts` and can't run is refused."""
     engine = config.rollout.engine
-    if config.rollout.fused_decode and starts:
+    if config.rollout.fused_decode is True and starts:
         _check_fused_decode(config, spec, gpu)
     if engine == "embedded" or (engine == "auto" and not gpu):
         return "embedded"
@@ -106,20 +107,31 @@ def _check_fp8(config: Config, spec: ModelSpec) -> None:
     check_fp8_widths("rollout.fp8", spec, "rollout.tp", config.rollout.tp)
 
 
-def _check_fused_decode(config: Config, spec: ModelSpec, gpu: bool) -> None:
-    """Refuses what the fused step can't run."""
-    rollout = config.rollout
-    is_fast = gpu and rollout.engine in ("auto", "vllm") and _installed("vllm") == FAST_VLLM
-    needs = {
+def fuses_decoding(config: Config, spec: ModelSpec, capability: tuple[int, int]) -> bool:
+    """`rollout.fused_decode` for the fast engine, with `auto` decided for a card."""
+    if config.rollout.fused_decode != "auto":
+        return config.rollout.fused_decode
+    return capability[0] == _HOPPER and all(_fused_needs(config, spec).values())
+
+
+def _fused_needs(config: Config, spec: ModelSpec) -> dict[str, bool]:
+    """What the fused step needs, and whether each is met."""
+    windows = spec.up_to(config.max_sequence_tokens).windows
+    return {
         f"one of the families {', '.join(_FUSED_FAMILIES)}": spec.family in _FUSED_FAMILIES,
         "heads of size 16, 32, 64, 128 or 256": spec.head_dim in (16, 32, 64, 128, 256),
         "hidden and MLP sizes that divide by 8": spec.hidden % 8 == 0 and spec.ffn % 8 == 0,
-        "rollout.tp=1": rollout.tp == 1,
-        "rollout.fp8=false": not rollout.fp8,
+        "no sliding window within a sample": not any(windows),
+        "rollout.tp=1": config.rollout.tp == 1,
         "model.dtype=bfloat16": config.model.dtype != "float32",
-        f"the fast engine, and so a GPU and vLLM {FAST_VLLM}": is_fast,
     }
-    for need, is_met in needs.items():
+
+
+def _check_fused_decode(config: Config, spec: ModelSpec, gpu: bool) -> None:
+    """Refuses what the fused step can't run."""
+    is_fast = gpu and config.rollout.engine in ("auto", "vllm") and _installed("vllm") == FAST_VLLM
+    fast = {f"the fast engine, and so a GPU and vLLM {FAST_VLLM}": is_fast}
+    for need, is_met in (_fused_needs(config, spec) | fast).items():
         if not is_met:
             raise InputError(f"rollout.fused_decode needs {need}. Set rollout.fused_decode=false.")
 

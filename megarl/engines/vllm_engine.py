@@ -6,11 +6,13 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from megarl.cluster.world import World
 from megarl.config.schema import Config
 from megarl.data.sample import Finish, Key
+from megarl.engines.choice import fuses_decoding
 from megarl.engines.engine import Output, Request
 from megarl.engines.vllm_base import VllmBase, request_name
 from megarl.memory.workload import BURST_TOKENS, EPISODE_BURST_TOKENS
@@ -29,6 +31,7 @@ from vllm.v1.request import RequestStatus
 from megarl.engines.vllm_burst import Burst, Decoder
 from megarl.engines.vllm_experts import holds_bias
 from megarl.engines.vllm_fp8 import FUSED
+from megarl.engines.vllm_fused import fused_decoding
 from megarl.engines.vllm_routes import RouteRecorder
 
 # Where the CUTLASS DSL is installed, each start would compile router kernels for other models.
@@ -256,10 +259,7 @@ class VllmEngine(VllmBase):
 
 
 def _decoding(config: Config, spec: ModelSpec, world: World) -> AbstractContextManager[None]:
-    """What vLLM must start in. Only `rollout.fused_decode` imports those kernels."""
-    if not config.rollout.fused_decode:
+    """What vLLM must start in."""
+    if not fuses_decoding(config, spec, torch.cuda.get_device_capability(world.device)):
         return nullcontext()
-    from megarl.engines.fused_step import FusedStep
-    from megarl.engines.vllm_fused import fused_decoding
-
-    return fused_decoding(FusedStep(spec, config.max_sequence_tokens, world.device))
+    return fused_decoding(config, spec, world.device)

@@ -1,4 +1,4 @@
-"""Puts the fused step in place of vLLM's forward pass for few rows, and so into its CUDA graphs."""
+"""Puts the fused step in place of vLLM's pass over decoding rows, and so into its CUDA graphs."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -7,27 +7,38 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from vllm._custom_ops import cutlass_scaled_mm
 from vllm.config import CUDAGraphMode
 from vllm.forward_context import get_forward_context
 from vllm.model_executor.layers.attention.attention import get_attention_context
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
-from megarl.engines.fused_step import MAX_ROWS, Attention, FusedStep
+from megarl.config.schema import Config
+from megarl.engines.fused_step import Cache, FusedStep
 from megarl.errors import InputError
+from megarl.kernels.decode_torch import Rows
+from megarl.models.spec import ModelSpec
 
 
 @contextmanager
-def fused_decoding(step: FusedStep) -> Iterator[None]:
-    """Gives `step` to the vLLM that starts meanwhile, just before it captures its graphs.
-
-    vLLM is then filling the memory that a sleep discards, so `step` must have been made before.
-    """
+def fused_decoding(config: Config, spec: ModelSpec, device: torch.device) -> Iterator[None]:
+    """Gives the fused step to the vLLM that starts meanwhile, before it captures its graphs."""
+    rollout = config.rollout
+    product = _fp8_product if rollout.fp8 else None
+    # Made now: later vLLM is filling the memory that a sleep discards.
+    step = FusedStep(spec, config.max_sequence_tokens, device, product)
     original = GPUModelRunner.initialize_kv_cache
 
     def initialize_and_fuse(runner: Any, *args: Any) -> None:
         original(runner, *args)
-        _check(runner)
-        runner.model.forward = partial(_forward, step, runner.model)
+        need = _unmet_need(runner, rollout.fp8)
+        if not need:
+            runner.model.forward = partial(_forward, step, runner.model)
+        elif rollout.fused_decode is True:
+            raise InputError(
+                f"rollout.fused_decode needs {need}. Change rollout.vllm, or set "
+                "rollout.fused_decode=false."
+            )
 
     GPUModelRunner.initialize_kv_cache = initialize_and_fuse
     try:
@@ -36,8 +47,8 @@ def fused_decoding(step: FusedStep) -> Iterator[None]:
         GPUModelRunner.initialize_kv_cache = original
 
 
-def _check(runner: Any) -> None:
-    """Refuses what `rollout.vllm` or the card may have made vLLM choose."""
+def _unmet_need(runner: Any, fp8: bool) -> str | None:
+    """What is missing from that which `rollout.vllm` or the card made vLLM choose."""
     config = runner.vllm_config
     offload = config.offload_config
     is_offloaded = offload.uva.cpu_offload_gb or offload.prefetch.offload_group_size
@@ -46,36 +57,38 @@ def _check(runner: Any) -> None:
     needs = {
         f"FlashAttention, and vLLM has {min(backends)}": backends == {"FLASH_ATTN"},
         "a KV cache in the model's precision": runner.kv_cache_dtype == runner.dtype,
-        "weights that aren't quantised": config.quant_config is None,
+        "no quantisation but rollout.fp8": fp8 or config.quant_config is None,
         "weights on the GPU": not is_offloaded,
         "CUDA graphs of whole steps, or none": graphs != CUDAGraphMode.PIECEWISE,
     }
-    for need, is_met in needs.items():
-        if not is_met:
-            raise InputError(
-                f"rollout.fused_decode needs {need}. Change rollout.vllm, or set "
-                "rollout.fused_decode=false."
-            )
+    return next((need for need, is_met in needs.items() if not is_met), None)
 
 
 def _forward(
     step: FusedStep, model: Any, input_ids: Tensor, positions: Tensor, **inputs: Any
 ) -> Tensor:
-    """The model's `forward`. vLLM captures a whole step's graph as if it ran with none."""
-    context = get_forward_context()
-    is_whole = context.cudagraph_runtime_mode == CUDAGraphMode.NONE and context.attn_metadata
-    if len(positions) > MAX_ROWS or not is_whole:
+    """The model's `forward`."""
+    cache = _decoding_cache(model.model)
+    if cache is None:
         return type(model).forward(model, input_ids, positions, **inputs)
-    attentions = [_attention(layer.self_attn.attn.layer_name) for layer in model.model.layers]
-    return step(model.model, input_ids, positions, attentions)
+    return step(model.model, input_ids, positions, cache)
 
 
-def _attention(name: str) -> Attention:
-    metadata, layer, cache, slots = get_attention_context(name)
+def _decoding_cache(model: Any) -> Cache | None:
+    """This pass's cache, if each row has one token and the pass isn't run in pieces."""
+    context = get_forward_context()
+    # vLLM captures a whole step's graph as if it ran with none.
+    if context.cudagraph_runtime_mode != CUDAGraphMode.NONE or not context.attn_metadata:
+        return None
+    layers = [get_attention_context(layer.self_attn.attn.layer_name) for layer in model.layers]
+    metadata, _, _, slots = layers[0]  # without windows, all layers have the same
+    if metadata.max_query_len != 1:
+        return None
+    stored = [cache for _, _, cache, _ in layers]
+    return Cache(stored, slots, metadata.block_table, metadata.seq_lens)
 
-    def attend(queries: Tensor) -> Tensor:
-        output = torch.empty_like(queries)
-        layer.impl.forward(layer, queries, None, None, cache, metadata, output=output)
-        return output
 
-    return Attention(cache, slots, attend)
+def _fp8_product(x: Rows, linear: Any) -> Tensor:
+    return cutlass_scaled_mm(
+        x.values, linear.weight, x.scales, linear.weight_scale, torch.bfloat16, linear.bias
+    )

@@ -1,8 +1,9 @@
-"""The fused products of a decoding step in plain torch: what `decode_triton` must compute.
+"""The pieces of a decoding step in plain torch: what the `decode_*_triton` kernels must compute.
 
 Each result is rounded where the trainer rounds it, and all between is in float32.
 """
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -10,6 +11,16 @@ from torch import Tensor
 
 from megarl.kernels.layers import rotate
 from megarl.kernels.matmul import float32_product
+
+FP8_MAX = 448.0
+FP8_LEAST_SCALE = 1 / (FP8_MAX * 512)  # vLLM's
+
+
+class Rows(NamedTuple):
+    """The input of a product."""
+
+    values: Tensor
+    scales: Tensor | None = None  # [rows, 1] in float32, which multiply values in FP8
 
 
 class Stream(NamedTuple):
@@ -43,14 +54,19 @@ class Heads(NamedTuple):
 
 
 def attention_inputs(stream: Stream, qkv: Projection, heads: Heads) -> Tensor:
+    """`split_heads` of the stream's projection."""
+    return split_heads(_normed_product(stream, qkv), heads, qkv.eps)
+
+
+def split_heads(projected: Tensor, heads: Heads, eps: float) -> Tensor:
     """Writes the keys and values to the cache, and returns the queries: [rows, heads, size]."""
     _, kv_heads, block_tokens, _ = heads.cache.shape
     rows, size = heads.cos_sin.shape
-    projected = _normed_product(stream, qkv).view(rows, -1, size)
+    projected = projected.view(rows, -1, size)
     queries, keys, values = projected.split([projected.shape[1] - 2 * kv_heads, *[kv_heads] * 2], 1)
     if heads.query_norm is not None and heads.key_norm is not None:
-        queries = _norm(queries, heads.query_norm, qkv.eps)
-        keys = _norm(keys, heads.key_norm, qkv.eps)
+        queries = _norm(queries, heads.query_norm, eps)
+        keys = _norm(keys, heads.key_norm, eps)
     cos, sin = (half.contiguous() for half in heads.cos_sin.chunk(2, 1))
     entries = torch.cat([rotate(keys, cos, sin), values], 2)
     live = heads.slots >= 0
@@ -59,10 +75,48 @@ def attention_inputs(stream: Stream, qkv: Projection, heads: Heads) -> Tensor:
     return rotate(queries, cos, sin)
 
 
+def attend(queries: Tensor, cache: Tensor, table: Tensor, lengths: Tensor) -> Tensor:
+    """Each row's attention to its `lengths` tokens, whose blocks are in its row of the `table`.
+
+    A row that only pads has no tokens, and gets zeros.
+    """
+    outputs = torch.zeros_like(queries)
+    for row, length in enumerate(lengths.tolist()):
+        blocks = table[row, : math.ceil(length / cache.shape[2])]
+        entries = cache[blocks].transpose(0, 1).flatten(1, 2)[:, :length]
+        keys, values = entries.float().chunk(2, 2)
+        grouped = queries[row].float().unflatten(0, (len(keys), -1))
+        scores = grouped @ keys.mT / math.sqrt(queries.shape[2])
+        outputs[row] = (scores.softmax(2) @ values).flatten(0, 1)
+    return outputs
+
+
 def gated(stream: Stream, gate_up: Projection) -> Tensor:
-    """silu(gate) * up, of the two halves of the projection's output."""
-    gate, up = _normed_product(stream, gate_up).float().chunk(2, 1)
-    return (torch.nn.functional.silu(gate) * up).to(stream.values.dtype)
+    """`activate` of the stream's projection."""
+    return activate(_normed_product(stream, gate_up), fp8=False).values
+
+
+def activate(gate_and_up: Tensor, fp8: bool) -> Rows:
+    """silu(gate) * up, of the two halves of each row."""
+    gate, up = gate_and_up.float().chunk(2, 1)
+    activation = torch.nn.functional.silu(gate) * up
+    return as_rows(activation if fp8 else activation.to(gate_and_up.dtype), fp8)
+
+
+def add_and_norm(
+    stream: Tensor, branch: Tensor, norm: Tensor, eps: float, fp8: bool
+) -> tuple[Tensor, Rows]:
+    """The stream with a branch added, and the norm of that."""
+    stream = stream + branch
+    return stream, as_rows(_norm(stream.float() if fp8 else stream, norm, eps), fp8)
+
+
+def as_rows(x: Tensor, fp8: bool) -> Rows:
+    """`x`, and with `fp8` quantised."""
+    if not fp8:
+        return Rows(x)
+    scales = (x.float().abs().amax(1, keepdim=True) / FP8_MAX).clamp(min=FP8_LEAST_SCALE)
+    return Rows((x / scales).to(torch.float8_e4m3fn), scales)
 
 
 def add_to_stream(stream: Stream, x: Tensor, projection: Projection) -> Stream:

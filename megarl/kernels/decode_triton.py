@@ -2,9 +2,6 @@
 
 A program takes a few rows of the weight, in full. Its warps each take a slice of the inputs and
 add their sums at the end, so no program waits for another, and a result repeats exactly.
-
-From Hopper on, a kernel may start while the one before it still runs (programmatic dependent
-launch). Until `_begin` returns, it must write nothing, and read nothing but weights.
 """
 
 from typing import Any
@@ -13,42 +10,18 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from megarl.kernels.decode_tiles import Tiles, card_of, choose_tiles, padded_outputs, padded_rows
+from megarl.kernels import decode_tiles
+from megarl.kernels.decode_heads_triton import (
+    empty_queries,
+    layout,
+    rotation,
+    split_heads,
+    store_head,
+)
+from megarl.kernels.decode_tiles import Tiles, choose_tiles, padded_outputs, padded_rows
 from megarl.kernels.decode_torch import Heads, Projection, Stream
-
-_VARYING = ["rows", "prefetch", "early"]  # which must not make Triton compile again
-
-
-@triton.jit
-def _prefetch(start: tl.tensor, count: tl.tensor) -> None:
-    """Has the L2 cache fetch `count` numbers from each `start`. Both are multiples of 16 bytes."""
-    size = count * (start.dtype.element_ty.primitive_bitwidth // 8)
-    tl.inline_asm_elementwise(
-        "{ .reg .pred p; setp.gt.s32 p, $2, 0; @p cp.async.bulk.prefetch.L2.global [$1], $2; }"
-        " mov.b32 $0, 0;",
-        "=r,l,r", [start, size], tl.int32, is_pure=False, pack=1,
-    )  # fmt: skip
-
-
-@triton.jit
-def _begin(
-    norm: tl.tensor, weight: tl.tensor, output: tl.tensor, live: tl.tensor, prefetch: tl.tensor,
-    early: tl.tensor, INPUTS: tl.constexpr, WARPS: tl.constexpr, OVERLAP: tl.constexpr,
-) -> None:  # fmt: skip
-    """Prefetches the start of the weight's rows `output`, and waits for the kernel before."""
-    if OVERLAP:
-        if norm is not None:
-            _prefetch(norm, tl.where(tl.program_id(0) == 0, INPUTS, 0))
-        # A piece for each thread, since threads that share one would each ask for it.
-        PIECES: tl.constexpr = max(32 * WARPS // output.shape[0], 1)
-        length = prefetch // (8 * PIECES) * 8
-        start = weight + output[:, None] * INPUTS + tl.arange(0, PIECES)[None, :] * length
-        _prefetch(start, tl.where(live[:, None], length, 0))
-        gdc_wait()
-        if early:
-            gdc_launch_dependents()
+from megarl.kernels.overlap_triton import overlapping, release, wait
 
 
 @triton.jit
@@ -97,84 +70,57 @@ def _halves(pairs: tl.tensor, like: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     return tl.split(tl.reshape(pairs, (pairs.shape[0], pairs.shape[1] // 2, 2)))
 
 
-@triton.jit(do_not_specialize=_VARYING)
+@triton.jit(do_not_specialize=["rows"])
 def _heads_kernel(
     x: tl.tensor, squares: tl.tensor, norm: tl.tensor, weight: tl.tensor, bias: tl.tensor,
-    cos_sin: tl.tensor, cache: tl.tensor, slots: tl.tensor, query_norm: tl.tensor,
-    key_norm: tl.tensor, queries: tl.tensor, eps: tl.tensor, rows: tl.tensor, prefetch: tl.tensor,
-    early: tl.tensor, HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr,
+    cos_sin: tl.tensor, cache: tl.tensor, slots: tl.tensor, queries: tl.tensor, eps: tl.tensor,
+    rows: tl.tensor, HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr,
     BLOCK_TOKENS: tl.constexpr, BLOCK_STRIDE: tl.constexpr, HEAD_STRIDE: tl.constexpr,
     TOKEN_STRIDE: tl.constexpr, INPUTS: tl.constexpr, PARTS: tl.constexpr, ROWS: tl.constexpr,
     OUTPUTS: tl.constexpr, DEPTH: tl.constexpr, STAGES: tl.constexpr, WARPS: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Projects some pairs of one head's channels, rotates them, and stores them.
-
-    With no `weight`, `x` is projected already, and a program takes a whole head and norms it.
-    It never lets the next kernel start early: that is vLLM's, and may not wait.
-    """
+    """Projects some pairs of one head's channels, rotates them, and stores them."""
     HALF: tl.constexpr = SIZE // 2
     PAIRS: tl.constexpr = OUTPUTS // 2
     head = tl.program_id(0) // (HALF // PAIRS)
     first = tl.program_id(0) % (HALF // PAIRS) * PAIRS
     output = _paired(head * SIZE + first, HALF, PAIRS)
-    if weight is not None:
-        _begin(norm, weight, output, output >= 0, prefetch, 0, INPUTS, WARPS, OVERLAP)
-    elif OVERLAP:
-        gdc_wait()
-
+    offset = tl.load(bias + output).to(tl.float32) if bias is not None else 0.0
+    wait(OVERLAP)
+    release(OVERLAP)
     row = tl.arange(0, ROWS)[:, None]
     channel = first + tl.arange(0, PAIRS)[None, :]
-    slot = tl.load(slots + row, row < rows, -1)
-    cos = tl.load(cos_sin + row * SIZE + channel, row < rows)
-    sin = tl.load(cos_sin + row * SIZE + HALF + channel, row < rows)
-    is_query = head < HEADS
-    is_value = head >= HEADS + KV_HEADS
-    if weight is not None:
-        offset = tl.load(bias + output).to(tl.float32) if bias is not None else 0.0
-        projected = _product(
-            x, squares, norm, weight, output, output >= 0, rows, eps,
-            INPUTS, PARTS, ROWS, DEPTH, STAGES, WARPS,
-        )  # fmt: skip
-        a, b = _halves(projected + offset, x)
-    else:
-        projected = tl.load(x + row * INPUTS + output, row < rows, 0.0).to(tl.float32)
-        in_head = _paired(0, HALF, PAIRS)
-        gain = tl.where(is_query, tl.load(query_norm + in_head), tl.load(key_norm + in_head))
-        scale = tl.rsqrt(tl.sum(projected * projected, 1, keep_dims=True) / SIZE + eps)
-        a, b = _halves(tl.where(is_value, projected, projected * scale * gain.to(tl.float32)), x)
-
-    if is_query:
-        target = queries + (row * HEADS + head) * SIZE + channel
-        stored = row < rows
-    else:
-        token = slot // BLOCK_TOKENS * BLOCK_STRIDE + slot % BLOCK_TOKENS * TOKEN_STRIDE
-        kv_head = ((head - HEADS) % KV_HEADS).to(tl.int64)
-        target = cache + token + kv_head * HEAD_STRIDE + tl.where(is_value, SIZE, 0) + channel
-        stored = slot >= 0
-    tl.store(target, tl.where(is_value, a, a * cos - b * sin), stored)
-    tl.store(target + HALF, tl.where(is_value, b, b * cos + a * sin), stored)
+    cos, sin, slot = rotation(cos_sin, slots, row, rows, channel, SIZE)
+    projected = _product(
+        x, squares, norm, weight, output, output >= 0, rows, eps,
+        INPUTS, PARTS, ROWS, DEPTH, STAGES, WARPS,
+    )  # fmt: skip
+    a, b = _halves(projected + offset, x)
+    store_head(
+        a, b, cos, sin, slot, queries, cache, head, row, rows, channel,
+        HEADS, KV_HEADS, SIZE, BLOCK_TOKENS, BLOCK_STRIDE, HEAD_STRIDE, TOKEN_STRIDE,
+    )  # fmt: skip
 
 
-@triton.jit(do_not_specialize=_VARYING)
+@triton.jit(do_not_specialize=["rows"])
 def _gated_kernel(
     x: tl.tensor, squares: tl.tensor, norm: tl.tensor, weight: tl.tensor, out: tl.tensor,
-    eps: tl.tensor, rows: tl.tensor, prefetch: tl.tensor, early: tl.tensor, WIDTH: tl.constexpr,
-    INPUTS: tl.constexpr, PARTS: tl.constexpr, ROWS: tl.constexpr, OUTPUTS: tl.constexpr,
-    DEPTH: tl.constexpr, STAGES: tl.constexpr, WARPS: tl.constexpr, OVERLAP: tl.constexpr,
+    eps: tl.tensor, rows: tl.tensor, WIDTH: tl.constexpr, INPUTS: tl.constexpr, PARTS: tl.constexpr,
+    ROWS: tl.constexpr, OUTPUTS: tl.constexpr, DEPTH: tl.constexpr, STAGES: tl.constexpr,
+    WARPS: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     """Computes some columns of silu(gate) * up."""
     PAIRS: tl.constexpr = OUTPUTS // 2
     first = tl.program_id(0) * PAIRS
     output = _paired(first, WIDTH, PAIRS)
     live = _paired(first, 0, PAIRS) < WIDTH
-    _begin(norm, weight, output, live, prefetch, early, INPUTS, WARPS, OVERLAP)
+    wait(OVERLAP)
     projected = _product(
         x, squares, norm, weight, output, live, rows, eps,
         INPUTS, PARTS, ROWS, DEPTH, STAGES, WARPS,
     )  # fmt: skip
-    if OVERLAP:
-        gdc_launch_dependents()
+    release(OVERLAP)
     gate, up = _halves(projected, x)
     row = tl.arange(0, ROWS)[:, None]
     column = first + tl.arange(0, PAIRS)[None, :]
@@ -182,18 +128,18 @@ def _gated_kernel(
     tl.store(out + row * WIDTH + column, gate * tl.sigmoid(gate) * up, stored)
 
 
-@triton.jit(do_not_specialize=_VARYING)
+@triton.jit(do_not_specialize=["rows"])
 def _linear_kernel(
     x: tl.tensor, squares: tl.tensor, norm: tl.tensor, weight: tl.tensor, bias: tl.tensor,
     stream: tl.tensor, out: tl.tensor, out_squares: tl.tensor, eps: tl.tensor, rows: tl.tensor,
-    prefetch: tl.tensor, early: tl.tensor, WIDTH: tl.constexpr, PADDED: tl.constexpr,
-    INPUTS: tl.constexpr, PARTS: tl.constexpr, ROWS: tl.constexpr, OUTPUTS: tl.constexpr,
-    DEPTH: tl.constexpr, STAGES: tl.constexpr, WARPS: tl.constexpr, OVERLAP: tl.constexpr,
+    WIDTH: tl.constexpr, PADDED: tl.constexpr, INPUTS: tl.constexpr, PARTS: tl.constexpr,
+    ROWS: tl.constexpr, OUTPUTS: tl.constexpr, DEPTH: tl.constexpr, STAGES: tl.constexpr,
+    WARPS: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     """Computes some columns of a projection. With a `stream`, it adds that and sums the squares."""
     output = tl.program_id(0) * OUTPUTS + tl.arange(0, PADDED)
     live = (tl.arange(0, PADDED) < OUTPUTS) & (output < WIDTH)
-    _begin(norm, weight, output, live, prefetch, early, INPUTS, WARPS, OVERLAP)
+    wait(OVERLAP)
     row = tl.arange(0, ROWS)
     place = row[:, None] * WIDTH + output
     stored = (row < rows)[:, None] & live
@@ -204,8 +150,7 @@ def _linear_kernel(
         x, squares, norm, weight, output, live, rows, eps,
         INPUTS, PARTS, ROWS, DEPTH, STAGES, WARPS,
     )  # fmt: skip
-    if OVERLAP:
-        gdc_launch_dependents()
+    release(OVERLAP)
     if stream is None:
         result += offset
     else:
@@ -222,23 +167,18 @@ def attention_inputs(
     stream: Stream, qkv: Projection, heads: Heads, tiles: Tiles | None = None
 ) -> Tensor:
     """`decode_torch.attention_inputs`. A head's size must be a power of two."""
-    x = stream.values
-    rows, size = heads.cos_sin.shape
-    width = len(qkv.weight)
+    x, squares = stream
+    size = heads.cos_sin.shape[1]
     has_norms = heads.query_norm is not None
-    tiles = tiles or choose_tiles(qkv.weight.shape, rows, card_of(x.device), ragged=has_norms)
+    tiles = tiles or _tiles(qkv, x, ragged=has_norms)
     if has_norms:  # they need whole heads, which are too few to fill the GPU with a product
-        x, _ = _linear(x, stream.squares, qkv, None, tiles)
-        tiles = tiles._replace(outputs=size)
-        qkv = qkv._replace(bias=None)
+        projected, _ = _linear(x, squares, qkv, None, tiles)
+        return split_heads(projected, heads, qkv.eps)
     tiles = tiles._replace(outputs=min(tiles.outputs, size))
-    _, kv_heads, block_tokens, _ = heads.cache.shape
-    queries = x.new_empty(rows, width // size - 2 * kv_heads, size)
-    _heads_kernel[(width // tiles.outputs,)](
-        x, stream.squares, qkv.norm, None if has_norms else qkv.weight, qkv.bias, *heads, queries,
-        qkv.eps, HEADS=queries.shape[1], KV_HEADS=kv_heads, SIZE=size, BLOCK_TOKENS=block_tokens,
-        BLOCK_STRIDE=heads.cache.stride(0), HEAD_STRIDE=heads.cache.stride(1),
-        TOKEN_STRIDE=heads.cache.stride(2), **_options(x, stream.squares, tiles),
+    queries = empty_queries(heads, len(qkv.weight))
+    _heads_kernel[(len(qkv.weight) // tiles.outputs,)](
+        x, squares, qkv.norm, qkv.weight, qkv.bias, heads.cos_sin, heads.cache, heads.slots,
+        queries, qkv.eps, **layout(queries, heads.cache), **_options(x, squares, tiles),
     )  # fmt: skip
     return queries
 
@@ -246,7 +186,7 @@ def attention_inputs(
 def gated(stream: Stream, gate_up: Projection, tiles: Tiles | None = None) -> Tensor:
     """`decode_torch.gated`, of a projection with no bias."""
     x, squares = stream
-    tiles = tiles or choose_tiles(gate_up.weight.shape, len(x), card_of(x.device))
+    tiles = tiles or _tiles(gate_up, x)
     width = len(gate_up.weight) // 2
     out = x.new_empty(len(x), width)
     _gated_kernel[(triton.cdiv(2 * width, tiles.outputs),)](
@@ -260,7 +200,7 @@ def add_to_stream(
     stream: Stream, x: Tensor, projection: Projection, tiles: Tiles | None = None
 ) -> Stream:
     """`decode_torch.add_to_stream`."""
-    tiles = tiles or choose_tiles(projection.weight.shape, len(x), card_of(x.device), ragged=True)
+    tiles = tiles or _tiles(projection, x, ragged=True)
     return Stream(*_linear(x, None, projection, stream.values, tiles))
 
 
@@ -279,12 +219,14 @@ def _linear(
     return out, out_squares
 
 
+def _tiles(projection: Projection, x: Tensor, ragged: bool = False) -> Tiles:
+    return choose_tiles(projection.weight.shape, len(x), decode_tiles.card_of(x.device), ragged)
+
+
 def _options(x: Tensor, squares: Tensor | None, tiles: Tiles) -> dict[str, Any]:
     """The arguments that all three kernels take."""
     return {
         "rows": len(x),
-        "prefetch": tiles.prefetch,
-        "early": int(tiles.early),
         "INPUTS": x.shape[1],
         "PARTS": 0 if squares is None else len(squares),
         "ROWS": padded_rows(len(x)),
@@ -292,7 +234,6 @@ def _options(x: Tensor, squares: Tensor | None, tiles: Tiles) -> dict[str, Any]:
         "DEPTH": tiles.depth,
         "STAGES": tiles.stages,
         "WARPS": tiles.warps,
-        "OVERLAP": tiles.overlap,
         "num_warps": tiles.warps,
-        "launch_pdl": tiles.overlap,
+        **overlapping(x.device),
     }

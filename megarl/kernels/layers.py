@@ -1,7 +1,16 @@
-"""RoPE and SwiGLU: one Triton pass each on a GPU, plain torch elsewhere."""
+"""The RMS norm, RoPE and SwiGLU: one Triton pass each on a GPU, plain torch elsewhere."""
 
 import torch
 from torch import Tensor
+
+
+def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    """The norm over the last dimension."""
+    if x.is_cuda:
+        from megarl.kernels.norm_triton import Norm
+
+        return Norm.apply(x, weight, eps)
+    return torch.rms_norm(x, weight.shape, weight, eps)
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:

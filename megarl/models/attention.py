@@ -1,20 +1,24 @@
 """Core attention for both back ends: RoPE from explicit positions, Ulysses, a packed kernel."""
 
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 from megarl.kernels.layers import rotate
-from megarl.models.backend import Kernel, kernel_for_heads
+from megarl.models.backend import Kernel, kernel_for
 from megarl.models.blocks.attention import Attention
 from megarl.models.builders.tower import ImageRows
 from megarl.models.heads import local_heads
 from megarl.models.recurrence import Recurrence
 from megarl.models.router import Routing
 from megarl.models.ulysses import Ulysses
+
+if TYPE_CHECKING:
+    from megarl.kernels.attention_triton import Spans
 
 
 @dataclass(frozen=True)
@@ -33,6 +37,13 @@ class Segments:
     sliding_cos_sin: tuple[Tensor, Tensor] | None = None  # where sliding layers have their own RoPE
     images: ImageRows | None = None  # in the first chunk
     qkv_format: ClassVar[str] = "thd"
+
+    @cached_property
+    def spans(self) -> "Spans":
+        """How the Triton kernel divides them."""
+        from megarl.kernels.attention_triton import Spans
+
+        return Spans(self.lengths, self.key_lengths, self.keys.device)
 
 
 class _Repeat(torch.autograd.Function):
@@ -61,7 +72,7 @@ class PackedAttention(torch.nn.Module):
         heads, kv_heads = local_heads(block.heads, block.kv_heads, tp)
         self.ulysses = Ulysses(heads, kv_heads, pg_collection.cp)
         self.block = block
-        self.kernel = kernel_for_heads(kernel, block.head_dim)
+        self.kernel = kernel_for(kernel, block.head_dim, block.window)
         if self.kernel == "Transformer Engine":
             from transformer_engine.pytorch import DotProductAttention
 
@@ -82,12 +93,7 @@ class PackedAttention(torch.nn.Module):
         q = self._rotate(q, segments)
         k = self._rotate(k, segments)
         q, k, v = self.ulysses.to_heads(q, k, v)
-        if len(segments.keys) > len(k):
-            k = _Repeat.apply(k, segments.keys)
-            v = _Repeat.apply(v, segments.keys)
-        # A strided v would keep the whole QKV projection alive until the backward pass.
-        output = self._attend(q, k, v.contiguous(), segments)
-        return self.ulysses.to_tokens(output)
+        return self.ulysses.to_tokens(self._attend(q, k, v, segments))
 
     def _rotate(self, x: Tensor, segments: Segments) -> Tensor:
         if self.block.rope == "none":
@@ -99,6 +105,13 @@ class PackedAttention(torch.nn.Module):
 
     def _attend(self, q: Tensor, k: Tensor, v: Tensor, segments: Segments) -> Tensor:
         """A segment's queries are the last of its keys, so masks align at the bottom right."""
+        if self.kernel == "Triton":
+            return self._triton(q, k, v, segments)
+        if len(segments.keys) > len(k):
+            k = _Repeat.apply(k, segments.keys)
+            v = _Repeat.apply(v, segments.keys)
+        # A strided v would keep the whole QKV projection alive until the backward pass.
+        v = v.contiguous()
         if self.kernel == "Transformer Engine":
             return self._transformer_engine(q, k, v, segments)
         if self.kernel == "FlashAttention (torch)":
@@ -115,6 +128,12 @@ class PackedAttention(torch.nn.Module):
         if window is None or window >= longest:
             return None
         return window - 1
+
+    def _triton(self, q: Tensor, k: Tensor, v: Tensor, segments: Segments) -> Tensor:
+        from megarl.kernels.attention_triton import Attend
+
+        scale = self.block.scale or self.block.head_dim**-0.5
+        return Attend.apply(q, k, v, segments.keys, segments.spans, scale)
 
     def _transformer_engine(self, q: Tensor, k: Tensor, v: Tensor, segments: Segments) -> Tensor:
         longest = max(segments.key_lengths)

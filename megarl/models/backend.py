@@ -12,11 +12,12 @@ from megarl.config.schema import Model
 from megarl.errors import InputError
 from megarl.models.fp8 import check_fp8_card
 
-Kernel = Literal["Transformer Engine", "FlashAttention (torch)", "SDPA (torch)"]
+Kernel = Literal["Triton", "Transformer Engine", "FlashAttention (torch)", "SDPA (torch)"]
 _AMPERE = 8  # compute capability
 # On other cards cuDNN has no packed attention, and Transformer Engine's fallback is quadratic.
 _CUDNN_PACKS = (9, 10)
 _HOPPER = 9
+_TRITON_HEADS = (64, 128)  # the sizes for which our kernel's tiles are tuned
 _CUDNN_HEAD_LIMIT = 128  # of its backward pass. Only on Hopper does that take wider heads
 
 
@@ -26,7 +27,7 @@ class Backend:
 
     name: Literal["te", "torch"]
     reason: str  # for the choice of `name`, in words
-    attention: Kernel
+    attention: Kernel  # the usual one. `kernel_for` gives a layer's
     dtype: torch.dtype
     fp8: bool = False  # whether Transformer Engine's linear layers multiply in it
 
@@ -59,11 +60,13 @@ def choose_backend(model: Model, device: torch.device) -> Backend:
     return Backend("te", reason, attention, dtype, model.fp8)
 
 
-def kernel_for_heads(usual: Kernel, head_dim: int) -> Kernel:
-    """The back end's `usual` attention kernel, unless that can't train heads of this size."""
-    if usual != "Transformer Engine" or head_dim <= _CUDNN_HEAD_LIMIT:
+def kernel_for(usual: Kernel, head_dim: int, window: int | None) -> Kernel:
+    """A layer's attention kernel: ours where it is faster, or else the back end's if it can."""
+    if usual == "SDPA (torch)":
         return usual
-    return usual if torch.cuda.get_device_capability()[0] == _HOPPER else "FlashAttention (torch)"
+    if torch.cuda.get_device_capability()[0] == _HOPPER:
+        return "Triton" if head_dim in _TRITON_HEADS and not window else usual
+    return usual if head_dim <= _CUDNN_HEAD_LIMIT else "FlashAttention (torch)"
 
 
 def _te_obstacle(gpu: bool, half: bool) -> str | None:

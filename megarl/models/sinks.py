@@ -11,13 +11,14 @@ from megarl.models.blocks.attention import Attention
 
 
 class SinkAttention(PackedAttention):
-    """It never uses Transformer Engine's kernel, which doesn't give its log-sum-exp."""
+    """It uses only torch's kernels. Transformer Engine's doesn't give its log-sum-exp."""
 
     def __init__(
         self, config: Any, pg_collection: Any, block: Attention, kernel: Kernel, **_: Any
     ) -> None:
         own = "FlashAttention (torch)" if kernel == "Transformer Engine" else kernel
         super().__init__(config, pg_collection, block, own)
+        self.kernel = own
         heads = block.heads // config.tensor_model_parallel_size
         device = torch.cuda.current_device()
         self.sinks = torch.nn.Parameter(

@@ -16,7 +16,7 @@ from megarl.errors import RunError
 from megarl.kernels.chunks import chunk_rows
 from megarl.kernels.head import Head
 from megarl.kernels.head_torch import Factors
-from megarl.models.attention import Segments
+from megarl.models.attention import PackedAttention, Segments
 from megarl.models.backend import Backend
 from megarl.models.entry import Entry, Weight
 from megarl.models.gpt import build_chunks, load_shards, match_table
@@ -68,6 +68,12 @@ class Network:
         self.routes = Routes(spec, groups, self.upload) if spec.router else None
         if load:
             self.load()
+
+    @property
+    def attention_kernels(self) -> list[str]:
+        """Those of this stage's layers."""
+        modules = (module for chunk in self.chunks for module in chunk.modules())
+        return sorted({module.kernel for module in modules if isinstance(module, PackedAttention)})
 
     def load(self) -> None:
         """Reads this rank's shard of each weight from the model's files."""

@@ -209,7 +209,7 @@ def test_the_norms_of_latents_get_the_trainers_epsilon(monkeypatch):
     ("setting", "fields", "need"),
     [
         ("rollout.tp=2", {}, "rollout.tp=1"),
-        ("rollout.fp8=true", {}, "rollout.fp8=false"),
+        ("rollout.tp=1", {"model_type": "mistral", "sliding_window": 4}, "no sliding window"),
         ("model.dtype=float32", {}, "model.dtype=bfloat16"),
         ("rollout.engine=embedded", {}, "the fast engine"),
         ("rollout.engine=vllm_portable", {}, "the fast engine"),
@@ -222,3 +222,19 @@ def test_fused_decoding_refuses_what_it_cant_run(setting, fields, need, installe
     assert chosen("rollout.fused_decode=true")[0] == "vllm"
     with pytest.raises(InputError, match=f"rollout.fused_decode needs {need}"):
         chosen("rollout.fused_decode=true", setting, spec=spec_of(**fields))
+    assert chosen(setting, spec=spec_of(**fields))[0]  # `auto` refuses nothing
+
+
+@pytest.mark.parametrize(
+    ("setting", "major", "fuses"),
+    [
+        ("rollout.tp=1", 9, True),
+        ("rollout.fp8=true", 9, True),
+        ("rollout.tp=1", 8, False),
+        ("rollout.tp=2", 9, False),
+        ("rollout.fused_decode=false", 9, False),
+        ("rollout.fused_decode=true", 8, True),
+    ],
+)
+def test_decoding_is_fused_unasked_only_on_hopper(setting, major, fuses):
+    assert choice.fuses_decoding(config_of(setting), spec_of(), (major, 0)) is fuses

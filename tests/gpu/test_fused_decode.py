@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from tests.gpu.test_vllm import QWEN_1M, contract
-from tests.support.decode import check_products
+from tests.support.decode import check_attention, check_products, check_row_kernels
 from tests.support.models import write_model
 from tests.support.processes import on_ranks
 
@@ -16,27 +16,42 @@ SHAPES = {
 
 
 @pytest.mark.parametrize("shape", SHAPES)
-@pytest.mark.parametrize("rows", [7, 13, 32])
+@pytest.mark.parametrize("rows", [7, 13])
 def test_the_kernels_round_where_their_twins_do(shape, rows):
     check_products("cuda", torch.bfloat16, rows, *SHAPES[shape])
 
 
-def fused_contract(world, folders):
+@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize("fp8", [False, True])
+def test_the_kernels_between_products_round_where_their_twins_do(shape, fp8):
+    check_row_kernels("cuda", torch.bfloat16, 40, *SHAPES[shape][:2], fp8)
+
+
+@pytest.mark.parametrize("heads", [(12, 2, 128), (15, 5, 64), (8, 1, 256), (4, 4, 16)])
+@pytest.mark.parametrize("lengths", [[9000], [1, 0, 4400, 64, 129], range(0, 1500, 5)])
+def test_attention_matches_float64(heads, lengths):
+    check_attention("cuda", torch.bfloat16, list(lengths), *heads)
+
+
+def fused_contract(world, folders, few_rows):
     from megarl.engines import fused_step
 
     captured = []
-    gated = fused_step.gated
+    attend = fused_step.attend
 
-    def note_capture(stream, projection):
+    def note_capture(queries, *others):
         if torch.cuda.is_current_stream_capturing():
-            captured.append(len(stream.values))
-        return gated(stream, projection)
+            captured.append(len(queries))
+        return attend(queries, *others)
 
-    fused_step.gated = note_capture
+    fused_step.attend = note_capture
+    fused_step.FEW_ROWS = few_rows
     return contract(world, folders, ["rollout.fused_decode=true"]) and {1, 8} <= set(captured)
 
 
-def test_the_engine_contract(tmp_path):
+@pytest.mark.parametrize("few_rows", [16, 0], ids=["fused_products", "library_products"])
+def test_the_engine_contract(few_rows, tmp_path):
     pytest.importorskip("vllm")
     folders = [write_model(tmp_path / str(seed), seed, **QWEN_1M) for seed in (0, 1)]
-    assert on_ranks(1, {"vllm": (fused_contract, {"folders": folders})}, tmp_path)["vllm"] == [True]
+    cases = {"vllm": (fused_contract, {"folders": folders, "few_rows": few_rows})}
+    assert on_ranks(1, cases, tmp_path)["vllm"] == [True]

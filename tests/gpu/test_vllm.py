@@ -38,5 +38,6 @@ def test_the_engine_contract(flash_version, tmp_path):
     more = [f"rollout.vllm.attention_config={{flash_attn_version: {flash_version}}}"]
     folders = [write_model(tmp_path / str(seed), seed, **QWEN_1M) for seed in (0, 1)]
     (folders[0] / "generation_config.json").write_text('{"do_sample": true, "top_k": 1}')
-    case = contract, {"folders": folders, "more": more if flash_version else []}
+    more = ["rollout.fused_decode=false", *(more if flash_version else [])]
+    case = contract, {"folders": folders, "more": more}
     assert on_ranks(1, {"vllm": case}, tmp_path)["vllm"] == [True]

@@ -13,6 +13,10 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
 from megarl.kernels import (
+    decode_attention_triton,
+    decode_heads_triton,
+    decode_rows_triton,
+    decode_tiles,
     decode_triton,
     experts_triton,
     head_triton,
@@ -20,11 +24,13 @@ from megarl.kernels import (
     merge_triton,
     sampling_triton,
 )
+from megarl.kernels.attention_triton import Attend, Spans
 from megarl.kernels.decode_tiles import Card
 from megarl.kernels.decode_torch import Heads, Projection, Stream
 from megarl.kernels.head import Head
 from megarl.kernels.head_torch import Factors
 from megarl.kernels.merge import HASH
+from megarl.kernels.norm_triton import Norm
 
 CARDS = {
     80: Card(108, 163 * 1024, overlaps=False),
@@ -34,15 +40,30 @@ CARDS = {
 
 
 def decode(card, rows):
-    """A layer's products at the shape of Qwen2.5-1.5B."""
-    decode_triton.card_of = lambda device: card
+    """A layer's decoding at the shape of Qwen2.5-1.5B."""
+    decode_tiles.card_of = lambda device: card
     empty = partial(torch.empty, dtype=torch.bfloat16)
+    for fp8 in (False, True) if card.overlaps else (False,):
+        decode_rows_triton.add_and_norm(*empty(2, rows, 1536), empty(1536), 1e-6, fp8)
+        decode_rows_triton.activate(empty(rows, 17920), fp8)
+        decode_rows_triton.as_rows(empty(rows, 1536), fp8)
+    heads = Heads(torch.empty(rows, 128), empty(9, 2, 32, 256), torch.arange(rows))
+    normed = heads._replace(query_norm=empty(128), key_norm=empty(128))
+    queries = decode_heads_triton.split_heads(empty(rows, 2048), normed, 1e-6)
+    table = torch.zeros(rows, 16, dtype=torch.int32)
+    parts = decode_attention_triton.cut(table, table[:, 0].clone(), 2)
+    decode_attention_triton.attend(queries, heads.cache, parts)
     down = Projection(empty(1536, 8960))
     stream = decode_triton.add_to_stream(Stream.of(empty(rows, 1536)), empty(rows, 8960), down)
-    heads = Heads(torch.empty(rows, 128), empty(9, 2, 32, 256), torch.arange(rows))
     qkv = Projection(empty(2048, 1536), empty(2048), empty(1536))
     decode_triton.attention_inputs(stream, qkv, heads)
     decode_triton.gated(stream, Projection(empty(17920, 1536), None, empty(1536)))
+
+
+def attend(size):
+    q, k, v = torch.zeros(3, 16, 2, size, dtype=torch.bfloat16, requires_grad=True)
+    spans = Spans([16], [16], q.device)
+    Attend.apply(q, k, v, torch.arange(16, dtype=torch.int32), spans, 0.1).sum().backward()
 
 
 def main(arch):
@@ -67,6 +88,7 @@ def main(arch):
         student = Head(weight, estimator="forward_kl", triton=True, reference_temperature=8.0)
         student.backward(hidden, targets, lambda s, _: s.kl.sum(), None, teacher)
         x = torch.zeros(4, 12, 128, dtype=dtype, requires_grad=True)
+        Norm.apply(x, torch.ones(128, dtype=dtype), 1e-6).sum().backward()
         layers_triton.SwiGLU.apply(x).sum().backward()
         layers_triton.Rotate.apply(x, torch.zeros(4, 64), torch.zeros(4, 64)).sum().backward()
         experts_triton.sum_rows(hidden, torch.zeros(16, 8, dtype=torch.int64))
@@ -78,8 +100,14 @@ def main(arch):
     merge_triton.add_change(*torch.zeros(2, 16, 128, dtype=torch.bfloat16), 1.0, HASH)
     ids = torch.zeros(16, dtype=torch.int64)
     sampling_triton.draw(torch.zeros(16, 151_936), reference, ids, ids, ids, reference)
-    decode(CARDS[arch], rows=32)
-    for kernel in kernels[-3:]:  # only pipelined loads of 16 bytes reach the memory's speed
+    if arch == 90:
+        attend(size=64)
+        attend(size=128)
+    decode(CARDS[arch], rows=16)
+    readers = {"_attend_kernel", "_linear_kernel", "_heads_kernel", "_gated_kernel"}
+    assert readers <= {kernel.name for kernel in kernels}
+    for kernel in (kernel for kernel in kernels if kernel.name in readers):
+        # Only pipelined loads of 16 bytes reach the memory's speed.
         assert "cp.async.cg" in kernel.asm["ptx"]
         assert ("griddepcontrol.wait" in kernel.asm["ptx"]) == kernel.metadata.launch_pdl
     assert all(kernel.asm["cubin"] for kernel in kernels)

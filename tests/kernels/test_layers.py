@@ -1,7 +1,9 @@
 import pytest
 import torch
 
+from megarl.kernels import norm_triton
 from megarl.kernels.layers_triton import Rotate, SwiGLU
+from tests.support.layer_kernels import check_norm
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
@@ -39,3 +41,9 @@ def test_swiglu(width):
         return x[..., :width] * x[..., :width].sigmoid() * x[..., width:]
 
     assert_same_function(SwiGLU.apply, exact, 3 * torch.randn(3, 1, 2 * width, device=DEVICE))
+
+
+@pytest.mark.parametrize("shape", [(70, 1, 96), (3, 2500)])
+def test_the_norm_matches_float64(shape, monkeypatch):
+    monkeypatch.setattr(norm_triton, "_BACKWARD_PROGRAMS", 2)  # so that each takes several turns
+    check_norm("cpu", torch.float16, shape)

@@ -6,6 +6,9 @@ import torch
 from megarl.config.schema import Model
 from megarl.models import backend
 
+TE = "Transformer Engine"
+FLASH = "FlashAttention (torch)"
+
 
 @pytest.mark.parametrize(("major", "uses_te"), [(8, False), (9, True), (10, True), (12, False)])
 def test_transformer_engine_attends_only_where_cudnn_takes_packs(major, uses_te, monkeypatch):
@@ -14,13 +17,24 @@ def test_transformer_engine_attends_only_where_cudnn_takes_packs(major, uses_te,
     monkeypatch.setattr(backend.megatron_patches, "apply", lambda **options: None)
     chosen = backend.choose_backend(Model(path=""), torch.device("cuda"))
     assert chosen.name == "te"
-    assert chosen.attention == ("Transformer Engine" if uses_te else "FlashAttention (torch)")
+    assert chosen.attention == (TE if uses_te else FLASH)
 
 
 @pytest.mark.parametrize(
-    ("major", "head_dim", "uses_te"), [(9, 256, True), (10, 128, True), (10, 192, False)]
+    ("major", "usual", "head_dim", "window", "kernel"),
+    [
+        (9, TE, 128, None, "Triton"),
+        (9, FLASH, 64, None, "Triton"),
+        (9, "SDPA (torch)", 64, None, "SDPA (torch)"),
+        (9, TE, 128, 4096, TE),
+        (9, TE, 256, None, TE),
+        (10, TE, 128, None, TE),
+        (10, TE, 192, None, FLASH),
+        (8, FLASH, 128, None, FLASH),
+    ],
 )
-def test_only_hopper_gives_wide_heads_to_cudnn(major, head_dim, uses_te, monkeypatch):
+def test_a_layers_kernel_suits_its_card_and_heads(
+    major, usual, head_dim, window, kernel, monkeypatch
+):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: (major, 0))
-    kernel = backend.kernel_for_heads("Transformer Engine", head_dim)
-    assert kernel == ("Transformer Engine" if uses_te else "FlashAttention (torch)")
+    assert backend.kernel_for(usual, head_dim, window) == kernel

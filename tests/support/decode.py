@@ -1,8 +1,9 @@
-"""The fused products of decoding against their twins, on any device."""
+"""The kernels of decoding against their twins, on any device."""
 
 import torch
+from torch.nn.functional import scaled_dot_product_attention
 
-from megarl.kernels import decode_torch, decode_triton
+from megarl.kernels import decode_attention_triton, decode_rows_triton, decode_torch, decode_triton
 from megarl.kernels.decode_torch import Heads, Projection, Stream
 
 
@@ -54,3 +55,49 @@ def check_products(device, dtype, rows, hidden, ffn, heads, kv_heads, size, head
     assert written.sum() == (slots >= 0).sum() * kv_heads
     assert ours.cache[~written].equal(untouched[~written])
     check_rows(ours.cache[written], theirs.cache[written])
+
+
+def check_attention(device, dtype, lengths, heads, kv_heads, size):
+    """Against torch's in float64. Blocks are scattered, and all that no row may read is NaN."""
+    width = max(lengths) // 16 + 1
+    table = torch.randperm(len(lengths) * width, device=device).view(-1, width).int()
+    cache = torch.full((table.numel(), 16, kv_heads, 2 * size), torch.nan, device=device).to(dtype)
+    queries = 2 * torch.randn(len(lengths), heads, size, device=device).to(dtype)
+    expected = torch.zeros_like(queries, dtype=torch.float64)
+    for row, length in enumerate(lengths):
+        token = torch.arange(length, device=device)
+        growth = (token[:, None, None] + 1) / length  # so that the largest score comes late
+        entries = (torch.randn(length, kv_heads, 2 * size, device=device) * growth).to(dtype)
+        cache[table[row, token // 16], token % 16] = entries
+        if length:
+            keys, values = entries.double().transpose(0, 1).chunk(2, 2)
+            query = queries[row, :, None].double()
+            expected[row] = scaled_dot_product_attention(query, keys, values, enable_gqa=True)[:, 0]
+
+    cache = cache.transpose(1, 2)
+    lengths = torch.tensor(lengths, dtype=torch.int32, device=device)
+    parts = decode_attention_triton.cut(table, lengths, kv_heads)
+    ours = decode_attention_triton.attend(queries.clone(), cache, parts)
+    for outputs in (ours, decode_torch.attend(queries, cache, table, lengths)):
+        errors = (outputs - expected).norm(dim=2)
+        assert (errors <= torch.finfo(dtype).eps * expected.norm(dim=2)).all()
+
+
+def check_row_kernels(device, dtype, rows, hidden, ffn, fp8):
+    """The last row is all zeros, as one that only pads may be."""
+    stream, branch = torch.randn(2, rows, hidden, device=device).to(dtype)
+    gate_and_up = torch.randn(rows, 2 * ffn, device=device).to(dtype)
+    stream[-1] = branch[-1] = gate_and_up[-1] = 0
+    norm = 1 + torch.randn(hidden, device=device).to(dtype) / 5
+
+    def results(kernels):
+        added, normed = kernels.add_and_norm(stream, branch, norm, 0.1, fp8)
+        assert added.equal(stream + branch)
+        return normed, kernels.activate(gate_and_up, fp8), kernels.as_rows(stream, fp8)
+
+    for ours, theirs in zip(results(decode_rows_triton), results(decode_torch), strict=True):
+        assert ours.values.dtype == theirs.values.dtype
+        assert (ours.values.float() != theirs.values.float()).float().mean() < 0.01  # ties
+        eps = torch.finfo(ours.values.dtype).eps
+        assert ours.values.float().allclose(theirs.values.float(), rtol=eps, atol=2**-9)
+        assert ours.scales.allclose(theirs.scales) if fp8 else ours.scales is None

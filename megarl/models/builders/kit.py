@@ -12,17 +12,22 @@ from torch.distributed import ProcessGroup
 from torch.utils.checkpoint import checkpoint
 
 from megarl.cluster.groups import ProcessGroups
+from megarl.kernels.layers import rms_norm
 from megarl.models.backend import Backend, Kernel
 
 
 class RMSNorm(torch.nn.RMSNorm):
-    """The torch back end's norm. Megatron's own refuses sequence parallelism."""
+    """Our norm. Megatron's refuses sequence parallelism, and Transformer Engine's is slower."""
 
     def __init__(self, config: TransformerConfig, hidden_size: int, eps: float) -> None:
         device = torch.cuda.current_device()
         super().__init__(hidden_size, eps, device=device, dtype=config.params_dtype)
         # Megatron sums the gradients of weights with this mark over the TP ranks.
         self.weight.sequence_parallel = config.sequence_parallel  # type: ignore[attr-defined]
+        self._eps = eps
+
+    def forward(self, x: Tensor) -> Tensor:
+        return rms_norm(x, self.weight, self._eps)
 
 
 class ZeroCenteredRMSNorm(RMSNorm):
@@ -61,15 +66,19 @@ class Kit:
 
 
 def make_kit(backend: Backend, config: TransformerConfig, groups: ProcessGroups) -> Kit:
+    norm: type = ZeroCenteredRMSNorm if config.layernorm_zero_centered_gamma else RMSNorm
+    normed_column_linear = None
     if backend.name == "te":
         from megatron.core.extensions.transformer_engine import TENorm
         from megatron.core.extensions.transformer_engine_spec_provider import TESpecProvider
 
         provider = TESpecProvider()
-        norm = TENorm
+        # Fused with a linear layer, its norm also quantises.
+        if backend.fp8 or config.layernorm_zero_centered_gamma:
+            norm = TENorm
+            normed_column_linear = provider.column_parallel_layer_norm_linear()
     else:
         provider = LocalSpecProvider()
-        norm = ZeroCenteredRMSNorm if config.layernorm_zero_centered_gamma else RMSNorm
     return Kit(
         config=config,
         groups=groups,
@@ -77,7 +86,7 @@ def make_kit(backend: Backend, config: TransformerConfig, groups: ProcessGroups)
         norm=norm,
         column_linear=provider.column_parallel_linear(),
         row_linear=provider.row_parallel_linear(),
-        normed_column_linear=provider.column_parallel_layer_norm_linear(),
+        normed_column_linear=normed_column_linear,
     )
 
 

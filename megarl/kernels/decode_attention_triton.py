@@ -1,0 +1,167 @@
+"""Attention for one new token of each row, from the paged KV cache.
+
+Rows are few and of unequal lengths. So once a step, their tokens are cut into parts of about equal
+size, two for each multiprocessor. In each layer one kernel attends to the parts, and another merges
+each row's results. Scores are in base 2.
+"""
+
+import math
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from megarl.kernels import decode_tiles
+from megarl.kernels.overlap_triton import overlapping, release, wait
+
+_LOG2_E = tl.constexpr(math.log2(math.e))
+_NO_SCORE = tl.constexpr(-1e30)
+_TILE = tl.constexpr(64)  # tokens in one step of a program's loop
+_SHORTEST_PART = tl.constexpr(128)
+_MERGED = tl.constexpr(16)  # parts in one step of the merge
+
+
+class Parts(NamedTuple):
+    """The work of one step, which all layers share."""
+
+    table: Tensor  # as in `decode_torch.attend`
+    spans: Tensor  # [parts, 3]: a row, a first token and an end. The last ones may be empty
+    ends: Tensor  # [rows]: the end of each row's parts
+
+
+@triton.jit(do_not_specialize=["rows", "wanted"])
+def _cut_kernel(
+    lengths: tl.tensor, spans: tl.tensor, ends: tl.tensor, rows: tl.tensor, wanted: tl.tensor,
+    ROWS: tl.constexpr,
+) -> None:  # fmt: skip
+    """Finds one part's span. There are about `wanted` parts, and each row has at least one."""
+    part = tl.program_id(0)
+    row = tl.arange(0, ROWS)
+    length = tl.load(lengths + row, row < rows, 0)
+    size = tl.maximum(tl.cdiv(tl.sum(length), wanted), _SHORTEST_PART)
+    counts = tl.where(row < rows, tl.maximum((length + size // 2) // size, 1), 0)
+    end = tl.cumsum(counts)
+    if part == 0:
+        tl.store(ends + row, end, row < rows)
+    index = part - (end - counts)
+    is_own = (index >= 0) & (index < counts)
+    share = tl.cdiv(length, tl.maximum(counts, 1) * 16) * 16
+    tl.store(spans + 3 * part, tl.sum(tl.where(is_own, row, 0)))
+    tl.store(spans + 3 * part + 1, tl.sum(tl.where(is_own, index * share, 0)))
+    last = tl.minimum((index + 1) * share, length)
+    tl.store(spans + 3 * part + 2, tl.sum(tl.where(is_own, last, 0)))
+
+
+@triton.jit
+def _attend_kernel(
+    queries: tl.tensor, cache: tl.tensor, table: tl.tensor, spans: tl.tensor, outputs: tl.tensor,
+    logsumexps: tl.tensor, scale: tl.tensor, table_stride: tl.tensor, GROUP: tl.constexpr,
+    SIZE: tl.constexpr, BLOCK_TOKENS: tl.constexpr, BLOCK_STRIDE: tl.constexpr,
+    HEAD_STRIDE: tl.constexpr, TOKEN_STRIDE: tl.constexpr, OVERLAP: tl.constexpr,
+) -> None:  # fmt: skip
+    """Attends to one part, with the queries of one KV head."""
+    kv_head = tl.program_id(0)
+    part = tl.program_id(1)
+    row = tl.load(spans + 3 * part)
+    first = tl.load(spans + 3 * part + 1)
+    end = tl.load(spans + 3 * part + 2)
+    table += row * table_stride
+    cache += kv_head.to(tl.int64) * HEAD_STRIDE
+    wait(OVERLAP)
+    release(OVERLAP)
+
+    PADDED: tl.constexpr = max(triton.next_power_of_2(GROUP), 16)
+    member = tl.arange(0, PADDED)
+    live = member < GROUP
+    heads = tl.num_programs(0) * GROUP
+    head = kv_head * GROUP + member
+    channel = tl.arange(0, SIZE)[None, :]
+    query = tl.load(queries + (row * heads + head)[:, None] * SIZE + channel, live[:, None], 0.0)
+    total = tl.zeros((PADDED, SIZE), tl.float32)
+    mass = tl.zeros((PADDED,), tl.float32)
+    top = tl.full((PADDED,), _NO_SCORE, tl.float32)
+    for start in range(first, end, _TILE):
+        token = start + tl.arange(0, _TILE)
+        is_seen = token < end
+        block = tl.load(table + token // BLOCK_TOKENS, is_seen, 0).to(tl.int64)
+        at = cache + (block * BLOCK_STRIDE + token % BLOCK_TOKENS * TOKEN_STRIDE)[:, None] + channel
+        keys = tl.load(at, is_seen[:, None], 0.0)
+        values = tl.load(at + SIZE, is_seen[:, None], 0.0)
+        scores = tl.dot(query, keys.T, input_precision="ieee") * (scale * _LOG2_E)
+        scores = tl.where(is_seen[None, :], scores, -float("inf"))
+        new_top = tl.maximum(top, tl.max(scores, 1))
+        weights = tl.exp2(scores - new_top[:, None])
+        shrink = tl.exp2(top - new_top)
+        mass = mass * shrink + tl.sum(weights, 1)
+        total *= shrink[:, None]
+        total = tl.dot(weights.to(values.dtype), values, total, input_precision="ieee")
+        top = new_top
+    mass = tl.maximum(mass, 1.0)  # an empty part has none, and any other at least 1
+    result = part * heads + head
+    tl.store(outputs + result[:, None] * SIZE + channel, total / mass[:, None], live[:, None])
+    tl.store(logsumexps + result, top + tl.log2(mass), live)
+
+
+@triton.jit
+def _merge_kernel(
+    outputs: tl.tensor, logsumexps: tl.tensor, ends: tl.tensor, out: tl.tensor, SIZE: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:  # fmt: skip
+    """Merges the parts of one head of one row."""
+    head = tl.program_id(0)
+    row = tl.program_id(1)
+    heads = tl.num_programs(0)
+    first = tl.load(ends + row - 1, row > 0, 0)
+    end = tl.load(ends + row)
+    wait(OVERLAP)
+    release(OVERLAP)
+
+    channel = tl.arange(0, SIZE)
+    total = tl.zeros((SIZE,), tl.float32)
+    mass = 0.0
+    top = _NO_SCORE
+    for start in range(first, end, _MERGED):
+        part = start + tl.arange(0, _MERGED)
+        result = part * heads + head
+        logsumexp = tl.load(logsumexps + result, part < end, -float("inf"))
+        output = tl.load(outputs + result[:, None] * SIZE + channel, (part < end)[:, None], 0.0)
+        new_top = tl.maximum(top, tl.max(logsumexp))
+        weights = tl.exp2(logsumexp - new_top)
+        shrink = tl.exp2(top - new_top)
+        mass = mass * shrink + tl.sum(weights)
+        total = total * shrink + tl.sum(output * weights[:, None], 0)
+        top = new_top
+    tl.store(out + (row * heads + head) * SIZE + channel, total / mass)
+
+
+def cut(table: Tensor, lengths: Tensor, kv_heads: int) -> Parts:
+    """Divides a step's work. The host doesn't learn the lengths, so a CUDA graph can hold it."""
+    rows = len(lengths)
+    wanted = max(2 * decode_tiles.card_of(lengths.device).multiprocessors // kv_heads, 1)
+    spans = lengths.new_empty(wanted + rows, 3)  # rounding adds less than a part to each row
+    ends = torch.empty_like(lengths)
+    padded = max(triton.next_power_of_2(rows), 512)
+    _cut_kernel[(len(spans),)](lengths, spans, ends, rows, wanted, padded)
+    return Parts(table, spans, ends)
+
+
+def attend(queries: Tensor, cache: Tensor, parts: Parts) -> Tensor:
+    """`decode_torch.attend`. Some kernel that doesn't overlap must have run since `cut`."""
+    rows, heads, size = queries.shape
+    _, kv_heads, block_tokens, _ = cache.shape
+    logsumexps = queries.new_empty(len(parts.spans), heads, dtype=torch.float32)
+    outputs = logsumexps.new_empty(len(parts.spans), heads, size)
+    overlap = overlapping(queries.device)
+    # The block table takes two stages, so five keep two tiles in flight.
+    _attend_kernel[(kv_heads, len(parts.spans))](
+        queries, cache, parts.table, parts.spans, outputs, logsumexps, size**-0.5,
+        parts.table.stride(0), heads // kv_heads, size, block_tokens, *cache.stride()[:3],
+        num_warps=2 if size <= 128 else 4, num_stages=5 if size <= 128 else 3, **overlap,
+    )  # fmt: skip
+    out = torch.empty_like(queries)
+    _merge_kernel[(heads, rows)](
+        outputs, logsumexps, parts.ends, out, size, num_warps=1, num_stages=1, **overlap
+    )
+    return out

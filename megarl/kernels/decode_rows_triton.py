@@ -1,0 +1,125 @@
+"""What a decoding step does between a library's products, each in one overlapping launch.
+
+With `fp8`, each result is quantised with a scale for each row, as vLLM's layers would do it.
+"""
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from megarl.kernels.decode_torch import FP8_LEAST_SCALE, FP8_MAX, Rows
+from megarl.kernels.overlap_triton import overlapping, release, wait
+
+_MAX = tl.constexpr(FP8_MAX)
+_LEAST_SCALE = tl.constexpr(FP8_LEAST_SCALE)
+_BLOCK = 1024
+
+
+@triton.jit
+def _store(
+    out: tl.tensor, scales: tl.tensor, place: tl.tensor, values: tl.tensor, live: tl.tensor
+) -> None:
+    """Stores a program's `values`, which are all of its row if there are `scales`."""
+    if scales is not None:
+        scale = tl.maximum(tl.max(tl.abs(values)) / _MAX, _LEAST_SCALE)
+        tl.store(scales + tl.program_id(0), scale)
+        values = tl.clamp(values / scale, -_MAX, _MAX)
+    tl.store(out + place, values, live)
+
+
+@triton.jit
+def _add_and_norm_kernel(
+    stream: tl.tensor, branch: tl.tensor, norm: tl.tensor, new_stream: tl.tensor, eps: tl.tensor,
+    out: tl.tensor, scales: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:  # fmt: skip
+    column = tl.arange(0, BLOCK)
+    live = column < WIDTH
+    place = tl.program_id(0) * WIDTH + column
+    gain = tl.load(norm + column, live, 0.0).to(tl.float32)
+    wait(OVERLAP)
+    release(OVERLAP)
+    values = tl.load(stream + place, live, 0.0).to(tl.float32)
+    values += tl.load(branch + place, live, 0.0).to(tl.float32)
+    values = values.to(stream.dtype.element_ty)
+    tl.store(new_stream + place, values, live)
+    values = values.to(tl.float32)
+    scale = tl.rsqrt(tl.sum(values * values) / WIDTH + eps)
+    _store(out, scales, place, values * scale * gain, live)
+
+
+@triton.jit
+def _activate_kernel(
+    x: tl.tensor, out: tl.tensor, scales: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:  # fmt: skip
+    row = tl.program_id(0)
+    column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    live = column < WIDTH
+    wait(OVERLAP)
+    release(OVERLAP)
+    gate = tl.load(x + 2 * row * WIDTH + column, live, 0.0).to(tl.float32)
+    up = tl.load(x + (2 * row + 1) * WIDTH + column, live, 0.0).to(tl.float32)
+    _store(out, scales, row * WIDTH + column, gate * tl.sigmoid(gate) * up, live)
+
+
+@triton.jit
+def _quantize_kernel(
+    x: tl.tensor, out: tl.tensor, scales: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:  # fmt: skip
+    column = tl.arange(0, BLOCK)
+    place = tl.program_id(0) * WIDTH + column
+    wait(OVERLAP)
+    release(OVERLAP)
+    values = tl.load(x + place, column < WIDTH, 0.0).to(tl.float32)
+    _store(out, scales, place, values, column < WIDTH)
+
+
+def add_and_norm(
+    stream: Tensor, branch: Tensor, norm: Tensor, eps: float, fp8: bool
+) -> tuple[Tensor, Rows]:
+    """`decode_torch.add_and_norm`."""
+    new_stream = torch.empty_like(stream)
+    out = _empty(stream, stream.shape[1], fp8)
+    _add_and_norm_kernel[(len(stream),)](
+        stream, branch, norm, new_stream, eps, *out, **_options(out)
+    )
+    return new_stream, out
+
+
+def activate(gate_and_up: Tensor, fp8: bool) -> Rows:
+    """`decode_torch.activate`."""
+    width = gate_and_up.shape[1] // 2
+    out = _empty(gate_and_up, width, fp8)
+    options = _options(out, None if fp8 else _BLOCK)
+    programs = len(gate_and_up), triton.cdiv(width, options["BLOCK"])
+    _activate_kernel[programs](gate_and_up, *out, **options)
+    return out
+
+
+def as_rows(x: Tensor, fp8: bool) -> Rows:
+    """`decode_torch.as_rows`."""
+    if not fp8:
+        return Rows(x)
+    out = _empty(x, x.shape[1], fp8)
+    _quantize_kernel[(len(x),)](x, *out, **_options(out))
+    return out
+
+
+def _empty(like: Tensor, width: int, fp8: bool) -> Rows:
+    if not fp8:
+        return Rows(like.new_empty(len(like), width))
+    values = like.new_empty(len(like), width, dtype=torch.float8_e4m3fn)
+    return Rows(values, like.new_empty(len(like), 1, dtype=torch.float32))
+
+
+def _options(out: Rows, block: int | None = None) -> dict[str, Any]:
+    """The arguments that all kernels take. Without a `block`, a program has a whole row."""
+    width = out.values.shape[1]
+    block = block or triton.next_power_of_2(width)
+    warps = min(max(block // 256, 1), 32)
+    return {"WIDTH": width, "BLOCK": block, "num_warps": warps} | overlapping(out.values.device)
