@@ -16,5 +16,5 @@ rollout:
 optimizer:
   lr: 1e-5
 run:
-  steps: 120
+  steps: 40
   eval_every: 20
