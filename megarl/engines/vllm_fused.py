@@ -53,13 +53,14 @@ def _unmet_need(runner: Any, fp8: bool) -> str | None:
     offload = config.offload_config
     is_offloaded = offload.uva.cpu_offload_gb or offload.prefetch.offload_group_size
     backends = {group.backend.get_name() for groups in runner.attn_groups for group in groups}
-    graphs = runner.cudagraph_manager.cudagraph_mode.decode_mode()
+    graphs = runner.cudagraph_manager.cudagraph_mode
     needs = {
         f"FlashAttention, and vLLM has {min(backends)}": backends == {"FLASH_ATTN"},
         "a KV cache in the model's precision": runner.kv_cache_dtype == runner.dtype,
         "no quantisation but rollout.fp8": fp8 or config.quant_config is None,
         "weights on the GPU": not is_offloaded,
-        "CUDA graphs of whole steps, or none": graphs != CUDAGraphMode.PIECEWISE,
+        "CUDA graphs of whole steps, or none": graphs.decode_mode() != CUDAGraphMode.PIECEWISE,
+        "that no such graph reads prompts too": graphs.mixed_mode() != CUDAGraphMode.FULL,
     }
     return next((need for need, is_met in needs.items() if not is_met), None)
 

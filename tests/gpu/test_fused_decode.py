@@ -55,3 +55,11 @@ def test_the_engine_contract(few_rows, tmp_path):
     folders = [write_model(tmp_path / str(seed), seed, **QWEN_1M) for seed in (0, 1)]
     cases = {"vllm": (fused_contract, {"folders": folders, "few_rows": few_rows})}
     assert on_ranks(1, cases, tmp_path)["vllm"] == [True]
+
+
+def test_graphs_that_also_read_prompts_keep_vllms_own_pass(tmp_path):
+    pytest.importorskip("vllm")
+    folders = [write_model(tmp_path / str(seed), seed, **QWEN_1M) for seed in (0, 1)]
+    more = ["rollout.vllm.compilation_config={cudagraph_mode: FULL}"]
+    cases = {"vllm": (contract, {"folders": folders, "more": more})}
+    assert on_ranks(1, cases, tmp_path)["vllm"] == [True]
