@@ -137,7 +137,6 @@ class PackedAttention(torch.nn.Module):
 
     def _transformer_engine(self, q: Tensor, k: Tensor, v: Tensor, segments: Segments) -> Tensor:
         longest = max(segments.key_lengths)
-        lookback = self._lookback(longest)
         padded = 1 << max(longest - 1, 63).bit_length()  # each new value is a new cuDNN plan
         output = self.fused(
             q,
@@ -147,7 +146,6 @@ class PackedAttention(torch.nn.Module):
             cu_seqlens_kv=segments.key_bounds,
             max_seqlen_q=padded,
             max_seqlen_kv=padded,
-            window_size=None if lookback is None else (lookback, 0),
         )
         return output.view_as(q)
 

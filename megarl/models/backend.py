@@ -2,6 +2,7 @@
 
 import importlib
 import importlib.util
+import os
 from dataclasses import dataclass
 from typing import Literal
 
@@ -56,6 +57,8 @@ def choose_backend(model: Model, device: torch.device) -> Backend:
         return Backend("torch", obstacle, attention, dtype)
     if torch.cuda.get_device_capability(device)[0] in _CUDNN_PACKS:
         attention = "Transformer Engine"
+    # Where cuDNN declines, an error is better than this fallback, which can mask packs wrongly.
+    os.environ["NVTE_UNFUSED_ATTN"] = "0"
     reason = "as set" if model.backend == "te" else "installed"
     return Backend("te", reason, attention, dtype, model.fp8)
 
@@ -64,8 +67,10 @@ def kernel_for(usual: Kernel, head_dim: int, window: int | None) -> Kernel:
     """A layer's attention kernel: ours where it is faster, or else the back end's if it can."""
     if usual == "SDPA (torch)":
         return usual
+    if window:  # Transformer Engine keeps cuDNN 9.14 from windows over more than 1,024 keys
+        return "FlashAttention (torch)"
     if torch.cuda.get_device_capability()[0] == _HOPPER:
-        return "Triton" if head_dim in _TRITON_HEADS and not window else usual
+        return "Triton" if head_dim in _TRITON_HEADS else usual
     return usual if head_dim <= _CUDNN_HEAD_LIMIT else "FlashAttention (torch)"
 
 

@@ -1,5 +1,7 @@
 """The attention kernel for each kind of card, on a faked GPU that has Transformer Engine."""
 
+import os
+
 import pytest
 import torch
 
@@ -15,8 +17,10 @@ def test_transformer_engine_attends_only_where_cudnn_takes_packs(major, uses_te,
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (major, 0))
     monkeypatch.setattr(backend, "_te_obstacle", lambda *arguments: None)
     monkeypatch.setattr(backend.megatron_patches, "apply", lambda **options: None)
+    monkeypatch.setenv("NVTE_UNFUSED_ATTN", "1")
     chosen = backend.choose_backend(Model(path=""), torch.device("cuda"))
     assert chosen.name == "te"
+    assert os.environ["NVTE_UNFUSED_ATTN"] == "0"
     assert chosen.attention == (TE if uses_te else FLASH)
 
 
@@ -26,7 +30,8 @@ def test_transformer_engine_attends_only_where_cudnn_takes_packs(major, uses_te,
         (9, TE, 128, None, "Triton"),
         (9, FLASH, 64, None, "Triton"),
         (9, "SDPA (torch)", 64, None, "SDPA (torch)"),
-        (9, TE, 128, 4096, TE),
+        (9, TE, 128, 4096, FLASH),
+        (10, TE, 128, 512, FLASH),
         (9, TE, 256, None, TE),
         (10, TE, 128, None, TE),
         (10, TE, 192, None, FLASH),
