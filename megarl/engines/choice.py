@@ -6,6 +6,7 @@ from packaging.version import Version
 
 from megarl.config.schema import Config
 from megarl.errors import InputError
+from megarl.models.backend import HOPPER
 from megarl.models.families import family_named
 from megarl.models.fp8 import check_fp8_widths
 from megarl.models.spec import ModelSpec
@@ -16,7 +17,6 @@ _FLOAT32_LOGITS = "0.26.0"  # the first vLLM that has them
 _RAN_ON_A_GPU = {"torch": ("2.11.0",), "vllm": (OLDEST_VLLM, FAST_VLLM)}
 _LEAST_TEMPERATURE = 0.01  # vLLM's sampler raises a lower one to this
 _FUSED_FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
-_HOPPER = 9  # the only kind of card on which the fused step has been timed
 
 
 def choose_engine(config: Config, spec: ModelSpec, gpu: bool, starts: bool) -> str:
@@ -111,7 +111,8 @@ def fuses_decoding(config: Config, spec: ModelSpec, capability: tuple[int, int])
     """`rollout.fused_decode` for the fast engine, with `auto` decided for a card."""
     if config.rollout.fused_decode != "auto":
         return config.rollout.fused_decode
-    return capability[0] == _HOPPER and all(_fused_needs(config, spec).values())
+    # The fused step has been timed on no other kind of card.
+    return capability[0] == HOPPER and all(_fused_needs(config, spec).values())
 
 
 def _fused_needs(config: Config, spec: ModelSpec) -> dict[str, bool]:

@@ -1,5 +1,6 @@
 """RoPE and SwiGLU in Triton. Neither keeps more than its input for the backward pass."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -56,6 +57,64 @@ class Rotate(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
         cos, sin = ctx.saved_tensors
         return _rotate(grad, cos, sin, -1.0), None, None
+
+
+@triton.jit
+def _split_kernel(
+    qkv: tl.tensor, q: tl.tensor, k: tl.tensor, v: tl.tensor, cos: tl.tensor, sin: tl.tensor,
+    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, HALF: tl.constexpr, HEAD_BLOCK: tl.constexpr,
+    HALF_BLOCK: tl.constexpr, BACKWARD: tl.constexpr,
+) -> None:  # fmt: skip
+    """Splits and rotates all heads of one token. With BACKWARD it rotates back and joins them."""
+    HEADS: tl.constexpr = KV_HEADS * (GROUP + 2)
+    token = tl.program_id(0).to(tl.int64)
+    head = tl.arange(0, HEAD_BLOCK)[:, None]
+    pair = tl.arange(0, HALF_BLOCK)[None, :]
+    live = (head < HEADS) & (pair < HALF)
+    member = head % (GROUP + 2)
+    kv_row = token * KV_HEADS + head // (GROUP + 2)
+    key_or_value = tl.where(member == GROUP, k + kv_row * 2 * HALF, v + kv_row * 2 * HALF)
+    apart = tl.where(member < GROUP, q + (kv_row * GROUP + member) * 2 * HALF, key_or_value) + pair
+    joined = qkv + (token * HEADS + head) * 2 * HALF + pair
+    c = tl.where(member <= GROUP, tl.load(cos + token * HALF + pair, pair < HALF), 1.0)
+    s = tl.where(member <= GROUP, tl.load(sin + token * HALF + pair, pair < HALF), 0.0)
+    if BACKWARD:
+        source, target, s = apart, joined, -s
+    else:
+        source, target = joined, apart
+    a = tl.load(source, live).to(tl.float32)
+    b = tl.load(source + HALF, live).to(tl.float32)
+    tl.store(target, a * c - b * s, live)
+    tl.store(target + HALF, b * c + a * s, live)
+
+
+def _split(qkv: Tensor, parts: Sequence[Tensor], cos: Tensor, sin: Tensor, backward: bool) -> None:
+    tokens, kv_heads, members, size = qkv.shape
+    _split_kernel[(tokens,)](
+        qkv, *parts, cos, sin, kv_heads, members - 2, size // 2,
+        triton.next_power_of_2(kv_heads * members), triton.next_power_of_2(size // 2), backward,
+    )  # fmt: skip
+
+
+class SplitAndRotate(torch.autograd.Function):
+    """`layers.split_and_rotate` on a GPU."""
+
+    @staticmethod
+    def forward(ctx: Any, qkv: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, ...]:
+        tokens, kv_heads, members, size = qkv.shape
+        counts = kv_heads * (members - 2), kv_heads, kv_heads
+        parts = [qkv.new_empty(tokens, heads, size) for heads in counts]
+        _split(qkv.contiguous(), parts, cos, sin, backward=False)
+        ctx.save_for_backward(cos, sin)
+        ctx.shape = qkv.shape
+        return tuple(parts)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None, None]:
+        cos, sin = ctx.saved_tensors
+        by_qkv = grads[0].new_empty(ctx.shape)
+        _split(by_qkv, [grad.contiguous() for grad in grads], cos, sin, backward=True)
+        return by_qkv, None, None
 
 
 @triton.jit

@@ -64,6 +64,8 @@ class _Repeat(torch.autograd.Function):
 class PackedAttention(torch.nn.Module):
     """The core of an Attention block, between Megatron's projections."""
 
+    has_sinks = False
+
     def __init__(
         self, config: Any, pg_collection: Any, block: Attention, kernel: Kernel, **_: Any
     ) -> None:
@@ -72,7 +74,7 @@ class PackedAttention(torch.nn.Module):
         heads, kv_heads = local_heads(block.heads, block.kv_heads, tp)
         self.ulysses = Ulysses(heads, kv_heads, pg_collection.cp)
         self.block = block
-        self.kernel = kernel_for(kernel, block.head_dim, block.window)
+        self.kernel = kernel_for(kernel, block.head_dim, block.window, self.has_sinks)
         if self.kernel == "Transformer Engine":
             from transformer_engine.pytorch import DotProductAttention
 
@@ -86,12 +88,20 @@ class PackedAttention(torch.nn.Module):
             )
 
     def forward(
-        self, q: Tensor, k: Tensor, v: Tensor, mask: None, packed_seq_params: Segments, **_: Any
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        mask: None,
+        packed_seq_params: Segments,
+        is_rotated: bool = False,
+        **_: Any,
     ) -> Tensor:
         """Attends within each segment. q, k, v and the result are [tokens, heads, size]."""
         segments = packed_seq_params
-        q = self._rotate(q, segments)
-        k = self._rotate(k, segments)
+        if not is_rotated:
+            q = self._rotate(q, segments)
+            k = self._rotate(k, segments)
         q, k, v = self.ulysses.to_heads(q, k, v)
         return self.ulysses.to_tokens(self._attend(q, k, v, segments))
 

@@ -17,7 +17,7 @@ Kernel = Literal["Triton", "Transformer Engine", "FlashAttention (torch)", "SDPA
 _AMPERE = 8  # compute capability
 # On other cards cuDNN has no packed attention, and Transformer Engine's fallback is quadratic.
 _CUDNN_PACKS = (9, 10)
-_HOPPER = 9
+HOPPER = 9
 _TRITON_HEADS = (64, 128)  # the sizes for which our kernel's tiles are tuned
 _CUDNN_HEAD_LIMIT = 128  # of its backward pass. Only on Hopper does that take wider heads
 
@@ -63,13 +63,15 @@ def choose_backend(model: Model, device: torch.device) -> Backend:
     return Backend("te", reason, attention, dtype, model.fp8)
 
 
-def kernel_for(usual: Kernel, head_dim: int, window: int | None) -> Kernel:
+def kernel_for(usual: Kernel, head_dim: int, window: int | None, sinks: bool = False) -> Kernel:
     """A layer's attention kernel: ours where it is faster, or else the back end's if it can."""
     if usual == "SDPA (torch)":
         return usual
+    if sinks:  # they need the kernel's log-sum-exp
+        return "FlashAttention (torch)"
     if window:  # Transformer Engine keeps cuDNN 9.14 from windows over more than 1,024 keys
         return "FlashAttention (torch)"
-    if torch.cuda.get_device_capability()[0] == _HOPPER:
+    if torch.cuda.get_device_capability()[0] == HOPPER:
         return "Triton" if head_dim in _TRITON_HEADS else usual
     return usual if head_dim <= _CUDNN_HEAD_LIMIT else "FlashAttention (torch)"
 

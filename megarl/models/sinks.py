@@ -11,14 +11,14 @@ from megarl.models.blocks.attention import Attention
 
 
 class SinkAttention(PackedAttention):
-    """It uses only torch's kernels. Transformer Engine's doesn't give its log-sum-exp."""
+    """Its sinks correct the results of torch's kernels."""
+
+    has_sinks = True
 
     def __init__(
         self, config: Any, pg_collection: Any, block: Attention, kernel: Kernel, **_: Any
     ) -> None:
-        own = "FlashAttention (torch)" if kernel == "Transformer Engine" else kernel
-        super().__init__(config, pg_collection, block, own)
-        self.kernel = own
+        super().__init__(config, pg_collection, block, kernel)
         heads = block.heads // config.tensor_model_parallel_size
         device = torch.cuda.current_device()
         self.sinks = torch.nn.Parameter(

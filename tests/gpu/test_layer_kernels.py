@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from tests.support.layer_kernels import check_attention, check_norm
+from tests.support.layer_kernels import check_add_and_norm, check_attention, check_norm, check_split
 
 
 @pytest.mark.parametrize("heads", [(12, 2, 128), (15, 5, 64), (1, 1, 128)])
@@ -15,3 +15,9 @@ def test_attention_matches_float64(heads):
 @pytest.mark.parametrize("shape", [(3000, 1, 1536), (700, 1, 7168), (999, 1, 12, 128), (1, 96)])
 def test_the_norm_matches_float64(shape):
     check_norm("cuda", torch.bfloat16, shape)
+    check_add_and_norm("cuda", torch.bfloat16, shape)
+
+
+@pytest.mark.parametrize("heads", [(2, 6, 128), (32, 1, 96)])
+def test_the_split_matches_float64(heads):
+    check_split("cuda", torch.bfloat16, *heads)

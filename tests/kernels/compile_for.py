@@ -30,7 +30,7 @@ from megarl.kernels.decode_torch import Heads, Projection, Stream
 from megarl.kernels.head import Head
 from megarl.kernels.head_torch import Factors
 from megarl.kernels.merge import HASH
-from megarl.kernels.norm_triton import Norm
+from megarl.kernels.norm_triton import AddAndNorm, Norm
 
 CARDS = {
     80: Card(108, 163 * 1024, overlaps=False),
@@ -89,6 +89,9 @@ def main(arch):
         student.backward(hidden, targets, lambda s, _: s.kl.sum(), None, teacher)
         x = torch.zeros(4, 12, 128, dtype=dtype, requires_grad=True)
         Norm.apply(x, torch.ones(128, dtype=dtype), 1e-6).sum().backward()
+        sum(AddAndNorm.apply(x, x, torch.ones(128, dtype=dtype), 1e-6)).sum().backward()
+        heads = layers_triton.SplitAndRotate.apply(x.view(4, 2, 6, 128), *torch.zeros(2, 4, 64))
+        torch.cat(heads, 1).sum().backward()
         layers_triton.SwiGLU.apply(x).sum().backward()
         layers_triton.Rotate.apply(x, torch.zeros(4, 64), torch.zeros(4, 64)).sum().backward()
         experts_triton.sum_rows(hidden, torch.zeros(16, 8, dtype=torch.int64))

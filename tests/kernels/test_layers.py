@@ -3,7 +3,7 @@ import torch
 
 from megarl.kernels import norm_triton
 from megarl.kernels.layers_triton import Rotate, SwiGLU
-from tests.support.layer_kernels import check_norm
+from tests.support.layer_kernels import check_add_and_norm, check_norm, check_split
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
@@ -47,3 +47,9 @@ def test_swiglu(width):
 def test_the_norm_matches_float64(shape, monkeypatch):
     monkeypatch.setattr(norm_triton, "_BACKWARD_PROGRAMS", 2)  # so that each takes several turns
     check_norm("cpu", torch.float16, shape)
+    check_add_and_norm("cpu", torch.float16, shape)
+
+
+@pytest.mark.parametrize("heads", [(1, 1, 2), (3, 5, 24)])
+def test_the_split_matches_float64(heads):
+    check_split("cpu", torch.float16, *heads)

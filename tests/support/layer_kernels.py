@@ -1,11 +1,12 @@
-"""The trainer's attention and norm kernels against float64, on any device."""
+"""The trainer's attention, norm and RoPE kernels against float64, on any device."""
 
 import numpy as np
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 
 from megarl.kernels.attention_triton import Attend, Spans
-from megarl.kernels.norm_triton import Norm
+from megarl.kernels.layers_triton import SplitAndRotate
+from megarl.kernels.norm_triton import AddAndNorm, Norm
 
 
 def check_gradients(ours, plain, inputs):
@@ -57,3 +58,34 @@ def check_norm(device, dtype, shape):
         lambda x, weight: torch.rms_norm(x, weight.shape, weight, 0.1),
         inputs,
     )
+
+
+def check_add_and_norm(device, dtype, shape):
+    def ours(weight, stream, branch=None):
+        return torch.stack(AddAndNorm.apply(stream, branch, weight, 0.1))
+
+    def plain(weight, stream, branch=0):
+        total = stream + branch
+        return torch.stack([total, torch.rms_norm(total, weight.shape, weight, 0.1)])
+
+    inputs = [torch.randn(s, device=device).to(dtype) for s in (shape[-1:], shape, shape)]
+    check_gradients(ours, plain, inputs)
+    check_gradients(ours, plain, inputs[:2])
+
+
+def check_split(device, dtype, kv_heads, group, size):
+    angles = torch.randn(37, size // 2, device=device)
+
+    def turn(x):
+        turned = torch.complex(*x.chunk(2, -1)) * (1j * angles[:, None].double()).exp()
+        return torch.cat([turned.real, turned.imag], -1)
+
+    def ours(qkv):
+        return torch.cat(SplitAndRotate.apply(qkv, angles.cos(), angles.sin()), 1)
+
+    def plain(qkv):
+        q, k, v = (x.flatten(1, 2) for x in qkv.split([group, 1, 1], 2))
+        return torch.cat([turn(q), turn(k), v], 1)
+
+    qkv = torch.randn(len(angles), kv_heads, group + 2, size, device=device)
+    check_gradients(ours, plain, [qkv.to(dtype)])

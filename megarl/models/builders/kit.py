@@ -19,15 +19,16 @@ from megarl.models.backend import Backend, Kernel
 class RMSNorm(torch.nn.RMSNorm):
     """Our norm. Megatron's refuses sequence parallelism, and Transformer Engine's is slower."""
 
+    eps: float
+
     def __init__(self, config: TransformerConfig, hidden_size: int, eps: float) -> None:
         device = torch.cuda.current_device()
         super().__init__(hidden_size, eps, device=device, dtype=config.params_dtype)
         # Megatron sums the gradients of weights with this mark over the TP ranks.
         self.weight.sequence_parallel = config.sequence_parallel  # type: ignore[attr-defined]
-        self._eps = eps
 
     def forward(self, x: Tensor) -> Tensor:
-        return rms_norm(x, self.weight, self._eps)
+        return rms_norm(x, self.weight, self.eps)
 
 
 class ZeroCenteredRMSNorm(RMSNorm):

@@ -26,6 +26,7 @@ from megarl.models.builders.kit import Kit
 from megarl.models.builders.latent_attention import build_latent_attention
 from megarl.models.builders.mlp import build_mlp
 from megarl.models.builders.norms import build_head_norms, build_input_norm, build_projection_norms
+from megarl.models.builders.plain_layer import is_plain, plain_layer
 from megarl.models.builders.residual import build_normed_residual, build_residual
 
 Builder = Callable[[Any, TransformerLayerSubmodules, Kit], None]
@@ -53,5 +54,7 @@ def layer_spec(blocks: Layer, kit: Kit) -> ModuleSpec:
     slots = TransformerLayerSubmodules()
     for block in blocks:
         BUILDERS[type(block)](block, slots, kit)
+    if is_plain(blocks, kit):
+        return plain_layer(slots)
     has_experts = any(isinstance(block, Experts) for block in blocks)
     return ModuleSpec(ExpertLayer if has_experts else TransformerLayer, submodules=slots)
