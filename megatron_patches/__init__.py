@@ -9,7 +9,7 @@ import warnings
 
 TESTED_VERSION = "0.16.1"
 _CPU_ONLY = ("cpu_device", "cpu_tensor_type", "cpu_random")
-_EVERYWHERE = ("pipeline_shapes", "weight_gradient")
+_EVERYWHERE = ("pipeline_shapes", "sparse_embedding", "weight_gradient")
 # Warnings about Megatron's own code, on which a user can't act.
 _NOISE = (
     "full scope is deprecated",

@@ -58,9 +58,24 @@ def test_a_broken_transformer_engine_stops_megatron_unless_hidden(tmp_path, hidd
     assert (done.returncode == 0) == hidden == ("another CUDA" not in done.stderr)
 
 
+def embed(without):
+    megatron_patches._applied.add(without)
+    megatron_patches.apply(gpu=False, transformer_engine=False)
+    from megatron.core.tensor_parallel import layers
+
+    weight = torch.ones(1000, 4, requires_grad=True)
+    layers.F.embedding(torch.tensor([3, 3, 5]), weight).sum().backward()
+    print("sparse" if weight.grad.is_sparse else "dense")
+
+
+@pytest.mark.parametrize(("without", "layout"), [(None, "sparse"), ("sparse_embedding", "dense")])
+def test_the_embeddings_gradient_has_only_a_packs_rows(without, layout):
+    assert launch(1, embed, without).stdout.strip() == layout
+
+
 def test_no_patch_lacks_a_test():
     patches = {module.name for module in pkgutil.iter_modules(megatron_patches.__path__)}
-    assert patches == {*FAILURES, "hide_transformer_engine"}
+    assert patches == {*FAILURES, "hide_transformer_engine", "sparse_embedding"}
 
 
 def test_an_untested_version_is_refused(monkeypatch):

@@ -71,7 +71,6 @@ def _passes(
     stage: int,
     packing: Packing,
     size: int,
-    te: bool,
     longest: int,
     merged: float,
 ) -> _Peaks:
@@ -83,7 +82,7 @@ def _passes(
     last = stage == pp - 1
     rank_tokens = packing.tokens / layout.cp
     unit = size * rank_tokens  # bytes for one number of each token
-    settings = PassSettings(layout, longest, float32=size == 4, transformer_engine=te)
+    settings = PassSettings(layout, longest, float32=size == 4)
     layers = stage_activations(spec, stage, settings, packing.recompute)
     stream = settings.stream(spec.hidden)
     gathered = 2 * spec.hidden if layout.sequence_parallel else 0
@@ -100,8 +99,6 @@ def _passes(
     elif last:
         chunk = min(chunk_rows(vocab, True, layout.cp), rank_tokens) * vocab * size
         moments.append(_Work(held + unit * 2 * stream, unit * 3 * spec.hidden + 1.07 * chunk))
-    if stage == 0 and not merged:  # the embedding's dense gradient comes when a pack is gone
-        moments.append(_Work(held * (1 - 1 / packs), vocab * spec.hidden * size))
     forward = _Work(
         unit * (layers.forward_peak + 5 * stream + gathered) + size * merged, 0.07 * chunk
     )
@@ -319,17 +316,14 @@ class _Rank:
     def _peaks(self, role: str) -> _Peaks:
         work = self._work
         layout = self._setup.layout
-        merged = self._merged(role)
-        te = work.config.model.backend == "te" and not merged  # adapters need torch's layers
         return _passes(
             work.roles[role],
             layout,
             self._pp_stage,
             self._packing,
             work.size,
-            te,
             self._longest,
-            merged,
+            self._merged(role),
         )
 
     def _merged(self, role: str) -> float:

@@ -16,7 +16,6 @@ class PassSettings(NamedTuple):
     layout: Layout
     longest: int = 0  # the tokens of the longest sequence
     float32: bool = False
-    transformer_engine: bool = False
 
     def stream(self, hidden: int) -> float:
         """A rank's share of one token's hidden state between blocks."""

@@ -170,11 +170,9 @@ class Experts(Block):
                 inner += stream
             forward_peak = max(forward_peak, shared.forward_peak)
             backward_peak = max(backward_peak, shared.backward_peak)
-        # The norm before it counts on being fused into an MLP, and recomputed. Here it isn't.
-        unfused_norm = stream if settings.transformer_engine else 0
         return Activations(
             kept=stream + inner,
-            recomputed=inner - unfused_norm,
+            recomputed=inner,
             forward_peak=forward_peak,
             backward_peak=backward_peak,
             weight_gradient=local * 2 * width * self.hidden,

@@ -25,10 +25,7 @@ class InputNorm(Block):
         return [replicated(f"{self.module}.weight", f"{self.name}.weight", (self.hidden,))]
 
     def activations(self, settings: PassSettings) -> Activations:
-        stream = settings.stream(self.hidden)
-        if settings.transformer_engine and self.branch == "mlp":  # there it is inside the MLP
-            return Activations(kept=stream, recomputed=stream)
-        return Activations(kept=stream)
+        return Activations(kept=settings.stream(self.hidden))
 
 
 @dataclass(frozen=True)
