@@ -3,11 +3,13 @@
 By itself vLLM returns to its scheduler after every token, at a cost in Python for each request
 that exceeds a small model's time on the GPU. While every request is decoding, nothing in the next
 step depends on the host. So the model's step is repeated on vLLM's own buffers and CUDA graphs,
-and the host looks at the tokens once. A response that ends within a burst has its tail cut off.
+and the host looks at the tokens once. A response that ends within a burst keeps its row, but reads
+no more of the KV cache, and has its tail cut off.
 """
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -21,6 +23,7 @@ from vllm.v1.worker.gpu.input_batch import prepare_pos_seq_lens
 
 from megarl.engines.engine import Request
 from megarl.engines.route_log import Passes
+from megarl.engines.vllm_fused import is_fused
 from megarl.engines.vllm_routes import RouteRecorder
 from megarl.kernels.sampling_triton import draw
 
@@ -82,6 +85,9 @@ class Decoder:
         logprobs = torch.empty_like(tokens, dtype=torch.float32)
         accepted = _upload(sampled, torch.int32, runner.device)
         rejected = torch.zeros_like(accepted)
+        stop_lists = frozenset(request.sampling.stop_ids for request in batch_requests)
+        is_stop = _shared_stops(stop_lists, runner.vocab_size, runner.device)
+        has_ended = torch.zeros(rows, dtype=torch.bool, device=runner.device)
         hidden = state.hidden_states[batch.logits_indices]
         positions = batch.positions[batch.logits_indices]
         for step, (step_tokens, step_logprobs) in enumerate(zip(tokens, logprobs, strict=True), 1):
@@ -92,7 +98,8 @@ class Decoder:
                 batch.idx_mapping, step_tokens[:, None], accepted, rejected, batch.query_start_loc
             )
             if step < steps:
-                hidden = self._decode(batch, step_tokens)[:rows]
+                has_ended |= is_stop.index_select(0, step_tokens)
+                hidden = self._decode(batch, step_tokens, has_ended)[:rows]
                 positions = batch.positions[:rows]
 
         host_tokens = tokens.to("cpu", non_blocking=True)
@@ -109,7 +116,7 @@ class Decoder:
         positions_left = self._runner.max_model_len - lengths.max()
         return int(min(self.max_steps, tokens_left.max(), positions_left))
 
-    def _decode(self, batch: Any, ids: Tensor) -> Tensor:
+    def _decode(self, batch: Any, ids: Tensor, has_ended: Tensor) -> Tensor:
         """Runs the model on one more token of each request, as vLLM's `execute_model` would."""
         runner = self._runner
         rows = batch.num_reqs
@@ -122,8 +129,11 @@ class Decoder:
             runner.input_buffers.positions,
             runner.input_buffers.seq_lens,
         )
+        runner.input_buffers.seq_lens[:rows].masked_fill_(has_ended, 0)  # as for a graph's padding
         tables, slots = runner.prepare_attn(batch)
         graph = runner.cudagraph_manager.dispatch(rows, rows, 1, 0)
+        if graph.cg_mode == CUDAGraphMode.FULL and is_fused(runner):  # which plans for itself
+            return runner.cudagraph_manager.run_fullgraph(graph)
         metadata = runner.model_state.prepare_attn(
             batch, graph.cg_mode, tables, slots, runner.attn_groups, runner.kv_cache_config
         )
@@ -168,6 +178,15 @@ class _Sampler:
             logits = apply_top_k_top_p(tempered, self._top_k, self._top_p)
             temperatures = temperatures.sign()  # already applied, so 1, or still 0 for greedy
         draw(logits, temperatures, self._seeds, positions, tokens, logprobs)
+
+
+@lru_cache(maxsize=8)
+def _shared_stops(
+    stop_lists: frozenset[tuple[int, ...]], vocab: int, device: torch.device
+) -> Tensor:
+    """For each token, whether it is in all of the lists."""
+    is_stop = np.all([np.isin(np.arange(vocab), ids) for ids in stop_lists], 0)
+    return torch.from_numpy(is_stop).to(device)
 
 
 def _upload(values: Sequence[float], dtype: torch.dtype, device: torch.device) -> Tensor:

@@ -47,6 +47,11 @@ def fused_decoding(config: Config, spec: ModelSpec, device: torch.device) -> Ite
         GPUModelRunner.initialize_kv_cache = original
 
 
+def is_fused(runner: Any) -> bool:
+    """Whether the runner got the fused step."""
+    return "forward" in vars(runner.model)
+
+
 def _unmet_need(runner: Any, fp8: bool) -> str | None:
     """What is missing from that which `rollout.vllm` or the card made vLLM choose."""
     config = runner.vllm_config
