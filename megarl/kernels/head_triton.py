@@ -170,12 +170,21 @@ def _product_kernel(
         tl.store(exps + place, (exp * lift[:, None]).to(exps.dtype.element_ty), live[:, None])
 
 
+@triton.jit
+def _log(x: tl.tensor, ON_GPU: tl.constexpr) -> tl.tensor:
+    """In one instruction, which the interpreter lacks. `tl.log` would outlast the row's reading."""
+    if ON_GPU:
+        asm: tl.constexpr = "lg2.approx.ftz.f32 $0, $1;"
+        return tl.inline_asm_elementwise(asm, "=f,f", [x], tl.float32, True, 1) * _LN2
+    return tl.log(x)
+
+
 @triton.jit(do_not_specialize=["rows"])
 def _gradient_kernel(
     exps: tl.tensor, differences: tl.tensor, tiles: tl.tensor, anchors: tl.tensor,
     targets: tl.tensor, stats: tl.tensor, slopes: tl.tensor, factors: tl.tensor, rows: tl.tensor,
     VOCAB: tl.constexpr, EXACT: tl.constexpr, COLUMNS: tl.constexpr, PARTS: tl.constexpr,
-    FORWARD: tl.constexpr,
+    FORWARD: tl.constexpr, ON_GPU: tl.constexpr,
 ) -> None:  # fmt: skip
     """Turns one row of `exps` into the logits' gradient, and stores the factor that it lacks."""
     TILES: tl.constexpr = (VOCAB + COLUMNS - 1) // COLUMNS
@@ -214,14 +223,13 @@ def _gradient_kernel(
             live = tile < TILES
             top = tl.load(tiles + tile * (9 if EXACT else 3) * rows + row, live, 0.0)
             kept = tl.load(exps + start + column, live, 0.0).to(tl.float32)
-            z = tl.log(tl.maximum(kept, 1e-37)) + (
-                tl.where(top <= anchor + _REACH, anchor, top) - m
-            )
+            lift = tl.where(top <= anchor + _REACH, anchor, top) - m
+            z = _log(tl.maximum(kept, 1e-37), ON_GPU) + lift
             z = tl.where(column == target, picked, tl.minimum(z, 0.0))
             by_each = constant - by_entropy * z
             if EXACT and not FORWARD:
                 by_each += by_kl * tl.load(differences + start + column, live, 0.0).to(tl.float32)
-            out = tl.exp(z) / s * by_each + tl.where(column == target, by_logprob, 0.0)
+            out = tl.exp(z) * (1 / s) * by_each + tl.where(column == target, by_logprob, 0.0)
             if FORWARD:
                 other_top = tl.load(tiles + (tile * 9 + 6) * rows + row, live, other_m)
                 other_exp = tl.load(differences + start + column, live, 0.0).to(tl.float32)
@@ -312,6 +320,7 @@ def backward(kept: Kept, stats: Tensor, slopes: Tensor) -> tuple[Tensor, Tensor]
     _gradient_kernel[(rows,)](
         kept.exps, kept.differences, kept.tiles, kept.anchors, kept.targets, stats, slopes, factors,
         rows, VOCAB=kept.vocab, EXACT=kept.differences is not None,
-        COLUMNS=padded_vocab // len(kept.tiles), PARTS=32, FORWARD=kept.forward_kl, num_warps=8,
+        COLUMNS=padded_vocab // len(kept.tiles), PARTS=32, FORWARD=kept.forward_kl,
+        ON_GPU=stats.is_cuda, num_warps=8,
     )  # fmt: skip
     return kept.exps[:, : kept.vocab], factors
