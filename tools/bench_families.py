@@ -54,7 +54,7 @@ PERTURBATION = 0.2  # of a tensor's own spread
 GPU_GIB = 76
 ENGINE_GIB = 3.5  # on average, with its KV cache and its process's CUDA context
 BYTES_PER_PARAMETER = 18  # its value, gradient, master and moments
-ACTIVATIONS_GIB = 5
+ACTIVATIONS_GIB = 8
 COLUMNS = {
     "layers": "{}",
     "experts": "{}",
@@ -158,7 +158,7 @@ def _update_speed(trainer: "Trainer", batch: "Batch") -> Figures:
 
 def compile_delta_net() -> None:
     """Fills the compilers' caches with fla-core's kernels, while the engines start."""
-    tokens, key_heads, heads, size, taps = 1000, 16, 32, 128, 4
+    tokens, key_heads, heads, size, taps = 8000, 16, 32, 128, 4
     channels = (2 * key_heads + heads) * size
     bounds = Bounds(torch.tensor([0, 300, tokens]).cuda(), torch.tensor([0, 300, tokens]))
 

@@ -27,7 +27,7 @@ Json = dict[str, Any]
 PROMPTS = 8
 SAMPLES_PER_PROMPT = 8
 PROMPT_TOKENS = 256
-IMAGE_TOKENS = 72  # at most, with their markers
+IMAGE_TOKENS = 88  # at most, with their markers
 RESPONSE_TOKENS = 1216  # with a prompt, enough for bench_decode.py's sequences
 
 
@@ -131,6 +131,20 @@ MODELS: dict[str, Json] = {
         "scale_factor": 4,
         "image_token_id": IMAGE_ID,
     },
+    "SmolVLM-2.2B": {
+        "model_type": "idefics3",
+        "text_config": {"model_type": "llama", **_sizes(4, 2048, 8192, 32, 32)},
+        "vision_config": {
+            "num_hidden_layers": 2,
+            "hidden_size": 1152,
+            "intermediate_size": 4304,
+            "num_attention_heads": 16,
+            "image_size": 384,
+            "patch_size": 14,
+        },
+        "scale_factor": 3,
+        "image_token_id": IMAGE_ID,
+    },
     "Qwen2.5-VL-7B": {
         "model_type": "qwen2_5_vl",
         "text_config": _sizes(2, 3584, 18944, 28, 4),
@@ -224,7 +238,7 @@ def _write_recipe(folder: Path, tiny: bool, sees: bool) -> None:
         "memory": {
             "check": False,
             "engine_sleep": False,
-            "tokens_per_microbatch": 8192,
+            "tokens_per_microbatch": 16384,
             "recompute": "none",
             "offload": "none",
         },

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 from torch.utils.checkpoint import checkpoint
 
+from megarl.models.qwen_tower import speed_up
 from megarl.models.spec import ModelSpec
 from megarl.models.tile_positions import keep_tile_positions_exact
 
@@ -42,6 +43,7 @@ class TowerModule(nn.Module):
         if hasattr(whole, "visual"):
             self.visual = _on_device(whole.visual, dtype, device)
             blocks = self.visual.blocks
+            speed_up(self.visual)
         else:
             self.vision_model = _on_device(whole.vision_model, dtype, device)
             self.connector = whole.connector.to_empty(device=device)
