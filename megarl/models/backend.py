@@ -2,7 +2,6 @@
 
 import importlib
 import importlib.util
-import os
 from dataclasses import dataclass
 from typing import Literal
 
@@ -57,8 +56,6 @@ def choose_backend(model: Model, device: torch.device) -> Backend:
         return Backend("torch", obstacle, attention, dtype)
     if torch.cuda.get_device_capability(device)[0] in _CUDNN_PACKS:
         attention = "Transformer Engine"
-    # Where cuDNN declines, an error is better than this fallback, which can mask packs wrongly.
-    os.environ["NVTE_UNFUSED_ATTN"] = "0"
     reason = "as set" if model.backend == "te" else "installed"
     return Backend("te", reason, attention, dtype, model.fp8)
 

@@ -1,5 +1,6 @@
 """Megatron's GPTModel for a Hugging Face model: this rank's chunks, filled from safetensors."""
 
+import os
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 import torch
 from megatron.core.models.gpt import GPTModel
 from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer.enums import AttnBackend
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
 from torch import Tensor
 
@@ -76,6 +78,8 @@ def build_chunks(spec: ModelSpec, backend: Backend, groups: ProcessGroups) -> li
     layout = groups.layout
     ranges = layout.layer_ranges(spec.layers)
     config = _transformer_config(spec, backend, groups)
+    for kernel in ("FLASH", "FUSED", "UNFUSED"):  # Megatron sets these, and stops at other values
+        os.environ.pop(f"NVTE_{kernel}_ATTN", None)
     kit = make_kit(backend, config, groups)
     chunks = []
     for virtual in range(layout.vpp):
@@ -132,6 +136,8 @@ def _transformer_config(
         add_qkv_bias=spec.qkv_bias,
         hidden_dropout=0.0,
         attention_dropout=0.0,
+        # cuDNN or an error: Transformer Engine's fallback can mask packs wrongly.
+        attention_backend=AttnBackend.fused,
         perform_initialization=False,
         params_dtype=backend.dtype,
         pipeline_dtype=backend.dtype,

@@ -7,6 +7,8 @@ import torch
 
 from megarl.config.schema import Model
 from megarl.models import backend
+from tests.support.models import write_model
+from tests.support.training import stack
 
 TE = "Transformer Engine"
 FLASH = "FlashAttention (torch)"
@@ -17,10 +19,8 @@ def test_transformer_engine_attends_only_where_cudnn_takes_packs(major, uses_te,
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (major, 0))
     monkeypatch.setattr(backend, "_te_obstacle", lambda *arguments: None)
     monkeypatch.setattr(backend.megatron_patches, "apply", lambda **options: None)
-    monkeypatch.setenv("NVTE_UNFUSED_ATTN", "1")
     chosen = backend.choose_backend(Model(path=""), torch.device("cuda"))
     assert chosen.name == "te"
-    assert os.environ["NVTE_UNFUSED_ATTN"] == "0"
     assert chosen.attention == (TE if uses_te else FLASH)
 
 
@@ -43,3 +43,14 @@ def test_a_layers_kernel_suits_its_card_and_heads(
 ):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: (major, 0))
     assert backend.kernel_for(usual, head_dim, window) == kernel
+
+
+def test_a_model_forbids_the_fallback_whatever_the_environment_says(world, tmp_path, monkeypatch):
+    names = ["NVTE_FLASH_ATTN", "NVTE_FUSED_ATTN", "NVTE_UNFUSED_ATTN"]
+    for name, value in zip(names, "101", strict=True):
+        monkeypatch.setenv(name, value)
+    with stack(world, write_model(tmp_path)) as s:
+        from megarl.models.gpt import build_chunks
+
+        build_chunks(s.spec, s.backend, s.groups)
+    assert [os.environ[name] for name in names] == ["0", "1", "0"]
