@@ -47,8 +47,8 @@ def engine_arguments(
         if name not in known:
             raise InputError(f"rollout.vllm.{name} is unknown to vLLM.{did_you_mean(name, known)}")
     arguments = _default_arguments(config, spec) | given | fixed
-    if config.rollout.tp > 1:
-        arguments["compilation_config"] = _without_fused_all_reduce(config)
+    if config.rollout.tp > 1 or "compilation_config" in given:
+        arguments["compilation_config"] = _compilation(config)
     for name in arguments:
         if name not in known:
             raise InputError(
@@ -108,14 +108,17 @@ def _can_flash(config: Config, spec: ModelSpec) -> bool:
     )
 
 
-def _without_fused_all_reduce(config: Config) -> dict[str, Any]:
-    """The user's `compilation_config`, where FlashInfer's fused all-reduce is off unless set.
-
-    Without NVSwitch's multicast, that kernel writes through a null pointer.
-    """
-    compilation = _section(config, "compilation_config")
-    passes = {"fuse_allreduce_rms": False} | (compilation.get("pass_config") or {})
-    return compilation | {"pass_config": passes}
+def _compilation(config: Config) -> dict[str, Any]:
+    """The user's `compilation_config`, without two things that go wrong."""
+    compilation = dict(_section(config, "compilation_config"))
+    if config.rollout.tp > 1:
+        # Without NVSwitch's multicast, FlashInfer's fused all-reduce writes through a null pointer.
+        given = compilation.get("pass_config") or {}
+        compilation["pass_config"] = {"fuse_allreduce_rms": False} | given
+    if str(compilation.get("cudagraph_mode")).upper() == "FULL":
+        # Its graphs would read prompts too, and give wrong log-probs.
+        compilation["cudagraph_mode"] = "FULL_DECODE_ONLY"
+    return compilation
 
 
 def _section(config: Config, name: str) -> dict[str, Any]:

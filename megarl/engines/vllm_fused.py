@@ -65,7 +65,6 @@ def _unmet_need(runner: Any, fp8: bool) -> str | None:
         "no quantisation but rollout.fp8": fp8 or config.quant_config is None,
         "weights on the GPU": not is_offloaded,
         "CUDA graphs of whole steps, or none": graphs.decode_mode() != CUDAGraphMode.PIECEWISE,
-        "that no such graph reads prompts too": graphs.mixed_mode() != CUDAGraphMode.FULL,
     }
     return next((need for need, is_met in needs.items() if not is_met), None)
 

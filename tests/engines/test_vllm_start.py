@@ -148,6 +148,15 @@ def test_flashinfer_stays_out_unless_asked_for():
         compilation("3")
 
 
+@pytest.mark.parametrize(
+    ("given", "mode"),
+    [("FULL", "FULL_DECODE_ONLY"), ("full", "FULL_DECODE_ONLY"), ("NONE", "NONE")],
+)
+def test_no_graph_of_a_whole_step_reads_prompts(given, mode):
+    setting = f"rollout.vllm.compilation_config={{cudagraph_mode: {given}}}"
+    assert arguments(setting)["compilation_config"] == {"cudagraph_mode": mode}
+
+
 def test_an_argument_that_is_fixed_or_unknown_is_refused():
     with pytest.raises(InputError, match="own is set by megarl"):
         arguments("rollout.vllm.own=2")

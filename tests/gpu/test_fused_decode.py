@@ -57,7 +57,7 @@ def test_the_engine_contract(few_rows, tmp_path):
     assert on_ranks(1, cases, tmp_path)["vllm"] == [True]
 
 
-def test_graphs_that_also_read_prompts_keep_vllms_own_pass(tmp_path):
+def test_no_graph_of_a_whole_step_reads_prompts(tmp_path):
     pytest.importorskip("vllm")
     folders = [write_model(tmp_path / str(seed), seed, **QWEN_1M) for seed in (0, 1)]
     more = ["rollout.vllm.compilation_config={cudagraph_mode: FULL}"]
