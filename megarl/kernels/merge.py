@@ -26,3 +26,13 @@ def add_change(base: Tensor, change: Tensor, scale: float) -> Tensor:
     # guard as in the kernel: a CPU's keeps the empty lower half that it had as a bfloat16.
     bits = total.view(torch.int32).add_(dither).bitwise_right_shift_(16)
     return bits.short().view(torch.bfloat16)
+
+
+def add_low_rank(base: Tensor, b: Tensor, a: Tensor, scale: float) -> Tensor:
+    """`add_change` with the change b @ a, which a GPU never writes to its memory."""
+    if base.is_cuda and base.dtype == torch.bfloat16:
+        from megarl.kernels import merge_triton
+
+        factors = base.contiguous(), b.contiguous(), a.contiguous()
+        return merge_triton.add_low_rank(*factors, scale, HASH)
+    return add_change(base, b @ a, scale)

@@ -12,10 +12,10 @@ import torch
 from megatron.core import tensor_parallel
 from torch import Tensor
 from torch.distributed import ProcessGroup
-from torch.nn.functional import pad
+from torch.nn.functional import linear, pad
 
 from megarl.kernels.matmul import add_product, float32_product
-from megarl.kernels.merge import add_change
+from megarl.kernels.merge import add_low_rank
 from megarl.models.adapters import A, B, shard_shape
 from megarl.models.blocks.experts import ROW_ALIGNMENT
 from megarl.models.entry import Entry
@@ -45,7 +45,7 @@ class Adapted:
     def merged(self, base: Tensor | None = None) -> Tensor:
         """The merged matrix, as a new tensor. `base` stands in for a parameter that is parked."""
         base = self.base if base is None else base
-        return add_change(base, self._wide_b() @ self.a, self.scale)
+        return add_low_rank(base, self._wide_b(), self.a, self.scale)
 
     def add_gradients(self, by_outputs: Tensor, inputs: Tensor) -> None:
         """From the gradient of a product's outputs, and its inputs. Both have a row a token."""
@@ -108,22 +108,25 @@ def _linear(plain: Any, input: Tensor, weight: Any, bias: Tensor | None, **optio
     group = options["tp_group"]
     if options["allreduce_dgrad"]:
         input = tensor_parallel.copy_to_tensor_model_parallel_region(input, group)
-    output = _Linear.apply(input, weight.adapted, group if options["sequence_parallel"] else None)
-    return output if bias is None else output + bias
+    return _Linear.apply(
+        input, bias, weight.adapted, group if options["sequence_parallel"] else None
+    )
 
 
 class _Linear(torch.autograd.Function):
-    """inputs @ merged.T. With a `group`, its ranks hold parts of the sequence."""
+    """inputs @ merged.T + a frozen bias. With a `group`, its ranks hold parts of the sequence."""
 
     @staticmethod
-    def forward(ctx: Any, inputs: Tensor, adapted: Adapted, group: ProcessGroup | None) -> Tensor:
+    def forward(
+        ctx: Any, inputs: Tensor, bias: Tensor | None, adapted: Adapted, group: ProcessGroup | None
+    ) -> Tensor:
         ctx.save_for_backward(inputs)
         ctx.adapted = adapted
         ctx.group = group
-        return _whole_sequence(inputs, group) @ adapted.merged().T
+        return linear(_whole_sequence(inputs, group), adapted.merged(), bias)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
         (own_inputs,) = ctx.saved_tensors
         inputs = _whole_sequence(own_inputs, ctx.group)
         ctx.adapted.add_gradients(grad.flatten(0, -2), inputs.flatten(0, -2))
@@ -132,7 +135,7 @@ class _Linear(torch.autograd.Function):
             by_inputs = tensor_parallel.reduce_scatter_to_sequence_parallel_region(
                 by_inputs, ctx.group
             )
-        return by_inputs, None, None
+        return by_inputs, None, None, None
 
 
 def _whole_sequence(inputs: Tensor, group: ProcessGroup | None) -> Tensor:

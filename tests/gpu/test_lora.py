@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from megarl.kernels.merge import add_change
+from megarl.kernels.merge import add_change, add_low_rank
 from tests.support.families import write_family
 from tests.support.lora import adapted_update, peft_update, write_adapters
 from tests.support.models import make_samples, plain_model
@@ -38,6 +38,9 @@ def test_the_merge_kernel_rounds_as_the_cpu_does():
     expected = add_change(base, change, 2.0**-10)
     assert add_change(base.cuda(), change.cuda(), 2.0**-10).cpu().equal(expected)
     assert add_change(base.cuda(), change.cuda() * torch.nan, 1.0).isnan().all()
+    b, a = (torch.randint(-9, 10, shape).bfloat16() for shape in ((3, 500, 96), (3, 96, 77)))
+    expected = add_change(base, (b.float() @ a.float()).bfloat16(), 2.0**-14)
+    assert add_low_rank(base.cuda(), b.cuda(), a.cuda(), 2.0**-14).cpu().equal(expected)
 
 
 def test_a_sleeping_engine_wakes_with_the_base_and_the_adapters(smollm2, tmp_path):

@@ -45,3 +45,17 @@ def test_the_kernel_gives_the_same_bits():
     merged = merge_triton.add_change(base.to(device), change.to(device), 2.0**-14, HASH)
     assert merged.cpu().equal(expected)
     assert not expected.equal(base)
+
+
+@pytest.mark.parametrize(("shape", "rank"), [((70, 200), 3), ((3, 50, 31), 40)])
+def test_the_kernel_that_also_multiplies_gives_the_same_bits(shape, rank):
+    merge_triton = pytest.importorskip("megarl.kernels.merge_triton")
+    base, _ = matrices(*shape)
+    # Small integers add up exactly in any order. The interpreter can't multiply bfloat16.
+    b = torch.randint(-2, 3, (*shape[:-1], rank)).half()
+    a = torch.randint(-2, 3, (*shape[:-2], rank, shape[-1])).half()
+    expected = add_change(base, (b @ a).bfloat16(), 2.0**-14)
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    merged = merge_triton.add_low_rank(*(x.to(device) for x in (base, b, a)), 2.0**-14, HASH)
+    assert merged.cpu().equal(expected)
+    assert not expected.equal(base)
