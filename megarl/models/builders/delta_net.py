@@ -1,5 +1,6 @@
 """A gated delta net in the slot of Megatron's attention. Megatron's own takes no packs or CP."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -16,6 +17,19 @@ from megarl.models.blocks.delta_net import DeltaNet
 from megarl.models.builders.kit import Kit, bound
 from megarl.models.recurrence import Recurrence
 from megarl.models.ulysses import Ulysses
+
+
+class _Permute(torch.autograd.Function):
+    """index_select of each row once, whose gradient needs no atomic additions."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, order: Tensor, inverse: Tensor) -> Tensor:
+        ctx.inverse = inverse
+        return x.index_select(0, order)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        return grad.index_select(0, ctx.inverse), None, None
 
 
 class PackedDeltaNet(torch.nn.Module):
@@ -66,12 +80,10 @@ class PackedDeltaNet(torch.nn.Module):
         unpadded = projected[:, 0, : self._key_heads * heads.width("qkvbaz")]
         by_head = unpadded.unflatten(1, (self._key_heads, -1))
         x, z = by_head.split([heads.width("qkvba"), heads.width("z")], 2)
-        # Copies, because a view would keep the whole projection until the backward pass.
-        x = self._ulysses.share_of_heads(x).contiguous()
+        # A copy, because a view would keep the whole projection until the backward pass.
         z = z.contiguous().view(len(z), -1, heads.value_dim)
-        # Run again in the backward pass, or every layer would keep a state for each response.
-        recurrence = packed_seq_params.recurrence
-        output = checkpoint(self._mix, x, recurrence, use_reentrant=False, preserve_rng_state=False)
+        assert packed_seq_params.recurrence
+        output = self._mix(self._ulysses.share_of_heads(x), packed_seq_params.recurrence)
         output = self._ulysses.to_tokens(output).reshape(z.shape)
         # All heads share the norm's weight, so its gradient is summed over the TP ranks.
         norm = tensor_parallel.copy_to_tensor_model_parallel_region(
@@ -82,35 +94,52 @@ class PackedDeltaNet(torch.nn.Module):
 
     def _mix(self, x: Tensor, recurrence: Recurrence) -> Tensor:
         """The output for a whole pack. Both are [tokens, this rank's key heads, channels]."""
+        heads = self._heads
+        qkv, b, a = x.split([heads.width("qkv"), heads.group, heads.group], 2)
+        steps = softplus(a.flatten(1).float() + self._own(self.dt_bias))
+        g = -self._own(self.a_log).float().exp() * steps
+        inputs = [qkv.contiguous().flatten(1), g, b.flatten(1).sigmoid()]
+        shared = recurrence.shared
+        if shared:
+            inputs = [_Permute.apply(each, shared.order, shared.inverse) for each in inputs]
+        # Run again in the backward pass, or every layer would keep a state for each response.
+        output = checkpoint(
+            self._read_pack, inputs, recurrence, use_reentrant=False, preserve_rng_state=False
+        )
+        if shared:
+            output = _Permute.apply(output, shared.inverse, shared.order)
+        return output.reshape(len(x), x.shape[1], -1)
+
+    def _read_pack(self, inputs: Sequence[Tensor], recurrence: Recurrence) -> Tensor:
+        """Reads any shared prompts, which come first, and then the rest from their states."""
         shared = recurrence.shared
         if shared is None:
-            output, _ = self._read(x, recurrence.bounds)
+            output, _ = self._read(inputs, recurrence.bounds)
             return output
         count = int(shared.bounds.host[-1])
-        prompts, rest = x.index_select(0, shared.order).split([count, len(x) - count])
+        prompts, rest = zip(*(x.split([count, len(x) - count]) for x in inputs), strict=True)
         prompt_output, states = self._read(prompts, shared.bounds)
         # A first row of zeros stands for nothing before.
         states = pad(states, (0, 0, 0, 0, 0, 0, 1, 0))[shared.prompt]
-        inputs = pad(prompts[..., : self._heads.width("qkv")], (0, 0, 0, 0, 1, 0)).flatten(1)
-        tails = inputs[shared.tails].mT.contiguous()
+        tails = pad(prompts[0], (0, 0, 1, 0))[shared.tails].mT.contiguous()
         rest_output, _ = self._read(rest, recurrence.bounds, tails, states)
-        return torch.cat([prompt_output, rest_output]).index_select(0, shared.inverse)
+        return torch.cat([prompt_output, rest_output])
 
     def _read(
-        self, x: Tensor, bounds: Bounds, tails: Tensor | None = None, states: Tensor | None = None
+        self,
+        inputs: Sequence[Tensor],
+        bounds: Bounds,
+        tails: Tensor | None = None,
+        states: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
         """Runs the convolution and the delta rule. Returns the output and the last states."""
         heads = self._heads
-        tokens, key_heads, _ = x.shape
-        qkv, b, a = x.split([heads.width("qkv"), heads.group, heads.group], 2)
-        qkv = convolve(qkv.flatten(1), self._own(self.convolution)[:, 0], bounds, tails)
+        qkv, g, beta = inputs
+        qkv = convolve(qkv, self._own(self.convolution)[:, 0], bounds, tails)
         widths = [heads.width(part) for part in "qkv"]
-        q, k, v = qkv.reshape(tokens, key_heads, -1).split(widths, 2)
-        v = v.reshape(tokens, -1, heads.value_dim)
-        steps = softplus(a.flatten(1).float() + self._own(self.dt_bias))
-        g = -self._own(self.a_log).float().exp() * steps
-        output, states = delta_rule(q, k, v, g, b.flatten(1).sigmoid(), bounds, states)
-        return output.reshape(tokens, key_heads, -1), states
+        q, k, v = qkv.unflatten(1, (-1, sum(widths))).split(widths, 2)
+        v = v.reshape(len(v), -1, heads.value_dim)
+        return delta_rule(q, k, v, g, beta, bounds, states)
 
     def _own(self, parameter: Tensor) -> Tensor:
         """The rows of this CP rank's key heads."""
