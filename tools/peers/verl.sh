@@ -54,8 +54,8 @@ fi
 lora=()
 rank=$(sed -n 's/^ *rank: //p' "$work/recipe.yaml")
 if [[ $rank ]]; then
-  # For the 7B shape: bfloat16 weights, and packs of one longest sample, so nothing is recomputed.
-  pack_tokens=4608
+  # For the 7B shape: bfloat16 weights, and the largest packs that need no recomputation.
+  pack_tokens=8192
   engine_share=0.45
   lora=(
     "$a.model.lora_rank=$rank" "$a.model.lora_alpha=$rank" "$a.model.target_modules=all-linear"

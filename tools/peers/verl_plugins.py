@@ -1,7 +1,8 @@
 """Plug-ins that let verl run at its best without the flash-attn package.
 
 Importing this registers attn_implementation="torch_varlen": the FlashAttention-2 kernels for
-variable lengths that torch ships, so that verl stays free of padding.
+variable lengths that torch ships, so that verl stays free of padding. It also lets verl's fused
+head run with untied embeddings.
 """
 
 from functools import lru_cache
@@ -10,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from transformers import AttentionInterface
+from verl.utils import fsdp_utils
 
 
 @lru_cache(maxsize=1)  # a tensor hashes by identity, and the layers of a pass share theirs
@@ -32,6 +34,17 @@ def torch_varlen(
 
 
 AttentionInterface.register("torch_varlen", torch_varlen)
+
+_wrap_targets = fsdp_utils._select_fsdp2_wrap_targets
+
+
+def _all_but_the_head(model: Any, layer_classes: list[str]) -> list[Any]:
+    """The fused head never calls that module, so FSDP2 would never gather its weight."""
+    head = model.get_output_embeddings()
+    return [module for module in _wrap_targets(model, layer_classes) if module is not head]
+
+
+fsdp_utils._select_fsdp2_wrap_targets = _all_but_the_head
 
 
 def quick_sampler(**options: Any) -> Any:
