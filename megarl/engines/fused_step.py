@@ -46,7 +46,7 @@ class FusedStep:
 
     def __call__(self, model: Any, ids: Tensor, positions: Tensor, cache: Cache) -> Tensor:
         """The hidden states that go to the head."""
-        parts = cut(cache.table, cache.lengths, self._spec.kv_heads)
+        parts = cut(cache.table, cache.lengths, self._spec.kv_heads, self._spec.head_dim)
         cos_sin = self._cos_sin.index_select(0, positions)
         embedded = model.embed_tokens.weight.index_select(0, ids)
         heads = [

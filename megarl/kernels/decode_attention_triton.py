@@ -1,8 +1,8 @@
 """Attention for one new token of each row, from the paged KV cache.
 
 Rows are few and of unequal lengths. So once a step, their tokens are cut into parts of about equal
-size, two for each multiprocessor. In each layer one kernel attends to the parts, and another merges
-each row's results. Scores are in base 2.
+size, as many as the card runs at once. In each layer one kernel attends to the parts, and another
+merges each row's results. Scores are in base 2.
 """
 
 import math
@@ -18,37 +18,53 @@ from megarl.kernels.overlap_triton import overlapping, release, wait
 
 _LOG2_E = tl.constexpr(math.log2(math.e))
 _NO_SCORE = tl.constexpr(-1e30)
-_TILE = tl.constexpr(64)  # tokens in one step of a program's loop
 _SHORTEST_PART = tl.constexpr(128)
 _MERGED = tl.constexpr(16)  # parts in one step of the merge
+
+
+class Programs(NamedTuple):
+    """The size of the programs that attend, and their number."""
+
+    tile: int  # tokens in one step of the loop
+    warps: int
+    stages: int  # the block table takes two, so five keep two tiles in flight
+    per_multiprocessor: int
+    has_spare_room: bool  # for more of them. Then a row's number of parts is rounded up
+
+
+_FOR_FEW_ROWS = Programs(64, 2, 5, 2, has_spare_room=False)
+_FOR_MANY_ROWS = Programs(32, 1, 3, 6, has_spare_room=True)
+_FOR_WIDE_HEADS = Programs(64, 4, 3, 2, has_spare_room=False)
 
 
 class Parts(NamedTuple):
     """The work of one step, which all layers share."""
 
     table: Tensor  # as in `decode_torch.attend`
-    spans: Tensor  # [parts, 3]: a row, a first token and an end. The last ones may be empty
+    spans: Tensor  # [parts, 3]: a row, a first token and an end. Spare ones have row -1
     ends: Tensor  # [rows]: the end of each row's parts
+    programs: Programs
 
 
 @triton.jit(do_not_specialize=["rows", "wanted"])
 def _cut_kernel(
     lengths: tl.tensor, spans: tl.tensor, ends: tl.tensor, rows: tl.tensor, wanted: tl.tensor,
-    ROWS: tl.constexpr,
+    ROWS: tl.constexpr, ROUND_UP: tl.constexpr,
 ) -> None:  # fmt: skip
     """Finds one part's span. There are about `wanted` parts, and each row has at least one."""
     part = tl.program_id(0)
     row = tl.arange(0, ROWS)
     length = tl.load(lengths + row, row < rows, 0)
     size = tl.maximum(tl.cdiv(tl.sum(length), wanted), _SHORTEST_PART)
-    counts = tl.where(row < rows, tl.maximum((length + size // 2) // size, 1), 0)
+    rounded = (length + (size - 1 if ROUND_UP else size // 2)) // size
+    counts = tl.where(row < rows, tl.maximum(rounded, 1), 0)
     end = tl.cumsum(counts)
     if part == 0:
         tl.store(ends + row, end, row < rows)
     index = part - (end - counts)
     is_own = (index >= 0) & (index < counts)
     share = tl.cdiv(length, tl.maximum(counts, 1) * 16) * 16
-    tl.store(spans + 3 * part, tl.sum(tl.where(is_own, row, 0)))
+    tl.store(spans + 3 * part, tl.max(tl.where(is_own, row, -1)))
     tl.store(spans + 3 * part + 1, tl.sum(tl.where(is_own, index * share, 0)))
     last = tl.minimum((index + 1) * share, length)
     tl.store(spans + 3 * part + 2, tl.sum(tl.where(is_own, last, 0)))
@@ -59,7 +75,8 @@ def _attend_kernel(
     queries: tl.tensor, cache: tl.tensor, table: tl.tensor, spans: tl.tensor, outputs: tl.tensor,
     logsumexps: tl.tensor, scale: tl.tensor, table_stride: tl.tensor, GROUP: tl.constexpr,
     SIZE: tl.constexpr, BLOCK_TOKENS: tl.constexpr, BLOCK_STRIDE: tl.constexpr,
-    HEAD_STRIDE: tl.constexpr, TOKEN_STRIDE: tl.constexpr, OVERLAP: tl.constexpr,
+    HEAD_STRIDE: tl.constexpr, TOKEN_STRIDE: tl.constexpr, TILE: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     """Attends to one part, with the queries of one KV head."""
     kv_head = tl.program_id(0)
@@ -67,6 +84,8 @@ def _attend_kernel(
     row = tl.load(spans + 3 * part)
     first = tl.load(spans + 3 * part + 1)
     end = tl.load(spans + 3 * part + 2)
+    if row < 0:
+        return
     table += row * table_stride
     cache += kv_head.to(tl.int64) * HEAD_STRIDE
     wait(OVERLAP)
@@ -82,8 +101,8 @@ def _attend_kernel(
     total = tl.zeros((PADDED, SIZE), tl.float32)
     mass = tl.zeros((PADDED,), tl.float32)
     top = tl.full((PADDED,), _NO_SCORE, tl.float32)
-    for start in range(first, end, _TILE):
-        token = start + tl.arange(0, _TILE)
+    for start in range(first, end, TILE):
+        token = start + tl.arange(0, TILE)
         is_seen = token < end
         block = tl.load(table + token // BLOCK_TOKENS, is_seen, 0).to(tl.int64)
         at = cache + (block * BLOCK_STRIDE + token % BLOCK_TOKENS * TOKEN_STRIDE)[:, None] + channel
@@ -136,15 +155,24 @@ def _merge_kernel(
     tl.store(out + (row * heads + head) * SIZE + channel, total / mass)
 
 
-def cut(table: Tensor, lengths: Tensor, kv_heads: int) -> Parts:
+def _choose_programs(streams: int, size: int, card: decode_tiles.Card) -> Programs:
+    """Each KV head of each row is a stream, which takes a program or more. Timed on an H200."""
+    if size > 128:
+        return _FOR_WIDE_HEADS
+    return _FOR_FEW_ROWS if streams <= 1.25 * card.multiprocessors else _FOR_MANY_ROWS
+
+
+def cut(table: Tensor, lengths: Tensor, kv_heads: int, size: int) -> Parts:
     """Divides a step's work. The host doesn't learn the lengths, so a CUDA graph can hold it."""
     rows = len(lengths)
-    wanted = max(2 * decode_tiles.card_of(lengths.device).multiprocessors // kv_heads, 1)
+    card = decode_tiles.card_of(lengths.device)
+    programs = _choose_programs(rows * kv_heads, size, card)
+    wanted = max(programs.per_multiprocessor * card.multiprocessors // kv_heads, 1)
     spans = lengths.new_empty(wanted + rows, 3)  # rounding adds less than a part to each row
     ends = torch.empty_like(lengths)
     padded = max(triton.next_power_of_2(rows), 512)
-    _cut_kernel[(len(spans),)](lengths, spans, ends, rows, wanted, padded)
-    return Parts(table, spans, ends)
+    _cut_kernel[(len(spans),)](lengths, spans, ends, rows, wanted, padded, programs.has_spare_room)
+    return Parts(table, spans, ends, programs)
 
 
 def attend(queries: Tensor, cache: Tensor, parts: Parts) -> Tensor:
@@ -154,11 +182,11 @@ def attend(queries: Tensor, cache: Tensor, parts: Parts) -> Tensor:
     logsumexps = queries.new_empty(len(parts.spans), heads, dtype=torch.float32)
     outputs = logsumexps.new_empty(len(parts.spans), heads, size)
     overlap = overlapping(queries.device)
-    # The block table takes two stages, so five keep two tiles in flight.
+    programs = parts.programs
     _attend_kernel[(kv_heads, len(parts.spans))](
         queries, cache, parts.table, parts.spans, outputs, logsumexps, size**-0.5,
         parts.table.stride(0), heads // kv_heads, size, block_tokens, *cache.stride()[:3],
-        num_warps=2 if size <= 128 else 4, num_stages=5 if size <= 128 else 3, **overlap,
+        programs.tile, num_warps=programs.warps, num_stages=programs.stages, **overlap,
     )  # fmt: skip
     out = torch.empty_like(queries)
     _merge_kernel[(heads, rows)](

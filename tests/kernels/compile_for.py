@@ -51,7 +51,7 @@ def decode(card, rows):
     normed = heads._replace(query_norm=empty(128), key_norm=empty(128))
     queries = decode_heads_triton.split_heads(empty(rows, 2048), normed, 1e-6)
     table = torch.zeros(rows, 16, dtype=torch.int32)
-    parts = decode_attention_triton.cut(table, table[:, 0].clone(), 2)
+    parts = decode_attention_triton.cut(table, table[:, 0].clone(), 2, 128)
     decode_attention_triton.attend(queries, heads.cache, parts)
     down = Projection(empty(1536, 8960))
     stream = decode_triton.add_to_stream(Stream.of(empty(rows, 1536)), empty(rows, 8960), down)
@@ -101,12 +101,17 @@ def main(arch):
         experts_triton.activate_backward(hidden, reference, activation, 7.0)
         experts_triton.accumulate(weight.float(), weight)
     merge_triton.add_change(*torch.zeros(2, 16, 128, dtype=torch.bfloat16), 1.0, HASH)
+    merge_triton.add_low_rank(*torch.zeros(3, 96, 96, dtype=torch.bfloat16), 1.0, HASH)
     ids = torch.zeros(16, dtype=torch.int64)
     sampling_triton.draw(torch.zeros(16, 151_936), reference, ids, ids, ids, reference)
     if arch == 90:
         attend(size=64)
         attend(size=128)
     decode(CARDS[arch], rows=16)
+    table = torch.zeros(256, 16, dtype=torch.int32)
+    parts = decode_attention_triton.cut(table, table[:, 0].clone(), 2, 128)
+    queries, cache = torch.empty(256, 12, 128), torch.empty(9, 2, 32, 256)
+    decode_attention_triton.attend(queries.bfloat16(), cache.bfloat16(), parts)
     readers = {"_attend_kernel", "_linear_kernel", "_heads_kernel", "_gated_kernel"}
     assert readers <= {kernel.name for kernel in kernels}
     for kernel in (kernel for kernel in kernels if kernel.name in readers):

@@ -57,14 +57,14 @@ def test_attention_merges_more_parts_than_it_takes_at_once(monkeypatch):
 def test_parts_cover_each_row_once_and_none_is_much_longer_than_its_share(seed, monkeypatch):
     monkeypatch.setattr(decode_tiles, "card_of", lambda device: Card(20, 2**16, overlaps=False))
     lengths = np.random.default_rng(seed).geometric(1 / 2000, 1 + 9 * seed)
-    parts = cut(None, torch.tensor(lengths, dtype=torch.int32), kv_heads=2)
+    parts = cut(None, torch.tensor(lengths, dtype=torch.int32), kv_heads=2, size=16)
     assert parts.ends[-1] <= len(parts.spans)
     *of_rows, spare = parts.spans.tensor_split(parts.ends.tolist())
     for row, spans in enumerate(of_rows):
         assert (spans[:, 0] == row).all()
         tokens = [token for _, first, end in spans.tolist() for token in range(first, end)]
         assert tokens == list(range(lengths[row]))
-    assert not spare.any()
+    assert (spare[:, 0] == -1).all()
     assert (parts.spans[:, 2] - parts.spans[:, 1]).max() <= 1.5 * max(lengths.sum() / 20, 128) + 16
 
 

@@ -76,7 +76,7 @@ def check_attention(device, dtype, lengths, heads, kv_heads, size):
 
     cache = cache.transpose(1, 2)
     lengths = torch.tensor(lengths, dtype=torch.int32, device=device)
-    parts = decode_attention_triton.cut(table, lengths, kv_heads)
+    parts = decode_attention_triton.cut(table, lengths, kv_heads, size)
     ours = decode_attention_triton.attend(queries.clone(), cache, parts)
     for outputs in (ours, decode_torch.attend(queries, cache, table, lengths)):
         errors = (outputs - expected).norm(dim=2)
