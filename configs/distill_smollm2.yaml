@@ -17,10 +17,10 @@ eval:
 algorithm:
   name: distill
 optimizer:
-  lr: 5e-5
+  lr: 3e-4
   warmup_steps: 5
   schedule: linear
 run:
-  steps: 200
-  eval_every: 50
+  steps: 120
+  eval_every: 60
   best_metric: val/teacher_kl

@@ -56,7 +56,7 @@ class Kept(NamedTuple):
     forward_kl: bool
 
 
-HOPPER = Tilings(Tiling(256, 128, 64, 8, 4, tma=True), Tiling(128, 128, 64, 8, 4, tma=True))
+HOPPER = Tilings(Tiling(256, 128, 64, 8, 4, tma=True), Tiling(128, 128, 128, 8, 3, tma=True))
 # These fit an A40's shared memory.
 AMPERE = Tilings(Tiling(128, 128, 32, 4, 4), Tiling(128, 128, 32, 8, 3))
 FLOAT32 = Tilings(Tiling(64, 128, 32, 4, 2), Tiling(64, 128, 32, 8, 2))
