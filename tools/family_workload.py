@@ -117,6 +117,7 @@ MODELS: dict[str, Json] = {
         "partial_rotary_factor": 0.75,
         "rope_scaling": {"type": "longrope", "short_factor": [1.0] * 48, "long_factor": [4.0] * 48},
     },
+    "Seed-OSS-36B": {"model_type": "seed_oss", **_sizes(2, 5120, 27648, 80, 8), "head_dim": 128},
     "SmolVLM-256M": {
         "model_type": "idefics3",
         "text_config": {"model_type": "llama", **_sizes(8, 576, 1536, 9, 3)},
@@ -154,6 +155,17 @@ MODELS: dict[str, Json] = {
         "model_type": "qwen3_vl",
         "text_config": _sizes(4, 2048, 6144, 16, 8),
         **_qwen_tower(1024, 4096, 16, 2048, deepstack_visual_indexes=[0]),
+    },
+    "Qwen3-VL-30B-A3B": {
+        "model_type": "qwen3_vl_moe",
+        "text_config": {
+            **_sizes(4, 2048, 6144, 32, 4),
+            "head_dim": 128,
+            "moe_intermediate_size": 768,
+            "num_experts": 32,
+            "num_experts_per_tok": 8,
+        },
+        **_qwen_tower(1152, 4304, 16, 2048, deepstack_visual_indexes=[0]),
     },
     "Qwen3.5-4B-tower": {
         "model_type": "qwen3_5",
