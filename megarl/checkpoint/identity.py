@@ -62,6 +62,9 @@ def experiment(job: Job) -> State:
         identity["first_adapters"] = weights_digest(
             tensors_in(Path(config.model.lora.path, peft_folder.WEIGHTS))
         )
+    if job.teachers:
+        digests = [weights_digest(teacher.weights) for teacher in job.teachers]
+        identity["teachers"] = dict(zip(config.teacher.paths, digests, strict=True))
     reward_code = _code_digests([*config.reward.references, *references(config.rollout)])
     validation_rows = rows_digest(job.val) + (rows_digest(job.held_out) if job.held_out else "")
     return {
@@ -94,6 +97,9 @@ def differences(job: Job, now: State, checkpoint: Checkpoint) -> Iterator[str]:
             "this resume may change the experiment: model.lora.path holds other adapters than the "
             "run began with, and a KL term takes them as its reference"
         )
+    for path, weights in now["identity"].get("teachers", {}).items():
+        if then["identity"].get("teachers", {}).get(path, weights) != weights:
+            yield f"this resume changes the experiment: the teacher {path} has other weights now"
     if not measure.same_validation_rows(then, now):
         yield "the rows of data.val differ, so new validation scores don't compare with old ones"
     for name, digest in now["identity"]["code"].items():

@@ -35,9 +35,11 @@ def _in_a_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-def write_teacher(name="wide", vocab_size=24):
+def write_teacher(name="wide", vocab_size=24, seed=0):
     """With the tiny model's tokenizer, whose 15 ids it pads."""
-    folder = write_model(Path(name), model_type="qwen2", hidden_size=80, vocab_size=vocab_size)
+    folder = write_model(
+        Path(name), seed, model_type="qwen2", hidden_size=80, vocab_size=vocab_size
+    )
     shutil.copy(tiny_model() / "tokenizer.model", folder)
     return folder
 
@@ -93,6 +95,16 @@ def test_only_the_padding_of_a_vocabulary_may_differ():
     shutil.copy(write_classifier(Path("other")) / "tokenizer.json", folder)
     with pytest.raises(InputError, match=r"teacher.path: its tokenizer differs .* id 0 is '<unk>'"):
         job(*DISTILL)
+
+
+@pytest.mark.slow
+def test_a_resume_notices_a_teacher_that_was_overwritten():
+    write_teacher()
+    settings = [*DISTILL, *SHORT, "data.val=[]"]
+    megarl("train", "tiny", *settings)
+    assert "other weights" not in megarl("train", "tiny", *settings, "run.steps=3").stderr
+    write_teacher(seed=1)
+    assert "wide has other weights" in megarl("train", "tiny", *settings, "run.steps=4").stderr
 
 
 @pytest.mark.slow
