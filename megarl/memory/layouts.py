@@ -50,20 +50,22 @@ def engine_sizes(work: Workload, hardware: Hardware, fixed: dict[str, int]) -> l
     elif work.embedded:
         sizes = [1]
     else:
-        sizes = _across_nodes(work, hardware) or _divisors(min(ranks, hardware.per_node))
+        sizes = _replica_sizes(work, hardware, ranks)
     engine = Layout(ranks, engine_ep=work.config.rollout.expert_parallel)
     if engine.engine_ep and work.spec.router is None:
         return []
     return [tp for tp in sizes if _works(work, replace(engine, engine_tp=tp))]
 
 
-def _across_nodes(work: Workload, hardware: Hardware) -> list[int]:
-    """The two smallest replicas of whole nodes, for a model whose weights no one node holds."""
+def _replica_sizes(work: Workload, hardware: Hardware, ranks: int) -> list[int]:
+    """Those within a node, and the two smallest larger ones if the weights fill half a node."""
+    node = hardware.per_node
+    within = _divisors(min(ranks, node))
     fewest = parameters(work.spec) * work.size / hardware.gpu_bytes
-    if fewest <= hardware.per_node or work.config.rollout.gpus:  # a split run's replica can't span
-        return []
-    sizes = _divisors(hardware.gpus)
-    return [tp for tp in sizes if tp > fewest and tp % hardware.per_node == 0][:2]
+    if fewest <= node / 2 or work.config.rollout.gpus:  # a split run's replica can't span nodes
+        return within
+    across = [tp for tp in _divisors(ranks) if tp > max(fewest, node) and tp % node == 0][:2]
+    return across if across and fewest > node else within + across
 
 
 def _divisors(number: int) -> list[int]:

@@ -159,7 +159,8 @@ def _stage_table(setup: Setup, stage: dict[str, Any]) -> list[str]:
 
 
 def _stage_estimate(setup: Setup, stage: dict[str, Any]) -> str:
-    time = f"{stage['step_seconds']:,.0f} s a step"
+    seconds = stage["step_seconds"]
+    time = f"{seconds:,.0f} s a step" if seconds >= 1 else "under 1 s a step"
     if setup.split or setup.work.staleness:
         time += (
             f" ({stage['generate_seconds']:,.0f} generating, "

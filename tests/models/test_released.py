@@ -31,8 +31,8 @@ def test_each_gets_a_plan_with_the_parameters_that_transformers_counts(folders):
             model = auto.from_config(AutoConfig.from_pretrained(folder))
         assert parameters(spec) == pytest.approx(model.num_parameters(), rel=1e-3), folder.name
         # Most sizes are fixed, to keep the search short.
-        found = plan(folder, 64, tp=1, cp=1, etp=1, pp=8)
-        assert found.fits or parameters(spec) > 1e10, folder.name
+        found = plan(folder, 64, cp=1, etp=1, pp=8)
+        assert found.fits or folder.name == "DeepSeek-V3", folder.name
 
 
 @pytest.mark.slow
