@@ -22,7 +22,7 @@ from megarl.engines.vllm_experts import DOWN, GATE_UP, on_any_ranks, stacked_wei
 from megarl.engines.vllm_fp8 import fp8_experts, fp8_matrices, fp8_parameters
 from megarl.engines.vllm_latent import latent_norms
 from megarl.engines.vllm_rope import without_rope
-from megarl.errors import RunError
+from megarl.errors import InputError, RunError
 from megarl.models.families import family_named
 from megarl.models.fp8 import check_fp8_card
 from megarl.models.spec import ModelSpec
@@ -69,6 +69,12 @@ class VllmBase(ABC):
             on_any_ranks(spec),
         ):
             self._llm = LLMEngine.from_engine_args(EngineArgs(**arguments))
+        # Some of `rollout.vllm` make vLLM choose this mode by itself.
+        if str(self._llm.vllm_config.compilation_config.cudagraph_mode) == "FULL":
+            raise InputError(
+                "vLLM chose the graph mode FULL, whose log-probs are wrong. In "
+                "rollout.vllm.compilation_config, set cudagraph_mode to FULL_DECODE_ONLY."
+            )
         (self._model,) = self._llm.apply_model(lambda model: model)
         self._fp8 = None
         self._fp8_parameters: set[str] = set()

@@ -63,3 +63,11 @@ def test_no_graph_of_a_whole_step_reads_prompts(tmp_path):
     more = ["rollout.vllm.compilation_config={cudagraph_mode: FULL}"]
     cases = {"vllm": (contract, {"folders": folders, "more": more})}
     assert on_ranks(1, cases, tmp_path)["vllm"] == [True]
+
+
+def test_such_graphs_are_refused_where_vllm_chooses_them(tmp_path):
+    pytest.importorskip("vllm")
+    folders = [write_model(tmp_path / "model", **QWEN_1M)]
+    more = ["rollout.vllm.compilation_config={splitting_ops: []}"]
+    with pytest.raises(AssertionError, match="set cudagraph_mode to FULL_DECODE_ONLY"):
+        on_ranks(1, {"vllm": (contract, {"folders": folders, "more": more})}, tmp_path)
