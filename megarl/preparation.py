@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from megarl.callbacks import load_callbacks
+from megarl.checkpoint.as_model import newest_checkpoint
 from megarl.cluster.layout import Layout
 from megarl.config.algorithm import GROUP_ADVANTAGES
 from megarl.config.reward_model import RewardModel
@@ -183,6 +184,11 @@ def _cautions(job: Job, train: bool) -> Iterator[str]:
         yield (
             "the length limit is beyond original_max_position_embeddings, so every sequence takes "
             "LongRoPE's long factors, as in vLLM; transformers gives shorter ones the short factors"
+        )
+    if train and config.model.lora.is_on and newest_checkpoint(config.model.path):
+        yield (
+            f"the adapters will need {config.model.path} as their base, and its run may delete "
+            "it. To be safe, start from its export"
         )
     if job.replay and config.reward.shapes:
         yield "a replay takes its rewards as they were saved: they are not shaped again"

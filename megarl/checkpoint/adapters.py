@@ -48,7 +48,7 @@ def merged_actor(
     """The actor's weights for an export in `dtype`, and the base's carried tensors."""
     path, revision = base_model(checkpoint, moved_to)
     spec = read_spec(checkpoint.path / MODEL, max_tokens=1)
-    advice = "Say where it is with `megarl export --base`, or export only them with --adapter."
+    advice = "Write a whole model with `megarl export --base`, or only them with --adapter."
     try:
         folder = model_folder(path, weights=True, revision=revision)
         base = weight_files(folder, spec)

@@ -35,5 +35,7 @@ class Lora(Section):
                 "lora.path sets the rank, alpha and targets. Remove those (lora.rank=0), or it."
             )
         if has_details and not self.rank:
-            raise ValueError("lora.alpha and lora.targets need adapters. Set lora.rank, as to 32.")
+            raise ValueError(
+                "lora.alpha and lora.targets need adapters. Set a rank, as in model.lora.rank=32."
+            )
         return self

@@ -123,6 +123,8 @@ def test_a_resume_with_an_adapted_critic_and_a_new_reference(tmp_path):
     assert "adapters differ" in done.stderr
     train(resumed, *settings, "memory.offload=[actor,reference,critic,gradients]")
     assert outcome(resumed) == outcome(whole)
+    on_top = prepare(load_config("tiny", [f"model.path={whole}", "model.lora.rank=2"]), 1)
+    assert any("its run may delete it" in note for note in on_top.notes)
 
 
 @pytest.mark.slow
