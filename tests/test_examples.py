@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.classifiers import write_classifier
 from tests.support.processes import ROOT, megarl, python, read_jsonl
 
 
@@ -19,7 +20,7 @@ def enter(tmp_path, monkeypatch):
 
 
 def command_in(file):
-    return shlex.split(re.search(r"^megarl (.*)", Path(file).read_text(), re.MULTILINE)[1])
+    return shlex.split(re.search(r"^(?:#   )?megarl (.*)", Path(file).read_text(), re.MULTILINE)[1])
 
 
 def test_the_index_lists_every_folder():
@@ -47,3 +48,22 @@ def test_python(enter):
     assert int(re.search(r"stopped after step (\d+)", done.stdout)[1]) < 80
     assert float(re.search(r"held-out reward (\S+)", done.stdout)[1]) > 0.9
     assert Path("model/config.json").exists()
+
+
+@pytest.mark.slow
+def test_lora(enter):
+    enter("lora")
+    done = python("adapters.py")
+    assert done.returncode == 0, done.stdout + done.stderr
+    before, after = re.search(r"accuracy (\S+) without .* and (\S+)", done.stdout).groups()
+    assert float(after) > float(before) + 0.3
+
+
+@pytest.mark.slow
+def test_reward_model(enter, smollm2):
+    enter("reward_model")
+    labels = {"num_labels": 2, "id2label": {0: "NEGATIVE", 1: "POSITIVE"}}
+    classifier = write_classifier(Path("classifier"), **labels)
+    megarl(*command_in("cheerful.yaml"), f"reward.model.path={classifier}", "run.steps=1")
+    (step,) = read_jsonl("runs/cheerful/metrics.jsonl")
+    assert step["actor/grad_norm"] > 0

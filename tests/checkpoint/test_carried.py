@@ -9,7 +9,8 @@ from safetensors.torch import save_file
 from megarl.checkpoint.export import export
 from megarl.checkpoint.folder import Team, newest_whole
 from tests.support.checkpoints import assert_equal, save, training, without
-from tests.support.families import write_family
+from tests.support.families import FAMILIES, MIXTURES, write_family
+from tests.support.images import SEEING, write_seeing
 from tests.support.models import plain_model
 from tests.support.quantized import FP8, all_tensors, in_fp8, write_copy
 
@@ -26,10 +27,19 @@ def exported(world, folder, root, dtype="float32", **settings):
     return root / "export"
 
 
-@pytest.mark.parametrize("name", ["gemma3", "phi3", "gpt_oss"])
-def test_transformers_loads_the_same_model_from_an_export(world, name, tmp_path):
-    folder = write_family(tmp_path / "model", name)
-    expected = plain_model(folder).state_dict()
+QUICK = ["gemma3", "phi3", "gpt_oss"]
+OTHERS = [name for name in FAMILIES | MIXTURES if name not in QUICK]
+SLOW = [(write_family, name) for name in OTHERS] + [(write_seeing, name) for name in SEEING]
+
+
+@pytest.mark.parametrize(
+    ("write", "name"),
+    [(write_family, name) for name in QUICK]
+    + [pytest.param(*case, marks=pytest.mark.slow) for case in SLOW],
+)
+def test_transformers_loads_the_same_model_from_an_export(world, write, name, tmp_path):
+    folder = write(tmp_path / "model", name)
+    expected = {key: tensor.clone() for key, tensor in plain_model(folder).state_dict().items()}
     assert_equal(plain_model(exported(world, folder, tmp_path)).state_dict(), expected)
 
 

@@ -8,7 +8,7 @@ from megarl.models.folder import weight_files
 from megarl.models.merged import MergedFiles
 from megarl.models.peft_folder import read_start
 from megarl.models.spec import read_spec
-from tests.support.families import has_delta_nets, write_family
+from tests.support.families import FAMILIES, MIXTURES, has_delta_nets, write_family
 from tests.support.lora import (
     ALL_LINEAR,
     adapted_update,
@@ -17,7 +17,7 @@ from tests.support.lora import (
     rewritten,
     write_adapters,
 )
-from tests.support.models import make_samples, named_as_in_files
+from tests.support.models import make_samples, named_as_in_files, write_model
 from tests.support.processes import on_ranks
 from tests.support.training import assert_same_update
 
@@ -37,6 +37,7 @@ ROUTER = {"target_parameters": ["router.weight"], "alpha_pattern": {"router.weig
 # The norm of a head with only four values magnifies float32's rounding, and transformers computes
 # a delta net in float32 whatever the model's type: it would itself be 3.5e-5 from the truth.
 WIDER_HEADS = {"linear_value_head_dim": 16}
+OTHERS = [name for name in FAMILIES | MIXTURES if name not in ("granite", "qwen2_moe", "mixtral")]
 
 
 def make_case(folder, family, **options):
@@ -58,9 +59,7 @@ def assert_like_peft(result, base, adapters):
         ("granite", {}),
         ("qwen2_moe", ALL_LINEAR),
         pytest.param("mixtral", ALL_LINEAR, marks=pytest.mark.slow),
-        pytest.param("qwen3_next", {}, marks=pytest.mark.slow),
-        pytest.param("qwen3_5_text", {}, marks=pytest.mark.slow),
-        pytest.param("gpt_oss", {}, marks=pytest.mark.slow),
+        *(pytest.param(family, {}, marks=pytest.mark.slow) for family in OTHERS),
     ],
 )
 def test_one_rank(world, family, options, tmp_path):
@@ -86,12 +85,15 @@ def test_in_bfloat16_the_trainer_merges_as_exports_and_replicas_do(world, tmp_pa
 @pytest.mark.slow
 def test_four_ranks(tmp_path):
     dense = make_case(tmp_path / "dense", "granite")
+    base = write_model(tmp_path / "deep", num_hidden_layers=4)
+    deep = {"base": base, "adapters": write_adapters(base, tmp_path / "adapters")}
     some = make_case(tmp_path / "some", "llama", **SOME)
     experts = make_case(tmp_path / "experts", "qwen2_moe", **ALL_LINEAR)
     latent = make_case(tmp_path / "latent", "deepseek_v3")
     only_experts = make_case(tmp_path / "only", "granitemoe", target_modules=[])
     router = make_case(tmp_path / "router", "granitemoe", **ROUTER)
     runs = {name: (dense, axes) for name, axes in LAYOUTS.items()} | {
+        "interleaved": (deep, {"pp": 2, "vpp": 2}),
         "TP4": (some, {"tp": 4}),  # which cuts the fused matrix across its heads
         "whole matrices": (latent, {"tp": 2, "sequence_parallel": True}),
         "EP2": (experts, {"tp": 2, "ep": 2, "sequence_parallel": True}),

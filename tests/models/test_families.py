@@ -43,7 +43,8 @@ ALIKE = ("mistral", "qwen2-mixed", "gemma3", "olmo2", "smollm3", "seed_oss")
 CASES = [(name, "TP2xCP2") for name in FAMILIES if name not in ALIKE]
 CASES += [(name, "PP2") for name in ("granite", "qwen3_5_text", "gemma3_text")]
 SLOW_CASES = [(name, "TP4") for name in ("llama", "qwen3-mixed", "qwen3_5_text", "phi3")]
-SLOW_CASES += [(name, "TP2xPP2") for name in (*ALIKE, "qwen3_5_text", "olmo3")]
+SLOW_CASES += [(name, "TP2xPP2") for name in (*ALIKE, "qwen3_5_text", "olmo3", "phi3")]
+SLOW_CASES += [(name, "TP2xCP2") for name in ALIKE]
 
 
 class Model(NamedTuple):
@@ -146,7 +147,7 @@ def test_four_ranks(results, expected, name, layout):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("name", "layout"), SLOW_CASES)
-def test_four_ranks_without_sequence_parallelism(slow_results, expected, name, layout):
+def test_more_layouts(slow_results, expected, name, layout):
     check(slow_results[name, layout], expected(name))
 
 

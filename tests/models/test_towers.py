@@ -93,7 +93,8 @@ def test_one_rank(world, folders, name):
 
 
 @pytest.mark.slow
-def test_four_ranks(world, folders, tmp_path, names=("qwen3_vl",)):
+@pytest.mark.parametrize("names", [QUICK, ("qwen3_5", "idefics3", "qwen2_5_vl")])
+def test_four_ranks(world, folders, tmp_path, names):
     cases = {
         (name, layout): (through_megatron, {"folder": folders(name), **axes})
         for name in names

@@ -68,6 +68,9 @@ WIDE_CASES = {
     "qwen3_next PP2": Case("qwen3_next", "own", {"ep": 2, "pp": 2}),
     "qwen3_5 PP2": Case("qwen3_5_moe_text", "own", {"ep": 2, "pp": 2}),
     "qwen3_5 TP2 and CP2": Case("qwen3_5_moe_text", "own", {"ep": 4, "tp": 2, "cp": 2, **SP}),
+    "deepseek PP2": Case("deepseek_v3", "own", {"ep": 2, "pp": 2}),
+    "gpt-oss PP2": Case("gpt_oss", "own", {"ep": 2, "pp": 2}),
+    "moonlight TP2xCP2": Case("moonlight", "own", {"ep": 2, "tp": 2, "cp": 2, **SP}),
     "biases in rounds": Case("gpt_oss", "crowded", {"ep": 4, "tp": 4}),
     "rounds inside recomputation": Case("glm4_moe", "crowded", {"ep": 4, "tp": 2}, "full"),
 }
