@@ -18,7 +18,8 @@ _AMPERE = 8  # compute capability
 _CUDNN_PACKS = (9, 10)
 HOPPER = 9
 _TRITON_HEADS = (64, 128)  # the sizes for which our kernel's tiles are tuned
-_CUDNN_HEAD_LIMIT = 128  # of its backward pass. Only on Hopper does that take wider heads
+# Of its backward pass. On Hopper that takes wider heads too, but gave NaN for a pack with 256.
+_CUDNN_HEAD_LIMIT = 128
 
 
 @dataclass(frozen=True)
@@ -68,9 +69,10 @@ def kernel_for(usual: Kernel, head_dim: int, window: int | None, sinks: bool = F
         return "FlashAttention (torch)"
     if window:  # Transformer Engine keeps cuDNN 9.14 from windows over more than 1,024 keys
         return "FlashAttention (torch)"
-    if torch.cuda.get_device_capability()[0] == HOPPER:
-        return "Triton" if head_dim in _TRITON_HEADS else usual
-    return usual if head_dim <= _CUDNN_HEAD_LIMIT else "FlashAttention (torch)"
+    if head_dim > _CUDNN_HEAD_LIMIT:
+        return "FlashAttention (torch)"
+    is_hopper = torch.cuda.get_device_capability()[0] == HOPPER
+    return "Triton" if is_hopper and head_dim in _TRITON_HEADS else usual
 
 
 def _te_obstacle(gpu: bool, half: bool) -> str | None:
