@@ -147,7 +147,7 @@ def _update_speed(trainer: "Trainer", batch: "Batch") -> Figures:
     (update,) = batch.updates
     head_flops = 2 * actor.network.spec.hidden * actor.network.spec.vocab * update.computed_tokens
     seconds = []
-    for _ in range(2):  # the other processes' kernels may run on into the first
+    for _ in range(4):  # the other processes' kernels may run on into the first
         start = time.perf_counter()
         actor.update(update, lr=0.0)  # which waits for the GPU
         seconds.append(time.perf_counter() - start)

@@ -31,6 +31,7 @@ def write_processor(folder: Path, config: dict[str, Any]) -> None:
         tokens = _QWEN
         image = "<|vision_start|><|image_pad|><|vision_end|>"
         sizes = {"min_pixels": 64**2, "max_pixels": 256**2, "patch_size": tower["patch_size"]}
+        sizes["image_processor_type"] = "Qwen2VLImageProcessor"
     else:
         tokens = _SMOL
         image = "<image>"
