@@ -18,7 +18,8 @@ class Memory(Section):
     )
     recompute: Literal["auto", "none", "selective", "full"] = Field(
         "auto",
-        description="What the backward pass computes again: `selective` the MLP, `full` the layer.",
+        description="What the backward pass computes again: `selective` the MLP and a delta rule, "
+        "`full` the layer.",
     )
     offload: Literal["auto", "none"] | list[Part] = Field(
         "auto",

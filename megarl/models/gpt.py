@@ -17,6 +17,7 @@ from megarl.cluster.layout import Layout
 from megarl.models.backend import Backend
 from megarl.models.blocks.gated_attention import GatedAttention
 from megarl.models.blocks.norms import HeadNorms
+from megarl.models.builders.delta_net import PackedDeltaNet
 from megarl.models.builders.kit import make_kit
 from megarl.models.builders.layer import layer_spec
 from megarl.models.builders.tower import TowerModule, add_deep_outputs, embed_images
@@ -65,6 +66,8 @@ class Trunk(GPTModel):
         config.recompute_num_layers = 1
         for layer in self.decoder.layers:
             layer.recompute_mlp = mode == "selective"
+            if isinstance(layer.self_attention, PackedDeltaNet):
+                layer.self_attention.recomputes = mode == "selective"
 
     @property
     def head_weight(self) -> Tensor:

@@ -3,6 +3,7 @@
 import json
 import shutil
 from dataclasses import replace
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -14,6 +15,7 @@ from megarl.builtin.tiny_model import tiny_model
 from megarl.checkpoint.export import export
 from megarl.checkpoint.folder import verify
 from megarl.cluster.layout import Layout
+from megarl.config.algorithm import Algorithm, Optimizer
 from megarl.data.packing import build_pack
 from megarl.errors import InputError
 from megarl.memory.parameters import parameters
@@ -25,6 +27,7 @@ from megarl.models.splits import check_layout
 from tests.support.families import FAMILIES, FULL, LINEAR, RELEASED, SLIDING, write_family
 from tests.support.models import BASE, make_samples, plain_model
 from tests.support.processes import megarl, python, read_jsonl
+from tests.support.training import stack
 
 TOWER = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 1, "patch_size": 2}
 TOWER |= {"out_hidden_size": BASE["hidden_size"], "num_position_embeddings": 4}
@@ -94,6 +97,24 @@ def test_a_shared_prompt_is_read_once_and_hands_on_its_last_tokens():
     assert np.diff(bounds.host).tolist() == [2, 1, 2, 1, 8, 1, 2]
     assert shared.prompt.tolist() == [0, 0, 1, 1, 0, 2, 2]
     assert shared.tails[1:].tolist() == [[0] * 3, *[[0, 1, 2]] * 2, [0] * 3, *[[5, 6, 7]] * 2]
+
+
+@pytest.mark.parametrize(
+    ("recompute", "response", "runs"), [("none", 40, 1), ("selective", 40, 2), ("none", 1, 2)]
+)
+def test_the_rule_runs_again_where_asked_to_or_where_states_would_pile_up(
+    world, recompute, response, runs, tmp_path, monkeypatch
+):
+    folder = write_family(tmp_path, "qwen3_5_text")
+    with stack(world, folder) as s:
+        from megarl.models.builders import delta_net
+        from megarl.training.actor import Actor
+
+        rule = Mock(wraps=delta_net.delta_rule)
+        monkeypatch.setattr(delta_net, "delta_rule", rule)
+        (update,) = s.pack(make_samples([(1, [response])] * 4), budget=1000)
+        Actor(s.load(recompute=recompute), Algorithm(), Optimizer()).compute_gradients(update)
+    assert rule.call_count == runs * len(s.spec.delta_layers)
 
 
 @pytest.mark.parametrize(

@@ -132,16 +132,20 @@ class DeltaNet(Block):
         return excess * self._state_flops(tokens)
 
     def activations(self, settings: PassSettings) -> Activations:
-        """The convolution and the delta rule keep only their input, and run again."""
+        """With recompute, the convolution and the delta rule keep only their input."""
         heads = self.heads
         busiest = self._busiest(settings.layout)
         mixed = busiest * heads.width("qkvba")
         values = heads.key_heads / settings.layout.tp * heads.width("v")
         kept = settings.stream(self.hidden) + mixed + 3 * values  # z, and around the norm
+        # q, k and v; each chunk's triangle; and first states, which take at most as much again.
+        inner = 2 * mixed + busiest * heads.group * CHUNK
         # The input in order, convolved and split; the rule's three results; and the chunks' states.
         states = busiest * self._state / heads.key_heads / CHUNK
         scratch = 3 * mixed + 3 * busiest * heads.width("v") + states
-        return Activations(kept, forward_peak=mixed + scratch, backward_peak=2 * scratch)
+        return Activations(
+            kept + inner, recomputed=inner, forward_peak=mixed + scratch, backward_peak=2 * scratch
+        )
 
     def traffic(self, layout: Layout) -> Traffic:
         exchanged = self.heads.width("qkvba") + self.heads.width("v")

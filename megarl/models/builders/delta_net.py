@@ -1,6 +1,7 @@
 """A gated delta net in the slot of Megatron's attention. Megatron's own takes no packs or CP."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -41,6 +42,7 @@ class PackedDeltaNet(torch.nn.Module):
         super().__init__()
         heads = block.heads
         self._heads = heads
+        self.recomputes = False  # the convolution and the delta rule, in the backward pass
         self._eps = config.layernorm_epsilon
         self._tp_group = kit.tp_group
         self._key_heads = heads.key_heads // kit.tp_group.size()
@@ -102,10 +104,12 @@ class PackedDeltaNet(torch.nn.Module):
         shared = recurrence.shared
         if shared:
             inputs = [_Permute.apply(each, shared.order, shared.inverse) for each in inputs]
-        # Run again in the backward pass, or every layer would keep a state for each response.
-        output = checkpoint(
-            self._read_pack, inputs, recurrence, use_reentrant=False, preserve_rng_state=False
-        )
+        read = self._read_pack
+        # Very short responses would keep more in their states than the plan allows for.
+        state_bytes = 4 * g.shape[1] * heads.width("k") * heads.value_dim
+        if self.recomputes or (len(recurrence.bounds.host) - 1) * state_bytes > inputs[0].nbytes:
+            read = partial(checkpoint, read, use_reentrant=False, preserve_rng_state=False)
+        output = read(inputs, recurrence)
         if shared:
             output = _Permute.apply(output, shared.inverse, shared.order)
         return output.reshape(len(x), x.shape[1], -1)
