@@ -9,10 +9,9 @@
 #
 # It plays turns-1.5B through the agent loop in verl_turns.py, on VERL_AGENT_WORKERS workers.
 #
-# The settings for LoRA have never run: they come from reading verl's source. They follow the
-# workload's recipe. By default vLLM serves the adapters, and VERL_LORA_MERGE=True sends it merged
-# weights instead. Report the faster of the two. With bfloat16 weights, verl's adapters have no
-# float32 masters, so it does a little less work than megarl.
+# The settings for LoRA follow the workload's recipe. By default vLLM serves the adapters, and
+# VERL_LORA_MERGE=True sends it merged weights instead. Report the faster of the two. With bfloat16
+# weights, verl's adapters have no float32 masters, so it does a little less work than megarl.
 #
 # verl has pins of its own. If they are in a folder apart, name it in VERL_SITE.
 set -euo pipefail
@@ -54,7 +53,7 @@ fi
 lora=()
 rank=$(sed -n 's/^ *rank: //p' "$work/recipe.yaml")
 if [[ $rank ]]; then
-  # For the 7B shape: bfloat16 weights, and the largest packs that need no recomputation.
+  # For the 7B shape: bfloat16 weights, and packs that should just fit 80 GB as they are.
   pack_tokens=8192
   engine_share=0.45
   lora=(
