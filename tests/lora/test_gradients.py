@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from megarl.config.algorithm import Algorithm, Optimizer
 from megarl.config.lora import Lora
 from megarl.models.folder import weight_files
 from megarl.models.merged import MergedFiles
@@ -19,7 +20,7 @@ from tests.support.lora import (
 )
 from tests.support.models import make_samples, named_as_in_files, write_model
 from tests.support.processes import on_ranks
-from tests.support.training import assert_same_update
+from tests.support.training import assert_same_update, stack
 
 SAMPLES = make_samples([(19, [1, 23, 4]), (3, [30, 2]), (1, [6]), (2, [6])])
 LAYOUTS = {  # of four ranks
@@ -65,6 +66,23 @@ def assert_like_peft(result, base, adapters):
 def test_one_rank(world, family, options, tmp_path):
     case = make_case(tmp_path, family, **options)
     assert_like_peft(adapted_update(world, **case, samples=SAMPLES), **case)
+
+
+def test_only_adapters_have_gradients_and_optimizer_state(world, tmp_path):
+    folder = write_model(tmp_path)
+    with stack(world, folder) as s:
+        from megarl.training.actor import Actor
+        from megarl.training.adapted_network import AdaptedNetwork, Base
+
+        base = Base(s.spec, weight_files(folder, s.spec), s.backend, s.groups, 1.0)
+        network = AdaptedNetwork(base, s.spec, read_start(Lora(rank=2), s.spec), seed=0)
+        actor = Actor(network, Algorithm(), Optimizer())
+        (update,) = s.pack(SAMPLES)
+        actor.update(update, lr=0.1)
+    frozen = [weight for _, weight in base.network.parameters]
+    assert not [w for w in frozen if w.grad is not None or hasattr(w, "main_grad")]
+    stepped = [p for group in actor._optimizer.param_groups for p in group["params"]]
+    assert sum(map(torch.numel, stepped)) == sum(p.numel() for _, p in network.parameters)
 
 
 def test_in_bfloat16_the_trainer_merges_as_exports_and_replicas_do(world, tmp_path):

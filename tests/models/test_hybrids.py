@@ -3,7 +3,7 @@
 import json
 import shutil
 from dataclasses import replace
-from unittest.mock import Mock
+from unittest.mock import Mock, patch
 
 import numpy as np
 import pytest
@@ -26,7 +26,7 @@ from megarl.models.spec import read_spec
 from megarl.models.splits import check_layout
 from tests.support.families import FAMILIES, FULL, LINEAR, RELEASED, SLIDING, write_family
 from tests.support.models import BASE, make_samples, plain_model
-from tests.support.processes import megarl, python, read_jsonl
+from tests.support.processes import megarl, on_ranks, python, read_jsonl
 from tests.support.training import stack
 
 TOWER = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 1, "patch_size": 2}
@@ -115,6 +115,23 @@ def test_the_rule_runs_again_where_asked_to_or_where_states_would_pile_up(
         (update,) = s.pack(make_samples([(1, [response])] * 4), budget=1000)
         Actor(s.load(recompute=recompute), Algorithm(), Optimizer()).compute_gradients(update)
     assert rule.call_count == runs * len(s.spec.delta_layers)
+
+
+def tokens_and_heads_of_the_rule(world, folder, **axes):
+    with stack(world, folder, **axes) as s:
+        from megarl.models.builders import delta_net
+
+        (update,) = s.pack(make_samples([(1, [40])]))
+        with patch.object(delta_net, "delta_rule", wraps=delta_net.delta_rule) as rule:
+            s.load().score(update.packs, "ours")
+    return {tuple(call.args[0].shape[:2]) for call in rule.call_args_list}
+
+
+@pytest.mark.slow
+def test_tp_and_cp_ranks_divide_the_rules_work(tmp_path):
+    folder = write_family(tmp_path / "model", "qwen3_5_text")  # with four key heads
+    case = tokens_and_heads_of_the_rule, {"folder": folder, "tp": 2, "cp": 2}
+    assert on_ranks(4, {"rule": case}, tmp_path)["rule"] == [{(40, 1)}] * 4
 
 
 @pytest.mark.parametrize(
