@@ -42,7 +42,8 @@ class Spans:
         is_cuda = device.type == "cuda"
         table = torch.tensor(of_queries + of_keys, dtype=torch.int32, pin_memory=is_cuda)
         table = table.to(device, non_blocking=True)
-        self.of_queries, self.of_keys = table.split([len(of_queries), len(of_keys)])
+        self.of_queries = table[: len(of_queries)]
+        self.of_keys = table[len(of_queries) :]
 
 
 @triton.jit
