@@ -1,7 +1,6 @@
-"""The processors of random models that see images, here and in tests. Their tokens are bytes."""
+"""The processors of family_workload.py's models that see images. Their tokens are bytes."""
 
 import json
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -26,37 +25,28 @@ _TEMPLATE = (
 
 
 def write_processor(folder: Path, config: dict[str, Any]) -> None:
-    """The processor for the model of `config`."""
+    """A tokenizer, a chat template and an image processor for the model of `config`."""
     tower = config["vision_config"]
-    is_qwen = config["model_type"].startswith("qwen")
-    if is_qwen:
-        settings = {"min_pixels": 64**2, "max_pixels": 256**2, "patch_size": tower["patch_size"]}
-        settings["image_processor_type"] = "Qwen2VLImageProcessor"
+    if config["model_type"].startswith("qwen"):
+        tokens = _QWEN
+        image = "<|vision_start|><|image_pad|><|vision_end|>"
+        sizes = {"min_pixels": 64**2, "max_pixels": 256**2, "patch_size": tower["patch_size"]}
+        sizes["image_processor_type"] = "Qwen2VLImageProcessor"
     else:
+        tokens = _SMOL
+        image = "<image>"
         edge = {"longest_edge": tower["image_size"]}
-        settings = {"size": edge, "max_image_size": edge, "do_image_splitting": False}
-    write_byte_processor(folder, is_qwen, _TEMPLATE, settings)
-
-
-def write_byte_processor(
-    folder: Path, is_qwen: bool, template: str, settings: dict[str, Any], tags: Sequence[str] = ()
-) -> None:
-    """A tokenizer, a chat template and an image processor.
-
-    IMAGE in the `template` stands for the family's markers. `tags` are further special tokens.
-    """
-    tokens = _QWEN if is_qwen else _SMOL
-    image = "<|vision_start|><|image_pad|><|vision_end|>" if is_qwen else "<image>"
+        sizes = {"size": edge, "max_image_size": edge, "do_image_splitting": False}
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     tokenizer = Tokenizer(models.BPE({byte: i for i, byte in enumerate(alphabet)}, []))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
-    tokenizer.add_special_tokens([*_CHAT, *tokens, *tags])
+    tokenizer.add_special_tokens(_CHAT + tokens)
     tokenizer.save(str(folder / "tokenizer.json"))
     files = {
         "tokenizer_config.json": {"eos_token": _CHAT[1]},
-        "chat_template.json": {"chat_template": template.replace("IMAGE", image)},
-        "preprocessor_config.json": settings,
+        "chat_template.json": {"chat_template": _TEMPLATE.replace("IMAGE", image)},
+        "preprocessor_config.json": sizes,
     }
     for name, content in files.items():
         (folder / name).write_text(json.dumps(content))

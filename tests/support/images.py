@@ -8,15 +8,18 @@ import PIL.Image
 import torch
 import transformers
 from safetensors.torch import save_file
+from tokenizers import Tokenizer as Pipeline
+from tokenizers import decoders, models, pre_tokenizers
 from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3ImageProcessorPil
 
 from megarl.config.data import Data
 from megarl.data.image import Image
 from megarl.data.sample import Key, Sample, spans_of
 from megarl.data.tokenizer import Tokenizer
-from tools.family_images import write_byte_processor
 
+_QWEN_TOKENS = ["<|image_pad|>", "<|vision_start|>", "<|vision_end|>", "<|video_pad|>"]
 _TILE_TAGS = [f"<row_{row}_col_{column}>" for row in (1, 2) for column in (1, 2)]
+_SMOL_TOKENS = ["<image>", "<fake_token_around_image>", "<global-img>", *_TILE_TAGS]
 IMAGE_TOKEN = 258  # after the bytes, <|im_start|> and <|im_end|>
 VOCAB = 267
 # Like SmolVLM2's, it takes a message's text only as a part.
@@ -137,10 +140,24 @@ def write_seeing(folder, model_type, seed=0):
 
 
 def _write_processor(folder, is_qwen):
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    pipeline = Pipeline(models.BPE({byte: i for i, byte in enumerate(alphabet)}, []))
+    pipeline.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    pipeline.decoder = decoders.ByteLevel()
+    own = _QWEN_TOKENS if is_qwen else _SMOL_TOKENS
+    pipeline.add_special_tokens(["<|im_start|>", "<|im_end|>", *own])
+    pipeline.save(str(folder / "tokenizer.json"))
+    image = "<|vision_start|><|image_pad|><|vision_end|>" if is_qwen else "<image>"
     sizes = {"size": {"longest_edge": 32}, "max_image_size": {"longest_edge": 16}}
     if is_qwen:
         sizes = {"min_pixels": 64, "max_pixels": 1024, "patch_size": 4}
-    write_byte_processor(folder, is_qwen, _TEMPLATE, sizes, () if is_qwen else _TILE_TAGS)
+    files = {
+        "tokenizer_config.json": {"eos_token": "<|im_end|>"},
+        "chat_template.json": {"chat_template": _TEMPLATE.replace("IMAGE", image)},
+        "preprocessor_config.json": sizes,
+    }
+    for name, content in files.items():
+        (folder / name).write_text(json.dumps(content))
 
 
 def picture(width, height, seed=0, kind="PNG"):
