@@ -1,7 +1,7 @@
 """The cost model: seconds and bytes in a step. docs/memory.md states it.
 
 It has to rank settings rightly. As a forecast it is only as good as its guess at the lengths:
-prompts and responses of half their limits.
+prompts of half their limit, and responses spread evenly up to theirs.
 """
 
 import math
@@ -86,7 +86,9 @@ def generation(setup: Setup, stage: Stage, alone: bool = False) -> Cost:
     samples = math.ceil(work.samples(stage) / replicas)
     tokens = samples * response
     requests = math.ceil(work.in_flight(stage) / replicas) if lag else samples
-    cache_holds = setup.kv_bytes / work.kv_held(tp, prompt + response)
+    # Samples that start together hold the most when half of them have ended.
+    held = context if lag else prompt + response / 2
+    cache_holds = setup.kv_bytes / work.kv_held(tp, held)
     at_once = min(requests, work.engine_sequences, cache_holds)
     if lag:  # the engine stays full, unless the longest response would expire
         steps = max(tokens / at_once, stage.tokens / (lag + 1))

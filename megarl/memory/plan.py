@@ -312,17 +312,27 @@ def _setups(lean: Setup) -> Iterator[Setup]:
 
 def _fill(setup: Setup) -> Plan:
     """Gives the memory that is free to the KV cache and the packs."""
-    smallest, largest = _cache_range(setup.work, setup.layout)
-    _, fullest = _lean_plan(setup._replace(kv_bytes=largest)).peak
-    excess = max(total(fullest) - setup.room, 0)
-    most = _rounded(largest - excess + 1)  # a byte for float rounding
-    # An engine that stays awake beside the trainer takes its cache from the packs.
-    shares = (1,) if setup.sleep or setup.split else (1, 0.5, 0.25)
+    stages = setup.work.stages
+    smallest = _cache_range(setup.work, setup.layout).smallest
+    most = _largest_cache(_lean_plan(setup))
+    sizes = {most}
+    if not (setup.sleep or setup.split):  # then the engine takes its cache from the packs
+        with_full_packs = Plan(setup, [_packings(setup, stage)[0] for stage in stages])
+        sizes |= {_rounded(most / 2), _rounded(most / 4), _largest_cache(with_full_packs)}
     plans = []
-    for size in {max(_rounded(most * share), smallest) for share in shares}:
+    for size in {max(size, smallest) for size in sizes}:
         sized = setup._replace(kv_bytes=size)
-        plans.append(Plan(sized, [_fastest_packing(sized, stage) for stage in setup.work.stages]))
+        plans.append(Plan(sized, [_fastest_packing(sized, stage) for stage in stages]))
     return min(plans, key=lambda plan: (plan.seconds, -plan.setup.kv_bytes))
+
+
+def _largest_cache(plan: Plan) -> float:
+    """The bytes of KV cache that fit beside the plan's packs, up to all that can be used."""
+    setup = plan.setup
+    largest = _cache_range(setup.work, setup.layout).largest
+    _, fullest = Plan(setup._replace(kv_bytes=largest), plan.packings).peak
+    excess = max(total(fullest) - setup.room, 0)
+    return _rounded(largest - excess + 1)  # a byte for float rounding
 
 
 def _fastest_packing(setup: Setup, stage: Stage) -> Packing:
