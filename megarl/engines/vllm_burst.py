@@ -4,13 +4,15 @@ By itself vLLM returns to its scheduler after every token, at a cost in Python f
 that exceeds a small model's time on the GPU. While every request is decoding, nothing in the next
 step depends on the host. So the model's step is repeated on vLLM's own buffers and CUDA graphs,
 and the host looks at the tokens once. A response that ends within a burst keeps its row, but reads
-no more of the KV cache, and has its tail cut off.
+no more of the KV cache, and its further tokens are dropped.
+
+A burst's last few steps are its tail. The host takes the tokens before them and schedules the next
+burst meanwhile, so that the GPU needn't wait for that.
 """
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping, Sequence
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -26,25 +28,38 @@ from megarl.engines.route_log import Passes
 from megarl.engines.vllm_fused import is_fused
 from megarl.engines.vllm_routes import RouteRecorder
 from megarl.kernels.sampling_triton import draw
+from megarl.memory.workload import TAIL_TOKENS
 
 
-@dataclass(frozen=True)
-class Burst:
+class Drawn:
+    """The tokens of some steps, on their way to the host."""
+
+    def __init__(self, rows: dict[str, int], tokens: Tensor, logprobs: Tensor) -> None:
+        """Both tensors are [steps, rows]. `rows` has the requests whose tokens count, by id."""
+        self.rows = rows
+        self._copies = [each.to("cpu", non_blocking=True) for each in (tokens, logprobs)]
+        self._copied = torch.cuda.Event()
+        self._copied.record()
+
+    def result(self) -> list[tuple[str, list[int], list[float]]]:
+        """Waits for the GPU, and returns each request's id, its new tokens and their log-probs."""
+        self._copied.synchronize()
+        tokens, logprobs = (each.numpy().T.tolist() for each in self._copies)
+        return [(request_id, tokens[row], logprobs[row]) for request_id, row in self.rows.items()]
+
+
+class Burst(NamedTuple):
     """The decoding steps of one launch, which the GPU may still be running."""
 
     scheduled: Any  # vLLM's SchedulerOutput
-    request_ids: list[str]
-    sampled: list[bool]  # for each request. False while part of its prompt is still unread
-    tokens: Tensor  # [steps, requests], on their way to the host
-    logprobs: Tensor
-    passes: Passes | None  # their routes, if those are recorded
-    copied: torch.cuda.Event  # all of that has reached the host
+    passes: Passes | None  # the routes, if those are recorded. They arrive before the head
+    head: Drawn
+    tail: Drawn | None  # with the same `rows`
 
-    def result(self) -> list[tuple[list[int], list[float]]]:
-        """Waits for the GPU, and returns each request's new tokens and their log-probs."""
-        self.copied.synchronize()
-        rows = zip(self.sampled, self.tokens.T.tolist(), self.logprobs.T.tolist(), strict=True)
-        return [(ids, logprobs) if sampled else ([], []) for sampled, ids, logprobs in rows]
+    def disown(self, request_id: str) -> None:
+        """Voids the row of a request that has ended. An episode's next turn has the same id."""
+        self.head.rows.pop(request_id, None)
+        self.scheduled.num_scheduled_tokens.pop(request_id, None)
 
 
 class Decoder:
@@ -58,14 +73,21 @@ class Decoder:
         self.attention = " and ".join(sorted(kernels))
         # Other kernels plan each step on the host, and can't be queued ahead.
         self.max_steps = burst_tokens if self.attention == "FLASH_ATTN" else 1
+        self.lookahead = self.max_steps - 1 + TAIL_TOKENS
+        # A response that ends needs its routes at once, and they come with a burst's last step.
+        self._has_tails = self.max_steps > TAIL_TOKENS and not recorder
 
     @torch.inference_mode()
-    def launch(self, scheduled: Any, requests: Mapping[str, Request]) -> Burst | None:
+    def launch(
+        self, scheduled: Any, requests: Mapping[str, Request], in_tail: Collection[str]
+    ) -> Burst | None:
         """Queues the scheduled step and the rest of its burst, without waiting for the GPU.
 
-        Each request must have KV blocks for `max_steps - 1` tokens beyond those scheduled.
+        Each request must have KV blocks for `lookahead` tokens beyond those scheduled. Those
+        `in_tail` have a tail's tokens that the scheduler doesn't know of yet.
         """
         runner = self._runner
+        _count_tails(scheduled.scheduled_cached_reqs, in_tail)
         runner.execute_model(scheduled)
         state = runner.execute_model_state
         runner.execute_model_state = None
@@ -76,9 +98,11 @@ class Decoder:
         rows = batch.num_reqs
         batch_requests = [requests[request_id] for request_id in batch.req_ids]
         lengths = batch.seq_lens_cpu_upper_bound[:rows].numpy().copy()
-        sampled = (lengths >= batch.prefill_len_np).tolist()
-        prefilling = batch.is_prefilling_np.any()
-        steps = 1 if prefilling else self._count_steps(batch_requests, lengths)
+        sampled = (lengths >= batch.prefill_len_np).tolist()  # not while a prompt is partly unread
+        counted = {request_id: row for row, request_id in enumerate(batch.req_ids) if sampled[row]}
+        possible = 1 if batch.is_prefilling_np.any() else self._count_steps(batch_requests, lengths)
+        steps = min(possible, self.max_steps)
+        head_steps = steps - TAIL_TOKENS if self._has_tails and possible > steps else steps
 
         sample = _Sampler(batch_requests, runner.vocab_size, runner.device)
         tokens = torch.empty(steps, rows, dtype=torch.int64, device=runner.device)
@@ -97,24 +121,25 @@ class Decoder:
             runner.postprocess_sampled(
                 batch.idx_mapping, step_tokens[:, None], accepted, rejected, batch.query_start_loc
             )
+            if step == head_steps:
+                passes = self._recorder.download(scheduled, batch) if self._recorder else None
+                head = Drawn(counted, tokens[:step], logprobs[:step])
             if step < steps:
                 has_ended |= is_stop.index_select(0, step_tokens)
                 hidden = self._decode(batch, step_tokens, has_ended)[:rows]
                 positions = batch.positions[:rows]
 
-        host_tokens = tokens.to("cpu", non_blocking=True)
-        host_logprobs = logprobs.to("cpu", non_blocking=True)
-        passes = self._recorder.download(scheduled, batch) if self._recorder else None
-        copied = torch.cuda.Event()
-        copied.record()
-        return Burst(scheduled, batch.req_ids, sampled, host_tokens, host_logprobs, passes, copied)
+        tail = None
+        if head_steps < steps:
+            tail = Drawn(counted, tokens[head_steps:], logprobs[head_steps:])
+        return Burst(scheduled, passes, head, tail)
 
     def _count_steps(self, requests: Sequence[Request], lengths: np.ndarray) -> int:
-        """A burst's steps: no more than some request can use, or than the model has positions."""
+        """The steps that some request can use, and for which the model has positions."""
         final_lengths = [len(request.ids) + request.sampling.max_tokens for request in requests]
         tokens_left = np.array(final_lengths) - lengths
         positions_left = self._runner.max_model_len - lengths.max()
-        return int(min(self.max_steps, tokens_left.max(), positions_left))
+        return int(np.clip(tokens_left.max(), 1, positions_left))  # all may end in a tail
 
     def _decode(self, batch: Any, ids: Tensor, has_ended: Tensor) -> Tensor:
         """Runs the model on one more token of each request, as vLLM's `execute_model` would."""
@@ -178,6 +203,13 @@ class _Sampler:
             logits = apply_top_k_top_p(tempered, self._top_k, self._top_p)
             temperatures = temperatures.sign()  # already applied, so 1, or still 0 for greedy
         draw(logits, temperatures, self._seeds, positions, tokens, logprobs)
+
+
+def _count_tails(continued: Any, in_tail: Collection[str]) -> None:
+    """Corrects the lengths that the runner has on the host. Those on the GPU include the tails."""
+    for place, request_id in enumerate(continued.req_ids):
+        if request_id in in_tail:
+            continued.num_computed_tokens[place] += TAIL_TOKENS
 
 
 @lru_cache(maxsize=8)

@@ -28,7 +28,7 @@ from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.request import Request as VllmRequest
 from vllm.v1.request import RequestStatus
 
-from megarl.engines.vllm_burst import Burst, Decoder
+from megarl.engines.vllm_burst import Burst, Decoder, Drawn
 from megarl.engines.vllm_experts import holds_bias
 from megarl.engines.vllm_fp8 import FUSED
 from megarl.engines.vllm_fused import fused_decoding
@@ -51,13 +51,24 @@ class _Running:
     stop_ids: frozenset[int]
     logprobs: list[float] = field(default_factory=list)  # of the tokens not yet returned
 
-    def count_kept(self, ids: list[int]) -> int:
-        """How many of a burst's tokens belong to the response, which may end among them."""
-        tokens_left = self.vllm_request.max_tokens - self.vllm_request.num_output_tokens
-        ids = ids[:tokens_left]
-        if self.stop_ids.isdisjoint(ids):
-            return len(ids)
-        return next(count for count, token in enumerate(ids, 1) if token in self.stop_ids)
+    def keep(self, ids: list[int], logprobs: list[float]) -> list[int]:
+        """Returns the new tokens up to the response's end, and notes their log-probs."""
+        ids = ids[: self.tokens_left]
+        if not self.stop_ids.isdisjoint(ids):
+            last = next(place for place, token in enumerate(ids) if token in self.stop_ids)
+            ids = ids[: last + 1]
+        self.logprobs += logprobs[: len(ids)]
+        return ids
+
+    @property
+    def tokens_left(self) -> int:
+        return self.vllm_request.max_tokens - self.vllm_request.num_output_tokens
+
+    def extend(self, ids: list[int]) -> None:
+        """Gives vLLM's request more tokens, past its scheduler, which expects one a step."""
+        self.vllm_request.append_output_token_ids(ids)
+        if self.vllm_request.status == RequestStatus.RUNNING:  # a pre-empted one has no cache
+            self.vllm_request.num_computed_tokens += len(ids)
 
     def take_output(self, key: Key, finish: Finish | None) -> Output:
         """Returns the tokens that no earlier output had."""
@@ -92,7 +103,7 @@ class VllmEngine(VllmBase):
         burst_tokens = EPISODE_BURST_TOKENS if config.rollout.has_episodes else BURST_TOKENS
         self._decoder = Decoder(worker.model_runner, recorder, burst_tokens)
         self.tokens_per_step = self._decoder.max_steps
-        self._core.scheduler.num_lookahead_tokens = self.tokens_per_step - 1
+        self._core.scheduler.num_lookahead_tokens = self._decoder.lookahead
         if self.tokens_per_step == 1 and world.rank == 0:
             warn(
                 f"bursts are off, so generation is slower: vLLM's attention is "
@@ -122,9 +133,13 @@ class VllmEngine(VllmBase):
         self._running[request_id] = _Running(vllm_request, frozenset(sampling.stop_ids))
 
     def step(self) -> list[Output]:
-        self._collect_burst()
+        tail = self._collect_head()
         if self._core.scheduler.has_requests():
-            self._burst = self._decoder.launch(self._core.scheduler.schedule(), self._requests)
+            scheduled = self._core.scheduler.schedule()
+            self._burst = self._decoder.launch(scheduled, self._requests, tail.rows if tail else ())
+        self._collect_tail(tail)
+        if not self._running:  # an idle engine has nothing under way
+            self._collect_burst()
         return self._take_finished()
 
     def abort(self, keys: Collection[Key]) -> list[Output]:
@@ -204,37 +219,56 @@ class VllmEngine(VllmBase):
         return whole_rows[projection] // self._shard_count(projection)
 
     def _collect_burst(self) -> None:
-        """Waits for the burst under way, if any, and records its tokens.
+        """Waits for the burst under way, if any, and records its tokens."""
+        self._collect_tail(self._collect_head())
 
-        vLLM's scheduler expects one token a step. So all but a request's last token are appended
-        to it directly, and the scheduler gets the last one as if it were the only one.
-        """
+    def _collect_head(self) -> Drawn | None:
+        """The same without its tail, which it returns. The scheduler gets each last token."""
         burst = self._burst
         if burst is None:
-            return
+            return None
         self._burst = None
 
-        last_tokens = []
-        for request_id, (ids, logprobs) in zip(burst.request_ids, burst.result(), strict=True):
+        scheduled_ids = burst.scheduled.num_scheduled_tokens
+        last_tokens: dict[str, list[int]] = {request_id: [] for request_id in scheduled_ids}
+        for request_id, ids, logprobs in burst.head.result():
             running = self._running[request_id]
-            kept = running.count_kept(ids)
-            ids = ids[:kept]
-            running.logprobs += logprobs[:kept]
-            if kept > 1:
-                running.vllm_request.append_output_token_ids(ids[:-1])
-                running.vllm_request.num_computed_tokens += kept - 1
-            last_tokens.append(ids[-1:])
+            *earlier, last = running.keep(ids, logprobs)
+            running.extend(earlier)
+            last_tokens[request_id] = [last]
 
         if self._routes and burst.passes:
             self._routes.add(burst.passes)
 
-        rows = {request_id: row for row, request_id in enumerate(burst.request_ids)}
-        output = ModelRunnerOutput(burst.request_ids, rows, last_tokens)
+        places = {request_id: place for place, request_id in enumerate(last_tokens)}
+        output = ModelRunnerOutput(list(places), places, list(last_tokens.values()))
         self._core.scheduler.update_from_output(burst.scheduled, output)
-        for request_id in burst.request_ids:
+        for request_id in burst.head.rows:
             vllm_request = self._running[request_id].vllm_request
             if vllm_request.is_finished():
                 self._finish(request_id, _FINISHES[vllm_request.status])
+        return burst.tail
+
+    def _collect_tail(self, tail: Drawn | None) -> None:
+        """Waits for a burst's tail and records its tokens. The next burst may be under way."""
+        if tail is None:
+            return
+        for request_id, ids, logprobs in tail.result():
+            running = self._running.get(request_id)
+            if running is None:  # it ended in the head
+                continue
+            kept = running.keep(ids, logprobs)
+            running.extend(kept)
+            if kept[-1] in running.stop_ids:
+                self._end_in_tail(request_id, "stop")
+            elif not running.tokens_left:
+                self._end_in_tail(request_id, "length")
+
+    def _end_in_tail(self, request_id: str, finish: Finish) -> None:
+        self._core.abort_requests([request_id])
+        self._finish(request_id, finish)
+        if self._burst:
+            self._burst.disown(request_id)
 
     def _finish(self, request_id: str, finish: Finish | None) -> None:
         output = self._take_output(request_id, finish)

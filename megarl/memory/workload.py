@@ -26,7 +26,8 @@ ENGINE_TOKENS = 8192
 KV_BLOCK = 32  # tokens in a block of the KV cache
 BURST_TOKENS = 64  # the most that the engine decodes in one burst
 EPISODE_BURST_TOKENS = 32  # each turn waits for a burst to end, and wastes the rest of its last one
-KV_SPARE = BURST_TOKENS + 2 * KV_BLOCK  # a burst's lookahead, and vLLM's spare blocks
+TAIL_TOKENS = 4  # the end of a burst, during which the host prepares the next
+KV_SPARE = BURST_TOKENS + TAIL_TOKENS + 2 * KV_BLOCK  # the lookahead, and vLLM's spare blocks
 EMBEDDED_CACHE = 2 * 2**30  # the embedded engine's, unless one sequence needs more
 VALIDATION_PROMPTS = 64  # a guess, for each engine replica: the plan reads no data
 

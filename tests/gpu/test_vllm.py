@@ -1,10 +1,14 @@
+from dataclasses import replace
+
 import pytest
 import torch
 
 from megarl.config.load import load_config
+from megarl.data.sample import Key
+from megarl.engines.engine import Request
 from megarl.models.spec import read_spec
-from tests.support.engines import check_engine
-from tests.support.models import write_model
+from tests.support.engines import PLAIN, check_engine, draws, gap, load, rest_of, started
+from tests.support.models import plain_model, write_model
 from tests.support.processes import on_ranks
 
 QWEN_1M = {
@@ -17,6 +21,24 @@ QWEN_1M = {
 }
 
 
+def check_ends_in_tails(engine, world, folder):
+    """Turns end around a burst's last steps, and at once the next one takes their key."""
+    model = plain_model(folder).bfloat16().float()
+    load(engine, model, world.device, torch.bfloat16)
+    (draw,) = draws(3)
+    for tokens in (61, 62, 65, 66):
+        runner = started(engine, [], 0, PLAIN)
+        companion = Request(Key(1, 0), draw.prompt.ids, replace(PLAIN, max_tokens=200), 1)
+        turn = Request(Key(0, 0), draw.prompt.ids, replace(PLAIN, max_tokens=tokens), 0)
+        runner.add([turn, companion])
+        while not (samples := runner.step()):
+            pass
+        runner.add([turn])
+        samples += rest_of(runner)
+        assert [len(s.response_ids) for s in samples] == [tokens, tokens, 200]
+        assert max(gap(model, [sample]) for sample in samples) < 0.03
+
+
 def contract(world, folders, more):
     from megarl.engines.vllm_engine import VllmEngine
 
@@ -26,6 +48,7 @@ def contract(world, folders, more):
     config = load_config("tiny", [*settings.split(), "rollout.vllm.max_num_seqs=12", *more])
     engine = VllmEngine(config, read_spec(folders[0], 256), world)
     assert engine.tokens_per_step > 1
+    check_ends_in_tails(engine, world, folders[0])
     return check_engine(engine, world, folders, torch.bfloat16, 0.03)
 
 
