@@ -161,7 +161,7 @@ def main() -> None:
     parser.add_argument("--rows", type=int, nargs="+", help=f"{ROWS}, or 8 in a sweep")
     parser.add_argument("--context", type=int, default=CONTEXT, metavar="TOKENS")
     parser.add_argument("--kernels", action="store_true", help="list the GPU's kernels by time")
-    parser.add_argument("--sweep", action="store_true", help="time the fused products alone")
+    parser.add_argument("--sweep", action="store_true", help="time the products alone")
     parser.add_argument("--set", nargs="+", default=[], metavar="KEY=VALUE", dest="settings")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:

@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from vllm._custom_ops import cutlass_scaled_mm
 from vllm.config import CUDAGraphMode
 from vllm.forward_context import get_forward_context
 from vllm.model_executor.layers.attention.attention import get_attention_context
@@ -16,7 +15,6 @@ from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 from megarl.config.schema import Config
 from megarl.engines.fused_step import Cache, FusedStep
 from megarl.errors import InputError
-from megarl.kernels.decode_torch import Rows
 from megarl.models.spec import ModelSpec
 
 
@@ -24,9 +22,8 @@ from megarl.models.spec import ModelSpec
 def fused_decoding(config: Config, spec: ModelSpec, device: torch.device) -> Iterator[None]:
     """Gives the fused step to the vLLM that starts meanwhile, before it captures its graphs."""
     rollout = config.rollout
-    product = _fp8_product if rollout.fp8 else None
     # Made now: later vLLM is filling the memory that a sleep discards.
-    step = FusedStep(spec, config.max_sequence_tokens, device, product)
+    step = FusedStep(spec, config.max_sequence_tokens, device, rollout.fp8)
     original = GPUModelRunner.initialize_kv_cache
 
     def initialize_and_fuse(runner: Any, *args: Any) -> None:
@@ -91,9 +88,3 @@ def _decoding_cache(model: Any) -> Cache | None:
         return None
     stored = [cache for _, _, cache, _ in layers]
     return Cache(stored, slots, metadata.block_table, metadata.seq_lens)
-
-
-def _fp8_product(x: Rows, linear: Any) -> Tensor:
-    return cutlass_scaled_mm(
-        x.values, linear.weight, x.scales, linear.weight_scale, torch.bfloat16, linear.bias
-    )

@@ -19,6 +19,7 @@ from megarl.kernels.overlap_triton import overlapping, release, wait
 _LOG2_E = tl.constexpr(math.log2(math.e))
 _NO_SCORE = tl.constexpr(-1e30)
 _SHORTEST_PART = tl.constexpr(128)
+_HALVINGS = tl.constexpr(7)  # in the search for their size
 _MERGED = tl.constexpr(16)  # parts in one step of the merge
 
 
@@ -28,13 +29,12 @@ class Programs(NamedTuple):
     tile: int  # tokens in one step of the loop
     warps: int
     stages: int  # the block table takes two, so five keep two tiles in flight
-    per_multiprocessor: int
-    has_spare_room: bool  # for more of them. Then a row's number of parts is rounded up
+    per_multiprocessor: int  # as many as its registers and shared memory hold
 
 
-_FOR_FEW_ROWS = Programs(64, 2, 5, 2, has_spare_room=False)
-_FOR_MANY_ROWS = Programs(32, 1, 3, 6, has_spare_room=True)
-_FOR_WIDE_HEADS = Programs(64, 4, 3, 2, has_spare_room=False)
+_FOR_FEW_ROWS = Programs(128, 4, 5, 1)
+_FOR_MANY_ROWS = Programs(32, 1, 3, 8)
+_FOR_WIDE_HEADS = Programs(64, 4, 3, 2)
 
 
 class Parts(NamedTuple):
@@ -49,15 +49,20 @@ class Parts(NamedTuple):
 @triton.jit(do_not_specialize=["rows", "wanted"])
 def _cut_kernel(
     lengths: tl.tensor, spans: tl.tensor, ends: tl.tensor, rows: tl.tensor, wanted: tl.tensor,
-    ROWS: tl.constexpr, ROUND_UP: tl.constexpr,
+    ROWS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Finds one part's span. There are about `wanted` parts, and each row has at least one."""
+    """Finds one part's span. Parts are as short as they can be, if there are at most `wanted`."""
     part = tl.program_id(0)
     row = tl.arange(0, ROWS)
     length = tl.load(lengths + row, row < rows, 0)
-    size = tl.maximum(tl.cdiv(tl.sum(length), wanted), _SHORTEST_PART)
-    rounded = (length + (size - 1 if ROUND_UP else size // 2)) // size
-    counts = tl.where(row < rows, tl.maximum(rounded, 1), 0)
+    low = tl.maximum(tl.sum(length) // wanted, _SHORTEST_PART)
+    size = tl.maximum(tl.cdiv(tl.sum(length), wanted - rows), low)  # even if all rows round up
+    for _ in range(_HALVINGS):
+        middle = (low + size) // 2
+        fits = tl.sum(tl.cdiv(length, middle)) <= wanted
+        size = tl.where(fits, middle, size)
+        low = tl.where(fits, low, middle)
+    counts = tl.cdiv(length, size)
     end = tl.cumsum(counts)
     if part == 0:
         tl.store(ends + row, end, row < rows)
@@ -152,14 +157,16 @@ def _merge_kernel(
         mass = mass * shrink + tl.sum(weights)
         total = total * shrink + tl.sum(output * weights[:, None], 0)
         top = new_top
+    mass = tl.maximum(mass, 1.0)  # a row that only pads has no parts
     tl.store(out + (row * heads + head) * SIZE + channel, total / mass)
 
 
 def _choose_programs(streams: int, size: int, card: decode_tiles.Card) -> Programs:
-    """Each KV head of each row is a stream, which takes a program or more. Timed on an H200."""
+    """Each KV head of each row is a stream, which takes a program or more. Timed on Hopper."""
     if size > 128:
         return _FOR_WIDE_HEADS
-    return _FOR_FEW_ROWS if streams <= 1.25 * card.multiprocessors else _FOR_MANY_ROWS
+    is_roomy = card.shared_bytes > 1100 * size  # two tiles of keys and values, and the rest
+    return _FOR_FEW_ROWS if is_roomy and 2 * streams <= card.multiprocessors else _FOR_MANY_ROWS
 
 
 def cut(table: Tensor, lengths: Tensor, kv_heads: int, size: int) -> Parts:
@@ -167,11 +174,12 @@ def cut(table: Tensor, lengths: Tensor, kv_heads: int, size: int) -> Parts:
     rows = len(lengths)
     card = decode_tiles.card_of(lengths.device)
     programs = _choose_programs(rows * kv_heads, size, card)
-    wanted = max(programs.per_multiprocessor * card.multiprocessors // kv_heads, 1)
-    spans = lengths.new_empty(wanted + rows, 3)  # rounding adds less than a part to each row
+    at_once = max(programs.per_multiprocessor * card.multiprocessors // kv_heads, 1)
+    wanted = at_once * math.ceil(1.25 * rows / at_once)  # whole waves, with some to cut long rows
+    spans = lengths.new_empty(wanted, 3)
     ends = torch.empty_like(lengths)
     padded = max(triton.next_power_of_2(rows), 512)
-    _cut_kernel[(len(spans),)](lengths, spans, ends, rows, wanted, padded, programs.has_spare_room)
+    _cut_kernel[(wanted,)](lengths, spans, ends, rows, wanted, padded)
     return Parts(table, spans, ends, programs)
 
 

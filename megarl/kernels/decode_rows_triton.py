@@ -1,6 +1,6 @@
-"""What a decoding step does between a library's products, each in one overlapping launch.
+"""What a decoding step does between its products, each in one overlapping launch.
 
-With `fp8`, each result is quantised with a scale for each row, as vLLM's layers would do it.
+With `fp8`, a result is quantised with a scale for each row, as vLLM's layers would do it.
 """
 
 from typing import Any
@@ -19,10 +19,21 @@ _BLOCK = 1024
 
 
 @triton.jit
+def sum_terms(
+    terms: tl.tensor, live: tl.tensor, stride: tl.tensor, like: tl.tensor, TERMS: tl.constexpr
+) -> tl.tensor:
+    """Some elements of a product, from its terms. They are rounded to the type of `like`."""
+    total = tl.load(terms, live, 0.0).to(tl.float32)
+    for term in tl.static_range(1, TERMS):
+        total += tl.load(terms + term * stride, live, 0.0)
+    return total.to(like.dtype.element_ty).to(tl.float32)
+
+
+@triton.jit
 def _store(
     out: tl.tensor, scales: tl.tensor, place: tl.tensor, values: tl.tensor, live: tl.tensor
 ) -> None:
-    """Stores a program's `values`, which are all of its row if there are `scales`."""
+    """Stores a program's row, and quantises it if there are `scales`."""
     if scales is not None:
         scale = tl.maximum(tl.max(tl.abs(values)) / _MAX, _LEAST_SCALE)
         tl.store(scales + tl.program_id(0), scale)
@@ -33,8 +44,8 @@ def _store(
 @triton.jit
 def _add_and_norm_kernel(
     stream: tl.tensor, branch: tl.tensor, norm: tl.tensor, new_stream: tl.tensor, eps: tl.tensor,
-    out: tl.tensor, scales: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    out: tl.tensor, scales: tl.tensor, TERMS: tl.constexpr, WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     column = tl.arange(0, BLOCK)
     live = column < WIDTH
@@ -43,7 +54,7 @@ def _add_and_norm_kernel(
     wait(OVERLAP)
     release(OVERLAP)
     values = tl.load(stream + place, live, 0.0).to(tl.float32)
-    values += tl.load(branch + place, live, 0.0).to(tl.float32)
+    values += sum_terms(branch + place, live, tl.num_programs(0) * WIDTH, stream, TERMS)
     values = values.to(stream.dtype.element_ty)
     tl.store(new_stream + place, values, live)
     values = values.to(tl.float32)
@@ -53,9 +64,8 @@ def _add_and_norm_kernel(
 
 @triton.jit
 def _activate_kernel(
-    x: tl.tensor, out: tl.tensor, scales: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
-    OVERLAP: tl.constexpr,
-) -> None:  # fmt: skip
+    x: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr
+) -> None:
     row = tl.program_id(0)
     column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     live = column < WIDTH
@@ -63,7 +73,7 @@ def _activate_kernel(
     release(OVERLAP)
     gate = tl.load(x + 2 * row * WIDTH + column, live, 0.0).to(tl.float32)
     up = tl.load(x + (2 * row + 1) * WIDTH + column, live, 0.0).to(tl.float32)
-    _store(out, scales, row * WIDTH + column, gate * tl.sigmoid(gate) * up, live)
+    tl.store(out + row * WIDTH + column, gate * tl.sigmoid(gate) * up, live)
 
 
 @triton.jit
@@ -86,18 +96,19 @@ def add_and_norm(
     new_stream = torch.empty_like(stream)
     out = _empty(stream, stream.shape[1], fp8)
     _add_and_norm_kernel[(len(stream),)](
-        stream, branch, norm, new_stream, eps, *out, **_options(out)
+        stream, branch, norm, new_stream, eps, *out, len(branch), **_options(out)
     )
     return new_stream, out
 
 
-def activate(gate_and_up: Tensor, fp8: bool) -> Rows:
+def activate(gate_and_up: Tensor) -> Tensor:
     """`decode_torch.activate`."""
+    rows = len(gate_and_up)
     width = gate_and_up.shape[1] // 2
-    out = _empty(gate_and_up, width, fp8)
-    options = _options(out, None if fp8 else _BLOCK)
-    programs = len(gate_and_up), triton.cdiv(width, options["BLOCK"])
-    _activate_kernel[programs](gate_and_up, *out, **options)
+    out = gate_and_up.new_empty(rows, width)
+    _activate_kernel[(rows, triton.cdiv(width, _BLOCK))](
+        gate_and_up, out, width, _BLOCK, **overlapping(out.device)
+    )
     return out
 
 
@@ -117,9 +128,9 @@ def _empty(like: Tensor, width: int, fp8: bool) -> Rows:
     return Rows(values, like.new_empty(len(like), 1, dtype=torch.float32))
 
 
-def _options(out: Rows, block: int | None = None) -> dict[str, Any]:
-    """The arguments that all kernels take. Without a `block`, a program has a whole row."""
+def _options(out: Rows) -> dict[str, Any]:
+    """The arguments of a kernel whose programs each have a whole row."""
     width = out.values.shape[1]
-    block = block or triton.next_power_of_2(width)
+    block = triton.next_power_of_2(width)
     warps = min(max(block // 256, 1), 32)
     return {"WIDTH": width, "BLOCK": block, "num_warps": warps} | overlapping(out.values.device)

@@ -1,7 +1,7 @@
-"""How a product with few rows is divided over a GPU.
+"""How a product of a decoding step is divided over a GPU.
 
 Its time is that of reading the weights, so programs need equal shares and many loads in flight.
-The rule here follows `tools/bench_decode.py --sweep` on Hopper.
+The rule here follows `tools/bench_decode.py --sweep` on an H100.
 """
 
 import math
@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 
 import torch
 import triton
+from torch import Tensor
 
-_NARROWEST = 16  # the tensor cores' tile
-_SHALLOWEST = 128
+_LEAST_STEPS = 2  # of a program's loop
 
 
 class Card(NamedTuple):
@@ -26,17 +26,15 @@ class Card(NamedTuple):
 class Tiles(NamedTuple):
     """The settings of one launch."""
 
-    outputs: int  # rows of the weight for each program
-    depth: int  # inputs in one step of its loop. Its warps divide them
-    stages: int  # steps whose loads are in flight, plus one
+    rows: int  # of the input, for each program
+    outputs: int  # rows of the weight. A gated product takes so many of each half
+    depth: int  # inputs in one step of its loop
+    stages: int  # steps whose loads are in flight
+    span: int  # inputs in all its steps, which make one term
 
     @property
     def warps(self) -> int:
-        """Each thread must load 4 bytes of the norm in a step, or Triton won't pipeline that."""
-        return min(self.depth // 64, 4)
-
-
-_STREAMING = Tiles(32, 128, 3)  # for many outputs: small programs, of which many are resident
+        return self.outputs // 16
 
 
 @cache
@@ -47,30 +45,31 @@ def card_of(device: torch.device) -> Card:
     return Card(card.multi_processor_count, card.shared_memory_per_block_optin, card.major >= 9)
 
 
-def padded_rows(rows: int) -> int:
-    """The rows that a kernel computes."""
-    return max(triton.next_power_of_2(rows), 8)
+def shared_bytes(tiles: Tiles, itemsize: int, is_gated: bool) -> int:
+    """A program's shared memory: the weights and inputs of its steps in flight."""
+    outputs = 2 * tiles.outputs if is_gated else tiles.outputs
+    return (outputs + tiles.rows) * tiles.depth * itemsize * tiles.stages
 
 
-def padded_outputs(outputs: int) -> int:
-    """The outputs that a program computes."""
-    return max(triton.next_power_of_2(outputs), _NARROWEST)
+def choose_tiles(weight: Tensor, rows: int, card: Card, is_gated: bool) -> Tiles:
+    inputs = weight.shape[1]
+    line = 128 // weight.itemsize  # inputs in a line of the GPU's caches
+    padded = max(triton.next_power_of_2(rows), 16)
+    if is_gated:  # small programs, of which several are resident
+        tiles = Tiles(min(padded, 64), 64, line, 4, inputs)
+    elif padded > 128:
+        tiles = Tiles(128, 128, line, 6, inputs)
+    else:
+        tiles = Tiles(padded, 64, 2 * line, 4, inputs)
+    while shared_bytes(tiles, weight.itemsize, is_gated) > card.shared_bytes and tiles.stages > 2:
+        tiles = tiles._replace(stages=tiles.stages - 1)
+    return tiles if is_gated else divided(tiles, weight, rows, card.multiprocessors)
 
 
-def shared_bytes(tiles: Tiles, rows: int) -> int:
-    """A program's shared memory: the weights, inputs and norm of its steps in flight."""
-    numbers = tiles.depth * (padded_outputs(tiles.outputs) + padded_rows(rows) + 1)
-    return 2 * numbers * (tiles.stages - 1)
-
-
-def choose_tiles(weight: torch.Size, rows: int, card: Card, ragged: bool = False) -> Tiles:
-    """Only a `ragged` kernel can take a number of outputs that is no power of two."""
-    share = math.ceil(weight[0] / card.multiprocessors)
-    resident = math.ceil(share / _NARROWEST)
-    if resident > 3:
-        return _STREAMING
-    outputs = math.ceil(share / resident) if ragged else _NARROWEST
-    tiles = Tiles(outputs, 512, stages=4 if resident == 1 else 3)
-    while tiles.depth > _SHALLOWEST and resident * shared_bytes(tiles, rows) > card.shared_bytes:
-        tiles = tiles._replace(depth=tiles.depth // 2)
-    return tiles
+def divided(tiles: Tiles, weight: Tensor, rows: int, programs: int) -> Tiles:
+    """The tiles with the shortest span that makes no more than `programs`."""
+    outputs, inputs = weight.shape
+    per_term = math.ceil(rows / tiles.rows) * math.ceil(outputs / tiles.outputs)
+    terms = max(programs // per_term, 1)
+    steps = max(math.ceil(inputs / terms / tiles.depth), _LEAST_STEPS)
+    return tiles._replace(span=steps * tiles.depth)

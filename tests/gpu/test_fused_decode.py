@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from tests.gpu.test_vllm import QWEN_1M, contract
-from tests.support.decode import check_attention, check_products, check_row_kernels
+from tests.support.decode import check_attention, check_heads, check_products, check_row_kernels
 from tests.support.models import write_model
 from tests.support.processes import on_ranks
 
@@ -16,9 +16,15 @@ SHAPES = {
 
 
 @pytest.mark.parametrize("shape", SHAPES)
-@pytest.mark.parametrize("rows", [7, 13])
-def test_the_kernels_round_where_their_twins_do(shape, rows):
-    check_products("cuda", torch.bfloat16, rows, *SHAPES[shape])
+@pytest.mark.parametrize("rows", [7, 56, 200])
+@pytest.mark.parametrize("fp8", [False, True])
+def test_the_products_match_float64(shape, rows, fp8):
+    check_products("cuda", torch.bfloat16, rows, *SHAPES[shape][:2], fp8)
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_the_split_of_heads_rounds_where_its_twin_does(shape):
+    check_heads("cuda", torch.bfloat16, 13, *SHAPES[shape][2:])
 
 
 @pytest.mark.parametrize("shape", SHAPES)
@@ -49,7 +55,7 @@ def fused_contract(world, folders, few_rows):
     return contract(world, folders, ["rollout.fused_decode=true"]) and {1, 8} <= set(captured)
 
 
-@pytest.mark.parametrize("few_rows", [16, 0], ids=["fused_products", "library_products"])
+@pytest.mark.parametrize("few_rows", [64, 0], ids=["our_products", "cublas"])
 def test_the_engine_contract(few_rows, tmp_path):
     pytest.importorskip("vllm")
     folders = [write_model(tmp_path / str(seed), seed, **QWEN_1M) for seed in (0, 1)]

@@ -15,9 +15,9 @@ from triton.runtime.jit import JITFunction
 from megarl.kernels import (
     decode_attention_triton,
     decode_heads_triton,
+    decode_products_triton,
     decode_rows_triton,
     decode_tiles,
-    decode_triton,
     experts_triton,
     head_triton,
     layers_triton,
@@ -26,7 +26,7 @@ from megarl.kernels import (
 )
 from megarl.kernels.attention_triton import Attend, Spans
 from megarl.kernels.decode_tiles import Card
-from megarl.kernels.decode_torch import Heads, Projection, Stream
+from megarl.kernels.decode_torch import Heads, Linear
 from megarl.kernels.head import Head
 from megarl.kernels.head_torch import Factors
 from megarl.kernels.merge import HASH
@@ -44,20 +44,18 @@ def decode(card, rows):
     decode_tiles.card_of = lambda device: card
     empty = partial(torch.empty, dtype=torch.bfloat16)
     for fp8 in (False, True) if card.overlaps else (False,):
-        decode_rows_triton.add_and_norm(*empty(2, rows, 1536), empty(1536), 1e-6, fp8)
-        decode_rows_triton.activate(empty(rows, 17920), fp8)
-        decode_rows_triton.as_rows(empty(rows, 1536), fp8)
+        terms = torch.empty(5, rows, 1536)
+        _, x = decode_rows_triton.add_and_norm(empty(rows, 1536), terms, empty(1536), 1e-6, fp8)
+        weight = decode_rows_triton.as_rows(empty(17920, 1536), fp8)
+        decode_products_triton.gated(x, Linear(*weight), torch.bfloat16)
+        decode_products_triton.project(x, Linear(weight.values[:2048], weight.scales, empty(2048)))
+    decode_rows_triton.activate(empty(rows, 17920))
     heads = Heads(torch.empty(rows, 128), empty(9, 2, 32, 256), torch.arange(rows))
     normed = heads._replace(query_norm=empty(128), key_norm=empty(128))
-    queries = decode_heads_triton.split_heads(empty(rows, 2048), normed, 1e-6)
+    queries = decode_heads_triton.split_heads(torch.empty(4, rows, 2048), normed, 1e-6)
     table = torch.zeros(rows, 16, dtype=torch.int32)
     parts = decode_attention_triton.cut(table, table[:, 0].clone(), 2, 128)
     decode_attention_triton.attend(queries, heads.cache, parts)
-    down = Projection(empty(1536, 8960))
-    stream = decode_triton.add_to_stream(Stream.of(empty(rows, 1536)), empty(rows, 8960), down)
-    qkv = Projection(empty(2048, 1536), empty(2048), empty(1536))
-    decode_triton.attention_inputs(stream, qkv, heads)
-    decode_triton.gated(stream, Projection(empty(17920, 1536), None, empty(1536)))
 
 
 def attend(size):
@@ -107,12 +105,9 @@ def main(arch):
     if arch == 90:
         attend(size=64)
         attend(size=128)
-    decode(CARDS[arch], rows=16)
-    table = torch.zeros(256, 16, dtype=torch.int32)
-    parts = decode_attention_triton.cut(table, table[:, 0].clone(), 2, 128)
-    queries, cache = torch.empty(256, 12, 128), torch.empty(9, 2, 32, 256)
-    decode_attention_triton.attend(queries.bfloat16(), cache.bfloat16(), parts)
-    readers = {"_attend_kernel", "_linear_kernel", "_heads_kernel", "_gated_kernel"}
+    for rows in (8, 64, 256):
+        decode(CARDS[arch], rows)
+    readers = {"_attend_kernel", "_project_kernel"}
     assert readers <= {kernel.name for kernel in kernels}
     for kernel in (kernel for kernel in kernels if kernel.name in readers):
         # Only pipelined loads of 16 bytes reach the memory's speed.

@@ -1,5 +1,6 @@
 """The fused decoding step, in Triton's interpreter."""
 
+from itertools import count
 from types import SimpleNamespace
 
 import numpy as np
@@ -8,12 +9,13 @@ import torch
 from triton.runtime import interpreter
 
 from megarl.engines import fused_step
+from megarl.engines.fp8 import quantize, rounded
 from megarl.engines.fused_step import Cache, FusedStep
 from megarl.kernels import decode_tiles
 from megarl.kernels.decode_attention_triton import cut
 from megarl.kernels.decode_tiles import Card
 from megarl.models.spec import read_spec
-from tests.support.decode import check_attention, check_products, check_row_kernels
+from tests.support.decode import check_attention, check_heads, check_products, check_row_kernels
 from tests.support.models import plain_model, write_model
 
 YARN = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
@@ -32,10 +34,16 @@ def fp8_casts(monkeypatch):
     monkeypatch.setattr(interpreter, "_convert_float", with_torch)
 
 
-@pytest.mark.parametrize(("rows", "head_norms"), [(3, False), (13, True)])
-def test_the_kernels_round_where_their_twins_do(rows, head_norms):
+@pytest.mark.parametrize(("rows", "fp8", "terms"), [(3, False, 5), (70, True, 3), (130, False, 4)])
+def test_the_products_match_float64(rows, fp8, terms, monkeypatch):
+    monkeypatch.setattr(decode_tiles, "card_of", lambda device: Card(16, 2**16, overlaps=False))
     # The interpreter has no bfloat16 products.
-    check_products("cpu", torch.float16, rows, 136, 72, 2, 2, 32, head_norms)
+    assert check_products("cpu", torch.float16, rows, 136, 1100, fp8) == terms
+
+
+@pytest.mark.parametrize(("rows", "head_norms"), [(3, False), (13, True)])
+def test_the_split_of_heads_rounds_where_its_twin_does(rows, head_norms):
+    check_heads("cpu", torch.float16, rows, 2, 2, 32, head_norms)
 
 
 @pytest.mark.parametrize("fp8", [False, True])
@@ -54,7 +62,7 @@ def test_attention_merges_more_parts_than_it_takes_at_once(monkeypatch):
 
 
 @pytest.mark.parametrize("seed", range(4))
-def test_parts_cover_each_row_once_and_none_is_much_longer_than_its_share(seed, monkeypatch):
+def test_parts_cover_each_row_once_and_could_not_be_much_shorter(seed, monkeypatch):
     monkeypatch.setattr(decode_tiles, "card_of", lambda device: Card(20, 2**16, overlaps=False))
     lengths = np.random.default_rng(seed).geometric(1 / 2000, 1 + 9 * seed)
     parts = cut(None, torch.tensor(lengths, dtype=torch.int32), kv_heads=2, size=16)
@@ -65,21 +73,28 @@ def test_parts_cover_each_row_once_and_none_is_much_longer_than_its_share(seed, 
         tokens = [token for _, first, end in spans.tolist() for token in range(first, end)]
         assert tokens == list(range(lengths[row]))
     assert (spare[:, 0] == -1).all()
-    assert (parts.spans[:, 2] - parts.spans[:, 1]).max() <= 1.5 * max(lengths.sum() / 20, 128) + 16
+    best = next(size for size in count(128) if np.ceil(lengths / size).sum() <= len(parts.spans))
+    assert (parts.spans[:, 2] - parts.spans[:, 1]).max() <= 1.05 * best + 16
 
 
-def with_vllms_modules(model):
+def with_vllms_modules(model, fp8):
     """A transformers model's body, with the fused projections that vLLM has."""
 
     def fuse(*linears):
         weight = torch.cat([linear.weight for linear in linears])
         biases = [linear.bias for linear in linears if linear.bias is not None]
-        return SimpleNamespace(weight=weight, bias=torch.cat(biases) if biases else None)
+        bias = torch.cat(biases) if biases else None
+        if not fp8:
+            return SimpleNamespace(weight=weight, bias=bias)
+        values, scales = quantize(weight)
+        return SimpleNamespace(weight=values.T, weight_scale=scales, bias=bias)
 
     for layer in model.model.layers:
         attention = layer.self_attn
         attention.qkv_proj = fuse(attention.q_proj, attention.k_proj, attention.v_proj)
         layer.mlp.gate_up_proj = fuse(layer.mlp.gate_proj, layer.mlp.up_proj)
+        for parent, name in [(attention, "o_proj"), (layer.mlp, "down_proj")]:
+            setattr(parent, name, fuse(parent._modules.pop(name)))
     return model.model
 
 
@@ -91,7 +106,7 @@ def with_vllms_modules(model):
     ],
     ids=["llama", "qwen3"],
 )
-@pytest.mark.parametrize("few_rows", [16, 0], ids=["fused products", "library products"])
+@pytest.mark.parametrize("few_rows", [64, 0], ids=["our products", "cuBLAS's"])
 def test_the_step_matches_transformers(fields, few_rows, tmp_path, monkeypatch):
     monkeypatch.setattr(fused_step, "FEW_ROWS", few_rows)
     ours, expected = decode(write_model(tmp_path, head_dim=16, **fields))
@@ -99,23 +114,24 @@ def test_the_step_matches_transformers(fields, few_rows, tmp_path, monkeypatch):
 
 
 def test_the_step_in_fp8_is_near_transformers(tmp_path, fp8_casts):
-    def product(x, linear):
-        return (x.values.float() * x.scales) @ linear.weight.T
-
-    ours, expected = decode(write_model(tmp_path, model_type="qwen3", head_dim=16), product)
+    ours, expected = decode(write_model(tmp_path, model_type="qwen3", head_dim=16), fp8=True)
     assert 1e-3 < (ours - expected).norm() / expected.norm() < 0.1
 
 
 @torch.no_grad()
-def decode(folder, fp8_product=None):
+def decode(folder, fp8=False):
     """The step's hidden states for one sequence, and those of transformers in float64.
 
     Its first six tokens are the rows of one pass. Its slots are its positions.
     """
     ids = torch.arange(30, 37)
-    expected = plain_model(folder, torch.float64).model(ids[None]).last_hidden_state[0]
-    model = with_vllms_modules(plain_model(folder))
-    step = FusedStep(read_spec(folder, 16), 16, torch.device("cpu"), fp8_product)
+    exact = plain_model(folder, torch.float64).model
+    for name, weight in exact.named_parameters():
+        if fp8 and name.endswith("_proj.weight"):
+            weight.copy_(rounded(weight))
+    expected = exact(ids[None]).last_hidden_state[0]
+    model = with_vllms_modules(plain_model(folder), fp8)
+    step = FusedStep(read_spec(folder, 16), 16, torch.device("cpu"), fp8)
     layers = torch.zeros(2, 4, 2, 4, 32)
     hidden = []
     for positions in torch.arange(7).split(6):

@@ -3,8 +3,17 @@
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 
-from megarl.kernels import decode_attention_triton, decode_rows_triton, decode_torch, decode_triton
-from megarl.kernels.decode_torch import Heads, Projection, Stream
+from megarl.engines.fp8 import quantize
+from megarl.kernels import (
+    decode_attention_triton,
+    decode_heads_triton,
+    decode_products_triton,
+    decode_rows_triton,
+    decode_torch,
+)
+from megarl.kernels.decode_torch import Heads, Linear
+
+FP8_SUM_ERROR = 8e-3  # Hopper adds FP8 products with fewer bits than float32 has
 
 
 def check_rows(ours, theirs):
@@ -20,37 +29,58 @@ def check_rows(ours, theirs):
     assert errors.max() < eps, errors
 
 
-def check_products(device, dtype, rows, hidden, ffn, heads, kv_heads, size, head_norms):
-    """Gives each kernel and its twin the same inputs. The second row only pads."""
-    random = torch.Generator(device).manual_seed(rows)
+def drawing(device, dtype, seed):
+    random = torch.Generator(device).manual_seed(seed)
 
     def draw(*shape, scale=1.0, dtype=dtype):
         return (torch.randn(shape, generator=random, device=device) * scale).to(dtype)
 
-    def projection(outputs, inputs, bias=False, norm=False):
-        weight = draw(outputs, inputs, scale=inputs**-0.5)
-        gain = 1 + draw(inputs, scale=0.2) if norm else None
-        return Projection(weight, draw(outputs) if bias else None, gain, 0.1)
+    return draw
 
-    before = Stream.of(draw(rows, hidden)), draw(rows, ffn), projection(hidden, ffn, bias=True)
-    stream = decode_triton.add_to_stream(*before)
-    check_rows(stream.values, decode_torch.add_to_stream(*before).values)
-    assert stream.squares.sum(0).allclose(stream.values.float().square().sum(1))
 
-    gate_up = projection(2 * ffn, hidden, norm=True)
-    activation = decode_triton.gated(stream, gate_up)
-    check_rows(activation, decode_torch.gated(stream, gate_up))
-    assert activation.equal(decode_triton.gated(stream, gate_up))
+def check_products(device, dtype, rows, hidden, ffn, fp8):
+    """Against float64, and then against the twins' roundings. Returns the number of terms."""
+    draw = drawing(device, dtype, rows)
 
-    qkv = projection((heads + 2 * kv_heads) * size, hidden, bias=not head_norms, norm=True)
+    def operands(outputs, inputs):
+        x = draw(rows, inputs) * draw(rows, 1).sigmoid()  # so that no two scales are alike
+        weight = draw(outputs, inputs, scale=inputs**-0.5) * draw(outputs, 1).sigmoid()
+        return decode_torch.as_rows(x, fp8), Linear(*quantize(weight)) if fp8 else Linear(weight)
+
+    def exact(values, scales):
+        return values.double() * (scales if fp8 else 1)
+
+    x, down = operands(hidden, ffn)
+    down = down._replace(bias=draw(hidden))
+    expected = exact(*x) @ exact(down.weight, down.scales).T + down.bias
+    terms = decode_products_triton.project(x, down)
+    for result in (terms, decode_torch.project(x, down)):
+        errors = (result.sum(0) - expected).norm(dim=1) / expected.norm(dim=1)
+        assert errors.max() < (FP8_SUM_ERROR if fp8 and device == "cuda" else 3e-5)
+    assert terms.equal(decode_products_triton.project(x, down))
+
+    x, gate_up = operands(2 * ffn, hidden)
+    activation = decode_products_triton.gated(x, gate_up, dtype)
+    twin = decode_torch.gated(x, gate_up, dtype)
+    if fp8 and device == "cuda":
+        assert (activation - twin).float().norm() < 3 * FP8_SUM_ERROR * twin.float().norm()
+    else:
+        check_rows(activation, twin)
+    return len(terms)
+
+
+def check_heads(device, dtype, rows, heads, kv_heads, size, head_norms):
+    """Gives the kernel and its twin the same inputs. The second row only pads."""
+    draw = drawing(device, dtype, rows)
+    terms = draw(3, rows, (heads + 2 * kv_heads) * size, dtype=torch.float32)
     untouched = draw(5, 16, kv_heads, 2 * size).transpose(1, 2)  # as vLLM lays it out
-    slots = torch.randperm(5 * 16, generator=random, device=device)[:rows]
+    slots = draw(5 * 16).argsort()[:rows]
     slots[1:2] = -1
     norms = [1 + draw(size, scale=0.2) for _ in range(2 * head_norms)]
     ours = Heads(draw(rows, size, dtype=torch.float32), untouched.clone(), slots, *norms)
     theirs = ours._replace(cache=untouched.clone())
-    queries = decode_triton.attention_inputs(stream, qkv, ours)
-    check_rows(queries, decode_torch.attention_inputs(stream, qkv, theirs))
+    queries = decode_heads_triton.split_heads(terms, ours, 0.1)
+    check_rows(queries, decode_torch.split_heads(terms, theirs, 0.1))
     written = (theirs.cache != untouched).any(3)
     assert written.sum() == (slots >= 0).sum() * kv_heads
     assert ours.cache[~written].equal(untouched[~written])
@@ -85,15 +115,16 @@ def check_attention(device, dtype, lengths, heads, kv_heads, size):
 
 def check_row_kernels(device, dtype, rows, hidden, ffn, fp8):
     """The last row is all zeros, as one that only pads may be."""
-    stream, branch = torch.randn(2, rows, hidden, device=device).to(dtype)
+    stream = torch.randn(rows, hidden, device=device).to(dtype)
+    branch = torch.randn(2, rows, hidden, device=device)
     gate_and_up = torch.randn(rows, 2 * ffn, device=device).to(dtype)
-    stream[-1] = branch[-1] = gate_and_up[-1] = 0
+    stream[-1] = branch[:, -1] = gate_and_up[-1] = 0
     norm = 1 + torch.randn(hidden, device=device).to(dtype) / 5
 
     def results(kernels):
         added, normed = kernels.add_and_norm(stream, branch, norm, 0.1, fp8)
-        assert added.equal(stream + branch)
-        return normed, kernels.activate(gate_and_up, fp8), kernels.as_rows(stream, fp8)
+        assert added.equal(stream + (branch[0] + branch[1]).to(dtype))
+        return normed, kernels.as_rows(kernels.activate(gate_and_up), fp8)
 
     for ours, theirs in zip(results(decode_rows_triton), results(decode_torch), strict=True):
         assert ours.values.dtype == theirs.values.dtype
