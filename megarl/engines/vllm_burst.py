@@ -7,7 +7,8 @@ and the host looks at the tokens once. A response that ends within a burst keeps
 no more of the KV cache, and its further tokens are dropped.
 
 A burst's last few steps are its tail. The host takes the tokens before them and schedules the next
-burst meanwhile, so that the GPU needn't wait for that.
+burst meanwhile, so that the GPU needn't wait for that. A response that ends in a tail thus has a
+row in the next burst too, which is ignored.
 """
 
 from collections.abc import Collection, Mapping, Sequence
@@ -54,7 +55,7 @@ class Burst(NamedTuple):
     scheduled: Any  # vLLM's SchedulerOutput
     passes: Passes | None  # the routes, if those are recorded. They arrive before the head
     head: Drawn
-    tail: Drawn | None  # with the same `rows`
+    tail: Drawn | None  # it shares the dict `rows` with the head
 
     def disown(self, request_id: str) -> None:
         """Voids the row of a request that has ended. An episode's next turn has the same id."""
@@ -73,9 +74,9 @@ class Decoder:
         self.attention = " and ".join(sorted(kernels))
         # Other kernels plan each step on the host, and can't be queued ahead.
         self.max_steps = burst_tokens if self.attention == "FLASH_ATTN" else 1
-        self.lookahead = self.max_steps - 1 + TAIL_TOKENS
         # A response that ends needs its routes at once, and they come with a burst's last step.
         self._has_tails = self.max_steps > TAIL_TOKENS and not recorder
+        self.lookahead = self.max_steps - 1 + TAIL_TOKENS * self._has_tails
 
     @torch.inference_mode()
     def launch(
@@ -102,6 +103,7 @@ class Decoder:
         counted = {request_id: row for row, request_id in enumerate(batch.req_ids) if sampled[row]}
         possible = 1 if batch.is_prefilling_np.any() else self._count_steps(batch_requests, lengths)
         steps = min(possible, self.max_steps)
+        # A tail's rows are scheduled again unseen, so the model must have positions beyond it.
         head_steps = steps - TAIL_TOKENS if self._has_tails and possible > steps else steps
 
         sample = _Sampler(batch_requests, runner.vocab_size, runner.device)

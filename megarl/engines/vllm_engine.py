@@ -223,7 +223,7 @@ class VllmEngine(VllmBase):
         self._collect_tail(self._collect_head())
 
     def _collect_head(self) -> Drawn | None:
-        """The same without its tail, which it returns. The scheduler gets each last token."""
+        """Records a burst up to its tail, and returns that. The scheduler gets the last tokens."""
         burst = self._burst
         if burst is None:
             return None

@@ -89,12 +89,12 @@ def _attend_kernel(
     row = tl.load(spans + 3 * part)
     first = tl.load(spans + 3 * part + 1)
     end = tl.load(spans + 3 * part + 2)
+    wait(OVERLAP)
+    release(OVERLAP)
     if row < 0:
         return
     table += row * table_stride
     cache += kv_head.to(tl.int64) * HEAD_STRIDE
-    wait(OVERLAP)
-    release(OVERLAP)
 
     PADDED: tl.constexpr = max(triton.next_power_of_2(GROUP), 16)
     member = tl.arange(0, PADDED)

@@ -35,7 +35,7 @@ def _project_kernel(
     output = tl.program_id(1) * OUTPUTS + tl.arange(0, OUTPUTS)
     term = tl.program_id(2)
     live = output < WIDTH
-    release(OVERLAP)
+    release(OVERLAP)  # the next kernel is small, and this gains a microsecond
     wait(OVERLAP)
 
     # The weight is the left side, because the tensor cores take fewer columns than rows.

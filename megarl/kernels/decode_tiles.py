@@ -1,7 +1,7 @@
 """How a product of a decoding step is divided over a GPU.
 
 Its time is that of reading the weights, so programs need equal shares and many loads in flight.
-The rule here follows `tools/bench_decode.py --sweep` on an H100.
+The rule here comes from timing layers on an H100. `tools/bench_decode.py --sweep` tries others.
 """
 
 import math

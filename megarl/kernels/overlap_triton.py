@@ -1,7 +1,8 @@
 """Kernels that start while the one before them still runs (programmatic dependent launch).
 
 Until `wait` returns, such a kernel must write nothing, and read only what was finished before the
-first of its chain began. Cards before Hopper launch it in the usual way.
+first of its chain began. It must wait even with nothing to do, since the next kernel waits for it
+alone. Cards before Hopper launch it in the usual way.
 """
 
 import torch

@@ -86,14 +86,14 @@ def generation(setup: Setup, stage: Stage, alone: bool = False) -> Cost:
     samples = math.ceil(work.samples(stage) / replicas)
     tokens = samples * response
     requests = math.ceil(work.in_flight(stage) / replicas) if lag else samples
-    # Samples that start together hold the most when half of them have ended.
-    held = context if lag else prompt + response / 2
-    cache_holds = setup.kv_bytes / work.kv_held(tp, held)
-    at_once = min(requests, work.engine_sequences, cache_holds)
+    at_once = min(requests, work.engine_sequences, setup.kv_bytes / work.kv_held(tp, context))
     if lag:  # the engine stays full, unless the longest response would expire
         steps = max(tokens / at_once, stage.tokens / (lag + 1))
     else:  # the longest response sets the pace once nothing waits for room in the cache
-        steps = stage.tokens + (samples - at_once) * response / at_once
+        # Samples that start together hold the most when half of them have ended.
+        cache_holds = setup.kv_bytes / work.kv_held(tp, prompt + response / 2)
+        first_wave = min(samples, work.engine_sequences, cache_holds)
+        steps = stage.tokens + (samples - first_wave) * response / at_once
 
     weights = work.engine_bytes(used_parameters(spec, max(tokens / steps, 1))) / tp  # a step reads
     bandwidth = MEMORY_SHARE * card.bandwidth * 1e9

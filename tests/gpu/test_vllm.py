@@ -1,4 +1,5 @@
 from dataclasses import replace
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -7,7 +8,7 @@ from megarl.config.load import load_config
 from megarl.data.sample import Key
 from megarl.engines.engine import Request
 from megarl.models.spec import read_spec
-from tests.support.engines import PLAIN, check_engine, draws, gap, load, rest_of, started
+from tests.support.engines import PLAIN, check_engine, draws, gap, generate, load, rest_of, started
 from tests.support.models import plain_model, write_model
 from tests.support.processes import on_ranks
 
@@ -37,6 +38,17 @@ def check_ends_in_tails(engine, world, folder):
         samples += rest_of(runner)
         assert [len(s.response_ids) for s in samples] == [tokens, tokens, 200]
         assert max(gap(model, [sample]) for sample in samples) < 0.03
+
+    # Drawn almost evenly, a stop id falls into a tail for one response in 16.
+    sampling = replace(PLAIN, max_tokens=200, stop_ids=(5,), temperature=50.0)
+    with patch.object(engine, "_end_in_tail", wraps=engine._end_in_tail) as end_in_tail:
+        samples = generate(engine, world, [draw], 150, sampling)
+    assert "stop" in {call.args[1] for call in end_in_tail.call_args_list}
+    for s in samples:
+        assert 5 not in s.response_ids[:-1]
+        assert s.finish == ("stop" if s.response_ids[-1] == 5 else "length")
+        assert s.finish == "stop" or len(s.response_ids) == 200
+    assert engine.idle()
 
 
 def contract(world, folders, more):

@@ -51,7 +51,7 @@ def test_the_kernels_between_products_round_where_their_twins_do(fp8, fp8_casts)
     check_row_kernels("cpu", torch.float16, 4, 136, 1100, fp8)
 
 
-@pytest.mark.parametrize("lengths", [[1, 0, 150, 64], [700, 3]])
+@pytest.mark.parametrize("lengths", [[1, 0, 150, 64], [700, 3], [0, 0]])
 def test_attention_matches_float64(lengths):
     check_attention("cpu", torch.float16, lengths, 6, 2, 32)
 
