@@ -6,7 +6,7 @@
     python tools/bench_decode.py 1.5B --sweep          # its products' tiles. This starts no engine
 
 Each row has a prompt of its own, and about `--context` tokens in the KV cache. A figure is the
-median over whole bursts, so it includes the head, the sampler and the host's work for a burst.
+median over bursts in a row, so it includes the head, the sampler and the host's work.
 """
 
 import argparse
@@ -40,6 +40,7 @@ from megarl.rollout.start import start_engine
 
 ROWS = (8, 64, 256)
 CONTEXT = 1024
+UNTIMED_BURSTS = 2  # a step waits for the burst before it, and the first burst warms up
 BURSTS = 5  # that are timed
 RESPONSE_TOKENS = (BURSTS + 5) * BURST_TOKENS  # so that no row ends before the last of them
 LISTED_KERNELS = 25
@@ -70,11 +71,16 @@ def engine_step_ms(
 ) -> float:
     """The same for an engine that has started, and is idle."""
     keys = _prefill(engine, rows, _prompt_tokens(context), vocab)
-    _burst_step_ms(engine, rows)  # warms up
-    step_ms = statistics.median(_burst_step_ms(engine, rows) for _ in range(BURSTS))
+    times = [_burst_step_ms(engine) for _ in range(UNTIMED_BURSTS + BURSTS)]
+    if sum(len(output.ids) for output in engine.flush()) != rows * BURST_TOKENS * len(times):
+        raise RunError(
+            f"The engine didn't decode all {rows} rows at once. Raise memory.kv_cache_gib or "
+            "rollout.vllm.max_num_seqs, or take fewer rows."
+        )
+    step_ms = statistics.median(times[UNTIMED_BURSTS:])
     print(f"{rows} rows: {step_ms:.3f} ms a token step", flush=True)
     if kernels:
-        _list_kernels(engine, rows)
+        _list_kernels(engine)
     engine.abort(keys)
     return step_ms
 
@@ -122,25 +128,19 @@ def _prefill(engine: Engine, rows: int, prompt_tokens: int, vocab: int) -> list[
     return keys
 
 
-def _burst_step_ms(engine: Engine, rows: int) -> float:
-    """Generates a burst's worth of tokens, and returns the milliseconds for each."""
+def _burst_step_ms(engine: Engine) -> float:
+    """Steps through a burst's worth of tokens, and returns the milliseconds for each."""
     start = time.perf_counter()
     for _ in range(BURST_TOKENS // engine.tokens_per_step):
         engine.step()
-    outputs = engine.flush()
-    seconds = time.perf_counter() - start
-    if sum(len(output.ids) for output in outputs) != rows * BURST_TOKENS:
-        raise RunError(
-            f"The engine didn't decode all {rows} rows at once. Raise memory.kv_cache_gib or "
-            "rollout.vllm.max_num_seqs, or take fewer rows."
-        )
-    return 1000 * seconds / BURST_TOKENS
+    return 1000 * (time.perf_counter() - start) / BURST_TOKENS
 
 
-def _list_kernels(engine: Engine, rows: int) -> None:
+def _list_kernels(engine: Engine) -> None:
     """Prints the kernels of one burst by their time. Those that overlap each count in full."""
     with profile(activities=[ProfilerActivity.CPU, ProfilerActivity.CUDA]) as profiler:
-        _burst_step_ms(engine, rows)
+        _burst_step_ms(engine)
+        engine.flush()
     microseconds: Counter[str] = Counter()
     launches: Counter[str] = Counter()
     for event in profiler.events():
