@@ -8,7 +8,7 @@ from megarl.kernels.decode_rows_triton import sum_terms
 from megarl.kernels.decode_torch import Heads
 from megarl.kernels.overlap_triton import overlapping, release, wait
 
-_ROWS = 8  # for each program
+_ROWS = 2  # for each program
 
 
 @triton.jit(do_not_specialize=["rows"])

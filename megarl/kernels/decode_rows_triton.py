@@ -132,5 +132,5 @@ def _options(out: Rows) -> dict[str, Any]:
     """The arguments of a kernel whose programs each have a whole row."""
     width = out.values.shape[1]
     block = triton.next_power_of_2(width)
-    warps = min(max(block // 256, 1), 32)
+    warps = min(max(block // 128, 1), 16)
     return {"WIDTH": width, "BLOCK": block, "num_warps": warps} | overlapping(out.values.device)

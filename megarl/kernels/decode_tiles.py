@@ -52,18 +52,25 @@ def shared_bytes(tiles: Tiles, itemsize: int, is_gated: bool) -> int:
 
 
 def choose_tiles(weight: Tensor, rows: int, card: Card, is_gated: bool) -> Tiles:
-    inputs = weight.shape[1]
+    outputs, inputs = weight.shape
     line = 128 // weight.itemsize  # inputs in a line of the GPU's caches
     padded = max(triton.next_power_of_2(rows), 16)
-    if is_gated:  # small programs, of which several are resident
-        tiles = Tiles(min(padded, 64), 64, line, 4, inputs)
+    resident = 1
+    if rows <= 8 and weight.itemsize > 1:  # narrow tiles divide most evenly, if rows are this few
+        depth = 4 * line if is_gated and inputs > 2048 else 2 * line
+        tiles = Tiles(8, 16 if is_gated else 32, depth, 4, inputs)
+        resident = 3
+    elif is_gated:  # with three stages, a multiprocessor holds three programs in place of two
+        programs = math.ceil(outputs / 128) * math.ceil(rows / 64)
+        stages = 3 if programs > 2 * card.multiprocessors else 4
+        tiles = Tiles(min(padded, 64), 64, line, stages, inputs)
     elif padded > 128:
         tiles = Tiles(128, 128, line, 6, inputs)
     else:
         tiles = Tiles(padded, 64, 2 * line, 4, inputs)
     while shared_bytes(tiles, weight.itemsize, is_gated) > card.shared_bytes and tiles.stages > 2:
         tiles = tiles._replace(stages=tiles.stages - 1)
-    return tiles if is_gated else divided(tiles, weight, rows, card.multiprocessors)
+    return tiles if is_gated else divided(tiles, weight, rows, resident * card.multiprocessors)
 
 
 def divided(tiles: Tiles, weight: Tensor, rows: int, programs: int) -> Tiles:
