@@ -32,6 +32,7 @@ HALF_SPEED_WIDTH = 250  # so thin a slice of an expert takes as long to move row
 EXPERT_GRADIENT_BYTES = 12  # moved for each weight of an expert, to add a pack's gradient to it
 LAYER_LATENCY = 35e-6  # seconds for each layer of a decoding step
 TP_LATENCY = 30e-6  # on top of that, if the engine has tensor parallelism
+EQUAL_LENGTHS = 0.05  # assumed: the chance of responses that are all equally long
 MAP_RATE = 150e9  # bytes a second at which an engine's memory wakes
 SLEEP = 0.15  # seconds to empty torch's cache for it
 
@@ -90,10 +91,7 @@ def generation(setup: Setup, stage: Stage, alone: bool = False) -> Cost:
     if lag:  # the engine stays full, unless the longest response would expire
         steps = max(tokens / at_once, stage.tokens / (lag + 1))
     else:  # the longest response sets the pace once nothing waits for room in the cache
-        # Samples that start together hold the most when half of them have ended.
-        cache_holds = setup.kv_bytes / work.kv_held(tp, prompt + response / 2)
-        first_wave = min(samples, work.engine_sequences, cache_holds)
-        steps = stage.tokens + (samples - first_wave) * response / at_once
+        steps = stage.tokens + _waiting(setup, samples, prompt, response) * response / at_once
 
     weights = work.engine_bytes(used_parameters(spec, max(tokens / steps, 1))) / tp  # a step reads
     bandwidth = MEMORY_SHARE * card.bandwidth * 1e9
@@ -112,6 +110,19 @@ def generation(setup: Setup, stage: Stage, alone: bool = False) -> Cost:
         seconds += 2 * work.reward_model.parameters * scored / (TRAIN_SHARE * card.tflops * 1e12)
     sent = _ring(tp) * _traffic(spec, Layout(tp, tp=tp)).tp * tokens * work.size
     return Cost(seconds).plus(_send(sent, tp, setup.hardware))
+
+
+def _waiting(setup: Setup, samples: int, prompt: float, response: float) -> float:
+    """How many of a replica's samples find no room, if all are to start together."""
+    work = setup.work
+
+    def beyond_cache(tokens: float) -> float:
+        cache_holds = setup.kv_bytes / work.kv_held(setup.layout.engine_tp, tokens)
+        return samples - min(samples, work.engine_sequences, cache_holds)
+
+    if_spread = beyond_cache(prompt + response / 2)  # they hold the most when half have ended
+    if_equal = beyond_cache(prompt + response)
+    return if_spread + EQUAL_LENGTHS * (if_equal - if_spread)
 
 
 def step(setup: Setup, stage: Stage, training: Cost) -> Cost:

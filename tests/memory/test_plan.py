@@ -47,6 +47,16 @@ def test_parameters_are_those_of_transformers_matrices(tmp_path, tied):
     assert parameters(read_spec(tmp_path, 1)) == expected
 
 
+def test_a_cache_gives_way_to_full_packs_once_it_holds_responses_that_end_at_different_times():
+    batch = "rollout={prompts_per_step: 32, samples_per_prompt: 8, max_response_tokens: 4096}"
+    work = workload(batch, "data.max_prompt_tokens=320", "algorithm.prompts_per_update=16")
+    plan = choose(work, cards(1, 79), [Layout()])
+    assert plan.packings == [Packing(16384, "none")]
+    assert not plan.setup.sleep
+    assert 256 * (160 + 1024) * 28 * 1024 < plan.setup.kv_bytes  # 28 KiB a token
+    assert plan.gpu_load == pytest.approx(1, abs=1e-3)  # the cache takes all the rest
+
+
 def held_by_a_rank(world, folder, **axes):
     with stack(world, folder, **axes) as s:
         models = s.load(), s.network(s.spec.as_critic(), {}, "none", load=False)
