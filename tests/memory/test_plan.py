@@ -53,7 +53,7 @@ def test_a_cache_gives_way_to_full_packs_once_it_holds_responses_that_end_at_dif
     plan = choose(work, cards(1, 79), [Layout()])
     assert plan.packings == [Packing(16384, "none")]
     assert not plan.setup.sleep
-    assert 256 * (160 + 1024) * 28 * 1024 < plan.setup.kv_bytes  # 28 KiB a token
+    assert plan.setup.kv_bytes > 256 * (160 + 1024) * 28 * 1024  # 28 KiB a token
     assert plan.gpu_load == pytest.approx(1, abs=1e-3)  # the cache takes all the rest
 
 
