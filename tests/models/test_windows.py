@@ -91,12 +91,12 @@ def workload(window, sliding, engine="vllm"):
 @pytest.mark.parametrize(
     ("window", "sliding", "engine", "decoding", "prefilling"),
     [
-        (500, 9, "vllm", 9 * 628, 9 * 2628),
-        (500, 6, "vllm", 6 * 628 + 3 * 20128, 6 * 2628 + 3 * 20128),
-        (500, 4, "vllm", 5 * 628 + 5 * 20128, 5 * 2628 + 5 * 20128),  # padded to groups of 5
-        (500, 7, "vllm", 8 * 628 + 2 * 20128, 8 * 2628 + 2 * 20128),  # and of 2
-        (20000, 4, "vllm", 9 * 20128, 9 * 20128),
-        (500, 4, "embedded", 9 * 20128, 9 * 20128),
+        (500, 9, "vllm", 9 * 632, 9 * 2632),
+        (500, 6, "vllm", 6 * 632 + 3 * 20132, 6 * 2632 + 3 * 20132),
+        (500, 4, "vllm", 5 * 632 + 5 * 20132, 5 * 2632 + 5 * 20132),  # padded to groups of 5
+        (500, 7, "vllm", 8 * 632 + 2 * 20132, 8 * 2632 + 2 * 20132),  # and of 2
+        (20000, 4, "vllm", 9 * 20132, 9 * 20132),
+        (500, 4, "embedded", 9 * 20132, 9 * 20132),
     ],
 )
 def test_the_cache_by_hand(window, sliding, engine, decoding, prefilling):
