@@ -94,7 +94,7 @@ def add_and_norm(
 ) -> tuple[Tensor, Rows]:
     """`decode_torch.add_and_norm`."""
     new_stream = torch.empty_like(stream)
-    out = _empty(stream, stream.shape[1], fp8)
+    out = _empty(stream, fp8)
     _add_and_norm_kernel[(len(stream),)](
         stream, branch, norm, new_stream, eps, *out, len(branch), **_options(out)
     )
@@ -116,15 +116,15 @@ def as_rows(x: Tensor, fp8: bool) -> Rows:
     """`decode_torch.as_rows`."""
     if not fp8:
         return Rows(x)
-    out = _empty(x, x.shape[1], fp8)
+    out = _empty(x, fp8)
     _quantize_kernel[(len(x),)](x, *out, **_options(out))
     return out
 
 
-def _empty(like: Tensor, width: int, fp8: bool) -> Rows:
+def _empty(like: Tensor, fp8: bool) -> Rows:
     if not fp8:
-        return Rows(like.new_empty(len(like), width))
-    values = like.new_empty(len(like), width, dtype=torch.float8_e4m3fn)
+        return Rows(like.new_empty(like.shape))
+    values = like.new_empty(like.shape, dtype=torch.float8_e4m3fn)
     return Rows(values, like.new_empty(len(like), 1, dtype=torch.float32))
 
 
