@@ -22,12 +22,12 @@ from vllm.config import CUDAGraphMode
 from vllm.forward_context import set_forward_context
 from vllm.v1.sample.ops.topk_topp_sampler import apply_top_k_top_p
 from vllm.v1.worker.gpu.attn_utils import build_slot_mappings_by_layer
-from vllm.v1.worker.gpu.input_batch import prepare_pos_seq_lens
 
 from megarl.engines.engine import Request
 from megarl.engines.route_log import Passes
 from megarl.engines.vllm_fused import is_fused
 from megarl.engines.vllm_routes import RouteRecorder
+from megarl.kernels.decode_inputs_triton import advance
 from megarl.kernels.sampling_triton import draw
 from megarl.memory.workload import TAIL_TOKENS
 
@@ -113,7 +113,6 @@ class Decoder:
         rejected = torch.zeros_like(accepted)
         stop_lists = frozenset(request.sampling.stop_ids for request in batch_requests)
         is_stop = _shared_stops(stop_lists, runner.vocab_size, runner.device)
-        has_ended = torch.zeros(rows, dtype=torch.bool, device=runner.device)
         hidden = state.hidden_states[batch.logits_indices]
         positions = batch.positions[batch.logits_indices]
         for step, (step_tokens, step_logprobs) in enumerate(zip(tokens, logprobs, strict=True), 1):
@@ -127,8 +126,8 @@ class Decoder:
                 passes = self._recorder.download(scheduled, batch) if self._recorder else None
                 head = Drawn(counted, tokens[:step], logprobs[:step])
             if step < steps:
-                has_ended |= is_stop.index_select(0, step_tokens)
-                hidden = self._decode(batch, step_tokens, has_ended)[:rows]
+                advance(step_tokens, is_stop, batch.input_ids, batch.positions, batch.seq_lens)
+                hidden = self._decode(batch)[:rows]
                 positions = batch.positions[:rows]
 
         tail = None
@@ -143,24 +142,23 @@ class Decoder:
         positions_left = self._runner.max_model_len - lengths.max()
         return int(np.clip(tokens_left.max(), 1, positions_left))  # all may end in a tail
 
-    def _decode(self, batch: Any, ids: Tensor, has_ended: Tensor) -> Tensor:
-        """Runs the model on one more token of each request, as vLLM's `execute_model` would."""
+    def _decode(self, batch: Any) -> Tensor:
+        """Runs the model on the batch's next inputs, as vLLM's `execute_model` would."""
         runner = self._runner
         rows = batch.num_reqs
-        batch.input_ids[:rows] = ids
         batch.seq_lens_cpu_upper_bound[:rows] += 1
-        prepare_pos_seq_lens(
+        slots = runner.block_tables.compute_slot_mappings(
             batch.idx_mapping,
             batch.query_start_loc,
-            runner.req_states.num_computed_tokens.gpu,
-            runner.input_buffers.positions,
-            runner.input_buffers.seq_lens,
+            batch.positions,
+            batch.num_tokens_after_padding,
         )
-        runner.input_buffers.seq_lens[:rows].masked_fill_(has_ended, 0)  # as for a graph's padding
-        tables, slots = runner.prepare_attn(batch)
         graph = runner.cudagraph_manager.dispatch(rows, rows, 1, 0)
         if graph.cg_mode == CUDAGraphMode.FULL and is_fused(runner):  # which plans for itself
             return runner.cudagraph_manager.run_fullgraph(graph)
+        # The burst's first step gathered them, with the blocks of all its steps.
+        padded_rows = batch.num_reqs_after_padding
+        tables = tuple(table[:padded_rows] for table in runner.block_tables.input_block_tables)
         metadata = runner.model_state.prepare_attn(
             batch, graph.cg_mode, tables, slots, runner.attn_groups, runner.kv_cache_config
         )

@@ -110,5 +110,19 @@ def as_rows(x: Tensor, fp8: bool) -> Rows:
     return Rows((x / scales).to(torch.float8_e4m3fn), scales)
 
 
+def advance(
+    tokens: Tensor, is_stop: Tensor, ids: Tensor, positions: Tensor, lengths: Tensor
+) -> None:
+    """Moves the first rows of a step's inputs on to their new `tokens`.
+
+    From its stop token on, a row's length is 0, like that of a row that only pads.
+    """
+    rows = len(tokens)
+    has_ended = (lengths[:rows] == 0) | is_stop[tokens]
+    ids[:rows] = tokens
+    positions[:rows] += 1
+    lengths[:rows] = torch.where(has_ended, 0, lengths[:rows] + 1)
+
+
 def _norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     return torch.rms_norm(x.float(), weight.shape, weight.float(), eps).to(x.dtype)

@@ -2,7 +2,13 @@ import pytest
 import torch
 
 from tests.gpu.test_vllm import QWEN_1M, contract
-from tests.support.decode import check_attention, check_heads, check_products, check_row_kernels
+from tests.support.decode import (
+    check_advance,
+    check_attention,
+    check_heads,
+    check_products,
+    check_row_kernels,
+)
 from tests.support.models import write_model
 from tests.support.processes import on_ranks
 
@@ -37,6 +43,10 @@ def test_the_kernels_between_products_round_where_their_twins_do(shape, fp8):
 @pytest.mark.parametrize("lengths", [[9000], [1, 0, 4400, 64, 129], range(0, 1500, 5)])
 def test_attention_matches_float64(heads, lengths):
     check_attention("cuda", torch.bfloat16, list(lengths), *heads)
+
+
+def test_rows_move_on_until_their_stop_token():
+    check_advance("cuda")
 
 
 def fused_contract(world, folders, few_rows):

@@ -15,6 +15,7 @@ from triton.runtime.jit import JITFunction
 from megarl.kernels import (
     decode_attention_triton,
     decode_heads_triton,
+    decode_inputs_triton,
     decode_products_triton,
     decode_rows_triton,
     decode_tiles,
@@ -102,6 +103,7 @@ def main(arch):
     merge_triton.add_low_rank(*torch.zeros(3, 96, 96, dtype=torch.bfloat16), 1.0, HASH)
     ids = torch.zeros(16, dtype=torch.int64)
     sampling_triton.draw(torch.zeros(16, 151_936), reference, ids, ids, ids, reference)
+    decode_inputs_triton.advance(ids, ids == 0, targets, ids, targets)
     if arch == 90:
         attend(size=64)
         attend(size=128)

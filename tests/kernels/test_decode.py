@@ -15,7 +15,13 @@ from megarl.kernels import decode_tiles
 from megarl.kernels.decode_attention_triton import cut
 from megarl.kernels.decode_tiles import Card
 from megarl.models.spec import read_spec
-from tests.support.decode import check_attention, check_heads, check_products, check_row_kernels
+from tests.support.decode import (
+    check_advance,
+    check_attention,
+    check_heads,
+    check_products,
+    check_row_kernels,
+)
 from tests.support.models import plain_model, write_model
 
 YARN = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
@@ -49,6 +55,10 @@ def test_the_split_of_heads_rounds_where_its_twin_does(rows, head_norms):
 @pytest.mark.parametrize("fp8", [False, True])
 def test_the_kernels_between_products_round_where_their_twins_do(fp8, fp8_casts):
     check_row_kernels("cpu", torch.float16, 4, 136, 1100, fp8)
+
+
+def test_rows_move_on_until_their_stop_token():
+    check_advance("cpu")
 
 
 @pytest.mark.parametrize("lengths", [[1, 0, 150, 64], [700, 3], [0, 0]])

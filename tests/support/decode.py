@@ -7,6 +7,7 @@ from megarl.engines.fp8 import quantize
 from megarl.kernels import (
     decode_attention_triton,
     decode_heads_triton,
+    decode_inputs_triton,
     decode_products_triton,
     decode_rows_triton,
     decode_torch,
@@ -132,3 +133,17 @@ def check_row_kernels(device, dtype, rows, hidden, ffn, fp8):
         eps = torch.finfo(ours.values.dtype).eps
         assert ours.values.float().allclose(theirs.values.float(), rtol=eps, atol=2**-9)
         assert ours.scales.allclose(theirs.scales) if fp8 else ours.scales is None
+
+
+def check_advance(device):
+    """Row 1 stops now, row 2 has stopped before, and row 3 only pads."""
+    tokens = torch.tensor([9, 4, 2, 1], device=device)[1:]  # as unaligned as a burst's
+    is_stop = torch.tensor([False, False, True, False, False], device=device)
+    for kernels in (decode_inputs_triton, decode_torch):
+        ids = torch.full((4,), 3, dtype=torch.int32, device=device)
+        positions = torch.tensor([6, 30, 17, 5], device=device)
+        lengths = torch.tensor([7, 31, 0, 0], dtype=torch.int32, device=device)
+        kernels.advance(tokens, is_stop, ids, positions, lengths)
+        assert ids.tolist() == [4, 2, 1, 3]
+        assert positions.tolist() == [7, 31, 18, 5]
+        assert lengths.tolist() == [8, 0, 0, 0]
