@@ -57,9 +57,15 @@ def choose_tiles(weight: Tensor, rows: int, card: Card, is_gated: bool) -> Tiles
     padded = max(triton.next_power_of_2(rows), 16)
     resident = 1
     if rows <= 8 and weight.itemsize > 1:  # narrow tiles divide most evenly, if rows are this few
-        depth = 4 * line if is_gated and inputs > 2048 else 2 * line
-        tiles = Tiles(8, 16 if is_gated else 32, depth, 4, inputs)
-        resident = 3
+        is_wide = min(outputs, inputs) > 2048
+        if is_gated:
+            tiles = Tiles(8, 64, line, 3, inputs) if is_wide else Tiles(8, 16, 2 * line, 3, inputs)
+        elif is_wide:
+            tiles = Tiles(8, 16, 8 * line, 3, inputs)
+            resident = 3
+        else:
+            tiles = Tiles(8, 32, 2 * line, 4, inputs)
+            resident = 2
     elif is_gated:  # with three stages, a multiprocessor holds three programs in place of two
         programs = math.ceil(outputs / 128) * math.ceil(rows / 64)
         stages = 3 if programs > 2 * card.multiprocessors else 4
