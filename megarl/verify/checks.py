@@ -37,11 +37,12 @@ from megarl.training.teachers import graded_by
 from megarl.verify.adapters import PlainAdaptedModel, perturbed_factor
 from megarl.verify.oracle import ROUNDING_FACTOR, Oracle
 from megarl.verify.plain import Expected, PlainModel, PlainTeachers, perturb
-from megarl.verify.replay import share_differing
+from megarl.verify.replay import context_weights, share_differing
 from megarl.verify.report import Check, first_failure_or_worst
 from megarl.verify.sizing import PROMPT_TOKENS, RESPONSE_TOKENS
 
 _MIN_ROUTES_LIMIT = 1e-2  # near-ties fall either way even in float32
+_SPARE_TIES = 5  # among few choices, the plain model may meet none by chance
 _PACKS_PER_RANK = 4
 _SCORE_LIMITS = {torch.float32: 1e-4, torch.bfloat16: 5e-2}  # of a reward model, whose logit rounds
 
@@ -200,9 +201,12 @@ class Verifier:
         if oracle is None:
             return []
         exact = oracle.exact
-        share = share_differing([sample.inputs[ROUTES] for sample in samples], exact.preferred)
-        rounding = share_differing(oracle.sampled.preferred, exact.preferred)
-        share_limit = max(ROUNDING_FACTOR * rounding, _MIN_ROUTES_LIMIT)
+        routes = [sample.inputs[ROUTES] for sample in samples]
+        weights = context_weights(samples)
+        share = share_differing(routes, exact.preferred, weights)
+        rounding = share_differing(oracle.sampled.preferred, exact.preferred, weights)
+        choices = float(weights.sum()) * routes[0].shape[1]
+        share_limit = max(ROUNDING_FACTOR * rounding + _SPARE_TIES / choices, _MIN_ROUTES_LIMIT)
         gap_limit = oracle.gap_limit(exact.unrouted, oracle.rounded.unrouted)
         return [
             Check("engine routes", "share unequal", share, share_limit),

@@ -1,6 +1,8 @@
 """Routing replay in transformers, with none of a router's maths written again."""
 
+from collections import Counter
 from collections.abc import Callable, Sequence
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -8,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from megarl.data.sample import Routes
+from megarl.data.sample import Routes, Sample
 
 
 class Replay(TorchFunctionMode):
@@ -48,7 +50,22 @@ class Replay(TorchFunctionMode):
         return scores.gather(1, given), given
 
 
-def share_differing(first: Sequence[np.ndarray], second: Sequence[np.ndarray]) -> float:
+def context_weights(samples: Sequence[Sample]) -> np.ndarray:
+    """For each routed token, one over the number of tokens that end the same sequence of ids.
+
+    Such copies, as in a shared prompt, break a near-tie alike. Together they are one observation.
+    """
+    contexts: list[int] = []
+    for sample in samples:
+        ids = [*sample.prompt_ids.tolist(), *sample.response_ids[:-1].tolist()]
+        contexts += accumulate(ids, lambda before, token: hash((before, token)))
+    copies = Counter(contexts)
+    return np.array([1 / copies[context] for context in contexts])
+
+
+def share_differing(
+    first: Sequence[np.ndarray], second: Sequence[np.ndarray], weights: np.ndarray
+) -> float:
     """Of all tokens and layers in two lists of routes, those with different sets of experts."""
     differs = np.sort(np.concatenate(first)) != np.sort(np.concatenate(second))
-    return float(differs.any(axis=-1).mean())
+    return float(np.average(differs.any(axis=-1).mean(axis=1), weights=weights))

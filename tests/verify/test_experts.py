@@ -7,7 +7,9 @@ import numpy as np
 import pytest
 
 from megarl.builtin.tiny_model import tiny_model
+from megarl.data.sample import Key, Sample
 from megarl.reshard.expert_weights import ExpertWeights
+from megarl.verify.replay import context_weights, share_differing
 from tests.support.families import write_family
 from tests.support.processes import megarl
 
@@ -69,6 +71,22 @@ def test_routes_of_the_wrong_tokens_fail(tmp_path):
     checks = verify(tmp_path, "mixtral", status=1, before=shift_the_routes)
     failed = [name for name, check in checks.items() if not check["ok"]]
     assert failed == ["engine routes", "engine log-probs"]
+
+
+def test_copies_of_a_near_tie_count_once():
+    """Three samples share two tokens. One of two layers routes the first of them otherwise."""
+    prompt = np.array([1, 5])
+    blank = np.zeros(2), np.zeros(2)
+    samples = [
+        Sample(Key(0, member), prompt, np.array(response), *blank, "length", 0.0)
+        for member, response in enumerate([[5, 2], [5, 3], [4, 2]])
+    ]
+    weights = context_weights(samples)
+    assert weights.tolist() == [1 / 3, 1 / 3, 1 / 2] * 2 + [1 / 3, 1 / 3, 1]
+    preferred = np.zeros((3, 2, 1), int)
+    routes = preferred.copy()
+    routes[0, 1] = 1
+    assert share_differing([routes] * 3, [preferred] * 3, weights) == pytest.approx(1 / 8)
 
 
 def test_a_misplaced_expert_fails(tmp_path):
