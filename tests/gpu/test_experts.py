@@ -16,8 +16,9 @@ from safetensors.torch import load_file, save_file
 from megarl.kernels.experts import apply_experts
 from megarl.models.blocks.experts import Router
 from megarl.models.router import Routing, TopKRouter
-from tests.support.families import MIXTURES, gpu_sizes, write_family
-from tests.support.mixtures import Case, Oracle, through_megatron
+from tests.support.families import MIXTURES, gpu_sizes, slack, write_family
+from tests.support.mixtures import TEMPERATURE, Case, Oracle, through_megatron
+from tests.support.models import plain_model, plain_scores
 from tests.support.processes import ROOT, environment, on_ranks, run_cases
 
 WIDE = {"hidden_size": 256, "head_dim": 64, "max_position_embeddings": 1024}
@@ -75,6 +76,16 @@ def calls(cases, oracles, backend):
     }
 
 
+@torch.no_grad()
+def rounding_error(oracle, samples):
+    """The largest error that bfloat16 causes in a log-prob of transformers itself."""
+    rounded = plain_model(oracle.folder, torch.bfloat16)
+    return max(
+        abs(plain_scores(rounded, sample, TEMPERATURE)[0].numpy() - sample.logprobs).max()
+        for sample in oracle.samples(samples)
+    )
+
+
 def check(cases, results, oracles):
     """Prints every case's errors before it judges any."""
     failed = []
@@ -90,8 +101,10 @@ def check(cases, results, oracles):
         logprobs = [float(rank["error"]) for rank in ranks]
         worst = sorted(errors.items(), key=lambda item: -item[1])[:3]
         print(case, "\n  log-probs:", logprobs, "\n  norm:", errors["norm"], "\n  worst:", worst)
-        wrong = {name: error for name, error in errors.items() if not error < GRADIENT_LIMIT}
-        if wrong or not all(error < LOGPROB_LIMIT for error in logprobs):
+        gradient_limit = GRADIENT_LIMIT * slack(case.family)
+        logprob_limit = max(LOGPROB_LIMIT, 2 * rounding_error(oracles[case.family], case.samples))
+        wrong = {name: error for name, error in errors.items() if not error < gradient_limit}
+        if wrong or not all(error < logprob_limit for error in logprobs):
             failed.append((case, logprobs, wrong))
     assert not failed
 

@@ -12,8 +12,8 @@ from megarl.config.load import load_config
 from megarl.models.families import family_named
 from megarl.models.spec import read_spec
 from tests.support.engines import check_engine
-from tests.support.families import FAMILIES, gpu_sizes, has_delta_nets, write_family
-from tests.support.models import make_samples, plain_model
+from tests.support.families import FAMILIES, gpu_sizes, slack, write_family
+from tests.support.models import make_samples, plain_model, plain_scores
 from tests.support.processes import on_ranks, python, read_jsonl
 from tests.support.training import (
     assert_same_update,
@@ -52,11 +52,6 @@ def write_wide(folder, name, seed=0, **changes):
     plain_model(folder).bfloat16().save_pretrained(rounded)
     (rounded / "config.json").write_text(config)
     return rounded
-
-
-def slack(name):
-    """A random delta net magnifies bfloat16's rounding, on a CPU too."""
-    return 3 if has_delta_nets(name) else 1
 
 
 @pytest.fixture(scope="module")
@@ -104,15 +99,26 @@ def logprob_gap(folder):
     return sum(step["training/rollout_logprob_gap"] for step in steps) / len(steps)
 
 
+@torch.no_grad()
+def rounding_gap(folder):
+    """How far bfloat16 moves the log-probs of transformers itself."""
+    exact = plain_model(folder)
+    rounded = plain_model(folder, torch.bfloat16)
+    gaps = [
+        plain_scores(exact, sample, 1.0)[0] - plain_scores(rounded, sample, 1.0)[0]
+        for sample in make_samples([(4, [300] * 4)])
+    ]
+    return torch.cat(gaps).abs().mean().item()
+
+
 def test_a_run_through_vllm_has_a_plain_models_gap(folders):
     pytest.importorskip("vllm")
     tiny_model()  # written once, before the runs share it
     with ThreadPoolExecutor(len(folders)) as pool:  # side by side: they mostly wait for compilers
         gaps = dict(zip(folders, pool.map(logprob_gap, folders.values()), strict=True))
     print("log-prob gaps:", gaps)
-    assert gaps["llama"] < 0.03
-    for name, gap in gaps.items():  # the models' weights round differently
-        assert gap < 1.3 * slack(name) * gaps["llama"], name
+    for name, gap in gaps.items():  # the engine rounds, and so does the trainer
+        assert gap < 1.5 * rounding_gap(folders[name]), name
 
 
 def contract(world, folders):

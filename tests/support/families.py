@@ -234,15 +234,22 @@ def has_delta_nets(name):
     return "linear_key_head_dim" in (FAMILIES | MIXTURES)[name]
 
 
+def slack(name):
+    """A random delta net magnifies bfloat16's rounding, on a CPU too."""
+    return 3 if has_delta_nets(name) else 1
+
+
 def gpu_sizes(name):
     """What a family's config needs changed to run on a GPU, with heads of 64 channels."""
     real_latent = {"kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64}
+    real_latent["v_head_dim"] = 128
     longrope = {"type": "longrope", "short_factor": [1.5] * 24, "long_factor": [9.0] * 24}
     sizes = {
         "gemma3_text": {"query_pre_attn_scalar": 512},  # a sharp softmax would magnify rounding
         "olmo3": {"rope_scaling": YARN | {"original_max_position_embeddings": 256}},
         "phi3": {"rope_scaling": longrope, "original_max_position_embeddings": 512},
-        "deepseek_v3": real_latent | {"v_head_dim": 128},
+        "deepseek_v3": real_latent,
+        "moonlight": real_latent,
     }
     return REAL_DELTA_HEADS if has_delta_nets(name) else sizes.get(name, {})
 
