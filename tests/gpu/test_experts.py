@@ -18,7 +18,7 @@ from megarl.models.blocks.experts import Router
 from megarl.models.router import Routing, TopKRouter
 from tests.support.families import MIXTURES, gpu_sizes, slack, write_family
 from tests.support.mixtures import TEMPERATURE, Case, Oracle, through_megatron
-from tests.support.models import plain_model, plain_scores
+from tests.support.models import rounding_errors
 from tests.support.processes import ROOT, environment, on_ranks, run_cases
 
 WIDE = {"hidden_size": 256, "head_dim": 64, "max_position_embeddings": 1024}
@@ -76,23 +76,14 @@ def calls(cases, oracles, backend):
     }
 
 
-@torch.no_grad()
-def rounding_error(oracle, samples):
-    """The largest error that bfloat16 causes in a log-prob of transformers itself."""
-    rounded = plain_model(oracle.folder, torch.bfloat16)
-    return max(
-        abs(plain_scores(rounded, sample, TEMPERATURE)[0].numpy() - sample.logprobs).max()
-        for sample in oracle.samples(samples)
-    )
-
-
 def check(cases, results, oracles):
     """Prints every case's errors before it judges any."""
     failed = []
     for case in cases:
         ranks = results[case.family]
         metrics, gradients = ranks[0]["update"]
-        exact_metrics, exact = oracles[case.family].update(case.samples, case.balance)
+        oracle = oracles[case.family]
+        exact_metrics, exact = oracle.update(case.samples, case.balance)
         errors = {
             name: ((gradients[name] - gradient).norm() / gradient.norm().clamp(min=1e-12)).item()
             for name, gradient in exact.items()
@@ -102,7 +93,8 @@ def check(cases, results, oracles):
         worst = sorted(errors.items(), key=lambda item: -item[1])[:3]
         print(case, "\n  log-probs:", logprobs, "\n  norm:", errors["norm"], "\n  worst:", worst)
         gradient_limit = GRADIENT_LIMIT * slack(case.family)
-        logprob_limit = max(LOGPROB_LIMIT, 2 * rounding_error(oracles[case.family], case.samples))
+        rounding = rounding_errors(oracle.folder, oracle.samples(case.samples), TEMPERATURE)
+        logprob_limit = max(LOGPROB_LIMIT, 2 * rounding.max())
         wrong = {name: error for name, error in errors.items() if not error < gradient_limit}
         if wrong or not all(error < logprob_limit for error in logprobs):
             failed.append((case, logprobs, wrong))

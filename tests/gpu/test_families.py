@@ -13,7 +13,7 @@ from megarl.models.families import family_named
 from megarl.models.spec import read_spec
 from tests.support.engines import check_engine
 from tests.support.families import FAMILIES, gpu_sizes, slack, write_family
-from tests.support.models import make_samples, plain_model, plain_scores
+from tests.support.models import make_samples, plain_model, rounding_errors
 from tests.support.processes import on_ranks, python, read_jsonl
 from tests.support.training import (
     assert_same_update,
@@ -99,26 +99,15 @@ def logprob_gap(folder):
     return sum(step["training/rollout_logprob_gap"] for step in steps) / len(steps)
 
 
-@torch.no_grad()
-def rounding_gap(folder):
-    """How far bfloat16 moves the log-probs of transformers itself."""
-    exact = plain_model(folder)
-    rounded = plain_model(folder, torch.bfloat16)
-    gaps = [
-        plain_scores(exact, sample, 1.0)[0] - plain_scores(rounded, sample, 1.0)[0]
-        for sample in make_samples([(4, [300] * 4)])
-    ]
-    return torch.cat(gaps).abs().mean().item()
-
-
 def test_a_run_through_vllm_has_a_plain_models_gap(folders):
     pytest.importorskip("vllm")
     tiny_model()  # written once, before the runs share it
     with ThreadPoolExecutor(len(folders)) as pool:  # side by side: they mostly wait for compilers
         gaps = dict(zip(folders, pool.map(logprob_gap, folders.values()), strict=True))
     print("log-prob gaps:", gaps)
+    samples = make_samples([(4, [300] * 4)])
     for name, gap in gaps.items():  # the engine rounds, and so does the trainer
-        assert gap < 1.5 * rounding_gap(folders[name]), name
+        assert gap < 1.5 * rounding_errors(folders[name], samples, 1.0).mean(), name
 
 
 def contract(world, folders):

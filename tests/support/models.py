@@ -122,6 +122,17 @@ def plain_scores(model, sample, temperature):
     return picked, -(everything.exp() * everything).sum(-1)
 
 
+@torch.no_grad()
+def rounding_errors(folder, samples, temperature):
+    """How far bfloat16 moves each log-prob of transformers itself."""
+
+    def logprobs(dtype):
+        model = plain_model(folder, dtype)
+        return torch.cat([plain_scores(model, sample, temperature)[0] for sample in samples])
+
+    return (logprobs(torch.bfloat16) - logprobs(torch.float64)).abs().numpy()
+
+
 def make_samples(groups, seed=0, vocab=VOCAB):
     """`groups` is a list of (prompt length, response lengths)."""
     random, samples = np.random.default_rng(seed), []
