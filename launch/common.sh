@@ -84,6 +84,7 @@ prepare_node() {
   export TORCHINDUCTOR_CACHE_DIR=${TORCHINDUCTOR_CACHE_DIR:-$cache/inductor}
   export VLLM_CACHE_ROOT=${VLLM_CACHE_ROOT:-$cache/vllm}
   export FLASHINFER_WORKSPACE_BASE=${FLASHINFER_WORKSPACE_BASE:-$cache/flashinfer}
+  export QUACK_CACHE_DIR=${QUACK_CACHE_DIR:-$cache/quack}
   export PYTHONUNBUFFERED=1
   say "node $NODE_RANK is $address on $interface; the head is $MASTER_ADDR"
 }

@@ -326,6 +326,8 @@ class Trainer:
             f"back end {backend.name} ({backend.reason}), {config.model.dtype}; "
             f"attention: {attention}; optimizer: {self.roles.actor.describe()}"
         )
+        if self.roles.actor.network.has_fused_mlp:
+            say("the dense MLPs are fused, through QuACK")
         reference = "with" if "reference" in self.roles.by_name else "no"
         say(f"{self.world.size} {device.type} rank(s) as {layout}; {reference} reference model")
         say(config.algorithm.summary)

@@ -29,7 +29,7 @@ AFRESH = "name another run.dir, or start afresh with run.resume=false"
 _FREE = (
     *("memory.", "parallel.", "eval.", "run.", "data.train", "data.val"),
     *("model.path", "model.revision", "model.backend", "critic.path", "critic.revision"),
-    *("model.lora.path", "critic.lora.path"),
+    *("model.lora.path", "critic.lora.path", "model.fused_mlp"),
     *("reward.workers", "reward.nodes", "reward.calls_in_flight", "reward.retries"),
     *(
         "reward.judge.url",

@@ -18,7 +18,7 @@ PLACE_SECONDS = 10  # enough for Ray to take back what a killed job held
 _PASSED_PREFIXES = (
     "MEGARL_", "HF_", "TRANSFORMERS_", "TOKENIZERS_", "WANDB_", "VLLM_", "XDG_CACHE_HOME",
     "NCCL_", "GLOO_", "UCX_", "FI_", "OMP_", "PYTHONPATH", "PYTHONHASHSEED",
-    "TORCH", "PYTORCH_", "TRITON_", "NVTE_", "CUDA_", "CUBLAS_", "FLASHINFER_",
+    "TORCH", "PYTORCH_", "TRITON_", "NVTE_", "CUDA_", "CUBLAS_", "FLASHINFER_", "QUACK_",
 )  # fmt: skip
 _NODE_SPECIFIC = ("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER", "CUDA_HOME", "VLLM_HOST_IP")
 

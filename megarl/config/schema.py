@@ -51,6 +51,9 @@ class Model(Section):
         description="The actor and the reference multiply in FP8, through Transformer Engine. "
         "Approximate.",
     )
+    fused_mlp: bool = Field(
+        True, description="Dense MLPs apply SwiGLU inside their products, where that can run."
+    )
     train_tower: bool = Field(
         False, description="Train the vision tower too, if the model has one."
     )

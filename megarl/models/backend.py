@@ -1,6 +1,7 @@
 """Which layers and attention kernel a run uses, and why."""
 
 import importlib
+import importlib.metadata
 import importlib.util
 from dataclasses import dataclass
 from typing import Literal
@@ -20,6 +21,7 @@ HOPPER = 9
 _TRITON_HEADS = (64, 128)  # the sizes for which our kernel's tiles are tuned
 # Of its backward pass. On Hopper that takes wider heads too, but gave NaN for a pack with 256.
 _CUDNN_HEAD_LIMIT = 128
+_QUACK = "0.6.3"  # its interface changes between releases
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,7 @@ class Backend:
     attention: Kernel  # the usual one. `kernel_for` gives a layer's
     dtype: torch.dtype
     fp8: bool = False  # whether Transformer Engine's linear layers multiply in it
+    fused_mlp: bool = False  # whether QuACK's products may take the dense MLPs
 
 
 def choose_backend(model: Model, device: torch.device) -> Backend:
@@ -53,12 +56,13 @@ def choose_backend(model: Model, device: torch.device) -> Backend:
         raise InputError(str(error)) from None
     attention: Kernel = "FlashAttention (torch)" if gpu and half else "SDPA (torch)"
     dtype = torch.bfloat16 if half else torch.float32
+    fused_mlp = model.fused_mlp and gpu and half and not model.fp8 and _runs_quack(device)
     if obstacle:
-        return Backend("torch", obstacle, attention, dtype)
+        return Backend("torch", obstacle, attention, dtype, fused_mlp=fused_mlp)
     if torch.cuda.get_device_capability(device)[0] in _CUDNN_PACKS:
         attention = "Transformer Engine"
     reason = "as set" if model.backend == "te" else "installed"
-    return Backend("te", reason, attention, dtype, model.fp8)
+    return Backend("te", reason, attention, dtype, model.fp8, fused_mlp)
 
 
 def kernel_for(usual: Kernel, head_dim: int, window: int | None, sinks: bool = False) -> Kernel:
@@ -73,6 +77,11 @@ def kernel_for(usual: Kernel, head_dim: int, window: int | None, sinks: bool = F
         return "FlashAttention (torch)"
     is_hopper = torch.cuda.get_device_capability()[0] == HOPPER
     return "Triton" if is_hopper and head_dim in _TRITON_HEADS else usual
+
+
+def _runs_quack(device: torch.device) -> bool:
+    versions = [found.version for found in importlib.metadata.distributions(name="quack-kernels")]
+    return versions[:1] == [_QUACK] and torch.cuda.get_device_capability(device)[0] == HOPPER
 
 
 def _te_obstacle(gpu: bool, half: bool) -> str | None:

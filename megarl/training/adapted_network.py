@@ -35,8 +35,9 @@ class Base:
         groups: ProcessGroups,
         temperature: float,
     ) -> None:
-        # Transformer Engine's linear layers hide their inputs. Its attention stays in use.
-        self.network = Network(spec, files, replace(backend, name="torch"), groups, temperature)
+        # Other linear layers hide their inputs. Transformer Engine's attention stays in use.
+        backend = replace(backend, name="torch", fused_mlp=False)
+        self.network = Network(spec, files, backend, groups, temperature)
         self.weights: Weights | None = None  # placed by its first user
         for chunk in self.network.chunks:
             chunk.requires_grad_(False)

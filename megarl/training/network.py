@@ -18,6 +18,7 @@ from megarl.kernels.head import Head
 from megarl.kernels.head_torch import Factors
 from megarl.models.attention import PackedAttention, Segments
 from megarl.models.backend import Backend
+from megarl.models.builders.mlp import FusedMLP
 from megarl.models.entry import Entry, Weight
 from megarl.models.gpt import build_chunks, load_shards, match_table
 from megarl.models.ownership import Place
@@ -74,6 +75,11 @@ class Network:
         """Those of this stage's layers."""
         modules = (module for chunk in self.chunks for module in chunk.modules())
         return sorted({module.kernel for module in modules if isinstance(module, PackedAttention)})
+
+    @property
+    def has_fused_mlp(self) -> bool:
+        modules = (module for chunk in self.chunks for module in chunk.modules())
+        return any(isinstance(module, FusedMLP) for module in modules)
 
     def load(self) -> None:
         """Reads this rank's shard of each weight from the model's files."""

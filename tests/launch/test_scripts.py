@@ -66,7 +66,7 @@ def test_two_nodes_agree_restart_after_a_crash_and_stop_on_one_signal(start, tmp
         assert rank["argv"] == ARGUMENTS
         assert rank.items() >= LOOPBACK.items()
         caches = ("TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "VLLM_CACHE_ROOT")
-        for name in (*caches, "FLASHINFER_WORKSPACE_BASE"):
+        for name in (*caches, "FLASHINFER_WORKSPACE_BASE", "QUACK_CACHE_DIR"):
             assert Path(rank[name]).parent == tmp_path / "cache"
 
     for twin in two_nodes(start, 2):

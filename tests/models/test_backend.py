@@ -1,12 +1,14 @@
 """The attention kernel for each kind of card, on a faked GPU that has Transformer Engine."""
 
 import os
+from dataclasses import replace
 
 import pytest
 import torch
 
 from megarl.config.schema import Model
 from megarl.models import backend
+from megarl.models.folder import weight_files
 from tests.support.models import write_model
 from tests.support.training import stack
 
@@ -55,3 +57,43 @@ def test_a_model_forbids_the_fallback_whatever_the_environment_says(world, tmp_p
 
         build_chunks(s.spec, s.backend, s.groups)
     assert [os.environ[name] for name in names] == ["0", "1", "0"]
+
+
+@pytest.mark.parametrize(
+    ("major", "quack", "settings", "is_fused"),
+    [
+        (9, "0.6.3", {}, True),
+        (9, "0.6.3", {"backend": "torch"}, True),
+        (9, "0.6.3", {"fused_mlp": False}, False),
+        (9, "0.6.3", {"fp8": True}, False),
+        (9, "0.6.3", {"dtype": "float32"}, False),
+        (9, "0.7.0", {}, False),
+        (8, "0.6.3", {}, False),
+        (10, "0.6.3", {}, False),
+    ],
+)
+def test_quack_runs_only_where_it_was_tested(
+    major, quack, settings, is_fused, tmp_path, monkeypatch
+):
+    record = tmp_path / f"quack_kernels-{quack}.dist-info"
+    record.mkdir()
+    (record / "METADATA").write_text(f"Name: quack-kernels\nVersion: {quack}\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (major, 0))
+    monkeypatch.setattr(backend, "_te_obstacle", lambda *arguments: None)
+    monkeypatch.setattr(backend.megatron_patches, "apply", lambda **options: None)
+    chosen = backend.choose_backend(Model(path="", **settings), torch.device("cuda"))
+    assert chosen.fused_mlp == is_fused
+
+
+@pytest.mark.parametrize(("width", "is_fused"), [(1024, True), (512, False), (1032, False)])
+def test_only_a_wide_aligned_mlp_without_adapters_is_fused(world, tmp_path, width, is_fused):
+    with stack(world, write_model(tmp_path, intermediate_size=width)) as s:
+        from megarl.training.adapted_network import Base
+        from megarl.training.network import Network
+
+        offered = replace(s.backend, fused_mlp=True)
+        arguments = s.spec, weight_files(tmp_path, s.spec), offered, s.groups, 1.0
+        assert Network(*arguments).has_fused_mlp == is_fused
+        assert not Base(*arguments).network.has_fused_mlp
+        assert not s.load().has_fused_mlp

@@ -54,6 +54,7 @@ class Kit:
     column_linear: type
     row_linear: type
     normed_column_linear: type | None  # `norm` and `column_linear` as one module
+    fused_mlp: bool
 
     @property
     def tp_group(self) -> ProcessGroup:
@@ -88,6 +89,7 @@ def make_kit(backend: Backend, config: TransformerConfig, groups: ProcessGroups)
         column_linear=provider.column_parallel_linear(),
         row_linear=provider.row_parallel_linear(),
         normed_column_linear=normed_column_linear,
+        fused_mlp=backend.fused_mlp,
     )
 
 
