@@ -41,7 +41,7 @@ from megarl.rollout.start import start_engine
 ENGINE = [
     "model.dtype=bfloat16",
     "rollout.engine=vllm",
-    "memory={kv_cache_gib: 12, engine_sleep: false}",  # twice what the requests ever hold
+    "memory={kv_cache_gib: 8, engine_sleep: false}",  # more than the requests ever hold
 ]
 LONGEST_RESPONSE = 4096
 WARM_UP_TOKENS = 130

@@ -17,10 +17,11 @@ from torch import Tensor
 
 from megarl.kernels.matmul import add_product
 
+# The fastest of those tried, for 16,000 tokens at Qwen2.5-1.5B's widths.
 _FORWARD = GemmConfig(128, 192, pingpong=True, is_dynamic_persistent=False)
-_BACKWARD = GemmConfig(128, 192, pingpong=True, is_dynamic_persistent=False)
-_BY_INPUTS = {"tile_M": 128, "tile_N": 256, "cluster_M": 2, "cluster_N": 1}
-_BY_WEIGHT = {"tile_M": 128, "tile_N": 192, "cluster_M": 2, "cluster_N": 1, "pingpong": True}
+_BACKWARD = GemmConfig(128, 160, pingpong=True, is_dynamic_persistent=False)
+_BY_INPUTS = {"tile_M": 128, "tile_N": 256, "cluster_M": 2, "cluster_N": 1, "max_swizzle_size": 2}
+_BY_WEIGHT = {"tile_M": 192, "tile_N": 128, "cluster_M": 2, "cluster_N": 1, "pingpong": True}
 
 
 @gemm_epilogue(mode="packed_cd_b16x2")

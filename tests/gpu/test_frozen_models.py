@@ -25,7 +25,8 @@ def test_a_teachers_kl_and_gradient_are_those_of_transformers(loss):
 @pytest.mark.usefixtures("smollm2")
 def test_the_held_out_kl_falls_by_a_third_with_everything_offloaded():
     short = ["run={dir: run, steps: 20, eval_every: 10}", "rollout.max_response_tokens=32"]
-    megarl("train", "distill_smollm2", ADD, *short, *LEAN, "rollout.prompts_per_step=32")
+    small = ["rollout.prompts_per_step=32", "optimizer.lr=1e-4"]  # the recipe's rate is for 128
+    megarl("train", "distill_smollm2", ADD, *short, *LEAN, *small)
     before, *steps = read_jsonl("run/metrics.jsonl")
     assert steps[-1]["val/teacher_kl"] < before["val/teacher_kl"] * 2 / 3
     # The engine has the actor's weights again after it has lent its GPU to a validation.
