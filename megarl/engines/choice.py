@@ -1,9 +1,8 @@
 """Which engine a run gets, and what its user should know of that."""
 
-import importlib.metadata
-
 from packaging.version import Version
 
+from megarl.cluster.libraries import installed_version
 from megarl.config.schema import Config
 from megarl.errors import InputError
 from megarl.models.backend import HOPPER
@@ -31,7 +30,7 @@ def choose_engine(config: Config, spec: ModelSpec, gpu: bool, starts: bool) -> s
     if not starts:
         return "vllm" if engine == "auto" else engine
     _check_installed()
-    if spec.family == "smolvlm" and not _installed("num2words"):
+    if spec.family == "smolvlm" and not installed_version("num2words"):
         raise InputError("vLLM loads SmolVLM2's processor, which needs num2words. Install that.")
     if config.rollout.fp8:
         _check_fp8(config, spec)
@@ -53,16 +52,16 @@ def engine_notes(engine: str, spec: ModelSpec) -> list[str]:
             f"bursts are off, because {reason}. vLLM's own sampler takes a token at a time, "
             "which is slower, above all for small models."
         )
-        if Version(_installed("vllm")) < Version(_FLOAT32_LOGITS):
+        if Version(installed_version("vllm")) < Version(_FLOAT32_LOGITS):
             notes.append(
                 f"vLLM before {_FLOAT32_LOGITS} rounds logits to bfloat16, which widens the "
                 "log-prob gap."
             )
     libraries = ["torch"] if engine == "embedded" else ["torch", "vllm"]
     untried = [
-        f"{name} {_installed(name)}"
+        f"{name} {installed_version(name)}"
         for name in libraries
-        if _installed(name) not in _RAN_ON_A_GPU[name]
+        if installed_version(name) not in _RAN_ON_A_GPU[name]
     ]
     if untried:
         notes.append(
@@ -72,16 +71,8 @@ def engine_notes(engine: str, spec: ModelSpec) -> list[str]:
     return notes
 
 
-def _installed(library: str) -> str:
-    """A library's version, without a suffix such as +cu130. Empty if it is absent."""
-    try:
-        return importlib.metadata.version(library).partition("+")[0]
-    except importlib.metadata.PackageNotFoundError:
-        return ""
-
-
 def _check_installed() -> None:
-    found = _installed("vllm")
+    found = installed_version("vllm")
     if not found or Version(found) < Version(OLDEST_VLLM):
         raise InputError(
             f"megarl needs vLLM {OLDEST_VLLM} or newer, and found {found or 'none'}. Install "
@@ -93,14 +84,15 @@ def _burst_obstacle(spec: ModelSpec) -> str | None:
     """Why the fast engine can't be used, or None if it can."""
     if not family_named(spec.family).bursts:
         return f"the fast engine can't decode a {spec.family} model"
-    if _installed("vllm") != FAST_VLLM:
-        return f"the fast engine needs vLLM {FAST_VLLM}, and this is {_installed('vllm')}"
+    found = installed_version("vllm")
+    if found != FAST_VLLM:
+        return f"the fast engine needs vLLM {FAST_VLLM}, and this is {found}"
     return None
 
 
 def _check_fp8(config: Config, spec: ModelSpec) -> None:
     """Refuses what vLLM's FP8 layers can't do."""
-    if Version(_installed("vllm")) < Version(FAST_VLLM):
+    if Version(installed_version("vllm")) < Version(FAST_VLLM):
         raise InputError(f"rollout.fp8 needs vLLM {FAST_VLLM} or newer. Install vllm=={FAST_VLLM}.")
     if config.model.dtype == "float32":
         raise InputError("vLLM's FP8 products give bfloat16. Set model.dtype=bfloat16.")
@@ -130,7 +122,9 @@ def _fused_needs(config: Config, spec: ModelSpec) -> dict[str, bool]:
 
 def _check_fused_decode(config: Config, spec: ModelSpec, gpu: bool) -> None:
     """Refuses what the fused step can't run."""
-    is_fast = gpu and config.rollout.engine in ("auto", "vllm") and _installed("vllm") == FAST_VLLM
+    is_fast = (
+        gpu and config.rollout.engine in ("auto", "vllm") and installed_version("vllm") == FAST_VLLM
+    )
     fast = {f"the fast engine, and so a GPU and vLLM {FAST_VLLM}": is_fast}
     for need, is_met in (_fused_needs(config, spec) | fast).items():
         if not is_met:

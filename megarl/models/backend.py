@@ -1,7 +1,6 @@
 """Which layers and attention kernel a run uses, and why."""
 
 import importlib
-import importlib.metadata
 import importlib.util
 from dataclasses import dataclass
 from typing import Literal
@@ -9,6 +8,7 @@ from typing import Literal
 import torch
 
 import megatron_patches
+from megarl.cluster.libraries import installed_version
 from megarl.config.schema import Model
 from megarl.errors import InputError
 from megarl.models.fp8 import check_fp8_card
@@ -80,8 +80,8 @@ def kernel_for(usual: Kernel, head_dim: int, window: int | None, sinks: bool = F
 
 
 def _runs_quack(device: torch.device) -> bool:
-    versions = [found.version for found in importlib.metadata.distributions(name="quack-kernels")]
-    return versions[:1] == [_QUACK] and torch.cuda.get_device_capability(device)[0] == HOPPER
+    is_hopper = torch.cuda.get_device_capability(device)[0] == HOPPER
+    return is_hopper and installed_version("quack-kernels") == _QUACK
 
 
 def _te_obstacle(gpu: bool, half: bool) -> str | None:

@@ -245,7 +245,7 @@ def test_what_cant_work_is_refused_by_name(monkeypatch):
         ("0.24.0", spec_of(**SHAPE), r"needs vLLM 0\.26\.0 or newer"),
         ("0.26.0", spec_of(**SHAPE, head_dim=24), "a head is 24"),
     ):
-        monkeypatch.setattr(choice, "_installed", lambda _, version=version: version)
+        monkeypatch.setattr(choice, "installed_version", lambda _, version=version: version)
         with pytest.raises(InputError, match=message):
             choice.choose_engine(rollouts, spec, gpu=True, starts=True)
 

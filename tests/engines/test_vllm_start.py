@@ -44,7 +44,7 @@ def arguments(*settings, spec=None, lacks=()):
 @pytest.fixture
 def installed(monkeypatch):
     versions = {"torch": "2.11.0", "vllm": "0.26.0"}
-    monkeypatch.setattr(choice, "_installed", versions.get)
+    monkeypatch.setattr(choice, "installed_version", versions.get)
     return versions
 
 
