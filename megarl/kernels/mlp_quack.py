@@ -5,6 +5,7 @@ do. A tile must hold each gate beside its up projection. So activations alternat
 QuACK reads and writes the weight's two halves in that order.
 """
 
+from math import ceil
 from typing import Any
 
 import torch
@@ -17,11 +18,14 @@ from torch import Tensor
 
 from megarl.kernels.matmul import add_product
 
-# The fastest of those tried, for 16,000 tokens at Qwen2.5-1.5B's widths.
+# The fastest of those tried, at Qwen2.5-1.5B's widths.
 _FORWARD = GemmConfig(128, 192, pingpong=True, is_dynamic_persistent=False)
 _BACKWARD = GemmConfig(128, 160, pingpong=True, is_dynamic_persistent=False)
-_BY_INPUTS = {"tile_M": 128, "tile_N": 256, "cluster_M": 2, "cluster_N": 1, "max_swizzle_size": 2}
-_BY_WEIGHT = {"tile_M": 192, "tile_N": 128, "cluster_M": 2, "cluster_N": 1, "pingpong": True}
+_BY_INPUTS = (
+    {"tile_M": 256, "tile_N": 192, "cluster_M": 1, "cluster_N": 2},
+    {"tile_M": 128, "tile_N": 256, "cluster_M": 2, "cluster_N": 1, "max_swizzle_size": 2},
+)
+_BY_WEIGHT = {"tile_M": 192, "tile_N": 128, "cluster_M": 1, "cluster_N": 2, "pingpong": True}
 
 
 @gemm_epilogue(mode="packed_cd_b16x2")
@@ -65,12 +69,21 @@ class _FusedMLP(torch.autograd.Function):
         by_pairs = torch.empty_like(pairs)
         _through_swiglu(grad, down, pairs, out={"D": by_pairs}, config=_BACKWARD)
         by_inputs = torch.empty_like(inputs)
-        _product(by_inputs, by_pairs, gate_and_up, concat_layout=("B",), **_BY_INPUTS)
+        tiling = min(_BY_INPUTS, key=lambda option: _serial_work(option, by_inputs))
+        _product(by_inputs, by_pairs, gate_and_up, concat_layout=("B",), **tiling)
         _product(
             gate_and_up.main_grad, by_pairs.T, inputs, add_to_output=True, concat_layout=("out",),
             **_BY_WEIGHT,
         )  # fmt: skip
         return by_inputs, None, None
+
+
+def _serial_work(tiling: dict[str, int], out: Tensor) -> int:
+    """The outputs that one multiprocessor computes. A last wave takes as long as a full one."""
+    rows, columns = out.shape
+    tiles = ceil(rows / tiling["tile_M"]) * ceil(columns / tiling["tile_N"])
+    waves = ceil(tiles / torch.cuda.get_device_properties(out.device).multi_processor_count)
+    return waves * tiling["tile_M"] * tiling["tile_N"]
 
 
 def _product(out: Tensor, a: Tensor, b: Tensor, **options: Any) -> None:

@@ -25,6 +25,7 @@ def assert_close(found, right):
     assert (found - right).norm() < EPSILON * right.norm()
 
 
+# At the first widths, 3,001 tokens get the larger tiles for the inputs' gradient.
 @pytest.mark.parametrize("tokens", [1, 7, 3001])
 @pytest.mark.parametrize(("hidden", "width"), [(1536, 8960), (576, 1536), (48, 1040)])
 def test_two_packs_match_float64(hidden, width, tokens):
