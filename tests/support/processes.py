@@ -20,6 +20,7 @@ import torch
 from megarl.cluster.local import LOOPBACK, free_port
 
 ROOT = Path(__file__).parents[2]
+_TIMEOUT = 1200 if torch.cuda.is_available() else 420  # fla-core compiles for minutes
 _FORKS = multiprocessing.get_context("forkserver")
 _FORKS.set_forkserver_preload([] if torch.cuda.is_available() else ["tests.support.preload"])
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), os.getenv("PYTHONPATH")]))
@@ -29,7 +30,7 @@ def environment(**extra):
     return {k: v for k, v in os.environ.items() if k not in ("RANK", "LOCAL_RANK")} | extra
 
 
-def python(*arguments, cwd=None, timeout=420, **env):
+def python(*arguments, cwd=None, timeout=_TIMEOUT, **env):
     """A fresh interpreter."""
     command = [sys.executable, *map(str, arguments)]
     options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True, "cwd": cwd}
@@ -42,7 +43,7 @@ def python(*arguments, cwd=None, timeout=420, **env):
     return subprocess.CompletedProcess(command, process.returncode, out, err)
 
 
-def launch(count, function, *arguments, timeout=420):
+def launch(count, function, *arguments, timeout=_TIMEOUT):
     """Calls `function` on `count` ranks with torchrun's variables. The first failure ends all."""
     env = environment(**LOOPBACK, MASTER_ADDR="127.0.0.1", MASTER_PORT=free_port())
     env["WORLD_SIZE"] = str(count)
