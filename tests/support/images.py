@@ -67,6 +67,7 @@ _QWEN3_TEXT = _TEXT | {
 }
 _QWEN35_TOWER = _QWEN_TOWER | {"num_position_embeddings": 16}
 _QWEN35_TEXT = _QWEN3_TEXT | {
+    "rms_norm_eps": 1e-3,  # a head whose output is nearly 0 would magnify float32's rounding
     "head_dim": 32,
     "partial_rotary_factor": 0.5,
     "layer_types": ["linear_attention", "full_attention"] * 2,
